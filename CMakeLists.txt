@@ -23,6 +23,7 @@ if(SEQKERN_WARNINGS_AS_ERRORS)
 endif()
 
 add_library(seqkern
+  src/backend/backend.cc
   src/backend/workspace.cc
   src/context.cc
   src/core/overlap.cc

@@ -38,7 +38,7 @@ constexpr int64_t size_of(DType dtype) {
 /// The type of sums over `dtype`, and so of its log-sum-exp.
 constexpr DType accumulator_of(DType dtype) { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }
 
-enum class DeviceType : uint8_t { kCpu, kCuda };
+enum class DeviceType : uint8_t { kCpu, kCuda, kOpenCl };
 
 struct Device {
   DeviceType type = DeviceType::kCpu;
@@ -81,6 +81,13 @@ struct SEQKERN_API Layout {
   /// A layout of `new_shape` without gaps whose dimensions lie in memory in the same order as these.
   Layout dense_like(const Dims& new_shape) const;
 
+  /// The same elements in row-major order under another shape, in which 0 keeps the size of that axis and one
+  /// -1 is inferred. A ValueError if that would need a copy.
+  Layout reshape(const Dims& new_shape) const;
+
+  /// Axis i of the result is axes[i] of this. Negative axes count from the end.
+  Layout permute(const Dims& axes) const;
+
   int rank() const { return shape.rank(); }
   int64_t size(int axis) const { return shape[axis]; }
   bool empty() const;
@@ -100,6 +107,9 @@ struct BasicTensor : Layout {
   /// A writable tensor may stand wherever a read-only one is asked for.
   template <class Other, class = std::enable_if_t<std::is_convertible_v<Other*, Void*>>>
   BasicTensor(const BasicTensor<Other>& other) : Layout(other), data(other.data) {}
+
+  BasicTensor reshape(const Dims& new_shape) const { return {data, Layout::reshape(new_shape)}; }
+  BasicTensor permute(const Dims& axes) const { return {data, Layout::permute(axes)}; }
 };
 
 using Tensor = BasicTensor<void>;

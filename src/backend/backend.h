@@ -3,24 +3,23 @@
 
 #include <cstddef>
 
-#include "backend/attention_problem.h"
-#include "backend/longformer_problem.h"
+#include "backend/kernel.h"
 #include "seqkern/tensor.h"
 
 namespace seqkern {
 
-class Backend;
-
-inline constexpr size_t kWorkspaceAlignment = 256;
-
-// A back end's choice for a problem. It serves every problem with the same layouts, options and alignment.
-template <class Problem>
-struct Kernel {
-  const char* name;
-  size_t workspace_size;
-  // `backend` is the one that made the choice. Allocates nothing and does not wait for a device.
-  void (*run)(const Backend& backend, const Problem& problem, std::byte* workspace);
-};
+// Only declared, so that a change to one operator does not recompile the others.
+struct AttentionProblem;
+struct AttentionBackwardProblem;
+struct MergeAttentionProblem;
+struct LongformerProblem;
+struct LongformerBackwardProblem;
+struct CtcLossProblem;
+struct CtcAlignProblem;
+struct CtcDecodeProblem;
+struct SoftmaxProblem;
+struct SoftmaxBackwardProblem;
+struct MatmulProblem;
 
 class Backend {
  public:
@@ -35,15 +34,36 @@ class Backend {
   virtual std::byte* allocate(size_t bytes) const = 0;
   virtual void release(std::byte* memory) const noexcept = 0;
 
+  // Copies from the device to the host, after the work already queued, and waits for that. False, with
+  // nothing copied, while the work is being captured into a graph.
+  virtual bool read(void* destination, const void* source, size_t bytes) const = 0;
+
   // Sets every element of a floating tensor of rank 4 or less that is not empty.
   virtual void fill(const Tensor& tensor, float value) const = 0;
 
   // Each throws BackendError for a problem that it cannot serve.
-  virtual Kernel<AttentionProblem> select(const AttentionProblem& problem) const = 0;
-  virtual Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const = 0;
-  virtual Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const = 0;
-  virtual Kernel<LongformerProblem> select(const LongformerProblem& problem) const = 0;
-  virtual Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem) const = 0;
+  virtual Kernel<AttentionProblem> select(const AttentionProblem&) const { lacks("attention"); }
+  virtual Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem&) const {
+    lacks("attention_backward");
+  }
+  virtual Kernel<MergeAttentionProblem> select(const MergeAttentionProblem&) const {
+    lacks("merge_attention");
+  }
+  virtual Kernel<LongformerProblem> select(const LongformerProblem&) const { lacks("longformer_attention"); }
+  virtual Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem&) const {
+    lacks("longformer_attention_backward");
+  }
+  virtual Kernel<CtcLossProblem> select(const CtcLossProblem&) const { lacks("ctc_loss"); }
+  virtual Kernel<CtcAlignProblem> select(const CtcAlignProblem&) const { lacks("ctc_align"); }
+  virtual Kernel<CtcDecodeProblem> select(const CtcDecodeProblem&) const { lacks("ctc_greedy_decode"); }
+  virtual Kernel<SoftmaxProblem> select(const SoftmaxProblem&) const { lacks("softmax"); }
+  virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const {
+    lacks("softmax_backward");
+  }
+  virtual Kernel<MatmulProblem> select(const MatmulProblem&) const { lacks("matmul"); }
+
+ private:
+  [[noreturn]] void lacks(const char* operator_name) const;
 };
 
 }  // namespace seqkern

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "backend/backend.h"
+#include "backend/kernel.h"
 #include "core/inline.h"
 
 namespace seqkern {

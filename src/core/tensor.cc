@@ -69,7 +69,8 @@ std::ostream& operator<<(std::ostream& stream, DType dtype) {
 }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {
-  return device.type == DeviceType::kCpu ? stream << "cpu" : stream << "cuda:" << device.index;
+  if (device.type == DeviceType::kCpu) return stream << "cpu";
+  return stream << (device.type == DeviceType::kCuda ? "cuda:" : "opencl:") << device.index;
 }
 
 std::ostream& operator<<(std::ostream& stream, const Dims& dims) {

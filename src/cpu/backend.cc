@@ -1,5 +1,7 @@
 #include "cpu/backend.h"
 
+#include <cstring>
+
 #include "core/views.h"
 #include "cpu/isa.h"
 #include "cpu/scratch.h"
@@ -24,8 +26,7 @@ void fill_as(const Tensor& tensor, Stored value) {
 
 class CpuBackend final : public Backend {
  public:
-  explicit CpuBackend(const CpuOptions& options)
-      : kernels_(kernels_for(effective_cpu_isa(options))), threads_(options) {}
+  explicit CpuBackend(const CpuOptions& options) : isa_(effective_cpu_isa(options)), threads_(options) {}
 
   const Threads& threads() const { return threads_; }
 
@@ -34,6 +35,11 @@ class CpuBackend final : public Backend {
 
   std::byte* allocate(size_t bytes) const override { return acquire_scratch(bytes); }
   void release(std::byte* memory) const noexcept override { release_scratch(memory); }
+
+  bool read(void* destination, const void* source, size_t bytes) const override {
+    std::memcpy(destination, source, bytes);
+    return true;
+  }
 
   void fill(const Tensor& tensor, float value) const override {
     switch (tensor.dtype) {
@@ -45,23 +51,44 @@ class CpuBackend final : public Backend {
   }
 
   Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
-    return kernels_.attention(problem, threads_);
+    return select_by_products(problem);
   }
   Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const override {
-    return kernels_.attention_backward(problem, threads_);
+    return select_by_products(problem);
   }
   Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const override {
-    return kernels_.merge_attention(problem, threads_);
+    return select_by_vectors(problem);
   }
   Kernel<LongformerProblem> select(const LongformerProblem& problem) const override {
-    return kernels_.longformer(problem, threads_);
+    return select_by_products(problem);
   }
   Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem) const override {
-    return kernels_.longformer_backward(problem, threads_);
+    return select_by_products(problem);
   }
 
  private:
-  const KernelTable& kernels_;
+  // For operators that gain nothing from the bf16 and int8 products above AVX-512.
+  template <class Problem>
+  Kernel<Problem> select_by_vectors(const Problem& problem) const {
+#if defined(__x86_64__)
+    if (isa_ >= CpuIsa::kAvx512) return avx512::select(problem, threads_);
+    if (isa_ == CpuIsa::kAvx2) return avx2::select(problem, threads_);
+#elif defined(__aarch64__)
+    if (isa_ == CpuIsa::kNeon) return neon::select(problem, threads_);
+#endif
+    return generic::select(problem, threads_);
+  }
+
+  template <class Problem>
+  Kernel<Problem> select_by_products(const Problem& problem) const {
+#ifdef __x86_64__
+    if (isa_ == CpuIsa::kAmx) return amx::select(problem, threads_);
+    if (isa_ == CpuIsa::kAvx512Bf16) return avx512_bf16::select(problem, threads_);
+#endif
+    return select_by_vectors(problem);
+  }
+
+  CpuIsa isa_;
   Threads threads_;
 };
 

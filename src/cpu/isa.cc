@@ -12,17 +12,13 @@
 #endif
 
 #include "core/checker.h"
+#include "seqkern/context.h"
 
 namespace seqkern {
 namespace {
 
 constexpr std::array<std::string_view, 6> kIsaNames{"generic",     "avx2", "avx512",
                                                     "avx512_bf16", "amx",  "neon"};
-
-struct UsableIsa {
-  CpuIsa isa;
-  const cpu::KernelTable* kernels;
-};
 
 #ifdef __x86_64__
 bool can_use_amx() {
@@ -40,29 +36,29 @@ bool can_use_amx() {
 }
 #endif
 
-std::vector<UsableIsa> detect_isas() {
-  std::vector<UsableIsa> usable{{CpuIsa::kGeneric, &cpu::generic::kKernels}};
+std::vector<CpuIsa> detect_isas() {
+  std::vector<CpuIsa> usable{CpuIsa::kGeneric};
 #if defined(__x86_64__)
   __builtin_cpu_init();
   // Every processor with these two has F16C as well.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return usable;
-  usable.push_back({CpuIsa::kAvx2, &cpu::avx2::kKernels});
+  usable.push_back(CpuIsa::kAvx2);
   if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl")) {
     return usable;
   }
-  usable.push_back({CpuIsa::kAvx512, &cpu::avx512::kKernels});
+  usable.push_back(CpuIsa::kAvx512);
   if (!__builtin_cpu_supports("avx512bf16")) return usable;
-  usable.push_back({CpuIsa::kAvx512Bf16, &cpu::avx512_bf16::kKernels});
-  if (can_use_amx()) usable.push_back({CpuIsa::kAmx, &cpu::amx::kKernels});
+  usable.push_back(CpuIsa::kAvx512Bf16);
+  if (can_use_amx()) usable.push_back(CpuIsa::kAmx);
 #elif defined(__aarch64__)
-  usable.push_back({CpuIsa::kNeon, &cpu::neon::kKernels});
+  usable.push_back(CpuIsa::kNeon);
 #endif
   return usable;
 }
 
-const std::vector<UsableIsa>& usable_isas() {
-  static const std::vector<UsableIsa> usable = detect_isas();
+const std::vector<CpuIsa>& usable_isas() {
+  static const std::vector<CpuIsa> usable = detect_isas();
   return usable;
 }
 
@@ -82,11 +78,7 @@ std::string_view cpu_isa_name(CpuIsa isa) { return kIsaNames.at(static_cast<size
 
 CpuIsa parse_cpu_isa(std::string_view name) { return parse_isa(name, "parse_cpu_isa"); }
 
-std::vector<CpuIsa> supported_cpu_isas() {
-  std::vector<CpuIsa> isas;
-  for (const UsableIsa& usable : usable_isas()) isas.push_back(usable.isa);
-  return isas;
-}
+std::vector<CpuIsa> supported_cpu_isas() { return usable_isas(); }
 
 CpuIsa effective_cpu_isa(const CpuOptions& options) {
   std::optional<CpuIsa> cap = options.max_isa;
@@ -94,19 +86,13 @@ CpuIsa effective_cpu_isa(const CpuOptions& options) {
     cap = parse_isa(name, "SEQKERN_CPU_ISA");
   }
   CpuIsa best = CpuIsa::kGeneric;
-  for (const UsableIsa& usable : usable_isas()) {
-    if (!cap || is_within(usable.isa, *cap)) best = usable.isa;
+  for (const CpuIsa isa : usable_isas()) {
+    if (!cap || is_within(isa, *cap)) best = isa;
   }
   return best;
 }
 
 namespace cpu {
-
-const KernelTable& kernels_for(CpuIsa isa) {
-  return *std::find_if(usable_isas().begin(), usable_isas().end(), [isa](UsableIsa usable) {
-            return usable.isa == isa;
-          })->kernels;
-}
 
 int64_t l2_cache_bytes() {
   // Arm systems report 0. The upper limit keeps workspaces small where a cache is shared.

@@ -3,36 +3,21 @@
 
 #include <cstdint>
 
-#include "backend/backend.h"
-#include "seqkern/context.h"
+#include "backend/kernel.h"
 
 namespace seqkern::cpu {
 
 class Threads;
 
-template <class Problem>
-using Selector = Kernel<Problem> (*)(const Problem& problem, const Threads& threads);
-
-// One instruction set's kernels. Each set defines `kKernels` in its own namespace.
-struct KernelTable {
-  Selector<AttentionProblem> attention;
-  Selector<AttentionBackwardProblem> attention_backward;
-  Selector<MergeAttentionProblem> merge_attention;
-  Selector<LongformerProblem> longformer;
-  Selector<LongformerBackwardProblem> longformer_backward;
-};
-
+// An operator's kernels are compiled once per instruction set, and specialise that set's `select`.
 // clang-format off
-namespace generic { extern const KernelTable kKernels; }
-namespace avx2 { extern const KernelTable kKernels; }
-namespace avx512 { extern const KernelTable kKernels; }
-namespace avx512_bf16 { extern const KernelTable kKernels; }
-namespace amx { extern const KernelTable kKernels; }
-namespace neon { extern const KernelTable kKernels; }
+namespace generic { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
+namespace avx2 { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
+namespace avx512 { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
+namespace avx512_bf16 { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
+namespace amx { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
+namespace neon { template <class Problem> Kernel<Problem> select(const Problem&, const Threads&); }
 // clang-format on
-
-// For one of supported_cpu_isas().
-const KernelTable& kernels_for(CpuIsa isa);
 
 // The size of a core's level 2 cache.
 int64_t l2_cache_bytes();

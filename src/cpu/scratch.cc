@@ -3,7 +3,7 @@
 #include <memory>
 #include <new>
 
-#include "backend/backend.h"
+#include "backend/kernel.h"
 
 namespace seqkern::cpu {
 namespace {

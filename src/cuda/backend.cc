@@ -39,6 +39,16 @@ class CudaBackend final : public Backend {
     cuda::release(queue_.device.index, queue_.stream, memory);
   }
 
+  bool read(void* destination, const void* source, size_t bytes) const override {
+    const DeviceScope scope(queue_.device.index);
+    cudaStreamCaptureStatus capture{};
+    check(cudaStreamIsCapturing(queue_.stream, &capture), "asking about graph capture");
+    if (capture != cudaStreamCaptureStatusNone) return false;
+    copy(queue_.device.index, queue_.stream, destination, source, bytes);
+    cuda_synchronize(queue_.device.index, queue_.stream);
+    return true;
+  }
+
   void fill(const Tensor& tensor, float value) const override {
     const DeviceScope scope(queue_.device.index);
     cuda::fill(queue_, tensor, value);

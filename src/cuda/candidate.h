@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "backend/backend.h"
+#include "backend/kernel.h"
 #include "cuda/device.h"
 
 namespace seqkern::cuda {

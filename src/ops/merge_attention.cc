@@ -1,6 +1,7 @@
 // The checks and messages of merge_attention.
 #include <vector>
 
+#include "backend/attention_problem.h"
 #include "ops/plan.h"
 #include "seqkern/attention.h"
 

@@ -32,7 +32,7 @@ endif()
 get_target_property(isas seqkern SEQKERN_ISAS)
 foreach(isa IN LISTS isas)
   add_test(NAME IsaSymbols.${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}
-    -DOBJECTS=$<TARGET_OBJECTS:seqkern_${isa}> -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/check_isa_symbols.cmake)
+    "-DOBJECTS=$<TARGET_OBJECTS:seqkern_${isa}>" -P ${CMAKE_CURRENT_SOURCE_DIR}/cpu/check_isa_symbols.cmake)
   # These two only add products to AVX-512's vector layer.
   if(NOT isa MATCHES "avx512_bf16|amx")
     add_library(seqkern_probe_${isa} OBJECT cpu/simd_probe.cc)

@@ -1,6 +1,7 @@
 // merge_attention.
 #pragma once
 
+#include "backend/attention_problem.h"
 #include "cpu/attention/results.h"
 #include "cpu/job.h"
 

@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <optional>
 
+#include "backend/attention_problem.h"
 #include "cuda/candidate.h"
 #include "cuda/dense_copy.h"
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/attention_problem.h"
 #include "cuda/candidate.h"
 
 namespace seqkern::cuda {

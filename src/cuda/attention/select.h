@@ -1,6 +1,7 @@
 // The choice among attention's kernels. It is host code that touches no device.
 #pragma once
 
+#include "backend/attention_problem.h"
 #include "core/checker.h"
 #include "cuda/candidate.h"
 

@@ -1,7 +1,7 @@
 # Fails if an object that was compiled for instruction set ISA defines a mergeable function that is not that set's
 # own. The linker could give it to callers on a machine without the set.
 execute_process(COMMAND ${NM} --defined-only --demangle ${OBJECTS} OUTPUT_VARIABLE symbols COMMAND_ERROR_IS_FATAL ANY)
-if(NOT symbols MATCHES "seqkern::cpu::${ISA}::kKernels")
+if(NOT symbols MATCHES "seqkern::cpu::${ISA}::select")
   message(FATAL_ERROR "${OBJECTS} does not hold the kernels of ${ISA}")
 endif()
 string(REGEX MATCHALL " W [^\n]*" shared "${symbols}")

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "backend/attention_problem.h"
 #include "cuda/candidate.h"
 #include "cuda/longformer/family.h"
 

@@ -2,6 +2,7 @@
 // can address.
 #pragma once
 
+#include "backend/attention_problem.h"
 #include "cuda/candidate.h"
 #include "cuda/longformer/family.h"
 

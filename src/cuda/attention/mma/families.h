@@ -6,6 +6,7 @@
 
 #include <cstddef>
 
+#include "backend/attention_problem.h"
 #include "cuda/candidate.h"
 
 namespace seqkern::cuda {

@@ -5,6 +5,7 @@
 #include <span>
 #include <type_traits>
 
+#include "backend/attention_problem.h"
 #include "cuda/attention/mma/parameters.h"
 
 namespace seqkern::cuda::mma {

@@ -19,37 +19,32 @@ using ForwardTiles = Tiling<PairProducts, 4, 96>;
 using BackwardTiles = ForwardTiles;
 #endif
 
-Kernel<AttentionProblem> attention(const AttentionProblem& problem, const Threads& threads) {
-  if (problem.dtype != DType::kBF16 || suits_decode(problem))
-    return avx512::kKernels.attention(problem, threads);
+}  // namespace
+
+template <>
+Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& threads) {
+  if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
   return kernel_of<TiledForward<ForwardTiles>>(SEQKERN_ISA_NAME "_forward", problem, threads);
 }
 
-Kernel<AttentionBackwardProblem> attention_backward(const AttentionBackwardProblem& problem,
-                                                    const Threads& threads) {
-  if (problem.dtype != DType::kBF16) return avx512::kKernels.attention_backward(problem, threads);
+template <>
+Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem, const Threads& threads) {
+  if (problem.dtype != DType::kBF16) return avx512::select(problem, threads);
   return kernel_of<TiledBackward<BackwardTiles>>(SEQKERN_ISA_NAME "_backward", problem, threads);
 }
 
-Kernel<MergeAttentionProblem> merge_attention(const MergeAttentionProblem& problem, const Threads& threads) {
-  return avx512::kKernels.merge_attention(problem, threads);
-}
-
-Kernel<LongformerProblem> longformer(const LongformerProblem& problem, const Threads& threads) {
-  if (problem.ordinary.dtype != DType::kBF16) return avx512::kKernels.longformer(problem, threads);
+template <>
+Kernel<LongformerProblem> select(const LongformerProblem& problem, const Threads& threads) {
+  if (problem.ordinary.dtype != DType::kBF16) return avx512::select(problem, threads);
   using Job = Longformer<TiledForward<ForwardTiles>, LongformerProblem>;
   return kernel_of<Job>(SEQKERN_ISA_NAME "_longformer", problem, threads);
 }
 
-Kernel<LongformerBackwardProblem> longformer_backward(const LongformerBackwardProblem& problem,
-                                                      const Threads& threads) {
-  if (problem.ordinary.dtype != DType::kBF16) return avx512::kKernels.longformer_backward(problem, threads);
+template <>
+Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem, const Threads& threads) {
+  if (problem.ordinary.dtype != DType::kBF16) return avx512::select(problem, threads);
   using Job = Longformer<TiledBackward<BackwardTiles>, LongformerBackwardProblem>;
   return kernel_of<Job>(SEQKERN_ISA_NAME "_longformer_backward", problem, threads);
 }
-
-}  // namespace
-
-const KernelTable kKernels{attention, attention_backward, merge_attention, longformer, longformer_backward};
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

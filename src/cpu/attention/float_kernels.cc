@@ -28,34 +28,35 @@ Kernel<Problem> kernel_for(DType dtype, const char* name, const Problem& problem
                               : kernel_of<Job<float>>(name, problem, threads);
 }
 
-Kernel<AttentionProblem> attention(const AttentionProblem& problem, const Threads& threads) {
+}  // namespace
+
+template <>
+Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& threads) {
   if (suits_decode(problem))
     return kernel_for<Decode>(problem.dtype, SEQKERN_ISA_NAME "_decode", problem, threads);
   return kernel_for<Forward>(problem.dtype, SEQKERN_ISA_NAME "_forward", problem, threads);
 }
 
-Kernel<AttentionBackwardProblem> attention_backward(const AttentionBackwardProblem& problem,
-                                                    const Threads& threads) {
+template <>
+Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem, const Threads& threads) {
   return kernel_for<Backward>(problem.dtype, SEQKERN_ISA_NAME "_backward", problem, threads);
 }
 
-Kernel<MergeAttentionProblem> merge_attention(const MergeAttentionProblem& problem, const Threads& threads) {
+template <>
+Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem, const Threads& threads) {
   return kernel_for<Merge>(problem.out.dtype, SEQKERN_ISA_NAME "_merge", problem, threads);
 }
 
-Kernel<LongformerProblem> longformer(const LongformerProblem& problem, const Threads& threads) {
+template <>
+Kernel<LongformerProblem> select(const LongformerProblem& problem, const Threads& threads) {
   return kernel_for<LongformerForward>(problem.ordinary.dtype, SEQKERN_ISA_NAME "_longformer", problem,
                                        threads);
 }
 
-Kernel<LongformerBackwardProblem> longformer_backward(const LongformerBackwardProblem& problem,
-                                                      const Threads& threads) {
+template <>
+Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem, const Threads& threads) {
   return kernel_for<LongformerBackward>(problem.ordinary.dtype, SEQKERN_ISA_NAME "_longformer_backward",
                                         problem, threads);
 }
-
-}  // namespace
-
-const KernelTable kKernels{attention, attention_backward, merge_attention, longformer, longformer_backward};
 
 }  // namespace seqkern::cpu::SEQKERN_ISA
