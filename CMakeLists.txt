@@ -27,6 +27,7 @@ add_library(seqkern
   src/backend/workspace.cc
   src/context.cc
   src/core/overlap.cc
+  src/core/reshape.cc
   src/core/tensor.cc
   src/ops/arguments.cc
   src/ops/attention.cc

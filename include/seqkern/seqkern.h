@@ -6,5 +6,6 @@
 #include "seqkern/dropout.h"
 #include "seqkern/error.h"
 #include "seqkern/longformer.h"
+#include "seqkern/matmul.h"
 #include "seqkern/plan.h"
 #include "seqkern/tensor.h"

@@ -1,0 +1,52 @@
+// Matrix multiplication under NumPy's broadcasting rules. docs/matmul.md defines what is computed.
+#pragma once
+
+#include <optional>
+
+#include "seqkern/context.h"
+#include "seqkern/export.h"
+#include "seqkern/plan.h"
+#include "seqkern/tensor.h"
+
+namespace seqkern {
+
+struct MatmulOptions {
+  bool trans_x = false;  ///< Swaps the last two dimensions. Ignored for a vector.
+  bool trans_y = false;
+  double scale = 1;
+};
+
+/// out = scale * op(x) @ op(y). The type of `out` chooses that of the result.
+struct MatmulTensors {
+  ConstTensor x;  ///< (..., M, K) or (K)
+  ConstTensor y;  ///< (..., K, N) or (K)
+  Tensor out;     ///< Of matmul_shape(x.shape, y.shape)
+  /// Floating, in place of the option: a value for each index of out's last dimension, or one for all. It may
+  /// be on the host whatever the context.
+  std::optional<ConstTensor> scale = {};
+};
+
+/// Only the gradients that are given are computed; each has the shape and type of its operand, and is
+/// overwritten.
+struct MatmulBackwardTensors {
+  ConstTensor dout;
+  ConstTensor x;
+  ConstTensor y;
+  std::optional<Tensor> dx = {};
+  std::optional<Tensor> dy = {};
+  std::optional<ConstTensor> scale = {};
+};
+
+using MatmulPlan = Plan<MatmulTensors, MatmulOptions>;
+using MatmulBackwardPlan = Plan<MatmulBackwardTensors, MatmulOptions>;
+
+/// The shape of the result. A ValueError if the operands do not fit each other.
+SEQKERN_API Dims matmul_shape(const Dims& x, const Dims& y, const MatmulOptions& options = {});
+
+/// These two plan, allocate a workspace and run.
+SEQKERN_API void matmul(const Context& context, const MatmulTensors& tensors,
+                        const MatmulOptions& options = {});
+SEQKERN_API void matmul_backward(const Context& context, const MatmulBackwardTensors& tensors,
+                                 const MatmulOptions& options = {});
+
+}  // namespace seqkern

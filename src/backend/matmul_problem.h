@@ -1,0 +1,123 @@
+// A matrix product as back ends receive it. The forward is one, and so is each gradient, so a back end has no
+// backward. Transposes, vectors and broadcasting have all become strides:
+//
+//   out[b, m, n] = scale * sum over s and k of x[b, s, m, k] * y[b, s, k, n]
+//
+// b runs over `batches` and s over `sums`. The struct is trivially copyable, so a kernel can take it as a
+// parameter. When a kernel is chosen, an address tells only how a tensor is aligned.
+#pragma once
+
+#include <cstdint>
+
+#include "core/inline.h"
+#include "core/views.h"
+
+namespace seqkern {
+
+// Distances in x, y and out, in elements.
+struct MatmulOffsets {
+  int64_t x = 0;
+  int64_t y = 0;
+  int64_t out = 0;
+};
+
+// One loop of the product. A stride may be negative, and in x and y also 0. It is 0 in a tensor that lacks
+// the axis, and in all three if the size is 1.
+struct MatmulAxis {
+  int64_t size = 1;
+  MatmulOffsets stride = {};
+};
+
+// Nested loops, outermost first. Each has a size of 2 or more, and no two could be merged into one.
+struct MatmulAxes {
+  static constexpr int kMost = kMaxRank - 2;
+
+  int rank = 0;
+  MatmulAxis axes[kMost] = {};
+
+  SEQKERN_INLINE int64_t count() const {
+    int64_t product = 1;
+    for (int axis = 0; axis < rank; ++axis) product *= axes[axis].size;
+    return product;
+  }
+
+  // Of a row-major index below count().
+  SEQKERN_INLINE MatmulOffsets offsets(int64_t index) const {
+    MatmulOffsets sum;
+    for (int axis = rank - 1; axis >= 0; --axis) {
+      const int64_t place = axis == 0 ? index : index % axes[axis].size;
+      if (axis > 0) index /= axes[axis].size;
+      sum.x += place * axes[axis].stride.x;
+      sum.y += place * axes[axis].stride.y;
+      sum.out += place * axes[axis].stride.out;
+    }
+    return sum;
+  }
+};
+
+// The index by which MatmulProblem::scales is read.
+enum class ScaledAxis : uint8_t { kM, kN, kK };
+
+// The types are one of:
+//
+//   x            y      sums                          out
+//   f64          f64    f64                           f64
+//   f32          f32    f32                           f32
+//   f16 or bf16  as x   f32                           as x, or f32
+//   i8 or u8     i8     i32, exact (modulo 2^32)      f32, bf16, f16, i8, u8, or unscaled i32
+//
+// An integer sum becomes f32, is scaled in f32, and for an i8 or u8 result is rounded to nearest even and
+// saturated, with NaN as 0. out overlaps nothing, and every element of it is written once, rounded once.
+struct MatmulProblem {
+  const void* x;
+  const void* y;
+  void* out;
+  DType x_dtype;
+  DType y_dtype;
+  DType out_dtype;
+
+  // m and n are at least 1. k may be 0: then there are no `sums`, x and y must not be read, and out is zero.
+  // Any of the strides may be the one that is 1, or none of them, in out too.
+  MatmulAxis m;  // stride.y is 0.
+  MatmulAxis n;  // stride.x is 0.
+  MatmulAxis k;  // stride.out is 0.
+
+  // By falling size of stride.out. An axis along which y is shared has become part of m wherever the strides
+  // allow it, and likewise for x and n. Those that remain have a stride of 0 in the shared operand.
+  MatmulAxes batches;
+
+  // Only in gradients: the batch axes along which the operand was broadcast, where they could not become part
+  // of k. stride.out is 0.
+  MatmulAxes sums;
+
+  double scale;  // Finite. 1 where `scales` is present, and for an i32 result.
+
+  // May be absent. Of any floating type, on the host or the device; a stride of 0 is one value for all. By m
+  // or n it scales the finished sum. By k, which comes only with floating operands, it scales each term.
+  VectorView scales;
+  ScaledAxis scaled_axis;
+
+  // The product that gives the same out by swapping rows and columns, and x and y. A u8 operand is then y.
+  SEQKERN_INLINE MatmulProblem transposed() const {
+    MatmulProblem other = *this;
+    other.x = y;
+    other.y = x;
+    other.x_dtype = y_dtype;
+    other.y_dtype = x_dtype;
+    other.m = swapped(n);
+    other.n = swapped(m);
+    other.k = swapped(k);
+    for (MatmulAxis& axis : other.batches.axes) axis = swapped(axis);
+    for (MatmulAxis& axis : other.sums.axes) axis = swapped(axis);
+    if (scaled_axis == ScaledAxis::kM) other.scaled_axis = ScaledAxis::kN;
+    if (scaled_axis == ScaledAxis::kN) other.scaled_axis = ScaledAxis::kM;
+    return other;
+  }
+
+ private:
+  SEQKERN_INLINE static MatmulAxis swapped(const MatmulAxis& axis) {
+    return {axis.size, {axis.stride.y, axis.stride.x, axis.stride.out}};
+  }
+};
+
+}  // namespace seqkern
