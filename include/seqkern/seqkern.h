@@ -8,4 +8,5 @@
 #include "seqkern/longformer.h"
 #include "seqkern/matmul.h"
 #include "seqkern/plan.h"
+#include "seqkern/softmax.h"
 #include "seqkern/tensor.h"

@@ -1,0 +1,96 @@
+// Softmax as back ends receive it: checked, with defaults filled in. These structs are trivially copyable and
+// under 4 KiB, so a CUDA kernel can take them as parameters.
+//
+// The result may be the very same memory as an input, with the same element size and strides: read an element
+// before writing it, and never after. When a kernel is chosen, an address tells only whether a tensor is
+// present and how it is aligned.
+#pragma once
+
+#include <cstdint>
+
+#include "backend/softmax_geometry.h"
+#include "core/inline.h"
+#include "core/views.h"
+#include "seqkern/dropout.h"
+#include "seqkern/softmax.h"
+
+namespace seqkern {
+
+// A number, or one floating element on the back end's device.
+struct SoftmaxScale {
+  double value = 1;
+  const void* address = nullptr;
+  DType dtype = DType::kF32;
+
+  SEQKERN_INLINE bool is_one() const { return !address && value == 1; }
+
+  // Call it where the kernel runs.
+  SEQKERN_INLINE double fetch() const { return address ? VectorView{address, dtype}.real(0) : value; }
+};
+
+// max, min and clip pass a NaN on.
+struct SoftmaxPostOp {
+  PostOp::Kind kind = PostOp::kSum;
+  DType dtype = DType::kF32;  // The operand's: one of the six.
+  double alpha = 0;           // Also kSum's scale, and the w of a binary post-op that has no operand.
+  double beta = 0;
+
+  // Operands are never blocked, and hold nothing for padding. Strides are 0 where they broadcast.
+  const void* operand = nullptr;
+  int64_t axis_stride = 0;                                 // Per position.
+  int64_t row_strides[SoftmaxGeometry::kMaxRowRank] = {};  // Per row dimension.
+
+  SEQKERN_INLINE int64_t row_start(const SoftmaxGeometry& geometry, int64_t row) const {
+    int64_t offset = 0;
+    for (int d = geometry.row_rank - 1; d > 0; --d) {
+      offset += row % geometry.dimensions[d].size * row_strides[d];
+      row /= geometry.dimensions[d].size;
+    }
+    return offset + row * row_strides[0];
+  }
+};
+
+// What the forward and the backward share.
+struct SoftmaxCommon {
+  SoftmaxGeometry geometry;
+  const void* source = nullptr;
+  void* result = nullptr;
+  DType source_type = DType::kF32;
+  DType result_type = DType::kF32;
+  bool in_f64 = false;  // Whether the source, gradient or result is f64. Otherwise the arithmetic is f32.
+  bool log = false;
+
+  // Of any sign. A dst_scale of 0 or a p outside [0, 1] can only come from a device, and makes all of the
+  // result NaN, padding apart.
+  SoftmaxScale logit_scale;
+  SoftmaxScale src_scale;
+  SoftmaxScale dst_scale;
+  bool has_dropout = false;
+  Dropout dropout;
+};
+
+// v = softmax(source * logit_scale) or its logarithm; v *= src_scale; the post-ops; v /= dst_scale; dropout
+// by `index`, which leaves exactly 0 even of a NaN; conversion, to integers with ties to even, saturation,
+// and 0 for NaN. A row with NaN or +inf after logit_scale is all NaN, as is one of only -inf without
+// inf_as_zero.
+struct SoftmaxProblem : SoftmaxCommon {
+  bool inf_as_zero = false;
+  uint8_t* mask = nullptr;  // May be present with dropout.
+  int post_op_count = 0;
+  SoftmaxPostOp post_ops[kMaxPostOps];
+};
+
+// With y the source, and g the gradient after the forward's dropout (0 where dropped, else times 1 / (1 -
+// p)):
+//
+//   result = c * y * (g - sum(g * y)), or with `log` c * (g - exp(y) * sum(g)),
+//
+// where c = logit_scale * src_scale / dst_scale. The three types are floating.
+struct SoftmaxBackwardProblem : SoftmaxCommon {
+  const void* gradient = nullptr;
+  DType gradient_type = DType::kF32;
+};
+
+static_assert(sizeof(SoftmaxProblem) < 4096);
+
+}  // namespace seqkern
