@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -45,6 +46,17 @@ def library_of(array: Any) -> Library:
     if isinstance(array, np.ndarray):
         return Library(_empty_numpy)
     return Library(_empty_standard if hasattr(array, "__array_namespace__") else _empty_unknown)
+
+
+def dtype_index(operator: str, dtype: Any) -> int:
+    """Return the place in DTYPE_NAMES of a `dtype=` argument: a type of any array library, or its name."""
+    name = str(dtype).removeprefix("torch.")
+    if name not in DTYPE_NAMES:
+        with suppress(TypeError, ValueError):
+            name = np.dtype(dtype).name
+    if name not in DTYPE_NAMES:
+        raise TypeError(f"{operator}: dtype is {dtype!r}, expected a real or integer type of 8 to 64 bits, or its name")
+    return DTYPE_NAMES.index(name)
 
 
 def table_of(operator: str, name: str, rows: Any) -> Any:

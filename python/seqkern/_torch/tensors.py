@@ -12,7 +12,7 @@ from torch.utils.dlpack import from_dlpack
 
 from seqkern._libraries import DTYPE_NAMES, Dims
 
-_DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
+DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
@@ -24,8 +24,8 @@ def empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor:
     try:
         if like.is_cpu:
             # What compiled code allocates with: it skips the dispatcher, and a sixth of a small call's time.
-            return _empty_strided_cpu(shape, strides, _DTYPES[dtype_index])  # type: ignore[no-any-return]
-        return like.new_empty_strided(shape, strides, dtype=_DTYPES[dtype_index])
+            return _empty_strided_cpu(shape, strides, DTYPES[dtype_index])  # type: ignore[no-any-return]
+        return like.new_empty_strided(shape, strides, dtype=DTYPES[dtype_index])
     except RuntimeError as error:
         # The host's allocator raises a bare RuntimeError.
         if isinstance(error, torch.OutOfMemoryError) or like.is_cpu:
