@@ -11,9 +11,12 @@
 #include "seqkern/export.h"
 #include "seqkern/tensor.h"
 
+struct _cl_command_queue;
+
 namespace seqkern {
 
 class Backend;
+struct OpenClOptions;
 
 /// The x86 sets are in rising order: each includes those before it.
 enum class CpuIsa : uint8_t { kGeneric, kAvx2, kAvx512, kAvx512Bf16, kAmx, kNeon };
@@ -51,6 +54,11 @@ class SEQKERN_API Context {
   /// Queues its work on `stream`, which belongs to `device` and stays the caller's. Cheap enough to make for
   /// every call. A build without CUDA, or a machine without a driver or that device, is a BackendError.
   static Context cuda(int device = 0, CudaStream stream = nullptr, const CudaOptions& options = {});
+
+  /// Queues its work on `queue`, an in-order cl_command_queue: the caller's own, or opencl_queue(device) of
+  /// seqkern/opencl.h. Keep the context: it holds the compiled kernels and a workspace.
+  static Context opencl(_cl_command_queue* queue);
+  static Context opencl(_cl_command_queue* queue, const OpenClOptions& options);
 
   /// Where this context's tensors and workspaces live.
   Device device() const;

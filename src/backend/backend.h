@@ -30,6 +30,9 @@ class Backend {
   // The most alignment of an address, in bytes, that the choice of a kernel depends on.
   virtual size_t kernel_alignment() const = 0;
 
+  // False if the back end can tell that some element of a tensor on its device is outside its memory.
+  virtual bool holds(const void* /*data*/, const Layout& /*layout*/) const { return true; }
+
   // Workspaces for the one-call forms. Memory that is released stays valid for the work already queued.
   virtual std::byte* allocate(size_t bytes) const = 0;
   virtual void release(std::byte* memory) const noexcept = 0;

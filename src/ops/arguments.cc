@@ -89,6 +89,15 @@ void check_addresses(const Checker& check, Arguments arguments) {
   }
 }
 
+void check_held(const Checker& check, Arguments arguments, const Backend& backend) {
+  const Device device = backend.device();
+  for (const Argument& argument : arguments) {
+    if (!argument.layout || argument.layout->device != device || argument.layout->empty()) continue;
+    check.value(backend.holds(argument.data, *argument.layout), argument.name,
+                " is not inside a buffer of the queue's context on ", device);
+  }
+}
+
 void check_as_planned(const Checker& check, Arguments arguments, Arguments planned, size_t kernel_alignment) {
   for (size_t index = 0; index < arguments.size(); ++index) {
     const char* name = arguments[index].name;

@@ -43,6 +43,9 @@ void check_layouts(const Checker& check, Arguments arguments, Device device);
 // Null and misaligned addresses, and outputs that overlap another tensor.
 void check_addresses(const Checker& check, Arguments arguments);
 
+// Tensors that reach outside the back end's memory, where it can tell.
+void check_held(const Checker& check, Arguments arguments, const Backend& backend);
+
 // That a run's tensors and workspace are what its plan was made for.
 void check_as_planned(const Checker& check, Arguments arguments, Arguments planned, size_t kernel_alignment);
 void check_workspace(const Checker& check, Arguments arguments, Workspace workspace, size_t needed,

@@ -50,6 +50,7 @@ class Call {
                   const Options& options, void* workspace) {
     const auto arguments = Op::arguments(tensors);
     check_addresses(Op::kCheck, arguments);
+    check_held(Op::kCheck, arguments, backend);
     const Problem problem = Op::reduce(tensors, options);
     Op::check_values(problem, backend.device());
     trace(Op::kCheck, arguments, kernel.name);
