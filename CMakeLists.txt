@@ -5,6 +5,7 @@ option(SEQKERN_BUILD_TESTS "Build the C++ tests" OFF)
 option(SEQKERN_BUILD_PYTHON "Build the Python module" OFF)
 option(SEQKERN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(SEQKERN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where nvcc and a GPU are found")
+set(SEQKERN_OPENCL AUTO CACHE STRING "Build the OpenCL back end: ON, OFF, or AUTO for where its headers are found")
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -40,6 +41,7 @@ target_include_directories(seqkern PUBLIC include PRIVATE src)
 
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
+add_subdirectory(src/opencl)
 
 if(SEQKERN_BUILD_PYTHON)
   add_subdirectory(python)

@@ -10,7 +10,7 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 # Without isolation the build folder stays valid, so that only what has changed is compiled.
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.SEQKERN_CUDA=$(CUDA)
-CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu')
+CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu' '*.cl')
 
 .NOTPARALLEL:
 .PHONY: run test test-cpp test-neon test-python lint develop configure

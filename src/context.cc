@@ -4,6 +4,7 @@
 #include "backend/backend.h"
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "opencl/backend.h"
 
 namespace seqkern {
 
@@ -11,6 +12,12 @@ Context Context::cpu(const CpuOptions& options) { return Context(cpu::make_backe
 
 Context Context::cuda(int device, CudaStream stream, const CudaOptions& options) {
   return Context(cuda::make_backend(device, stream, options));
+}
+
+Context Context::opencl(OpenClQueue queue) { return opencl(queue, {}); }
+
+Context Context::opencl(OpenClQueue queue, const OpenClOptions& options) {
+  return Context(opencl::make_backend(queue, options));
 }
 
 Device Context::device() const { return backend_->device(); }

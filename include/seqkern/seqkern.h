@@ -7,6 +7,7 @@
 #include "seqkern/error.h"
 #include "seqkern/longformer.h"
 #include "seqkern/matmul.h"
+#include "seqkern/opencl.h"
 #include "seqkern/plan.h"
 #include "seqkern/softmax.h"
 #include "seqkern/tensor.h"

@@ -1,0 +1,69 @@
+// The OpenCL 1.2 functions that the runtime calls. Launchers need none of this.
+#pragma once
+
+#define CL_TARGET_OPENCL_VERSION 120
+#include <CL/cl.h>
+
+#include <memory>
+#include <string>
+#include <string_view>
+#include <type_traits>
+
+#include "core/checker.h"
+
+namespace seqkern::opencl {
+
+#define SEQKERN_OPENCL_FUNCTIONS(X)                                                                        \
+  X(BuildProgram)                                                                                          \
+  X(CreateBuffer) X(CreateCommandQueue) X(CreateContext) X(CreateKernel) X(CreateProgramWithSource)        \
+      X(EnqueueNDRangeKernel) X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(Finish) X(GetCommandQueueInfo)  \
+          X(GetDeviceIDs) X(GetDeviceInfo) X(GetKernelWorkGroupInfo) X(GetMemObjectInfo) X(GetPlatformIDs) \
+              X(GetPlatformInfo) X(GetProgramBuildInfo) X(ReleaseCommandQueue) X(ReleaseEvent)             \
+                  X(ReleaseKernel) X(ReleaseMemObject) X(ReleaseProgram) X(RetainCommandQueue)             \
+                      X(RetainMemObject) X(SetEventCallback) X(SetKernelArg)
+
+struct Api {
+#define SEQKERN_DECLARE(name) decltype(&cl##name) name;  // NOLINT(bugprone-macro-parentheses)
+  SEQKERN_OPENCL_FUNCTIONS(SEQKERN_DECLARE)
+#undef SEQKERN_DECLARE
+};
+
+inline constexpr Checker kCheck{"opencl"};
+
+bool has_loader();
+
+// A BackendError without a loader.
+const Api& api();
+
+// Throws std::bad_alloc for exhausted memory, and BackendError for any other failure.
+void check(cl_int status, std::string_view doing);
+
+// One answer of a clGet...Info function, whose leading arguments are `about`.
+template <class T, class Query, class... About>
+T ask(Query query, About... about) {
+  constexpr const char* kDoing = "asking the driver about an object";
+  T value{};
+  if constexpr (std::is_same_v<T, std::string>) {
+    size_t size = 0;
+    check(query(about..., 0, nullptr, &size), kDoing);
+    value.resize(size);
+    check(query(about..., size, value.data(), nullptr), kDoing);
+    return value.c_str();  // NOLINT(readability-redundant-string-cstr): drops the terminator
+  } else {
+    check(query(about..., sizeof(T), &value, nullptr), kDoing);  // NOLINT(bugprone-sizeof-expression)
+    return value;
+  }
+}
+
+struct Release {
+  void operator()(cl_program program) const { api().ReleaseProgram(program); }
+  void operator()(cl_kernel kernel) const { api().ReleaseKernel(kernel); }
+  void operator()(cl_event event) const { api().ReleaseEvent(event); }
+  void operator()(cl_command_queue queue) const { api().ReleaseCommandQueue(queue); }
+  void operator()(cl_mem memory) const { api().ReleaseMemObject(memory); }
+};
+
+template <class Handle>
+using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, Release>;
+
+}  // namespace seqkern::opencl
