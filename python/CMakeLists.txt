@@ -9,6 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/longformer.cc
   native/module.cc
   native/numbers.cc
+  native/opencl_array.cc
   native/settings.cc
   native/staging.cc)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)

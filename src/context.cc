@@ -25,6 +25,7 @@ Device Context::device() const { return backend_->device(); }
 std::vector<std::string_view> backends() {
   std::vector<std::string_view> names{"cpu"};
   if (!cuda_devices().empty()) names.emplace_back("cuda");
+  if (!opencl_devices().empty()) names.emplace_back("opencl");
   return names;
 }
 

@@ -20,8 +20,11 @@ using OpenClMemory = _cl_mem*;
 /// Caps on the device's limits, to run the kernels as a smaller device would. Either one also turns off what
 /// is particular to a vendor.
 struct OpenClOptions {
-  std::optional<int> max_group_size = {};    ///< In work-items, at least 64.
-  std::optional<int> max_local_memory = {};  ///< In bytes, at least 16 KiB.
+  static constexpr int kLeastGroupSize = 64;
+  static constexpr int kLeastLocalMemory = 16384;
+
+  std::optional<int> max_group_size = {};    ///< In work-items.
+  std::optional<int> max_local_memory = {};  ///< In bytes.
 
   bool operator==(const OpenClOptions&) const = default;
 };

@@ -63,13 +63,6 @@ std::optional<DType> numpy_dtype(nb::handle array, const NumpyInterface& interfa
   }
 }
 
-DType known_dtype(const Named& array, std::optional<DType> dtype) {
-  if (dtype) return *dtype;
-  const nb::str found(nb::getattr(array.value, "dtype", nb::str("unknown")));
-  array.check.fail<TypeError>(array.name, " has type ", found.c_str(),
-                              ", expected float64, float32, float16, bfloat16, an integer type or bool");
-}
-
 Dims to_dims(const Named& array, const int64_t* values, int rank) {
   array.check.value(rank <= kMaxRank, array.name, " has rank ", rank, ", expected at most ", kMaxRank);
   return Dims(std::span(values, rank));
@@ -176,16 +169,36 @@ const ArrayType* find_array_type(nb::handle value) {
   if (found == known.end()) {
     std::optional<ArrayType> description;
     const nb::module_ numpy = nb::module_::import_("numpy");
-    if (nb::hasattr(type, "__dlpack__") && !nb::isinstance(value, numpy.attr("generic"))) {
-      const nb::object library = nb::module_::import_("seqkern._libraries").attr("library_of")(value);
-      description = {nb::isinstance(value, numpy.attr("ndarray")), find_exchange(type), library.attr("empty"),
-                     library.attr("stream")};
+    const nb::module_ libraries = nb::module_::import_("seqkern._libraries");
+    const bool is_pyopencl = nb::cast<bool>(libraries.attr("is_pyopencl")(value));
+    if (is_pyopencl || (nb::hasattr(type, "__dlpack__") && !nb::isinstance(value, numpy.attr("generic")))) {
+      const nb::object library = libraries.attr("library_of")(value);
+      description = {nb::isinstance(value, numpy.attr("ndarray")), is_pyopencl, find_exchange(type),
+                     library.attr("empty"), library.attr("stream")};
     }
     // The reference keeps another type from taking this one's address.
     found = known.emplace(type.inc_ref().ptr(), std::move(description)).first;
   }
   const std::optional<ArrayType>& description = found->second;
   return description ? &*description : nullptr;
+}
+
+DType known_dtype(const Named& array, std::optional<DType> dtype) {
+  if (dtype) return *dtype;
+  const nb::str found(nb::getattr(array.value, "dtype", nb::str("unknown")));
+  array.check.fail<TypeError>(array.name, " has type ", found.c_str(),
+                              ", expected float64, float32, float16, bfloat16, an integer type or bool");
+}
+
+Dims element_strides(const Named& array, DType dtype, const Dims& shape, const Dims& byte_strides) {
+  const int shift = __builtin_ctzll(size_of(dtype));
+  Dims strides = byte_strides;
+  for (int axis = 0; axis < shape.rank(); ++axis) {
+    strides[axis] >>= shift;
+    array.check.value(shape[axis] <= 1 || strides[axis] << shift == byte_strides[axis], array.name,
+                      " has strides of ", byte_strides, " bytes, expected multiples of ", size_of(dtype));
+  }
+  return strides;
 }
 
 ArrayView view_numpy(const Named& array) {
@@ -195,15 +208,8 @@ ArrayView view_numpy(const Named& array) {
   if (!interface) throw nb::python_error();
   const DType dtype = known_dtype(array, numpy_dtype(array.value, *interface));
   const Dims shape = to_dims(array, interface->shape, interface->rank);
-  const Dims byte_strides = to_dims(array, interface->byte_strides, interface->rank);
-  const int shift = __builtin_ctz(interface->element_size);
-  Dims strides = byte_strides;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    strides[axis] >>= shift;
-    array.check.value(shape[axis] <= 1 || strides[axis] << shift == byte_strides[axis], array.name,
-                      " has strides of ", byte_strides, " bytes, expected multiples of ",
-                      interface->element_size);
-  }
+  const Dims strides =
+      element_strides(array, dtype, shape, to_dims(array, interface->byte_strides, interface->rank));
   return {{interface->data, {dtype, shape, strides, {}}},
           (interface->flags & NumpyInterface::kWritable) != 0};
 }

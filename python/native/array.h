@@ -26,6 +26,7 @@ struct Named {
 // What all arrays of one Python type have in common.
 struct ArrayType {
   bool is_numpy = false;
+  bool is_pyopencl = false;
   const dlpack::ExchangeApi* exchange = nullptr;
   // The members of its seqkern._libraries.Library.
   nb::object empty;
@@ -43,6 +44,10 @@ struct ArrayView {
   bool writable = true;
   nb::object owner = {};  // Keeps the memory valid, where the array itself does not.
 };
+
+// Each throws an error that names the array, for no type or for strides that are not whole elements.
+DType known_dtype(const Named& array, std::optional<DType> dtype);
+Dims element_strides(const Named& array, DType dtype, const Dims& shape, const Dims& byte_strides);
 
 ArrayView view_numpy(const Named& array);
 

@@ -19,8 +19,12 @@ nb::tuple to_tuple(const Dims& dims) {
 }
 
 void require_backend(const Checker& check, std::string_view name) {
-  static const std::vector<std::string_view> kUsable = backends();
-  if (std::ranges::count(kUsable, name) == 0) {
+  // Not from backends(): a call on one back end should not load the other's driver.
+  const auto has_cuda = [] {
+    static const bool kFound = !cuda_devices().empty();
+    return kFound;
+  };
+  if (name == "cuda" ? !has_cuda() : opencl_devices().empty()) {
     check.fail<BackendError>("the ", name,
                              " back end is missing from this build or machine, expected one that ",
                              "seqkern.backends() lists");
@@ -45,13 +49,20 @@ Call::Call(const char* operator_name, nb::handle backend) : check_{operator_name
   check_.value(name == "cpu" || name == "cuda" || name == "opencl", "backend is '", name,
                "', expected None, 'cpu', 'cuda' or 'opencl'");
   if (name != "cpu") require_backend(check_, name);
-  backend_ = name == "cpu" ? BackendName::kCpu : BackendName::kCuda;
+  backend_ = name == "cpu" ? BackendName::kCpu : name == "cuda" ? BackendName::kCuda : BackendName::kOpenCl;
 }
 
 void Call::place(nb::handle first, const ArrayType& type, Device device) {
   first_ = first;
   first_type_ = &type;
-  if (device == Device{} && backend_ == BackendName::kCuda) {
+  if (device.type == DeviceType::kOpenCl) {
+    check_.value(backend_ == BackendName::kAutomatic || backend_ == BackendName::kOpenCl,
+                 "the first array is on ", device, ", expected backend to be None or 'opencl'");
+    device_ = device;
+  } else if (backend_ == BackendName::kOpenCl) {
+    device_ = {DeviceType::kOpenCl, chosen_opencl_device()};
+    staging_.emplace(check_, device_);
+  } else if (device == Device{} && backend_ == BackendName::kCuda) {
     device_ = {DeviceType::kCuda, cuda_devices().front().index};
     staging_.emplace(check_, device_);
   } else if (device != Device{} && backend_ != BackendName::kCpu) {
@@ -61,9 +72,20 @@ void Call::place(nb::handle first, const ArrayType& type, Device device) {
   }
 }
 
+ArrayView Call::view_pyopencl(const Named& array, const ArrayType& type) {
+  if (!first_type_) {
+    require_backend(check_, "opencl");
+    place(array.value, type, pyopencl_.emplace(array).device());
+  }
+  if (!pyopencl_)
+    check_.fail<ValueError>(array.name, " is a pyopencl array, expected one only if the first array is");
+  return {pyopencl_->view(array)};
+}
+
 ArrayView Call::view(const Named& array) {
   const ArrayType* type = find_array_type(array.value);
   if (!type) array.fail_type("an array (NumPy, PyTorch or DLPack)");
+  if (type->is_pyopencl) return view_pyopencl(array, *type);
   const bool is_direct = type->is_numpy || type->exchange;
   ArrayView found = type->is_numpy   ? view_numpy(array)
                     : type->exchange ? view_by_exchange(array, *type->exchange)
@@ -89,6 +111,11 @@ std::optional<ConstTensor> Call::optional_input(const char* name, nb::handle arr
 }
 
 ConstTensor Call::small_array(const Named& array) {
+  const ArrayType* type = find_array_type(array.value);
+  if (type && type->is_pyopencl && !pyopencl_) {
+    owners_.push_back(array.value.attr("get")());
+    return view_numpy({check_, array.name, owners_.back()}).tensor;
+  }
   const Tensor tensor = view(array).tensor;
   if (tensor.device == device_ || tensor.device == Device{}) return tensor;
   ArrayView copy = copy_to_host(array);
@@ -150,6 +177,7 @@ std::optional<Dropout> Call::dropout(nb::handle dropout) {
 }
 
 Result Call::output(const char* name, nb::object array, const Tensor& tensor) {
+  if (tensor.device.type == DeviceType::kOpenCl) pyopencl_->add_output(array);
   return {std::move(array),
           staging_ && tensor.device == Device{} ? staging_->add_output(name, tensor) : tensor};
 }
@@ -177,6 +205,8 @@ Workspace Call::workspace(size_t size) {
 }
 
 Context Call::context() const {
+  if (device_.type == DeviceType::kOpenCl)
+    return opencl_context(pyopencl_ ? pyopencl_->queue() : opencl_queue(device_.index));
   return device_ == Device{} ? cpu_context() : cuda_context(device_.index, stream_);
 }
 

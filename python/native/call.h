@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "array.h"
+#include "opencl_array.h"
 #include "seqkern/context.h"
 #include "seqkern/dropout.h"
 #include "seqkern/plan.h"
@@ -49,13 +50,13 @@ class Call {
     run_unlocked([&] { one_call(chosen, tensors); });
   }
 
-  // On a device the workspace comes from the arrays' library, which is likely to hold most of the memory,
+  // On CUDA the workspace comes from the arrays' library, which is likely to hold most of the memory,
   // provided that it allocates in the order of our stream.
   template <class Tensors, class Options>
   void run(void (*one_call)(const Context&, const Tensors&, const Options&), const Tensors& tensors,
            const Options& options) {
     const Context chosen = context();
-    if (device_ == Device{} || staging_ || must_wait_) {
+    if (device_.type != DeviceType::kCuda || staging_ || must_wait_) {
       run_unlocked([&] { one_call(chosen, tensors, options); });
     } else {
       const Plan<Tensors, Options> plan(chosen, tensors, options);
@@ -65,9 +66,10 @@ class Call {
   }
 
  private:
-  enum class BackendName { kAutomatic, kCpu, kCuda };
+  enum class BackendName { kAutomatic, kCpu, kCuda, kOpenCl };
 
   ArrayView view(const Named& array);
+  ArrayView view_pyopencl(const Named& array, const ArrayType& type);
   void place(nb::handle first, const ArrayType& type, Device device);
   ConstTensor small_array(const Named& array);
   Result output(const char* name, nb::object array, const Tensor& tensor);
@@ -79,11 +81,15 @@ class Call {
 
   template <class Work>
   void run_unlocked(const Work& work) const {
-    const nb::gil_scoped_release unlocked;
-    if (staging_) staging_->upload_inputs();
-    work();
-    if (staging_) staging_->download_outputs();
-    if (must_wait_) cuda_synchronize(device_.index, stream_);
+    {
+      const nb::gil_scoped_release unlocked;
+      if (staging_) staging_->upload_inputs();
+      work();
+      if (staging_) staging_->download_outputs();
+      if (must_wait_) cuda_synchronize(device_.index, stream_);
+      if (pyopencl_ && pyopencl_->spans_queues()) opencl_synchronize(pyopencl_->queue());
+    }
+    if (pyopencl_) pyopencl_->mark_outputs();
   }
 
   Checker check_;
@@ -94,6 +100,7 @@ class Call {
   CudaStream stream_ = nullptr;
   bool must_wait_ = false;  // An array's library may go on to use it on another stream.
   std::optional<Staging> staging_;
+  std::optional<OpenClArrays> pyopencl_;
   std::vector<nb::object> owners_;
 };
 

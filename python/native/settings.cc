@@ -1,6 +1,8 @@
 #include "settings.h"
 
+#include <algorithm>
 #include <limits>
+#include <list>
 #include <set>
 
 #include "numbers.h"
@@ -10,6 +12,8 @@ namespace {
 
 CpuOptions cpu_options;
 CudaOptions cuda_options;
+OpenClOptions opencl_options;
+int opencl_device = 0;
 
 struct CachedContext {
   Context context;
@@ -75,6 +79,38 @@ nb::list describe_cuda_devices() {
   return devices;
 }
 
+nb::list describe_opencl_devices() {
+  nb::list devices;
+  for (const OpenClDevice& device : opencl_devices()) {
+    devices.append(nb::make_tuple(device.index, to_str(device.name), to_str(device.platform), device.is_gpu,
+                                  device.has_f64, device.compute_units, device.max_group_size,
+                                  device.local_memory, device.max_buffer, device.memory));
+  }
+  return devices;
+}
+
+void set_opencl_device(nb::handle ordinal) {
+  constexpr Checker kCheck{"set_opencl_device"};
+  const std::optional<int64_t> index = to_optional_integer({kCheck, "ordinal", ordinal});
+  if (index && (*index < 0 || *index >= std::ssize(opencl_devices()))) {
+    kCheck.fail<BackendError>("ordinal is ", *index, ", expected that of one of the ",
+                              opencl_devices().size(), " opencl_devices()");
+  }
+  opencl_device = static_cast<int>(index.value_or(0));
+}
+
+void set_opencl_limits(nb::handle max_group_size, nb::handle max_local_memory) {
+  const auto limit = [](const char* name, nb::handle value, int least) -> std::optional<int> {
+    constexpr Checker kCheck{"set_opencl_limits"};
+    const std::optional<int64_t> number = to_optional_integer({kCheck, name, value});
+    if (!number) return std::nullopt;
+    kCheck.value(*number >= least, name, " is ", *number, ", expected at least ", least, ", or None");
+    return static_cast<int>(std::min<int64_t>(*number, std::numeric_limits<int>::max()));
+  };
+  opencl_options = {limit("max_group_size", max_group_size, OpenClOptions::kLeastGroupSize),
+                    limit("max_local_memory", max_local_memory, OpenClOptions::kLeastLocalMemory)};
+}
+
 nb::list backend_names() {
   nb::list names;
   for (const std::string_view name : backends()) names.append(to_str(name));
@@ -92,6 +128,28 @@ Context cpu_context() {
 
 Context cuda_context(int device, CudaStream stream) { return Context::cuda(device, stream, cuda_options); }
 
+// A context holds the compiled kernels, but also keeps its queue alive, so only the latest few are kept.
+Context opencl_context(OpenClQueue queue) {
+  constexpr size_t kKept = 8;
+  struct Kept {
+    OpenClQueue queue;
+    OpenClOptions options;
+    Context context;
+  };
+  static auto& latest = *new std::list<Kept>;  // Never destroyed: the driver may be gone by then.
+  const auto found = std::ranges::find_if(
+      latest, [&](const Kept& kept) { return kept.queue == queue && kept.options == opencl_options; });
+  if (found != latest.end()) {
+    latest.splice(latest.begin(), latest, found);
+  } else {
+    latest.push_front({queue, opencl_options, Context::opencl(queue, opencl_options)});
+    if (latest.size() > kKept) latest.pop_back();
+  }
+  return latest.front().context;
+}
+
+int chosen_opencl_device() { return opencl_device; }
+
 void bind_settings(nb::module_& module) {
   module.def("backends", backend_names);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
@@ -102,6 +160,10 @@ void bind_settings(nb::module_& module) {
   module.def("cuda_devices", describe_cuda_devices);
   module.def("cuda_paths", cuda_paths);
   module.def("set_cuda_path", set_cuda_path, nb::arg().none());
+  module.def("opencl_devices", describe_opencl_devices);
+  module.def("set_opencl_device", set_opencl_device, nb::arg().none());
+  module.def("get_opencl_device", chosen_opencl_device);
+  module.def("set_opencl_limits", set_opencl_limits, nb::arg().none(), nb::arg().none());
 }
 
 }  // namespace seqkern::python

@@ -5,11 +5,16 @@
 #include <nanobind/nanobind.h>
 
 #include "seqkern/context.h"
+#include "seqkern/opencl.h"
 
 namespace seqkern::python {
 
 Context cpu_context();
 Context cuda_context(int device, CudaStream stream);
+Context opencl_context(OpenClQueue queue);
+
+// Where host arrays go under backend="opencl".
+int chosen_opencl_device();
 
 void bind_settings(nanobind::module_& module);
 

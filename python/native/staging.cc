@@ -44,6 +44,11 @@ Tensor on_device(Device device, void* address, Layout layout) {
 
 }  // namespace
 
+DeviceBuffer::DeviceBuffer(Device device, size_t size)
+    : buffer_(device.type == DeviceType::kCuda
+                  ? Either(std::in_place_type<CudaBuffer>, device.index, nullptr, size)
+                  : Either(OpenClBuffer(opencl_queue(device.index), size))) {}
+
 // An input keeps its strides, so that nothing broadcast is expanded.
 Tensor Staging::add_input(const char* name, const Tensor& host) {
   if (host.empty()) return on_device(device_, nullptr, host);

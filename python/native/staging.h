@@ -2,12 +2,38 @@
 #pragma once
 
 #include <deque>
+#include <variant>
 
 #include "core/checker.h"
 #include "seqkern/cuda.h"
+#include "seqkern/opencl.h"
 #include "seqkern/tensor.h"
 
 namespace seqkern::python {
+
+// Memory on the default stream of a CUDA device, or on seqkern's own queue of an OpenCL one.
+class DeviceBuffer {
+ public:
+  DeviceBuffer(Device device, size_t size);
+
+  void* data() const {
+    return std::visit([](const auto& own) { return own.data(); }, buffer_);
+  }
+  size_t size() const {
+    return std::visit([](const auto& own) { return own.size(); }, buffer_);
+  }
+  void upload(const void* source) const {
+    std::visit([&](const auto& own) { own.upload(source); }, buffer_);
+  }
+  void download(void* destination) const {
+    std::visit([&](const auto& own) { own.download(destination); }, buffer_);
+  }
+
+ private:
+  using Either = std::variant<CudaBuffer, OpenClBuffer>;
+
+  Either buffer_;
+};
 
 class Staging {
  public:
@@ -25,10 +51,10 @@ class Staging {
     const char* name;
     Tensor host;
     bool is_output;
-    CudaBuffer buffer;
+    DeviceBuffer buffer;
 
     Copy(const char* label, const Tensor& tensor, bool written, Device device, size_t size)
-        : name(label), host(tensor), is_output(written), buffer(device.index, nullptr, size) {}
+        : name(label), host(tensor), is_output(written), buffer(device, size) {}
   };
 
   Checker check_;

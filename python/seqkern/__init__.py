@@ -6,15 +6,20 @@ from seqkern._dropout import Dropout
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
 from seqkern._settings import (
     CudaDevice,
+    OpenClDevice,
     backends,
     cpu_isas,
     cuda_devices,
     cuda_paths,
     get_cpu_isa,
     get_num_threads,
+    get_opencl_device,
+    opencl_devices,
     set_cpu_isa,
     set_cuda_path,
     set_num_threads,
+    set_opencl_device,
+    set_opencl_limits,
 )
 
 __version__: str = _native.version
@@ -24,6 +29,7 @@ __all__ = [
     "CudaDevice",
     "Dropout",
     "LongformerGradients",
+    "OpenClDevice",
     "attention",
     "attention_backward",
     "backends",
@@ -32,10 +38,14 @@ __all__ = [
     "cuda_paths",
     "get_cpu_isa",
     "get_num_threads",
+    "get_opencl_device",
     "longformer_attention",
     "longformer_attention_backward",
     "merge_attention",
+    "opencl_devices",
     "set_cpu_isa",
     "set_cuda_path",
     "set_num_threads",
+    "set_opencl_device",
+    "set_opencl_limits",
 ]

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from contextlib import suppress
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import ml_dtypes
@@ -15,7 +16,7 @@ DTYPE_NAMES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
     *("float16", "bfloat16", "float32", "float64"),
 )
-_NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
+NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
 
 Dims = tuple[int, ...]
@@ -37,8 +38,16 @@ def is_tensor(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_pyopencl(value: object) -> bool:
+    """Tell whether `value` is a pyopencl array, without importing pyopencl."""
+    module = sys.modules.get("pyopencl.array")
+    return module is not None and isinstance(value, module.Array)
+
+
 def library_of(array: Any) -> Library:
     """Return the library that `array` belongs to."""
+    if is_pyopencl(array):
+        return Library(import_module("seqkern._opencl").empty)
     if is_tensor(array):
         return Library(_torch.tensors.empty)
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
@@ -69,13 +78,13 @@ def table_of(operator: str, name: str, rows: Any) -> Any:
 
 
 def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
-    dtype = _NUMPY_DTYPES[dtype_index]
+    dtype = NUMPY_DTYPES[dtype_index]
     size = dtype.itemsize
     return np.ndarray(shape, dtype, None, 0, [stride * size for stride in strides])
 
 
 def _empty_cupy(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
-    cupy, dtype = sys.modules["cupy"], _NUMPY_DTYPES[dtype_index]
+    cupy, dtype = sys.modules["cupy"], NUMPY_DTYPES[dtype_index]
     with like.device:
         return cupy.ndarray(shape, dtype, cupy.empty(shape, dtype).data, [step * dtype.itemsize for step in strides])
 

@@ -15,6 +15,21 @@ class CudaDevice(NamedTuple):
     memory: int
 
 
+class OpenClDevice(NamedTuple):
+    """A device that the OpenCL back end can use. `local_memory`, `max_buffer` and `memory` are in bytes."""
+
+    ordinal: int
+    name: str
+    platform: str
+    is_gpu: bool
+    has_f64: bool
+    compute_units: int
+    max_group_size: int
+    local_memory: int
+    max_buffer: int
+    memory: int
+
+
 def backends() -> list[str]:
     """Return the names that `backend=` can take on this machine."""
     return _native.backends()
@@ -67,3 +82,29 @@ def set_cuda_path(name: str | None) -> None:
     None, the default, takes the fastest that `SEQKERN_CUDA_PATH` allows.
     """
     _native.set_cuda_path(name)
+
+
+def opencl_devices() -> list[OpenClDevice]:
+    """Return the devices of all OpenCL platforms, GPUs first: none without a driver, or in a build without OpenCL."""
+    return [OpenClDevice(*fields) for fields in _native.opencl_devices()]
+
+
+def set_opencl_device(ordinal: int | None) -> None:
+    """Choose the one of `opencl_devices()` that `backend="opencl"` copies host arrays to. The default is the first.
+
+    pyopencl arrays stay on the device of their queue.
+    """
+    _native.set_opencl_device(ordinal)
+
+
+def get_opencl_device() -> int:
+    """Return the ordinal of the device that `backend="opencl"` copies host arrays to."""
+    return _native.get_opencl_device()
+
+
+def set_opencl_limits(*, max_group_size: int | None = None, max_local_memory: int | None = None) -> None:
+    """Run the OpenCL kernels as a smaller device would, with nothing that is particular to a vendor.
+
+    The least are 64 work-items and 16384 bytes. Without arguments, the device's own limits hold again.
+    """
+    _native.set_opencl_limits(max_group_size, max_local_memory)

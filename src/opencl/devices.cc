@@ -11,9 +11,6 @@ namespace seqkern {
 namespace opencl {
 namespace {
 
-constexpr int kLeastGroupSize = 64;
-constexpr int kLeastLocalMemory = 16384;
-
 struct FoundDevice {
   cl_platform_id platform;
   cl_device_id id;
@@ -114,8 +111,8 @@ DeviceInfo device_info(int index, const OpenClOptions& options) {
     limit = std::min(limit, *most);
     info.has_ptx = false;
   };
-  cap(info.max_group_size, "max_group_size", options.max_group_size, kLeastGroupSize);
-  cap(info.local_memory, "max_local_memory", options.max_local_memory, kLeastLocalMemory);
+  cap(info.max_group_size, "max_group_size", options.max_group_size, OpenClOptions::kLeastGroupSize);
+  cap(info.local_memory, "max_local_memory", options.max_local_memory, OpenClOptions::kLeastLocalMemory);
   return info;
 }
 

@@ -1,6 +1,7 @@
-"""One suite for all back ends: a test that takes `target` runs on each CPU instruction set and each CUDA path.
+"""One suite for all back ends: a test that takes `target` runs on each CPU instruction set, each CUDA path, and
+OpenCL with the device's own limits and with those of a small one.
 
-`-k cpu-avx2` or `-k cuda` selects among them.
+`-k cpu-avx2`, `-k cuda` or `-k opencl-small` selects among them.
 """
 
 import os

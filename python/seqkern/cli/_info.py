@@ -23,6 +23,8 @@ def describe_machine() -> dict[str, str]:
         facts[f"cuda:{device.ordinal}"] = f"{device.name}, capability {major}.{minor}, {device.memory / 2**30:.0f} GiB"
     if sk.cuda_devices():
         facts["cuda paths"] = ", ".join(sk.cuda_paths())
+    for other in sk.opencl_devices():
+        facts[f"opencl:{other.ordinal}"] = f"{other.name}, {other.platform}, {other.memory / 2**30:.0f} GiB"
     return facts
 
 

@@ -10,6 +10,7 @@ import pytest
 import seqkern as sk
 from support.accuracy import BF16, F16, F32, FLOATS
 from support.layouts import byte_offset, memory_of, owner
+from support.opencl import pyopencl_arrays
 
 
 class HostArray(np.ndarray):
@@ -141,9 +142,37 @@ class CupyArrays:
         return array.get()
 
 
-class CudaTarget(Target):
+class DeviceTarget(Target):
     dtypes = (F32, F16, BF16)
 
+    def run(self, operator, *args, **options):
+        """Copies each owner's memory to the device and back, so that strides, gaps and aliases are all kept."""
+        arrays = arrays_in(args, options)
+        library = self.library(arrays)
+        hosts = {id(owner(array)): memory_of(array) for array in arrays}
+        devices = {key: library.upload(memory) for key, memory in hosts.items()}
+        moved_args, moved = map_arrays(lambda array: library.view(devices[id(owner(array))], array), (args, options))
+        # Results are likely to get these blocks, in which an element that nobody writes shows as NaN.
+        self.soil([memory.size for memory in hosts.values()])
+
+        def fetch(result):
+            if result is None:
+                return None
+            if result is moved.get("out"):
+                return options["out"]
+            if hasattr(result, "dtype"):
+                return library.download(result)
+            return getattr(result, "_make", tuple)(map(fetch, result))
+
+        try:
+            return fetch(operator(*moved_args, **moved))
+        finally:
+            for key, host in hosts.items():
+                if not np.array_equal(after := library.download(devices[key]), host):
+                    host[:] = after
+
+
+class CudaTarget(DeviceTarget):
     def __init__(self, path):
         self.path = path
         self.name = f"cuda-{path}"
@@ -159,31 +188,11 @@ class CudaTarget(Target):
         yield
         sk.set_cuda_path(None)
 
-    def run(self, operator, *args, **options):
-        """Copies each owner's memory to the device and back, so that strides, gaps and aliases are all kept."""
-        arrays = arrays_in(args, options)
-        library = CupyArrays() if any(stride < 0 for array in arrays for stride in array.strides) else TorchArrays()
-        hosts = {id(owner(array)): memory_of(array) for array in arrays}
-        devices = {key: library.upload(memory) for key, memory in hosts.items()}
-        moved_args, moved = map_arrays(lambda array: library.view(devices[id(owner(array))], array), (args, options))
-        # Results are likely to get these blocks, in which an element that nobody writes shows as NaN.
-        [self.torch.full(memory.shape, 0xFF, dtype=self.torch.uint8, device="cuda") for memory in hosts.values()]
+    def library(self, arrays):
+        return CupyArrays() if any(stride < 0 for array in arrays for stride in array.strides) else TorchArrays()
 
-        def fetch(result):
-            if result is None:
-                return None
-            if result is moved.get("out"):
-                return options["out"]
-            if hasattr(result, "__dlpack__"):
-                return library.download(result)
-            return getattr(result, "_make", tuple)(map(fetch, result))
-
-        try:
-            return fetch(operator(*moved_args, **moved))
-        finally:
-            for key, host in hosts.items():
-                if not np.array_equal(after := library.download(devices[key]), host):
-                    host[:] = after
+    def soil(self, sizes):
+        [self.torch.full((size,), 0xFF, dtype=self.torch.uint8, device="cuda") for size in sizes]
 
     def zeros(self, shape, dtype):
         return self.torch.zeros(shape, dtype=getattr(self.torch, np.dtype(dtype).name), device="cuda")
@@ -198,5 +207,44 @@ class CudaTarget(Target):
         return work(), self.torch.cuda.max_memory_allocated() - start
 
 
-TARGETS = [*map(CpuTarget, sk.cpu_isas()), *map(CudaTarget, ("hopper", "ampere", "plain"))]
+class OpenClTarget(DeviceTarget):
+    """pyopencl arrays on the first OpenCL device."""
+
+    def __init__(self, name, **limits):
+        self.name = name
+        self.limits = limits
+
+    @contextlib.contextmanager
+    def selected(self):
+        if "opencl" not in sk.backends():
+            pytest.skip("no OpenCL device, or a build without OpenCL")
+        sk.set_opencl_limits(**self.limits)
+        yield
+        sk.set_opencl_limits()
+
+    def library(self, arrays):
+        return pyopencl_arrays()
+
+    def soil(self, sizes):
+        """The allocator fills every new buffer."""
+
+    def run(self, operator, *args, **options):
+        try:
+            return super().run(operator, *args, **options)
+        except RuntimeError as error:
+            if "lacks this operator" in str(error):
+                pytest.skip(str(error))
+            raise
+
+    def put(self, array):
+        library = pyopencl_arrays()
+        return library.view(library.upload(memory_of(array)), array)
+
+
+TARGETS = [
+    *map(CpuTarget, sk.cpu_isas()),
+    *map(CudaTarget, ("hopper", "ampere", "plain")),
+    OpenClTarget("opencl-full"),
+    OpenClTarget("opencl-small", max_group_size=256, max_local_memory=16384),
+]
 BEST_CPU = f"cpu-{sk.get_cpu_isa()}"

@@ -1,0 +1,44 @@
+#include "opencl_array.h"
+
+namespace seqkern::python {
+namespace {
+
+nb::object helper(const char* name) {
+  static const nb::handle kModule = nb::module_::import_("seqkern._opencl").release();
+  return kModule.attr(name);
+}
+
+Dims to_dims(nb::handle sequence) {
+  std::vector<int64_t> values;
+  for (const nb::handle value : sequence) values.push_back(nb::cast<int64_t>(nb::int_(value)));
+  return Dims(values);
+}
+
+}  // namespace
+
+OpenClArrays::OpenClArrays(const Named& first) : queue_object_(first.value.attr("queue")) {
+  first.check.value(!queue_object_.is_none(), first.name,
+                    " has no queue, expected a pyopencl array with one");
+  queue_ = reinterpret_cast<OpenClQueue>(nb::cast<intptr_t>(queue_object_.attr("int_ptr")));
+  device_ = {DeviceType::kOpenCl, opencl_device_of(queue_)};
+}
+
+Tensor OpenClArrays::view(const Named& array) {
+  const nb::object facts = helper("describe")(array.value);
+  const DType dtype = known_dtype(
+      array, facts[0].is_none() ? std::nullopt : std::optional(static_cast<DType>(nb::cast<int>(facts[0]))));
+  const size_t rank = nb::tuple(facts[1]).size();
+  array.check.value(rank <= kMaxRank, array.name, " has rank ", rank, ", expected at most ", kMaxRank);
+  const Dims shape = to_dims(facts[1]);
+  const Dims strides = element_strides(array, dtype, shape, to_dims(facts[2]));
+  array.check.type(!facts[3].is_none(), array.name,
+                   " is in shared virtual memory, expected an OpenCL buffer");
+  spans_queues_ |= nb::cast<bool>(helper("join")(array.value, queue_object_));
+  const auto memory = reinterpret_cast<OpenClMemory>(nb::cast<intptr_t>(facts[3]));
+  auto* start = static_cast<std::byte*>(buffers_.emplace_back(OpenClBuffer::wrap(queue_, memory)).data());
+  return {start ? start + nb::cast<int64_t>(facts[4]) : nullptr, {dtype, shape, strides, device_}};
+}
+
+void OpenClArrays::mark_outputs() const { helper("mark")(outputs_, queue_object_); }
+
+}  // namespace seqkern::python

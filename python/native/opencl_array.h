@@ -1,0 +1,38 @@
+// The pyopencl arrays of one call, which runs on the queue of the first.
+#pragma once
+
+#include <vector>
+
+#include "array.h"
+#include "seqkern/opencl.h"
+
+namespace seqkern::python {
+
+class OpenClArrays {
+ public:
+  explicit OpenClArrays(const Named& first);
+
+  OpenClQueue queue() const { return queue_; }
+  Device device() const { return device_; }
+
+  // Whether some array's own queue is another one, which knows nothing of our work.
+  bool spans_queues() const { return spans_queues_; }
+
+  // The tensor's address is valid for as long as this object lives.
+  Tensor view(const Named& array);
+
+  void add_output(nb::handle array) { outputs_.append(array); }
+
+  // After the work is queued: lets pyopencl order other queues behind it.
+  void mark_outputs() const;
+
+ private:
+  nb::object queue_object_;
+  OpenClQueue queue_;
+  Device device_;
+  bool spans_queues_ = false;
+  std::vector<OpenClBuffer> buffers_;
+  nb::list outputs_;
+};
+
+}  // namespace seqkern::python

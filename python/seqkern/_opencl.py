@@ -1,0 +1,48 @@
+"""pyopencl arrays, for the native module, which imports this only once it has met one."""
+
+from typing import Any
+
+import pyopencl as cl
+from pyopencl.array import Array
+
+from seqkern._libraries import NUMPY_DTYPES, Dims
+
+_DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
+
+
+def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int]:
+    """Return the type's index, the shape, the strides and offset in bytes, and between them the cl_mem if any."""
+    data = array.base_data
+    memory = 0 if data is None else data.int_ptr if isinstance(data, cl.MemoryObjectHolder) else None
+    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset)
+
+
+def join(array: Any, queue: Any) -> bool:
+    """Wait for what other queues do to an array. Tell whether its own queue is such a one."""
+    for event in array.events:
+        if event.command_queue != queue:
+            event.wait()
+    is_foreign = array.queue is not None and array.queue != queue
+    if is_foreign:
+        array.queue.finish()
+    return bool(is_foreign)
+
+
+def mark(arrays: list[Any], queue: Any) -> None:
+    """Record the work just queued in the arrays that it writes, as pyopencl's own operations do."""
+    event = cl.enqueue_marker(queue)
+    for array in arrays:
+        array.add_event(event)
+
+
+def empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
+    """Make an array with the queue and the allocator of another."""
+    dtype = NUMPY_DTYPES[dtype_index]
+    try:
+        byte_strides = tuple(stride * dtype.itemsize for stride in strides)
+        return Array(like.queue, shape, dtype, strides=byte_strides, allocator=like.allocator)
+    except cl.Error as error:
+        raise MemoryError(
+            f"opencl: cannot allocate a {dtype} result of shape {shape} on {like.queue.device.name}, which allows "
+            f"{like.queue.device.max_mem_alloc_size} bytes in one buffer ({error})"
+        ) from error

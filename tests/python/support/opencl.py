@@ -1,0 +1,44 @@
+"""NumPy arrays to pyopencl and back, with their strides and offsets."""
+
+import functools
+
+import numpy as np
+import pytest
+
+import seqkern as sk
+from support.layouts import byte_offset
+
+
+class PyopenclArrays:
+    def __init__(self):
+        self.cl = pytest.importorskip("pyopencl")
+        self.array = pytest.importorskip("pyopencl.array").Array
+        name = sk.opencl_devices()[0].name
+        devices = [device for platform in self.cl.get_platforms() for device in platform.get_devices()]
+        self.context = self.cl.Context([next(device for device in devices if device.name == name)])
+        self.queue = self.cl.CommandQueue(self.context)
+
+    def allocate(self, size):
+        """A buffer in which an element that nobody writes shows as NaN."""
+        buffer = self.cl.Buffer(self.context, self.cl.mem_flags.READ_WRITE, size)
+        self.cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0xFF), 0, size)
+        return buffer
+
+    def upload(self, memory):
+        flags = self.cl.mem_flags.READ_WRITE | self.cl.mem_flags.COPY_HOST_PTR
+        buffer = self.cl.Buffer(self.context, flags, hostbuf=memory) if memory.size else None
+        return self.array(self.queue, memory.shape, np.uint8, data=buffer)
+
+    def view(self, memory, like):
+        place = {"data": memory.base_data, "offset": byte_offset(like), "strides": like.strides} if like.size else {}
+        return self.array(self.queue, like.shape, like.dtype, allocator=self.allocate, **place)
+
+    def download(self, array):
+        if array.size == 0:
+            return np.empty(array.shape, array.dtype)
+        memory = np.empty(array.base_data.size, np.uint8)
+        self.cl.enqueue_copy(array.queue, memory, array.base_data)
+        return np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides)
+
+
+pyopencl_arrays = functools.cache(PyopenclArrays)
