@@ -32,7 +32,7 @@ def mark(arrays: list[Any], queue: Any) -> None:
     """Record the work just queued in the arrays that it writes, as pyopencl's own operations do."""
     event = cl.enqueue_marker(queue)
     for array in arrays:
-        array.add_event(event)
+        array.events[:] = [event]  # It comes after all the earlier ones.
 
 
 def empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:

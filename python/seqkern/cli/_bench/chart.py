@@ -38,6 +38,7 @@ def draw(results: Sequence[Result], machine: dict[str, str], path: Path) -> None
     axes.spines[["top", "right"]].set_visible(False)
     hardware = {
         "cpu": f"{machine['cpu']}, {machine['threads']} threads",
+        "opencl": machine.get("opencl:0", "").split(",")[0],
         "cuda": machine.get("cuda:0", "").split(",")[0],
     }
     figure.suptitle("seqkern on " + " and ".join(dict.fromkeys(hardware[result.backend] for result in results)))

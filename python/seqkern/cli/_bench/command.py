@@ -76,6 +76,14 @@ def _choose_rows(arguments: argparse.Namespace) -> list[Row]:
 def _runnable(rows: list[Row], backends_are_named: bool) -> list[Row]:
     missing = ", ".join(sorted({row.backend for row in rows} - set(sk.backends())))
     runnable = [row for row in rows if row.backend in sk.backends() and is_installed(row.ours)]
+    if any(row.backend == "opencl" for row in runnable):
+        if backends_are_named and not find_spec("pyopencl"):
+            raise RuntimeError("bench: the OpenCL rows need pyopencl, which the package's `bench` extra installs")
+        # Their sizes are meant for a GPU, so another device runs them only when asked to.
+        if not backends_are_named and not (
+            find_spec("pyopencl") and sk.opencl_devices()[sk.get_opencl_device()].is_gpu
+        ):
+            runnable = [row for row in runnable if row.backend != "opencl"]
     if missing and (backends_are_named or not runnable):
         raise RuntimeError(f"bench: the back end {missing} is missing; this machine has {', '.join(sk.backends())}")
     if not runnable:

@@ -1,9 +1,11 @@
 """From a row to its result: check, then time."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 
 import seqkern as sk
 from seqkern.cli._accuracy import relative_error
+from seqkern.cli._bench.arrays import peer_backend
 from seqkern.cli._bench.ceilings import copy_of, fastest_product, product_type
 from seqkern.cli._bench.cpu_meter import CpuMeter
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
@@ -26,12 +28,18 @@ class Bench:
         self._products: dict[str, tuple[Runner, int] | None] = {}
         self._meter: Meter
         self._wall_meter: Meter
-        if backend == "cuda":
+        self._peer_backend = peer_backend(backend)
+        if self._peer_backend == "cuda":
             from seqkern.cli._bench.cuda_meter import CudaMeter, CudaWallMeter
 
             self._meter, self._wall_meter = CudaMeter(), CudaWallMeter()
         else:
             self._meter = self._wall_meter = CpuMeter()
+        self._opencl_meter = None
+        if backend == "opencl":
+            from seqkern.cli._bench.opencl_meter import OpenClMeter
+
+            self._opencl_meter = OpenClMeter()
         threads = sk.get_num_threads()
         if find_spec("torch"):
             import torch
@@ -47,8 +55,12 @@ class Bench:
         )
         meter = self._wall_meter if row.waits_for_gpu else self._meter
         input_sets = meter.input_sets(row.make_inputs)
+        if self._opencl_meter:
+            # Peers and ceilings count only on the same device.
+            row = replace(row, backend="cuda") if self._peer_backend == "cuda" else replace(row, peers=(), work=0)
+            row = replace(row, ours=self._opencl_meter.on_device(row.ours))
         try:
-            ours = Runner(row.ours, meter, input_sets)
+            ours = Runner(row.ours, self._opencl_meter or meter, input_sets)
         except (RuntimeError, MemoryError) as error:
             result.notes.append(f"seqkern failed: {_first_line(error)}")
             return result
