@@ -19,6 +19,8 @@ def relative_error(found: Any, expected: Any) -> float:
     if isinstance(found, tuple):
         return float(np.max([relative_error(*pair) for pair in zip(found, expected, strict=True)]))
     found, expected = _widen(found), _widen(expected)
+    if isinstance(found, np.ndarray) and not isinstance(expected, np.ndarray):
+        found = expected.new_tensor(found)
     return float(abs(found - expected).max() / abs(expected).max())
 
 

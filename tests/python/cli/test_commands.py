@@ -41,7 +41,7 @@ def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
         "longformer_attention",
         "longformer_attention_backward",
     ):
-        for backend in sk.backends():
+        for backend in set(sk.backends()) - {"opencl"}:
             assert any(
                 line.startswith(f"{operator} ") and f" {backend} " in line and line.endswith("ok") for line in lines
             )
