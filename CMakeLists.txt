@@ -34,7 +34,9 @@ add_library(seqkern
   src/ops/attention.cc
   src/ops/attention_checks.cc
   src/ops/longformer.cc
-  src/ops/merge_attention.cc)
+  src/ops/merge_attention.cc
+  src/ops/softmax.cc
+  src/ops/softmax_layout.cc)
 add_library(seqkern::seqkern ALIAS seqkern)
 target_compile_features(seqkern PUBLIC cxx_std_20)
 target_include_directories(seqkern PUBLIC include PRIVATE src)

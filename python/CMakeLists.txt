@@ -11,6 +11,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/numbers.cc
   native/opencl_array.cc
   native/settings.cc
+  native/softmax.cc
   native/staging.cc)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE SEQKERN_VERSION="${PROJECT_VERSION}")

@@ -164,22 +164,23 @@ Scalar<T> Call::scalar(const char* name, nb::handle value) {
   return number;
 }
 
-std::optional<Dropout> Call::dropout(nb::handle dropout) {
+std::optional<Dropout> Call::dropout(nb::handle dropout, bool takes_mask) {
   if (dropout.is_none()) return std::nullopt;
   static const nb::handle kClass =
       nb::object(nb::module_::import_("seqkern._dropout").attr("Dropout")).release();
   if (!nb::isinstance(dropout, kClass))
     Named{check_, "dropout", dropout}.fail_type("a seqkern.Dropout or None");
-  check_.value(dropout.attr("mask").is_none(), "dropout has a mask, expected none: only softmax writes one");
+  check_.value(takes_mask || dropout.attr("mask").is_none(),
+               "dropout has a mask, expected none: only softmax writes one");
   return Dropout{scalar<float>("dropout's p", dropout.attr("p")),
                  scalar<uint64_t>("dropout's seed", dropout.attr("seed")),
                  scalar<uint64_t>("dropout's offset", dropout.attr("offset"))};
 }
 
-Result Call::output(const char* name, nb::object array, const Tensor& tensor) {
+Result Call::output(const char* name, nb::object array, const Tensor& tensor, OutputUse use) {
   if (tensor.device.type == DeviceType::kOpenCl) pyopencl_->add_output(array);
   return {std::move(array),
-          staging_ && tensor.device == Device{} ? staging_->add_output(name, tensor) : tensor};
+          staging_ && tensor.device == Device{} ? staging_->add_output(name, tensor, use) : tensor};
 }
 
 Result Call::result(const Layout& layout) {
@@ -191,10 +192,10 @@ Result Call::result(const Layout& layout) {
   return output(kName, std::move(array), tensor);
 }
 
-Result Call::result(const char* name, nb::handle array) {
+Result Call::result(const char* name, nb::handle array, OutputUse use) {
   const ArrayView found = view({check_, name, array});
   check_.value(found.writable, name, " is read-only, expected a writable array");
-  return output(name, nb::borrow(array), found.tensor);
+  return output(name, nb::borrow(array), found.tensor, use);
 }
 
 Workspace Call::workspace(size_t size) {

@@ -36,12 +36,12 @@ class Call {
   // The same, but a list may be nested, and has the type of its items.
   std::optional<ConstTensor> small_table(const char* name, nb::handle values);
 
-  // None or a seqkern.Dropout.
-  std::optional<Dropout> dropout(nb::handle dropout);
+  // None or a seqkern.Dropout. Its mask is left to an operator that takes one.
+  std::optional<Dropout> dropout(nb::handle dropout, bool takes_mask = false);
 
   // A new array, and the caller's own.
   Result result(const Layout& layout);
-  Result result(const char* name, nb::handle array);
+  Result result(const char* name, nb::handle array, OutputUse use = {});
 
   // For an operator that needs no workspace.
   template <class Tensors>
@@ -72,7 +72,7 @@ class Call {
   ArrayView view_pyopencl(const Named& array, const ArrayType& type);
   void place(nb::handle first, const ArrayType& type, Device device);
   ConstTensor small_array(const Named& array);
-  Result output(const char* name, nb::object array, const Tensor& tensor);
+  Result output(const char* name, nb::object array, const Tensor& tensor, OutputUse use = {});
   Workspace workspace(size_t size);
   Context context() const;
 

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "core/overlap.h"
+#include "core/same_elements.h"
 
 namespace seqkern::python {
 namespace {
@@ -59,22 +60,29 @@ Tensor Staging::add_input(const char* name, const Tensor& host) {
 
 // An output is dense on the device: what lies in its gaps is not ours to write. The operator sees only the
 // stand-ins, and so cannot find overlaps itself.
-Tensor Staging::add_output(const char* name, const Tensor& host) {
+Tensor Staging::add_output(const char* name, const Tensor& host, OutputUse use) {
   if (host.empty()) return on_device(device_, nullptr, host);
   check_.value(!may_overlap_itself(host), name, " has shape ", host.shape, " and strides ", host.strides,
                ", expected elements that do not overlap");
   for (const Copy& other : copies_) {
+    if (use.may_be_input && !other.is_output && are_same_elements(host, other.host)) continue;
     check_.value(!may_overlap(host, other.host), name, " overlaps ", other.name,
                  ", expected memory of its own");
   }
   const Layout dense = host.dense_like(host.shape);
-  return on_device(device_, copies_.emplace_back(name, host, true, device_, Span(dense).size()).buffer.data(),
-                   dense);
+  Copy& copy = copies_.emplace_back(name, host, true, device_, Span(dense).size());
+  copy.is_read = use.is_read;
+  return on_device(device_, copy.buffer.data(), dense);
 }
 
 void Staging::upload_inputs() const {
   for (const Copy& copy : copies_) {
     if (!copy.is_output) copy.buffer.upload(static_cast<std::byte*>(copy.host.data) + Span(copy.host).begin);
+    if (!copy.is_read) continue;
+    std::vector<std::byte> dense(copy.buffer.size());
+    scatter(static_cast<std::byte*>(copy.host.data), copy.host, dense.data(),
+            copy.host.dense_like(copy.host.shape));
+    copy.buffer.upload(dense.data());
   }
 }
 

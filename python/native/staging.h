@@ -35,13 +35,18 @@ class DeviceBuffer {
   Either buffer_;
 };
 
+struct OutputUse {
+  bool may_be_input = false;  // The operator can run in place.
+  bool is_read = false;       // It reads what the output held before.
+};
+
 class Staging {
  public:
   Staging(const Checker& check, Device device) : check_(check), device_(device) {}
 
   // Each returns the tensor's stand-in on the device. All inputs come before the outputs.
   Tensor add_input(const char* name, const Tensor& host);
-  Tensor add_output(const char* name, const Tensor& host);
+  Tensor add_output(const char* name, const Tensor& host, OutputUse use);
 
   void upload_inputs() const;
   void download_outputs() const;
@@ -51,6 +56,7 @@ class Staging {
     const char* name;
     Tensor host;
     bool is_output;
+    bool is_read = false;  // For an output.
     DeviceBuffer buffer;
 
     Copy(const char* label, const Tensor& tensor, bool written, Device device, size_t size)

@@ -21,15 +21,21 @@ from seqkern._settings import (
     set_opencl_device,
     set_opencl_limits,
 )
+from seqkern._softmax import log_softmax, softmax, softmax_backward
+from seqkern._softmax_options import Binary, Blocked, Eltwise, Sum
 
 __version__: str = _native.version
 
 __all__ = [
     "AttentionGradients",
+    "Binary",
+    "Blocked",
     "CudaDevice",
     "Dropout",
+    "Eltwise",
     "LongformerGradients",
     "OpenClDevice",
+    "Sum",
     "attention",
     "attention_backward",
     "backends",
@@ -39,6 +45,7 @@ __all__ = [
     "get_cpu_isa",
     "get_num_threads",
     "get_opencl_device",
+    "log_softmax",
     "longformer_attention",
     "longformer_attention_backward",
     "merge_attention",
@@ -48,4 +55,6 @@ __all__ = [
     "set_num_threads",
     "set_opencl_device",
     "set_opencl_limits",
+    "softmax",
+    "softmax_backward",
 ]

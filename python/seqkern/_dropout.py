@@ -13,7 +13,7 @@ class Dropout:
     is a number or a one-element array (float32, int64, int64). An array on the device is read when the kernel runs, so
     that a captured graph can advance it.
 
-    `mask` is a uint8 array that receives 1 for kept and 0 for dropped. Attention, which stores no weights, takes none.
+    `mask` is a uint8 array of the result's shape that receives 1 for kept and 0 for dropped. Only softmax takes one.
     """
 
     p: float | Array

@@ -17,6 +17,8 @@ struct SoftmaxOffsets {
   int64_t mask = 0;
   int64_t index = 0;  // The row-major index in the logical shape, with dropout only.
 
+  bool operator==(const SoftmaxOffsets&) const = default;
+
   SEQKERN_INLINE SoftmaxOffsets plus(const SoftmaxOffsets& step, int64_t times = 1) const {
     return {source + step.source * times, gradient + step.gradient * times, result + step.result * times,
             mask + step.mask * times, index + step.index * times};

@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "core/overlap.h"
+#include "core/same_elements.h"
 
 namespace seqkern {
 namespace {
@@ -83,8 +84,10 @@ void check_addresses(const Checker& check, Arguments arguments) {
     if (argument.role != Argument::kOutput) continue;
     for (const Argument& other : arguments) {
       if (&other == &argument || !other.layout) continue;
+      const bool may_share = argument.may_be_shared && other.may_be_shared;
+      if (may_share && are_same_elements(argument.tensor(), other.tensor())) continue;
       check.value(!may_overlap(argument.tensor(), other.tensor()), argument.name, " overlaps ", other.name,
-                  ", expected memory of its own");
+                  ", expected memory of its own", may_share ? " or the very same elements" : "");
     }
   }
 }

@@ -23,6 +23,9 @@ struct Argument {
   Role role;
   const Layout* layout = nullptr;  // Null for an optional tensor that is absent.
   const void* data = nullptr;
+  bool may_be_shared = false;
+
+  Argument(const char* label, Role use) : name(label), role(use) {}
 
   template <class Void>
   Argument(const char* label, Role use, const BasicTensor<Void>& tensor)
@@ -33,6 +36,13 @@ struct Argument {
       : name(label), role(use), layout(tensor ? &*tensor : nullptr), data(tensor ? tensor->data : nullptr) {}
 
   ConstTensor tensor() const { return {data, *layout}; }
+
+  // An output and an input that are both marked so may be the very same elements.
+  Argument in_place() const {
+    Argument marked = *this;
+    marked.may_be_shared = true;
+    return marked;
+  }
 };
 
 using Arguments = std::span<const Argument>;

@@ -75,16 +75,16 @@ def autocast(value: Any, *, keep_float32: bool = False) -> Any:
     return value.to(torch.get_autocast_dtype(device))
 
 
-def copy_into(operator: str, out: Any, result: Tensor) -> Any:
+def copy_into(operator: str, out: Any, result: Tensor, name: str = "out") -> Any:
     """Serve `out=` through a functional operator, in a way that autograd and tracing can follow."""
     if not isinstance(out, Tensor):
-        raise TypeError(f"{operator}: out is of type {type(out).__name__}, expected a tensor like the first input")
+        raise TypeError(f"{operator}: {name} is of type {type(out).__name__}, expected a tensor like the first input")
     if out.dtype != result.dtype:
-        raise TypeError(f"{operator}: out has type {out.dtype}, expected {result.dtype}")
+        raise TypeError(f"{operator}: {name} has type {out.dtype}, expected {result.dtype}")
     if out.shape != result.shape:
-        raise ValueError(f"{operator}: out has shape {tuple(out.shape)}, expected {tuple(result.shape)}")
+        raise ValueError(f"{operator}: {name} has shape {tuple(out.shape)}, expected {tuple(result.shape)}")
     if out.device != result.device:
-        raise ValueError(f"{operator}: out is on {out.device}, expected {result.device}")
+        raise ValueError(f"{operator}: {name} is on {out.device}, expected {result.device}")
     return out.copy_(result)
 
 

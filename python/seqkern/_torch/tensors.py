@@ -33,12 +33,12 @@ def empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor:
         raise
 
 
-def fake_dense_like(like: Tensor, shape: Sequence[int]) -> Tensor:
+def fake_dense_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Make a tensor with the strides that the C++ Layout::dense_like gives, from sizes that may be symbolic."""
     places = [axis for axis in range(like.dim()) if like.size(axis) > 1 and like.stride(axis) != 0]
     by_stride = iter(sorted(places, key=lambda axis: -like.stride()[axis]))
     order = [next(by_stride) if axis in places else axis for axis in range(like.dim())]
-    return torch.empty_permuted(shape, order, dtype=like.dtype, device=like.device)
+    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
 
 
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:

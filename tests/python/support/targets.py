@@ -23,6 +23,8 @@ def map_arrays(function, value):
         return function(value)
     if isinstance(value, sk.Dropout):
         return sk.Dropout(*map_arrays(function, (value.p, value.seed, value.offset, value.mask)))
+    if isinstance(value, sk.Binary):
+        return sk.Binary(value.name, map_arrays(function, value.w))
     if isinstance(value, dict):
         return {name: map_arrays(function, item) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -53,13 +55,14 @@ class Target:
         return self.call(sk.merge_attention, *args, **options)
 
     def call(self, operator, *args, **options):
-        """Runs an operator, and checks that it writes to no memory but out's elements, and to none if it raises."""
+        """Runs an operator, and checks that it writes to nothing but out and dropout's mask, or if it raises."""
         arrays = arrays_in(args, options)
         before = {id(owner(array)): memory_of(array).copy() for array in arrays}
         try:
             result = self.run(operator, *args, **options)
-            if (out := options.get("out")) is not None and out.size:
-                np.ndarray(out.shape, out.dtype, before[id(owner(out))], byte_offset(out), out.strides)[...] = out
+            for out in arrays_in(options.get("out"), getattr(options.get("dropout"), "mask", None)):
+                if out.size:
+                    np.ndarray(out.shape, out.dtype, before[id(owner(out))], byte_offset(out), out.strides)[...] = out
             return result
         finally:
             for array in arrays:

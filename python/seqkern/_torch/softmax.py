@@ -1,0 +1,219 @@
+"""Softmax on PyTorch tensors, and torch.ops.seqkern.softmax, softmax_post_ops and softmax_backward."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.autograd.graph import increment_version
+
+from seqkern import _native
+from seqkern._softmax_options import Binary, Sum
+from seqkern._torch.dispatch import DIRECT, RECORDED, copy_into, refuse_tangents, route
+from seqkern._torch.softmax_options import (
+    POST_OPS_SCHEMA,
+    SCHEMA,
+    SoftmaxOptions,
+    flatten,
+    flatten_post_ops,
+    unflatten,
+    unflatten_post_ops,
+)
+from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense_like
+from seqkern._types import Options
+
+
+def softmax(x: Tensor, given: Options, out: Any) -> Any:
+    """Stand in for the native function of this name."""
+    _, _, logit_scale, _, src_scale, post_ops, dst_scale, dropout, dtype, _, _ = given
+    if _is_any_autocast_enabled() and dtype is None and out is None and _autocast_widens(x):
+        given = (*given[:8], DTYPES.index(torch.float32), *given[9:])
+    mask = getattr(dropout, "mask", None)
+    values = (x, out, mask, logit_scale, src_scale, dst_scale)
+    if isinstance(post_ops, (list, tuple)) and post_ops:
+        values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))  # type: ignore[assignment]
+    way = route(values)
+    if way == DIRECT:
+        result = _native.softmax(x, given, out)
+        _note_writes(out, mask)
+        return result
+
+    options = _with_result_type(SoftmaxOptions(*given), out)
+    needs_gradient = torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in values)
+    if post_ops and needs_gradient:
+        raise ValueError("softmax: post_ops are given with a tensor that requires a gradient, expected only one")
+    if needs_gradient and out is not None:
+        x = x.clone()  # The backward may need it, and it may be out.
+    if way == RECORDED:
+        result = _native.softmax(x, options, None)
+        _note_writes(mask)
+        result = _Recorded.apply(x, *flatten(options), (result,))
+    else:
+        refuse_tangents("softmax", values)
+        if post_ops:
+            old = out if any(isinstance(post_op, Sum) for post_op in post_ops) else None
+            result, kept = _post_ops_op(x, old, *flatten_post_ops(post_ops), *flatten(options), mask is not None)
+        else:
+            result, kept = _forward_op(x, *flatten(options), mask is not None)
+        if mask is not None:
+            copy_into("softmax", mask, kept, "dropout's mask")
+    return result if out is None else copy_into("softmax", out, result)
+
+
+def softmax_backward(dy: Tensor, y: Any, given: Options, out: Any) -> Any:
+    """Stand in for the native function of this name. The gradient is not differentiable in turn."""
+    with torch.no_grad():
+        return _backward(dy, y, SoftmaxOptions(*given), out)
+
+
+def _backward(dy: Tensor, y: Any, options: SoftmaxOptions, out: Any = None) -> Any:
+    if route((dy, y, out, options.logit_scale, options.src_scale, options.dst_scale)) == DIRECT:
+        dx = _native.softmax_backward(dy, y, options, out)
+        _note_writes(out)
+        return dx
+    dx = _backward_op(dy, as_tensor(y), *flatten(_with_result_type(options, out)))
+    return dx if out is None else copy_into("softmax_backward", out, dx)
+
+
+def _autocast_widens(x: Tensor) -> bool:
+    """Tell whether autocast would give `torch.softmax` a float32 result, which on the CPU it does not."""
+    return x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
+
+
+def _note_writes(*arrays: Any) -> None:
+    for array in arrays:
+        if array is not None and isinstance(array, Tensor):
+            increment_version(array)
+
+
+def _with_result_type(options: SoftmaxOptions, out: Any) -> SoftmaxOptions:
+    if options.dtype is not None or not isinstance(out, Tensor) or out.dtype not in DTYPES:
+        return options
+    return SoftmaxOptions(*options[:8], DTYPES.index(out.dtype), *options[9:])
+
+
+def _run_with_mask(x: Tensor, options: SoftmaxOptions, wants_mask: bool, out: Tensor | None) -> tuple[Tensor, Tensor]:
+    mask = _new_mask(x, wants_mask)
+    if wants_mask and options.dropout is not None:
+        options = options._replace(dropout=replace(options.dropout, mask=mask))
+    return _native.softmax(x, options, out), mask
+
+
+def _new_mask(x: Tensor, wanted: bool) -> Tensor:
+    return _new_result(x, DTYPES.index(torch.uint8)) if wanted else x.new_empty(0, dtype=torch.uint8)
+
+
+def _new_result(like: Tensor, dtype: int | None) -> Tensor:
+    usual = like.dtype if like.is_floating_point() else torch.float32
+    return fake_dense_like(like, like.shape, usual if dtype is None else DTYPES[dtype])
+
+
+@torch.library.custom_op(
+    "seqkern::softmax", mutates_args=(), schema=f"(Tensor x, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)"
+)
+def _forward_op(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
+    return _run_with_mask(x, unflatten(flat[:-1]), flat[-1], None)
+
+
+@_forward_op.register_fake
+def _fake_forward(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
+    return _new_result(x, unflatten(flat[:-1]).dtype), _new_mask(x, flat[-1])
+
+
+@torch.library.custom_op(
+    "seqkern::softmax_post_ops",
+    mutates_args=(),
+    schema=f"(Tensor x, Tensor? old, {POST_OPS_SCHEMA}, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
+)
+def _post_ops_op(x: Tensor, old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
+    options = unflatten(flat[3:-1])._replace(post_ops=unflatten_post_ops(*flat[:3]))
+    out = None if old is None else copy_into("softmax", _new_result(x, options.dtype), old)
+    return _run_with_mask(x, options, flat[-1], out)
+
+
+@_post_ops_op.register_fake
+def _(x: Tensor, _old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
+    return _new_result(x, unflatten(flat[3:-1]).dtype), _new_mask(x, flat[-1])
+
+
+@torch.library.custom_op(
+    "seqkern::softmax_backward", mutates_args=(), schema=f"(Tensor dy, Tensor y, {SCHEMA}) -> Tensor"
+)
+def _backward_op(dy: Tensor, y: Tensor, *flat: Any) -> Any:
+    return _native.softmax_backward(dy, y, unflatten(flat), None)
+
+
+@_backward_op.register_fake
+def _(dy: Tensor, _y: Tensor, *flat: Any) -> Tensor:
+    return _new_result(dy, unflatten(flat).dtype)
+
+
+def _is_scaled(options: SoftmaxOptions) -> bool:
+    return any(isinstance(scale, Tensor) or scale != 1 for scale in (options.src_scale, options.dst_scale))
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """Keep the result where it is the softmax itself. Otherwise keep x, from which one pass gives that again."""
+    x, *flat = inputs[:-1]
+    options = unflatten(flat)
+    is_plain = options.dropout is None and not _is_scaled(options)
+    tensors = [value if isinstance(value, Tensor) else None for value in flat]
+    ctx.numbers = [value if tensor is None else None for value, tensor in zip(flat, tensors, strict=True)]
+    ctx.x_dtype = x.dtype
+    needs_x = not is_plain or isinstance(options.logit_scale, Tensor)
+    ctx.save_for_backward(x if needs_x else None, output[0] if is_plain else None, *tensors)
+
+
+def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
+    """Return a gradient or None for each argument of the forward operator."""
+    x, y, *saved = ctx.saved_tensors
+    options = unflatten([n if tensor is None else tensor for tensor, n in zip(saved, ctx.numbers, strict=True)])
+    needs_dx, needs_dlogit, needs_dsrc, needs_ddst = ctx.needs_input_grad[:4]
+    common = torch.promote_types(ctx.x_dtype, dy.dtype)
+    wide = DTYPES.index(accumulator_of(common))
+    unscaled = options._replace(src_scale=1.0, dst_scale=1.0, dtype=wide)
+    dx = dlogit = dsrc = ddst = None
+    if y is None and (needs_dx or needs_dlogit):
+        # Scales may be what keeps the result inside a narrow type's range.
+        dtype = wide if _is_scaled(options) else DTYPES.index(common)
+        y = softmax(x, unscaled._replace(dropout=None, dtype=dtype), None)
+    if needs_dx:
+        dx = _backward(dy, y, options._replace(dtype=DTYPES.index(ctx.x_dtype)))
+    if needs_dlogit:
+        dlogit = _dot(_backward(dy, y, options._replace(logit_scale=1.0, dtype=wide)), x)
+    if needs_dsrc or needs_ddst:
+        total = _dot(softmax(x, unscaled, None), dy)
+        src, dst = (_like(total, scale) for scale in (options.src_scale, options.dst_scale))
+        dsrc, ddst = total / dst, -total * src / dst / dst
+    scales = (options.logit_scale, options.src_scale, options.dst_scale)
+    dscales = [
+        gradient.to(scale).reshape(scale.shape) if needed and gradient is not None else None
+        for gradient, scale, needed in zip((dlogit, dsrc, ddst), scales, ctx.needs_input_grad[1:4], strict=True)
+    ]
+    return dx, *dscales, *[None] * (len(saved) - 2)
+
+
+def _like(number: Tensor, scale: Any) -> Any:
+    return scale.to(number).reshape(()) if isinstance(scale, Tensor) else scale
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
+    """Sum the products, of which one with a zero is zero: the other side may be a masked -inf, or padding."""
+    return torch.where((a == 0) | (b == 0), 0, a * b).sum()
+
+
+_forward_op.register_autograd(_differentiate, setup_context=_save)
+
+
+class _Recorded(torch.autograd.Function):
+    """Gives a gradient to a result that the native module has made. It stands in the place of `wants_mask`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        _save(ctx, arguments, arguments[-1])
+        return arguments[-1][0]
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        return _differentiate(ctx, *gradients)
