@@ -21,6 +21,7 @@ endfunction()
 
 set(vector_kernels
   attention/float_kernels.cc
+  softmax/kernels.cc
 )
 # For the sets that only add products to AVX-512.
 set(product_kernels

@@ -65,6 +65,12 @@ class CpuBackend final : public Backend {
   Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem) const override {
     return select_by_products(problem);
   }
+  Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
 
  private:
   // For operators that gain nothing from the bf16 and int8 products above AVX-512.

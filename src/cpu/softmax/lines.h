@@ -1,0 +1,154 @@
+// Copies between a tensor's elements, of any of softmax's types and any strides, and a matrix of Real.
+#pragma once
+
+#include "cpu/gemm/matrix.h"
+#include "cpu/simd/convert.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// Lines of elements in a tensor.
+struct Lines {
+  std::byte* data;
+  DType dtype;
+  int64_t line_stride;
+  int64_t stride;  // Within a line.
+};
+
+struct Extent {
+  int64_t lines;
+  int64_t count;  // In each line.
+};
+
+template <class Body>
+SEQKERN_HOST_INLINE void with_element_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::kI8: return body(int8_t{});
+    case DType::kU8: return body(uint8_t{});
+    case DType::kF16: return body(Float16{});
+    case DType::kBF16: return body(BFloat16{});
+    case DType::kF32: return body(float{});
+    default: return body(double{});
+  }
+}
+
+// To the nearest integer of the type, ties to even, and 0 for NaN. It is left in the low bits of the result.
+template <class Integer, class V>
+SEQKERN_HOST_INLINE V round_into_low_bits(V values) {
+  using T = Element<V>;
+  constexpr T kLowest = std::is_signed_v<Integer> ? -128 : 0;
+  constexpr T kRounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
+  const V numbers = values == values ? values : V{};  // NOLINT(misc-redundant-expression): tests for NaN
+  return min(max(numbers, splat(kLowest)), splat(kLowest + 255)) + kRounder;
+}
+
+template <class Real, class Stored>
+SEQKERN_HOST_INLINE Vec<Real> load_elements(const Stored* source) {
+  if constexpr (std::is_same_v<Real, float> && std::is_integral_v<Stored>) {
+    const auto bytes = bits_as<I32>(load_widened(reinterpret_cast<const uint8_t*>(source)));
+    return __builtin_convertvector(std::is_signed_v<Stored> ? (bytes ^ 128) - 128 : bytes, F32);
+  } else if constexpr (std::is_same_v<Real, Stored> || sizeof(Real) + sizeof(Stored) == 6) {
+    return load_as<Real>(source);
+  } else {
+    Vec<Real> vector{};
+    unroll<kLanes<Real>>([&](int lane) { vector[lane] = static_cast<Real>(source[lane]); });
+    return vector;
+  }
+}
+
+template <class Stored, class V>
+SEQKERN_HOST_INLINE void store_elements(Stored* target, V vector) {
+  using Real = Element<V>;
+  if constexpr (std::is_integral_v<Stored>) {
+    const auto bytes = bits_as<Vec<Stored>>(round_into_low_bits<Stored>(vector));
+    const auto lowest = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
+      return __builtin_shufflevector(bytes, bytes, kLane * int{sizeof(Real)}...);
+    }
+    (LaneIndices<V>{});
+    __builtin_memcpy(target, &lowest, sizeof(lowest));
+  } else if constexpr (std::is_same_v<Real, Stored> || sizeof(Real) + sizeof(Stored) == 6) {
+    store_as(target, vector);
+  } else {
+    unroll<kLanes<Real>>([&](int lane) { target[lane] = Stored(static_cast<float>(vector[lane])); });
+  }
+}
+
+// Calls body(index) so that vectors from those indices cover `count` elements, which fill at least one.
+template <class Real, class Body>
+SEQKERN_HOST_INLINE void cover(int64_t count, Body body) {
+  const int64_t last = count - kLanes<Real>;
+#pragma GCC unroll 2
+  for (int64_t index = 0; index < last; index += kLanes<Real>) body(index);
+  body(last);
+}
+
+// Calls body(line, index) for each element, with the longer side in the inner loop.
+template <class Body>
+SEQKERN_HOST_INLINE void for_each_element(Extent extent, Body body) {
+  if (extent.count >= extent.lines) {
+    for (int64_t line = 0; line < extent.lines; ++line) {
+      for (int64_t index = 0; index < extent.count; ++index) body(line, index);
+    }
+  } else {
+    for (int64_t index = 0; index < extent.count; ++index) {
+      for (int64_t line = 0; line < extent.lines; ++line) body(line, index);
+    }
+  }
+}
+
+template <class Real>
+[[gnu::noinline, gnu::flatten]] void read_lines(Lines source, Extent extent, Matrix<Real> target) {
+  with_element_type(source.dtype, [=]<class Stored>(Stored) {
+    const Matrix<const Stored> from{reinterpret_cast<const Stored*>(source.data), source.line_stride};
+    if (extent.count < kLanes<Real> || (source.stride != 0 && source.stride != 1)) {
+      for_each_element(extent, [&](int64_t line, int64_t index) {
+        target(line, index) = static_cast<Real>(from(line, index * source.stride));
+      });
+      return;
+    }
+    for (int64_t line = 0; line < extent.lines; ++line) {
+      if (source.stride == 0) {
+        const Vec<Real> same = splat(static_cast<Real>(*from[line]));
+        cover<Real>(extent.count, [&](int64_t index) { store(target[line] + index, same); });
+      } else {
+        cover<Real>(extent.count, [&](int64_t index) {
+          store(target[line] + index, load_elements<Real>(from[line] + index));
+        });
+      }
+    }
+  });
+}
+
+// May read the source up to a vector past each line.
+template <class Real>
+[[gnu::noinline, gnu::flatten]] void write_lines(Matrix<Real> source, Extent extent, Lines target) {
+  with_element_type(target.dtype, [=]<class Stored>(Stored) {
+    const Matrix<Stored> to{reinterpret_cast<Stored*>(target.data), target.line_stride};
+    for (int64_t line = 0; line < extent.lines; ++line) {
+      if (target.stride == 1 && extent.count >= kLanes<Real>) {
+        cover<Real>(extent.count,
+                    [&](int64_t index) { store_elements(to[line] + index, load(source[line] + index)); });
+        continue;
+      }
+      for (int64_t index = 0; index < extent.count; index += kLanes<Real>) {
+        Stored lanes[kLanes<Real>];
+        store_elements(lanes, load(source[line] + index));
+        const int64_t count = lesser(extent.count - index, kLanes<Real>);
+        for (int64_t lane = 0; lane < count; ++lane) to(line, (index + lane) * target.stride) = lanes[lane];
+      }
+    }
+  });
+}
+
+// Zero is all zero bits in every type.
+inline void clear_lines(Lines target, Extent extent) {
+  const int64_t size = size_of(target.dtype);
+  const int64_t run = target.stride == 1 ? extent.count : 1;
+  for (int64_t line = 0; line < extent.lines; ++line) {
+    for (int64_t index = 0; index < extent.count; index += run) {
+      __builtin_memset(target.data + (line * target.line_stride + index * target.stride) * size, 0,
+                       run * size);
+    }
+  }
+}
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

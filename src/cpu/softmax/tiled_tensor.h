@@ -1,0 +1,110 @@
+// One of a call's tensors, tile by tile.
+#pragma once
+
+#include "cpu/softmax/tiling.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// Memory that will be needed next, addressed as the tile at hand is. Fetching it during that tile's
+// arithmetic keeps the memory bus busy.
+struct Upcoming {
+  uintptr_t address;
+  int64_t line_bytes;
+  int64_t element_bytes;
+
+  void fetch(int64_t line, int64_t index) const {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the tensor
+    __builtin_prefetch(reinterpret_cast<const void*>(address + line * line_bytes + index * element_bytes), 0,
+                       2);
+  }
+};
+
+template <class Real>
+class TiledTensor {
+ public:
+  using Field = int64_t SoftmaxOffsets::*;
+
+  TiledTensor(const Tiling<Real>& tiling, const void* data, DType dtype, Field field)
+      : tiling_(tiling),
+        geometry_(tiling.geometry),
+        data_(data),
+        dtype_(dtype),
+        field_(field),
+        is_in_pieces_(geometry_.rank > geometry_.row_rank + 1),
+        holds_vectors_(dtype == (sizeof(Real) == 4 ? DType::kF32 : DType::kF64) && !is_in_pieces_ &&
+                       lines_at({}).stride == 1) {}
+
+  // The tile's own memory if that is whole vectors of Real, and otherwise `other`.
+  Matrix<Real> in_place_or(const Tile& tile, Matrix<Real> other) const {
+    if (!holds_vectors_ || tile.count != tile.width) return other;
+    const Lines lines = lines_at(start_of(tile));
+    return {reinterpret_cast<Real*>(lines.data), lines.line_stride};
+  }
+
+  void read(const Tile& tile, Matrix<Real> target) const {
+    for_pieces(
+        tile.group.start, tile.group.rows, tile.positions,
+        [&](Lines lines, Extent extent, int64_t done) { read_lines(lines, extent, skip(target, done)); });
+  }
+
+  void write(const Tile& tile, Matrix<Real> source) const {
+    for_pieces(
+        tile.group.start, tile.group.rows, tile.positions,
+        [&](Lines lines, Extent extent, int64_t done) { write_lines(skip(source, done), extent, lines); });
+  }
+
+  void clear_padding(const Group& group) const {
+    const auto clear = [](Lines lines, Extent extent, int64_t /*done*/) { clear_lines(lines, extent); };
+    for_pieces(group.start, group.rows, {geometry_.length, geometry_.padded_length}, clear);
+    for_pieces(group.start.plus(tiling_.lane().stride, group.rows), group.padding_rows,
+               {0, geometry_.padded_length}, clear);
+  }
+
+  Upcoming upcoming(const Tile& tile) const {
+    const Lines lines = lines_at(start_of(tile));
+    int64_t stride = lines.stride;
+    // Fetches come at multiples of 16 positions, each of which begins a block if the size of those divides
+    // it.
+    if (is_in_pieces_ && !tile.across && 16 % geometry_.along().size == 0)
+      stride = geometry_.dimensions[geometry_.rank - 2].stride.*field_ / geometry_.along().size;
+    return {reinterpret_cast<uintptr_t>(lines.data), lines.line_stride * size_of(dtype_),
+            stride * size_of(dtype_)};
+  }
+
+ private:
+  Lines lines_at(const SoftmaxOffsets& start) const {
+    return tiling_.lines_at(data_, dtype_, start.*field_, tiling_.lane().stride.*field_,
+                            geometry_.along().stride.*field_);
+  }
+
+  SoftmaxOffsets start_of(const Tile& tile) const {
+    return tile.group.start.plus(geometry_.position(tile.positions.begin));
+  }
+
+  Matrix<Real> skip(Matrix<Real> matrix, int64_t positions) const {
+    return tiling_.across ? matrix.from(positions, 0) : matrix.from(0, positions);
+  }
+
+  // Visits the stretches of positions that have one stride: a blocked axis has one in each block.
+  template <class Visit>
+  void for_pieces(const SoftmaxOffsets& start, int64_t rows, Range positions, Visit visit) const {
+    const int64_t block = geometry_.along().size;
+    for (int64_t first = positions.begin; rows > 0 && first < positions.end;) {
+      const int64_t end =
+          is_in_pieces_ ? lesser(round_down(first, block) + block, positions.end) : positions.end;
+      visit(lines_at(start.plus(geometry_.position(first))), tiling_.extent_of(rows, end - first),
+            first - positions.begin);
+      first = end;
+    }
+  }
+
+  const Tiling<Real>& tiling_;
+  const SoftmaxGeometry& geometry_;
+  const void* data_;
+  DType dtype_;
+  Field field_;
+  bool is_in_pieces_;
+  bool holds_vectors_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

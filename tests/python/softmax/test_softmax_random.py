@@ -1,0 +1,12 @@
+"""Shapes, layouts, types and options in seeded random combinations, forward and backward."""
+
+import pytest
+
+from support.softmax_generator import random_problem
+
+COUNTS = {"rows": 80, "columns": 60, "any_axis": 50, "blocked": 90}
+
+
+@pytest.mark.parametrize(("family", "seed"), [(name, seed) for name, count in COUNTS.items() for seed in range(count)])
+def test_matches_the_reference(target, family, seed):
+    random_problem(family, seed).check(target)

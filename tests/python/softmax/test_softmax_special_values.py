@@ -1,0 +1,113 @@
+"""Infinities, NaN, and finite values at the ends of a type's range."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import seqkern as sk
+from support.accuracy import BF16, F16, F32, F64, assert_all
+from support.softmax_problem import I8, U8, Problem, random_values
+
+# (rows, length), whether the rows run across memory, and blocks: one of each way to add a row up.
+ARRANGEMENTS = {
+    "short": ((9, 5), False, ()),
+    "medium": ((9, 300), False, ()),
+    "long": ((9, 20001), False, ()),
+    "split": ((7, 150001), False, ()),
+    "columns": ((19, 50), True, ()),
+    "long_columns": ((9, 9001), True, ()),
+    "blocked": ((9, 37), False, [(1, 8), (0, 2)]),
+}
+
+
+@pytest.fixture(params=ARRANGEMENTS)
+def rows(request):
+    """Makes a problem from random rows that `change` has altered."""
+    shape, across, blocks = ARRANGEMENTS[request.param]
+
+    def make(change, dtype=F32, **options):
+        x = random_values(shape, dtype)
+        change(x)
+        return Problem(x.T if across else x, 0 if across else 1, blocks=blocks, **options)
+
+    return make
+
+
+def poison(x):
+    x[0] = -np.inf
+    x[1, -1] = np.inf
+    x[2, 0] = np.nan
+    x[3] = -np.inf
+    x[3, x.shape[1] // 2] = np.nan
+    x[4, :-1] = -np.inf
+    x[5, 1:] = -np.inf
+
+
+@pytest.mark.parametrize("inf_as_zero", [False, True], ids=["nan", "inf_as_zero"])
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+def test_infinities_and_nan_stay_in_their_rows(target, rows, log, inf_as_zero):
+    rows(poison, log=log, inf_as_zero=inf_as_zero).check_forward(target)
+
+
+def test_a_row_of_only_minus_infinity_gives_exact_zeros(target):
+    x = np.full((3, 50), -np.inf, BF16)
+    out = target.call(sk.softmax, x, inf_as_zero=True)
+    assert_all("zero out", out == 0)
+    assert_all("zero dx", target.call(sk.softmax_backward, random_values(x.shape, BF16), out) == 0)
+    assert_all("NaN without inf_as_zero", np.isnan(target.call(sk.softmax, x)))
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
+def test_the_largest_finite_values_are_ordinary(target, rows, dtype):
+    largest = ml_dtypes.finfo(dtype).max
+
+    def change(x):
+        x[0] = -largest
+        x[1] = largest
+        x[2, 1::2] = -largest
+        x[3, :2] = -largest, largest
+        x[4] *= dtype.type(1e30)
+
+    rows(change, dtype).check_forward(target)
+
+
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+@pytest.mark.parametrize("logit_scale", [1.0, -0.25])
+def test_a_large_common_offset_costs_no_accuracy(target, rows, logit_scale, log):
+    def change(x):
+        x[::2] += 1e5
+        x[1::2] -= 3e6
+
+    rows(change, logit_scale=logit_scale, log=log).check_forward(target)
+
+
+def test_a_logit_scale_of_zero_gives_equal_shares(target, rows):
+    def change(x):
+        x[0, 0] = -np.inf  # Times 0 that is NaN.
+
+    rows(change, logit_scale=0.0).check_forward(target)
+
+
+def test_a_negative_logit_scale_turns_the_infinities_round(target, rows):
+    def change(x):
+        poison(x)
+        x *= -1
+
+    rows(change, logit_scale=-2.0, inf_as_zero=True).check_forward(target)
+
+
+def test_the_logarithm_is_finite_where_the_softmax_underflows(target):
+    x = np.array([[0, -200, -1e4, -6e4]], F16)
+    assert target.call(sk.log_softmax, x, dtype=F32).tolist() == [[0, -200, -1e4, -6e4]]
+
+
+@pytest.mark.parametrize(
+    ("dtype", "expected"),
+    [(I8, [0, 2, 2, 0, -2, 127, 127, -128, 127, -128, 0]), (U8, [0, 2, 2, 0, 0, 128, 255, 0, 255, 0, 0])],
+    ids=str,
+)
+@pytest.mark.parametrize("source", [F32, F64], ids=str)
+def test_integers_round_to_even_and_saturate(target, source, dtype, expected):
+    values = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 1e10, -1e10, np.inf, -np.inf, np.nan] * 3, F32)
+    replace = [sk.Binary("mul", 0), sk.Binary("add", values)]
+    assert target.call(sk.softmax, np.zeros(33, source), post_ops=replace, dtype=dtype).tolist() == expected * 3
