@@ -34,6 +34,8 @@ add_library(seqkern
   src/ops/attention.cc
   src/ops/attention_checks.cc
   src/ops/longformer.cc
+  src/ops/matmul.cc
+  src/ops/matmul_planner.cc
   src/ops/merge_attention.cc
   src/ops/softmax.cc
   src/ops/softmax_layout.cc)

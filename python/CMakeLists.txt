@@ -7,6 +7,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/attention.cc
   native/call.cc
   native/longformer.cc
+  native/matmul.cc
   native/module.cc
   native/numbers.cc
   native/opencl_array.cc

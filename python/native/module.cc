@@ -30,4 +30,5 @@ NB_MODULE(_native, module) {
   seqkern::python::bind_attention(module);
   seqkern::python::bind_longformer(module);
   seqkern::python::bind_softmax(module);
+  seqkern::python::bind_matmul(module);
 }

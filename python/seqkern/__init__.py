@@ -4,6 +4,7 @@ from seqkern import _native
 from seqkern._attention import AttentionGradients, attention, attention_backward, merge_attention
 from seqkern._dropout import Dropout
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
+from seqkern._matmul import MatmulGradients, matmul, matmul_backward
 from seqkern._settings import (
     CudaDevice,
     OpenClDevice,
@@ -34,6 +35,7 @@ __all__ = [
     "Dropout",
     "Eltwise",
     "LongformerGradients",
+    "MatmulGradients",
     "OpenClDevice",
     "Sum",
     "attention",
@@ -48,6 +50,8 @@ __all__ = [
     "log_softmax",
     "longformer_attention",
     "longformer_attention_backward",
+    "matmul",
+    "matmul_backward",
     "merge_attention",
     "opencl_devices",
     "set_cpu_isa",

@@ -1,5 +1,5 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_sources(seqkern PRIVATE backend.cc isa.cc scratch.cc threads.cc)
+target_sources(seqkern PRIVATE backend.cc isa.cc matmul/byte_products.cc scratch.cc threads.cc)
 target_link_libraries(seqkern PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles the kernels for one instruction set. seqkern_flags_<isa> lets the tests compile in the same way.
@@ -22,10 +22,12 @@ endfunction()
 set(vector_kernels
   attention/float_kernels.cc
   softmax/kernels.cc
+  matmul/vector_kernels.cc
 )
 # For the sets that only add products to AVX-512.
 set(product_kernels
   attention/bf16_kernels.cc
+  matmul/product_kernels.cc
 )
 
 seqkern_add_isa(generic SOURCES ${vector_kernels})

@@ -71,6 +71,9 @@ class CpuBackend final : public Backend {
   Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem& problem) const override {
     return select_by_vectors(problem);
   }
+  Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
+    return select_by_products(problem);
+  }
 
  private:
   // For operators that gain nothing from the bf16 and int8 products above AVX-512.

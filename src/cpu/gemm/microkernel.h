@@ -13,7 +13,15 @@ namespace seqkern::cpu::SEQKERN_ISA {
 inline constexpr int kMicroRows = 6;
 inline constexpr int kMicroVectors = kVectorRegisters / 8;
 
-template <int kRows, int kVectors, class Left, class Right, class Real>
+// The step of a product whose types tell which instruction it takes. Those of integers do not.
+struct FloatStep {
+  template <class Words, class Sums>
+  SEQKERN_HOST_INLINE static Sums accumulate(Words a, Words b, Sums sums) {
+    return multiply_add(a, b, sums);
+  }
+};
+
+template <int kRows, int kVectors, class Step, class Left, class Right, class Real>
 SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, int64_t depth, Update update) {
   using Word = std::remove_cvref_t<decltype(*a.data)>;
   constexpr int64_t kWidth = kLanes<Real>;
@@ -27,7 +35,7 @@ SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, in
     unroll<kRows>([&](int row) {
       const Vec<Word> left = splat(a(row, step));
       unroll<kVectors>(
-          [&](int vector) { sums[row][vector] = multiply_add(left, right[vector], sums[row][vector]); });
+          [&](int vector) { sums[row][vector] = Step::accumulate(left, right[vector], sums[row][vector]); });
     });
   }
   const auto for_each_sum = [&](auto body) {
@@ -41,36 +49,37 @@ SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, in
 
 // kRows rows of the result, in the widest pieces that fit. Few rows need more width to hide the FMA's
 // latency.
-template <int kRows, int kVectors = (kRows <= 2 ? 4 : kMicroVectors), class Left, class Right, class Real>
+template <class Step, int kRows, int kVectors = (kRows <= 2 ? 4 : kMicroVectors), class Left, class Right,
+          class Real>
 [[gnu::flatten]] void multiply_strip(Left a, Matrix<Right> b, Matrix<Real> c, int64_t columns, int64_t depth,
                                      Update update, Prefetcher& ahead) {
   constexpr int64_t kWidth = kVectors * kLanes<Real>;
   int64_t column = 0;
   for (; column + kWidth <= columns; column += kWidth) {
     ahead.advance(kMicroVectors / 2);
-    microkernel<kRows, kVectors>(a, b.from(0, column), c.from(0, column), depth, update);
+    microkernel<kRows, kVectors, Step>(a, b.from(0, column), c.from(0, column), depth, update);
   }
   if constexpr (kVectors > 1) {
     if (column == columns) return;
-    multiply_strip<kRows, kVectors / 2>(a, b.from(0, column), c.from(0, column), columns - column, depth,
-                                        update, ahead);
+    multiply_strip<Step, kRows, kVectors / 2>(a, b.from(0, column), c.from(0, column), columns - column,
+                                              depth, update, ahead);
   }
 }
 
 // c = a b, or c += a b.
-template <int kRows = kMicroRows, class Left, class Right, class Real>
+template <int kRows = kMicroRows, class Step = FloatStep, class Left, class Right, class Real>
 [[gnu::noinline]] void multiply_on_vectors(Left a, Matrix<Right> b, Matrix<Real> c, ProductShape shape,
                                            Update update, Prefetcher& ahead) {
   int64_t row = 0;
   // Eight rows go as four and four, which both run at full speed, rather than as six and two.
   for (; row + kRows <= shape.rows && !(kRows > 4 && shape.rows - row == 8); row += kRows) {
-    multiply_strip<kRows>(a.from(row), b, c.from(row), shape.columns, shape.depth, update, ahead);
+    multiply_strip<Step, kRows>(a.from(row), b, c.from(row), shape.columns, shape.depth, update, ahead);
   }
   if constexpr (kRows > 1) {
     if (row == shape.rows) return;
     constexpr int kFewer = kRows > 4 ? 4 : kRows / 2;
-    multiply_on_vectors<kFewer>(a.from(row), b, c.from(row), {shape.rows - row, shape.columns, shape.depth},
-                                update, ahead);
+    multiply_on_vectors<kFewer, Step>(a.from(row), b, c.from(row),
+                                      {shape.rows - row, shape.columns, shape.depth}, update, ahead);
   }
 }
 

@@ -6,6 +6,45 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
+// Tiles 0 to 3 hold up to 2 x 2 sums, 4 and 5 the left operand, 6 and 7 the right one.
+template <int kRows, int kColumns, class Step, class Word, class Real>
+SEQKERN_HOST_INLINE void tile_microkernel(Matrix<Word> a, Matrix<Word> b, Matrix<Real> c, int64_t depth,
+                                          Update update) {
+  const auto for_each_sum = [](auto body) {
+    body.template operator()<0, 0>();
+    if constexpr (kColumns > 1) body.template operator()<0, 1>();
+    if constexpr (kRows > 1) body.template operator()<1, 0>();
+    if constexpr (kRows > 1 && kColumns > 1) body.template operator()<1, 1>();
+  };
+  for_each_sum([&]<int kRow, int kColumn>() {
+    if (update == Update::kAssign) return tile_zero<2 * kRow + kColumn>();
+    tile_load<2 * kRow + kColumn>(&c(kRow * kTileSide, kColumn * kTileSide), c.pitch);
+  });
+  for (int64_t step = 0; step < depth; step += kTileSide) {
+    for_each_sum([&]<int kRow, int kColumn>() {
+      if constexpr (kColumn == 0) tile_load<4 + kRow>(&a(kRow * kTileSide, step), a.pitch);
+      if constexpr (kRow == 0) Step::template load_right<6 + kColumn>(&b(step, kColumn * kTileSide), b.pitch);
+      Step::template accumulate<2 * kRow + kColumn, 4 + kRow, 6 + kColumn>();
+    });
+  }
+  for_each_sum([&]<int kRow, int kColumn>() {
+    tile_store<2 * kRow + kColumn>(&c(kRow * kTileSide, kColumn * kTileSide), c.pitch);
+  });
+}
+
+// The instructions of a step that differ between products.
+struct PairTileStep {
+  template <int kTile>
+  SEQKERN_HOST_INLINE static void load_right(const void* source, int64_t pitch) {
+    tile_load<kTile>(source, pitch);
+  }
+
+  template <int kSum, int kLeft, int kRight>
+  SEQKERN_HOST_INLINE static void accumulate() {
+    tile_multiply_add<kSum, kLeft, kRight>();
+  }
+};
+
 struct TileProducts : PairProducts {
   static constexpr int64_t kStep = kPack * kTileSide;
 
@@ -33,36 +72,10 @@ struct TileProducts : PairProducts {
     int64_t column = 0;
     for (; column + kTileSide < shape.columns; column += 2 * kTileSide) {
       ahead.advance(6);
-      microkernel<kRows, 2>(a, b.from(0, column), c.from(0, column), shape.depth, update);
+      tile_microkernel<kRows, 2, PairTileStep>(a, b.from(0, column), c.from(0, column), shape.depth, update);
     }
     if (column < shape.columns)
-      microkernel<kRows, 1>(a, b.from(0, column), c.from(0, column), shape.depth, update);
-  }
-
-  // Tiles 0 to 3 hold up to 2 x 2 sums, 4 and 5 the left operand, 6 and 7 the right one.
-  template <int kRows, int kColumns>
-  SEQKERN_HOST_INLINE static void microkernel(Left a, Matrix<Word> b, Matrix<Real> c, int64_t depth,
-                                              Update update) {
-    const auto for_each_sum = [](auto body) {
-      body.template operator()<0, 0>();
-      if constexpr (kColumns > 1) body.template operator()<0, 1>();
-      if constexpr (kRows > 1) body.template operator()<1, 0>();
-      if constexpr (kRows > 1 && kColumns > 1) body.template operator()<1, 1>();
-    };
-    for_each_sum([&]<int kRow, int kColumn>() {
-      if (update == Update::kAssign) return tile_zero<2 * kRow + kColumn>();
-      tile_load<2 * kRow + kColumn>(&c(kRow * kTileSide, kColumn * kTileSide), c.pitch);
-    });
-    for (int64_t step = 0; step < depth; step += kTileSide) {
-      for_each_sum([&]<int kRow, int kColumn>() {
-        if constexpr (kColumn == 0) tile_load<4 + kRow>(&a(kRow * kTileSide, step), a.pitch);
-        if constexpr (kRow == 0) tile_load<6 + kColumn>(&b(step, kColumn * kTileSide), b.pitch);
-        tile_multiply_add<2 * kRow + kColumn, 4 + kRow, 6 + kColumn>();
-      });
-    }
-    for_each_sum([&]<int kRow, int kColumn>() {
-      tile_store<2 * kRow + kColumn>(&c(kRow * kTileSide, kColumn * kTileSide), c.pitch);
-    });
+      tile_microkernel<kRows, 1, PairTileStep>(a, b.from(0, column), c.from(0, column), shape.depth, update);
   }
 };
 

@@ -1,0 +1,70 @@
+"""Matrix multiplication. docs/matmul.md defines what is computed."""
+
+from collections.abc import Iterable
+from typing import Any, Generic, NamedTuple
+
+from seqkern import _native, _torch
+from seqkern._libraries import dtype_index, is_tensor
+from seqkern._types import Array, ArrayT, Scale
+from seqkern._wanted import wanted_flags
+
+
+class MatmulGradients(NamedTuple, Generic[ArrayT]):
+    """The result of `matmul_backward`. A gradient that was not wanted is None."""
+
+    x: ArrayT | None
+    y: ArrayT | None
+
+
+def matmul(
+    x: ArrayT,
+    y: Array,
+    *,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    scale: Scale = 1.0,
+    dtype: Any = None,
+    out: Array | None = None,
+    backend: str | None = None,
+) -> ArrayT:
+    """Compute scale * x @ y under NumPy's rules, without expanding an operand that broadcasts.
+
+    Args:
+        x: (..., M, K) or (K). Floating, int8 or uint8.
+        y: (..., K, N) or (K). Of x's floating type, or int8.
+        trans_x: Whether x is (..., K, M) instead. Ignored for a vector.
+        trans_y: Whether y is (..., N, K) instead. Ignored for a vector.
+        scale: A number, or one for each index of the result's last dimension.
+        dtype: The result's type; by default that of out, or else x's, or float32 for integers. 16-bit floats may give
+            float32, and integers float32, bfloat16, float16, int8, uint8 or, unscaled, int32.
+        out: An array to write the result into.
+        backend: One of `backends()`. The default is where the data lives.
+
+    Returns:
+        The result (..., M, N), less the dimension of each operand that is a vector, of x's kind and device.
+    """
+    index = None if dtype is None else dtype_index("matmul", dtype)
+    compute = _torch.matmul.matmul if is_tensor(x) else _native.matmul
+    result: ArrayT = compute(x, y, bool(trans_x), bool(trans_y), scale, index, out, backend)
+    return result
+
+
+def matmul_backward(
+    dout: ArrayT,
+    x: Array,
+    y: Array,
+    *,
+    trans_x: bool = False,
+    trans_y: bool = False,
+    scale: Scale = 1.0,
+    wanted: Iterable[str] = ("x", "y"),
+    backend: str | None = None,
+) -> MatmulGradients[ArrayT]:
+    """Compute the gradients of `matmul` from `dout`, that of its result. All three arrays have one floating type.
+
+    `wanted` names the gradients to compute. Each has the shape of its operand, and is summed inside the product over
+    the dimensions along which that operand broadcasts.
+    """
+    wants_x, wants_y = wanted_flags("matmul_backward", wanted, MatmulGradients._fields)
+    compute = _torch.matmul.matmul_backward if is_tensor(dout) else _native.matmul_backward
+    return MatmulGradients(*compute(dout, x, y, bool(trans_x), bool(trans_y), scale, wants_x, wants_y, backend))

@@ -1,0 +1,253 @@
+// The product of large matrices.
+//
+// A task owns a block of the result. For each block of the depth it packs its columns of y, which stay in the
+// level 2 cache, and passes its rows of x over them, a group at a time. Those rows come from all the batch
+// items that share that y, so that it is packed once for them.
+#pragma once
+
+#include "cpu/matmul/engines.h"
+#include "cpu/matmul/lookahead.h"
+#include "cpu/matmul/partition.h"
+#include "cpu/matmul/results.h"
+#include "cpu/matmul/shapes.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+template <class Engine>
+class BlockedProduct {
+  using Encoding = typename Engine::Encoding;
+  using Word = typename Engine::Word;
+  using Sum = typename Engine::Sum;
+  static constexpr int64_t kPack = Encoding::kPack;
+  static constexpr int64_t kWidth = kLanes<Word>;
+  static constexpr int64_t kPanel = Panels<Word>::kWidth;
+  static constexpr int64_t kGroupRows = Engine::kGroupRows;
+  static constexpr int64_t kTileRows = Engine::kTileRows;
+
+ public:
+  BlockedProduct(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
+      : problem_(for_tiles(given)),
+        threads_(threads),
+        sharers_(sharers_of_y(problem_)),
+        groups_per_item_(ceil_div(problem_.m.size, kGroupRows)),
+        blocks_(problem_, Engine::kDepthWords * kPack, kPack),
+        splits_(problem_, split_count(), round_up(problem_.m.size, Engine::kRowStep), carver) {
+    const int workers = threads.workers_for(INT32_MAX, multiplications(problem_) / (kPack * kPack));
+    partition_ = largest_tasks(workers).balanced(workers, Engine::kPackingCost);
+    crew_.reserve(*this, static_cast<int>(lesser(workers, partition_.tasks())), carver);
+  }
+
+  void run() const {
+    crew_.run(*this, threads_, partition_.tasks());
+    splits_.add_up(problem_, threads_);
+  }
+
+ private:
+  class Worker;
+
+  int64_t split_count() const {
+    const int64_t pieces =
+        problem_.batches.count() * ceil_div(problem_.m.size, 256) * ceil_div(problem_.n.size, 256);
+    return greater(lesser(16 / pieces, blocks_.count() / 8), 1);
+  }
+
+  int64_t most_words() const { return round_up(blocks_.most_words(), Engine::kWordStep); }
+
+  // Whether sums wait in a worker's memory from one block to the next.
+  bool keeps_sums() const { return blocks_.count() > 1 && splits_.count() == 1; }
+
+  Partition largest_tasks(int workers) const {
+    const int64_t share = (int64_t{24} << 20) / workers;
+    const int64_t panel_bytes = (most_words() + 2 * kWidth) * kPanel * int64_t{sizeof(Word)};
+    const int64_t most_panels =
+        clamped(lesser(l2_cache_bytes() * 9 / 16, share) / panel_bytes, 1, 2048 / kPanel);
+    const int64_t panels = ceil_div(problem_.n.size, kPanel);
+    const Side columns{panels, kPanel, ceil_div(panels, most_panels)};
+    const int64_t groups = sharers_ * groups_per_item_;
+    const int64_t group_bytes = kGroupRows * (columns.most_size() + kCacheLine) * int64_t{sizeof(Sum)};
+    const int64_t most_groups = keeps_sums() ? greater(lesser(1536 << 10, share) / group_bytes, 1) : groups;
+    return {problem_.batches.count() / sharers_ * splits_.count(),
+            {groups, ceil_div(problem_.m.size, groups_per_item_), ceil_div(groups, most_groups)},
+            columns};
+  }
+
+  MatmulProblem problem_;
+  const Threads& threads_;
+  int64_t sharers_;
+  int64_t groups_per_item_;
+  DepthBlocks blocks_;
+  Splits<Sum> splits_;
+  Partition partition_;
+  Crew<Worker> crew_;
+};
+
+template <class Engine>
+class BlockedProduct<Engine>::Worker {
+ public:
+  using Scope = typename Engine::Scope;
+
+  Worker(const BlockedProduct& job, WorkspaceCarver& carver)
+      : job_(job),
+        problem_(job.problem_),
+        writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.partition_.columns.most_size())),
+        left_(take_staggered<Word>(carver, kGroupRows, job.most_words() + kWidth)) {
+    const int64_t panel_size = (job.most_words() + kWidth + 1) * kPanel;
+    right_ = {{carver.take<Word>(panel_size, job.partition_.columns.most_units()), kPanel}, panel_size};
+    kept_ = job.keeps_sums() ? carver.take<Sum>(job.partition_.rows.most_units() * kGroupRows,
+                                                job.partition_.columns.most_size())
+                             : carver.take<Sum>(kTileRows, kPanel);
+  }
+
+  void prepare() {}
+
+  void run(int64_t task) {
+    const Partition& partition = job_.partition_;
+    const Range groups = partition.rows.part(task % partition.rows.parts);
+    const int64_t y_block = task / partition.rows.parts;
+    const Range panels = partition.columns.part(y_block % partition.columns.parts);
+    const int64_t product = y_block / partition.columns.parts;
+    columns_ = {panels.begin * kPanel, lesser(panels.end * kPanel, problem_.n.size)};
+    split_ = product % job_.splits_.count();
+    first_item_ = product / job_.splits_.count() * job_.sharers_;
+    writer_.select(columns_);
+
+    const Range blocks = job_.splits_.share(split_, job_.blocks_.count());
+    for (int64_t index = blocks.begin; index < blocks.end; ++index) {
+      const DepthBlocks::Block block = job_.blocks_[index];
+      if (blocks.size() > 1 || y_block != packed_y_block_) pack_right(block);
+      const bool is_last = index + 1 == blocks.end;
+      const DepthBlocks::Block next_block = is_last ? DepthBlocks::Block{} : job_.blocks_[index + 1];
+      for (int64_t place = groups.begin; place < groups.end; ++place) {
+        const Group group = group_at(place);
+        const Matrix<Word> left = pack_left(group, block);
+        if (place + 1 < groups.end) {
+          look_ahead(group_at(place + 1), block, group);
+        } else {
+          look_ahead(group_at(groups.begin), next_block, group);
+        }
+        multiply(group, place - groups.begin, left, words_in(block),
+                 index == blocks.begin ? Update::kAssign : Update::kAdd, is_last);
+      }
+    }
+    packed_y_block_ = y_block;
+  }
+
+ private:
+  // Rows of one batch item.
+  struct Group {
+    int64_t item;
+    MatmulOffsets offsets;
+    Range rows;
+  };
+
+  Group group_at(int64_t place) const {
+    const int64_t item = first_item_ + place / job_.groups_per_item_;
+    const int64_t row = place % job_.groups_per_item_ * kGroupRows;
+    return {item, problem_.batches.offsets(item), {row, lesser(row + kGroupRows, problem_.m.size)}};
+  }
+
+  static int64_t words_in(const DepthBlocks::Block& block) {
+    return round_up(block.items.size() * ceil_div(block.depth.size(), kPack), Engine::kWordStep);
+  }
+
+  // Calls body(offsets, first word, words) for each item of `sums` in the block. The last one takes the
+  // padding.
+  template <class Body>
+  void for_each_item(const DepthBlocks::Block& block, Body body) const {
+    const int64_t words = ceil_div(block.depth.size(), kPack);
+    for (int64_t item = block.items.begin; item < block.items.end; ++item) {
+      const int64_t first = (item - block.items.begin) * words;
+      body(problem_.sums.offsets(item), first, item + 1 < block.items.end ? words : words_in(block) - first);
+    }
+  }
+
+  Operand rows_of(const Group& group, const DepthBlocks::Block& block) const {
+    return left_operand(problem_).at(group.offsets.x).slice(group.rows, block.depth);
+  }
+
+  void pack_right(const DepthBlocks::Block& block) {
+    const Operand y =
+        right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
+    for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
+      Packer<Encoding>::pack_right(y.at(offsets.y), words, right_.from(first));
+    });
+    Engine::adapt_right(right_, columns_.size(), words_in(block));
+  }
+
+  Matrix<Word> pack_left(const Group& group, const DepthBlocks::Block& block) {
+    const Operand x = rows_of(group, block);
+    const bool is_scaled = problem_.scales && problem_.scaled_axis == ScaledAxis::kK;
+    if (Packer<Encoding>::is_encoded(x) && x.depth_stride == 1 && block.items.size() == 1 && !is_scaled) {
+      return {Packer<Encoding>::words_of(x.at(problem_.sums.offsets(block.items.begin).x)), x.line_stride};
+    }
+    for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
+      Packer<Encoding>::pack_left(x.at(offsets.x), words, left_.from(0, first));
+      scale_depth<Encoding>(problem_, block.depth, x.lines, left_.from(0, first));
+    });
+    Engine::adapt_left(left_, x.lines, words_in(block));
+    return left_;
+  }
+
+  void look_ahead(const Group& next, const DepthBlocks::Block& block, const Group& current) {
+    ahead_.clear();
+    const Operand x = rows_of(next, block);
+    for_each_item(block, [&](const MatmulOffsets& offsets, int64_t /*first*/, int64_t /*words*/) {
+      ahead_.add(x.at(offsets.x));
+    });
+    ahead_.spread_over(ceil_div(current.rows.size(), kTileRows) * ceil_div(columns_.size(), kPanel));
+  }
+
+  // A tile is summed in its split's part, in the result if it can be, or else in this worker's memory.
+  void multiply(const Group& group, int64_t place, Matrix<Word> left, int64_t words, Update update,
+                bool is_last) {
+    const bool is_split = job_.splits_.count() > 1;
+    const bool is_plain = writer_.is_plain();
+    const Matrix<Sum> home = is_split   ? job_.splits_.part(split_, group.item)
+                             : is_plain ? writer_.plain_result(group.offsets.out)
+                                        : Matrix<Sum>{};
+    const int64_t kept_step = job_.keeps_sums() ? kTileRows * kPanel : 0;
+    Sum* kept = kept_ + place * (kGroupRows / kTileRows) * ceil_div(columns_.size(), kPanel) * kept_step;
+    const int64_t out_size = size_of(problem_.out_dtype);
+    const char* out = static_cast<const char*>(problem_.out) + group.offsets.out * out_size;
+    const int64_t out_pitch = problem_.m.stride.out * out_size;
+    const bool touches_out = !is_split && (is_plain || is_last) && problem_.n.stride.out == 1;
+    for (int64_t row = group.rows.begin; row < group.rows.end; row += kTileRows) {
+      const Range rows{row, lesser(row + kTileRows, group.rows.end)};
+      const Matrix<Word> strip = left.from(row - group.rows.begin);
+      Word* panel = right_.first.data;
+      for (int64_t column = columns_.begin; column < columns_.end;
+           column += kPanel, panel += right_.panel_stride, kept += kept_step) {
+        const Range columns{column, lesser(column + kPanel, columns_.end)};
+        const bool is_home =
+            is_split || (is_plain && columns.size() % kWidth == 0 && rows.size() % Engine::kRowStep == 0);
+        const Matrix<Sum> sums = is_home ? home.from(row, column) : Matrix<Sum>{kept, kPanel};
+        ahead_.advance();
+        if (touches_out) {
+          const char* below = out + (row + kTileRows) * out_pitch + column * out_size;
+          for (int64_t line = 0; line < kTileRows; ++line, below += out_pitch) {
+            for (int64_t byte = 0; byte < kPanel * out_size; byte += kCacheLine)
+              __builtin_prefetch(below + byte, 0, 2);
+          }
+        }
+        Engine::multiply(strip, panel, sums, {rows.size(), round_up(columns.size(), kWidth), words}, update);
+        if (is_last && !is_home) writer_.write(sums, group.offsets.out, rows, columns);
+      }
+    }
+  }
+
+  const BlockedProduct& job_;
+  const MatmulProblem& problem_;
+  ResultWriter<Sum> writer_;
+  Matrix<Word> left_;
+  Panels<Word> right_;
+  Sum* kept_;  // Tile after tile, in the order of their use.
+  Lookahead ahead_;
+  int64_t packed_y_block_ = -1;
+
+  // Of the current task.
+  Range columns_;
+  int64_t split_ = 0;
+  int64_t first_item_ = 0;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

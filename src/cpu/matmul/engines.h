@@ -1,0 +1,157 @@
+// An engine multiplies one tile of the blocked product: an encoding, a microkernel, and the block sizes that
+// suit it. The comments of the first hold for all.
+#pragma once
+
+#include "cpu/matmul/packing.h"
+
+#ifdef SEQKERN_SIMD_AMX
+#include "cpu/gemm/tile_products.h"
+#endif
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// A left operand with any strides.
+template <class Word>
+struct Strided {
+  const Word* data;
+  int64_t row_stride;
+  int64_t depth_stride;
+
+  Word operator()(int64_t row, int64_t step) const { return data[row * row_stride + step * depth_stride]; }
+  Strided from(int64_t row) const { return {data + row * row_stride, row_stride, depth_stride}; }
+};
+
+// c = a b or c += a b, for any number of rows and of whole vectors.
+template <class Encoding, class Word, class Sum>
+void multiply_any(Strided<Word> a, Matrix<Word> b, Matrix<Sum> c, ProductShape shape, Update update) {
+  Prefetcher idle;
+  multiply_on_vectors<kMicroRows, Encoding>(a, b, c, shape, update, idle);
+}
+
+template <class Coding>
+struct VectorEngine {
+  using Encoding = Coding;
+  using Word = typename Encoding::Word;
+  using Sum = typename Encoding::Sum;
+
+  static constexpr int64_t kTileRows = kMicroRows;
+  static constexpr int64_t kGroupRows = 48;  // Packed at once: whole tiles, and whole vectors to transpose.
+  static constexpr int64_t kRowStep = 1;     // A tile's rows and words are rounded up to multiples of these.
+  static constexpr int64_t kWordStep = 1;
+  static constexpr int64_t kDepthWords = 256;
+
+  // Packing a word takes as long as this many of its multiplications.
+  static constexpr int64_t kPackingCost = 16;
+
+  struct Scope {};
+
+  // These two follow the packing of a block. Each panel has a spare row after its words.
+  static void adapt_left(Matrix<Word> /*left*/, int64_t /*rows*/, int64_t /*words*/) {}
+  static void adapt_right(Panels<Word> /*right*/, int64_t /*columns*/, int64_t /*words*/) {}
+
+  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape,
+                                           Update update) {
+    const Matrix<Word> b{panel, Panels<Word>::kWidth};
+    if (shape.rows == kTileRows && shape.columns == b.pitch) {
+      multiply_whole(a, panel, c, shape.depth, update);
+    } else {
+      multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1}, b, c, shape, update);
+    }
+  }
+
+ private:
+  [[gnu::noinline, gnu::flatten]] static void multiply_whole(Matrix<Word> a, Word* panel, Matrix<Sum> c,
+                                                             int64_t words, Update update) {
+    microkernel<kTileRows, kPanelVectors, Encoding>(a, Matrix<Word>{panel, Panels<Word>::kWidth}, c, words,
+                                                    update);
+  }
+};
+
+#if defined(SEQKERN_SIMD_AVX512) || defined(SEQKERN_SIMD_NEON)
+struct VectorQuads : IntegerQuads {
+  SEQKERN_HOST_INLINE static U32 accumulate(U32 a, U32 b, U32 sums) { return add_quad_products(a, b, sums); }
+};
+
+// For an x whose bytes are not of the instruction's kind, signed or unsigned. Flipping their top bits makes
+// them so, and adds to each what a zero becomes. The products of those flipped zeros are taken off again.
+struct FlippingEngine : VectorEngine<VectorQuads> {
+  static constexpr uint32_t kTopBits = 0x80808080;
+  static constexpr int64_t kWidth = kLanes<Word>;
+
+  static void adapt_left(Matrix<Word> left, int64_t rows, int64_t words) {
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t word = 0; word < words; word += kWidth)
+        store(&left(row, word), load(&left(row, word)) ^ kTopBits);
+    }
+  }
+
+  static void adapt_right(Panels<Word> right, int64_t columns, int64_t words) {
+    for (int64_t column = 0; column < columns; column += kWidth) {
+      const Matrix<Word> panel = right.at(0, column);
+      U32 excess{};
+      for (int64_t word = 0; word < words; ++word)
+        excess = add_quad_products(splat(kTopBits), load(panel[word]), excess);
+      store(panel[words], excess);
+    }
+  }
+
+  static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape, Update update) {
+    VectorEngine::multiply(a, panel, c, shape, update);
+    for (int64_t column = 0; column < shape.columns; column += kWidth) {
+      const U32 excess = load(panel + shape.depth * Panels<Word>::kWidth + column);
+      for (int64_t row = 0; row < shape.rows; ++row) store(&c(row, column), load(&c(row, column)) - excess);
+    }
+  }
+};
+#endif
+
+#ifdef SEQKERN_SIMD_AMX
+// LeftElement is BFloat16, int8_t or uint8_t.
+template <class Encoding, class LeftElement>
+struct TileEngine : VectorEngine<Encoding> {
+  using Word = typename Encoding::Word;
+  using Sum = typename Encoding::Sum;
+
+  static constexpr int64_t kTileRows = 2 * kTileSide;
+  static constexpr int64_t kGroupRows = kTileRows;
+  static constexpr int64_t kRowStep = kTileSide;
+  static constexpr int64_t kWordStep = kTileSide;
+  static constexpr int64_t kDepthWords = 256;
+  static constexpr int64_t kPackingCost = 128;
+
+  using Scope = TileScope;
+
+  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape,
+                                           Update update) {
+    const Matrix<Word> b{panel, Panels<Word>::kWidth};
+    if (shape.rows > kTileSide) {
+      if (shape.columns > kTileSide) return tile_microkernel<2, 2, Step>(a, b, c, shape.depth, update);
+      return tile_microkernel<2, 1, Step>(a, b, c, shape.depth, update);
+    }
+    if (shape.columns > kTileSide) return tile_microkernel<1, 2, Step>(a, b, c, shape.depth, update);
+    tile_microkernel<1, 1, Step>(a, b, c, shape.depth, update);
+  }
+
+ private:
+  struct Step {
+    // The hint keeps the panels, which stream by, from pushing the left rows out of the level 1 cache.
+    template <int kTile>
+    SEQKERN_HOST_INLINE static void load_right(const void* source, int64_t pitch) {
+      asm volatile("tileloaddt1 (%0,%1,4), %%tmm%c2" ::"r"(source), "r"(pitch), "i"(kTile) : "memory");
+    }
+
+    template <int kSum, int kLeft, int kRight>
+    SEQKERN_HOST_INLINE static void accumulate() {
+      if constexpr (std::is_same_v<LeftElement, BFloat16>) {
+        tile_multiply_add<kSum, kLeft, kRight>();
+      } else if constexpr (std::is_signed_v<LeftElement>) {
+        asm volatile("tdpbssd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSum), "i"(kLeft), "i"(kRight));
+      } else {
+        asm volatile("tdpbusd %%tmm%c2, %%tmm%c1, %%tmm%c0" ::"i"(kSum), "i"(kLeft), "i"(kRight));
+      }
+    }
+  };
+};
+#endif
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,0 +1,191 @@
+// From sums to the result: scales, conversion, and the adding up of a sum that several tasks shared.
+#pragma once
+
+#include "backend/matmul_problem.h"
+#include "cpu/gemm/matrix.h"
+#include "cpu/job.h"
+#include "cpu/simd/convert.h"
+#include "cpu/simd/integers.h"
+#include "cpu/simd/partial.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+template <class Sum>
+class ResultWriter {
+  static constexpr bool kIsInteger = std::is_integral_v<Sum>;
+  static constexpr int64_t kWidth = kLanes<Sum>;
+
+ public:
+  using Real = std::conditional_t<kIsInteger, float, Sum>;
+
+  // `factors` has room for the most columns that are selected at once, in whole vectors.
+  ResultWriter(const MatmulProblem& problem, Real* factors) : problem_(problem), factors_(factors) {}
+
+  // Whether the sums are the result as they are, so that a microkernel may store them there.
+  bool is_plain() const {
+    const bool has_type =
+        kIsInteger ? problem_.out_dtype == DType::kI32 : size_of(problem_.out_dtype) == sizeof(Sum);
+    return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 && !scales_by(ScaledAxis::kM) &&
+           !scales_by(ScaledAxis::kN);
+  }
+
+  Matrix<Sum> plain_result(int64_t item_offset) const {
+    return {static_cast<Sum*>(problem_.out) + item_offset, problem_.m.stride.out};
+  }
+
+  void select(Range columns) {
+    first_column_ = columns.begin;
+    for (int64_t index = 0; index < columns.size(); index += kWidth) {
+      store(factors_ + index, splat(static_cast<Real>(problem_.scale)));
+    }
+    if (!scales_by(ScaledAxis::kN)) return;
+    for (int64_t column = columns.begin; column < columns.end; ++column) {
+      factors_[column - columns.begin] = static_cast<Real>(problem_.scales.real(column));
+    }
+  }
+
+  // The columns are among those selected, and start a whole number of vectors into them.
+  [[gnu::noinline]] void write(Matrix<Sum> sums, int64_t item_offset, Range rows, Range columns) const {
+    const int64_t offset = item_offset + columns.begin * problem_.n.stride.out;
+    const Real* factors = factors_ + (columns.begin - first_column_);
+    with_result_type([&]<class Stored>(Stored) {
+      write_as(sums, static_cast<Stored*>(problem_.out) + offset, rows, columns.size(), factors);
+    });
+  }
+
+ private:
+  bool scales_by(ScaledAxis axis) const { return problem_.scales && problem_.scaled_axis == axis; }
+
+  template <class Body>
+  SEQKERN_HOST_INLINE void with_result_type(Body body) const {
+    if constexpr (kIsInteger) {
+      if (problem_.out_dtype == DType::kI32) return body(uint32_t{});
+      if (problem_.out_dtype == DType::kI8) return body(int8_t{});
+      if (problem_.out_dtype == DType::kU8) return body(uint8_t{});
+    }
+    if constexpr (std::is_same_v<Real, double>) {
+      body(double{});
+    } else {
+      with_stored_type<Real>(problem_.out_dtype, body);
+    }
+  }
+
+  template <class Stored>
+  SEQKERN_HOST_INLINE static void store_result(Stored* target, Vec<Sum> sums, Vec<Real> factors) {
+    if constexpr (std::is_same_v<Stored, uint32_t>) {
+      store(target, sums);
+    } else if constexpr (!kIsInteger) {
+      store_rounded(target, sums * factors);
+    } else {
+      store_rounded(target, __builtin_convertvector(bits_as<I32>(sums), F32) * factors);
+    }
+  }
+
+  template <class Stored>
+  SEQKERN_HOST_INLINE static void store_rounded(Stored* target, Vec<Real> values) {
+    if constexpr (sizeof(Stored) == 1) {
+      store_saturated(target, values);
+#ifdef SEQKERN_SIMD_BF16
+    } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), bits_as<__m256i>(_mm512_cvtneps_pbh(values)));
+#endif
+    } else {
+      store_as(target, values);
+    }
+  }
+
+  template <class Stored>
+  SEQKERN_HOST_INLINE void write_as(Matrix<Sum> sums, Stored* item, Range rows, int64_t count,
+                                    const Real* factors) const {
+    const int64_t row_stride = problem_.m.stride.out;
+    const int64_t stride = problem_.n.stride.out;
+    const int64_t whole = stride == 1 ? round_down(count, kWidth) : 0;
+    const bool has_row_scales = scales_by(ScaledAxis::kM);
+    Stored* target = item + rows.begin * row_stride;
+    const Sum* source = sums.data;
+    for (int64_t row = rows.begin; row < rows.end; ++row, target += row_stride, source += sums.pitch) {
+      int64_t index = 0;
+      if (!has_row_scales) {
+        for (; index < whole; index += kWidth)
+          store_result(target + index, load(source + index), load(factors + index));
+      }
+      for (; index < count; index += kWidth) {
+        Staged<Stored> staged;
+        store_result(
+            staged, load(source + index),
+            has_row_scales ? splat(static_cast<Real>(problem_.scales.real(row))) : load(factors + index));
+        write_partial(staged, lesser(count - index, kWidth), target + index * stride, stride);
+      }
+    }
+  }
+
+  const MatmulProblem& problem_;
+  Real* factors_;
+  int64_t first_column_ = 0;
+};
+
+// A small result with a long sum has too few blocks for all threads, so that its depth is split too. The
+// splits follow from the shape alone and are added in order, which gives the same bits on any number of
+// threads.
+template <class Sum>
+class Splits {
+  static constexpr int64_t kRows = 16;
+  static constexpr int64_t kColumns = 256;
+
+ public:
+  // `rows` is m, or more where a microkernel writes beyond it.
+  Splits(const MatmulProblem& problem, int64_t count, int64_t rows, WorkspaceCarver& carver)
+      : count_(count), items_(problem.batches.count()), rows_(rows) {
+    if (count > 1)
+      parts_ = take_dense<Sum>(carver, count * items_ * rows, round_up(problem.n.size, kLanes<Sum>));
+  }
+
+  int64_t count() const { return count_; }
+  Range share(int64_t split, int64_t blocks) const {
+    return {split * blocks / count_, (split + 1) * blocks / count_};
+  }
+
+  // Where a split leaves its sums, if there are several.
+  Matrix<Sum> part(int64_t split, int64_t item) const { return parts_.from((split * items_ + item) * rows_); }
+
+  void add_up(const MatmulProblem& problem, const Threads& threads) const {
+    if (count_ == 1) return;
+    const int64_t row_blocks = ceil_div(problem.m.size, kRows);
+    const int64_t column_blocks = ceil_div(problem.n.size, kColumns);
+    const int64_t tasks = items_ * row_blocks * column_blocks;
+    // Each sum comes from another core's cache, which takes as long as many multiplications.
+    const auto operations = static_cast<double>(16 * count_ * items_ * problem.m.size * parts_.pitch);
+    threads.run(threads.workers_for(tasks, operations), tasks, [&](int /*worker*/, TaskQueue& queue) {
+      for (int64_t task = 0; queue.pop(task);) {
+        const int64_t row = task / column_blocks % row_blocks * kRows;
+        const int64_t column = task % column_blocks * kColumns;
+        add_block(problem, task / column_blocks / row_blocks, {row, lesser(row + kRows, problem.m.size)},
+                  {column, lesser(column + kColumns, problem.n.size)});
+      }
+    });
+  }
+
+ private:
+  void add_block(const MatmulProblem& problem, int64_t item, Range rows, Range columns) const {
+    const Matrix<Sum> total = part(0, item);
+    for (int64_t split = 1; split < count_; ++split) {
+      const Matrix<Sum> other = part(split, item);
+      for (int64_t row = rows.begin; row < rows.end; ++row) {
+        for (int64_t column = columns.begin; column < columns.end; column += kLanes<Sum>) {
+          store(&total(row, column), load(&total(row, column)) + load(&other(row, column)));
+        }
+      }
+    }
+    typename ResultWriter<Sum>::Real factors[kColumns];
+    ResultWriter<Sum> writer(problem, factors);
+    writer.select(columns);
+    writer.write(total.from(rows.begin, columns.begin), problem.batches.offsets(item).out, rows, columns);
+  }
+
+  int64_t count_;
+  int64_t items_;
+  int64_t rows_;
+  Matrix<Sum> parts_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,0 +1,96 @@
+// Batches of matrices that fit in the level 1 cache. Whatever the microkernels can take as it lies, they do.
+#pragma once
+
+#include "cpu/matmul/engines.h"
+#include "cpu/matmul/results.h"
+#include "cpu/matmul/shapes.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+template <class Encoding>
+class SmallProducts {
+  using Word = typename Encoding::Word;
+  using Sum = typename Encoding::Sum;
+  static constexpr int64_t kWidth = kLanes<Word>;
+
+ public:
+  SmallProducts(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
+      : problem_(for_tiles(given)),
+        threads_(threads),
+        shape_{problem_.m.size, round_up(problem_.n.size, kWidth),
+               ceil_div(problem_.k.size, Encoding::kPack)},
+        items_(problem_.batches.count()) {
+    constexpr int64_t kOverhead = 1 << 10;  // Of an item, in multiplications.
+    const int64_t cost = shape_.rows * shape_.columns * shape_.depth + kOverhead;
+    const int workers = threads.workers_for(items_, static_cast<double>(items_) * static_cast<double>(cost));
+    items_per_task_ = ceil_div(items_, int64_t{8} * workers);
+    crew_.reserve(*this, workers, carver);
+  }
+
+  void run() const { crew_.run(*this, threads_, ceil_div(items_, items_per_task_)); }
+
+ private:
+  class Worker {
+   public:
+    struct Scope {};
+
+    Worker(const SmallProducts& job, WorkspaceCarver& carver)
+        : job_(job),
+          writer_(job.problem_, carver.take<typename ResultWriter<Sum>::Real>(job.shape_.columns)),
+          left_(take_dense<Word>(carver, round_up(job.shape_.rows, kWidth),
+                                 round_up(job.shape_.depth, kWidth))),
+          right_(take_dense<Word>(carver, left_.pitch, job.shape_.columns)),
+          sums_(take_dense<Sum>(carver, job.shape_.rows, job.shape_.columns)) {}
+
+    void prepare() { writer_.select({0, job_.problem_.n.size}); }
+
+    void run(int64_t task) {
+      const MatmulProblem& problem = job_.problem_;
+      const ProductShape shape = job_.shape_;
+      const Operand x = left_operand(problem);
+      const Operand y = right_operand(problem);
+      const bool has_whole_vectors = problem.n.size == shape.columns;
+      const bool packs_x =
+          !Packer<Encoding>::is_encoded(x) || (problem.scales && problem.scaled_axis == ScaledAxis::kK);
+      const bool packs_y = !Packer<Encoding>::is_encoded(y) || y.line_stride != 1 || !has_whole_vectors;
+      const bool is_plain = writer_.is_plain() && has_whole_vectors;
+      const char* packed_y = nullptr;
+      const int64_t end = lesser((task + 1) * job_.items_per_task_, job_.items_);
+      for (int64_t item = task * job_.items_per_task_; item < end; ++item) {
+        const MatmulOffsets offsets = problem.batches.offsets(item);
+        const Operand left = x.at(offsets.x);
+        const Operand right = y.at(offsets.y);
+        if (packs_x) {
+          Packer<Encoding>::pack_left(left, shape.depth, left_);
+          scale_depth<Encoding>(problem, {0, x.depth}, x.lines, left_);
+        }
+        if (packs_y && right.data != packed_y) {
+          Packer<Encoding>::pack_right(right, shape.depth, {right_});
+          packed_y = right.data;
+        }
+        multiply_any<Encoding>(
+            packs_x ? Strided<Word>{left_.data, left_.pitch, 1}
+                    : Strided<Word>{Packer<Encoding>::words_of(left), x.line_stride, x.depth_stride},
+            packs_y ? right_ : Matrix<Word>{Packer<Encoding>::words_of(right), y.depth_stride},
+            is_plain ? writer_.plain_result(offsets.out) : sums_, shape, Update::kAssign);
+        if (!is_plain) writer_.write(sums_, offsets.out, {0, x.lines}, {0, y.lines});
+      }
+    }
+
+   private:
+    const SmallProducts& job_;
+    ResultWriter<Sum> writer_;
+    Matrix<Word> left_;
+    Matrix<Word> right_;
+    Matrix<Sum> sums_;
+  };
+
+  MatmulProblem problem_;
+  const Threads& threads_;
+  ProductShape shape_;
+  int64_t items_;
+  int64_t items_per_task_;
+  Crew<Worker> crew_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,0 +1,212 @@
+// A matrix times one vector, or a few. The matrix, which is y here, is read once, in place and in the order
+// in which it lies in memory.
+#pragma once
+
+#include "cpu/matmul/packing.h"
+#include "cpu/matmul/results.h"
+#include "cpu/matmul/shapes.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// sums += left y, for kRows rows of `left`, whose words are padded with zeros to whole vectors.
+template <class Encoding, class Stored, int kRows>
+class StreamingProduct {
+  using Word = typename Encoding::Word;
+  using Sum = typename Encoding::Sum;
+  static constexpr int64_t kPack = Encoding::kPack;
+  static constexpr int64_t kWidth = kLanes<Word>;
+  static constexpr int kStreams = kRows == 1 ? 8 : 4;
+
+ public:
+  // For a y whose depth is contiguous. Lanes run along it.
+  [[gnu::noinline]] static void along(Matrix<Word> left, const Operand& y, Matrix<Sum> sums) {
+    constexpr int kLines = kRows == 1 ? kStreams : kVectorRegisters / 8;
+    const Reader<Encoding, Stored> reader(y);
+    const int64_t whole = reader.whole_words();
+    for (int64_t line = 0; line < y.lines; line += kLines) {
+      const int64_t count = lesser(y.lines - line, kLines);
+      Vec<Word> edges[kLines] = {};
+      const bool has_edge = whole * kPack < y.depth;
+      for (int64_t index = 0; has_edge && index < count; ++index)
+        edges[index] = reader.along_edge(line + index, whole);
+      const Stored* lines[kLines];
+      unroll<kLines>([&](int index) { lines[index] = reader.at(line + lesser(index, count - 1), 0); });
+      Vec<Sum> totals[kRows][kLines] = {};
+      const auto add = [&](int64_t word, auto right_at) {
+        unroll<kLines>([&](int index) {
+          const Vec<Word> right = right_at(index);
+          unroll<kRows>([&](int row) {
+            totals[row][index] = Encoding::accumulate(load(&left(row, word)), right, totals[row][index]);
+          });
+        });
+      };
+      for (int64_t word = 0; word < whole; word += kWidth) {
+        add(word, [&](int index) { return Encoding::along(lines[index] + word * kPack); });
+      }
+      if (has_edge) add(whole, [&](int index) { return edges[index]; });
+      unroll<kLines>([&](int index) {
+        if (index >= count) return;
+        unroll<kRows>([&](int row) { sums(row, line + index) += sum_of_lanes(totals[row][index]); });
+      });
+    }
+  }
+
+  // For a y whose lines are contiguous. Lanes run across them.
+  [[gnu::noinline]] static void across(Matrix<Word> left, const Operand& y, Matrix<Sum> sums) {
+    const Reader<Encoding, Stored> reader(y);
+    const int64_t whole_words = y.depth / kPack;
+    const int64_t whole_lines = reader.whole_lines();
+    int64_t word = 0;
+    for (; word + kStreams <= whole_words; word += kStreams) {
+      add_words<kStreams>(left.from(0, word), reader.at(0, word), y.depth_stride, whole_lines, sums);
+    }
+    for (; word < whole_words; ++word) {
+      add_words<1>(left.from(0, word), reader.at(0, word), y.depth_stride, whole_lines, sums);
+    }
+    for (word = whole_lines < y.lines ? 0 : whole_words; word * kPack < y.depth; ++word) {
+      for (int64_t line = word < whole_words ? whole_lines : 0; line < y.lines; line += kWidth) {
+        const Vec<Word> right = reader.across_edge(line, word);
+        unroll<kRows>([&](int row) {
+          store(&sums(row, line),
+                Encoding::accumulate(splat(left(row, word)), right, load(&sums(row, line))));
+        });
+      }
+    }
+  }
+
+ private:
+  template <int kWords>
+  SEQKERN_HOST_INLINE static void add_words(Matrix<Word> left, const Stored* first, int64_t depth_stride,
+                                            int64_t lines, Matrix<Sum> sums) {
+    Vec<Word> factors[kRows][kWords];
+    unroll<kRows * kWords>([&](int index) {
+      factors[index / kWords][index % kWords] = splat(left(index / kWords, index % kWords));
+    });
+    for (int64_t line = 0; line < lines; line += kWidth) {
+      Vec<Sum> totals[kRows] = {};
+      unroll<kWords>([&](int word) {
+        const Vec<Word> right = Encoding::across(first + word * kPack * depth_stride + line, depth_stride);
+        unroll<kRows>(
+            [&](int row) { totals[row] = Encoding::accumulate(factors[row][word], right, totals[row]); });
+      });
+      unroll<kRows>([&](int row) { store(&sums(row, line), load(&sums(row, line)) + totals[row]); });
+    }
+  }
+};
+
+template <class Encoding>
+class ThinProduct {
+  using Word = typename Encoding::Word;
+  using Sum = typename Encoding::Sum;
+  static constexpr int64_t kPack = Encoding::kPack;
+  static constexpr int64_t kWidth = kLanes<Word>;
+
+ public:
+  // A piece of work is long in the direction in which y is contiguous, and its sums and its part of x fit in
+  // the level 1 cache.
+  ThinProduct(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
+      : problem_(for_streaming(given)),
+        threads_(threads),
+        rows_(problem_.m.size == 1 ? 1 : kMostThinRows),
+        is_along_(problem_.k.stride.y == 1 &&
+                  (problem_.n.stride.y != 1 || problem_.k.size > problem_.n.size)),
+        width_(lesser(is_along_ ? 64 : 4096 / rows_, round_up(problem_.n.size, kWidth))),
+        column_blocks_(ceil_div(problem_.n.size, width_)),
+        blocks_(problem_, is_along_ ? 4096 / rows_ * kPack : 128, kPack),
+        splits_(problem_, split_count(), rows_, carver),
+        pieces_(problem_.batches.count() * column_blocks_ * splits_.count()) {
+    // Reading y takes as long as several multiplications by each element.
+    const int workers = threads.workers_for(pieces_, 4 * multiplications(problem_));
+    pieces_per_task_ = ceil_div(pieces_, int64_t{16} * workers);
+    crew_.reserve(*this, workers, carver);
+  }
+
+  void run() const {
+    crew_.run(*this, threads_, ceil_div(pieces_, pieces_per_task_));
+    splits_.add_up(problem_, threads_);
+  }
+
+ private:
+  int64_t split_count() const {
+    constexpr int64_t kLeastElements = 1 << 16;
+    const int64_t most = problem_.sums.count() * problem_.k.size / ceil_div(kLeastElements, width_);
+    return greater(lesser(lesser(32 / (problem_.batches.count() * column_blocks_), blocks_.count()), most),
+                   1);
+  }
+
+  class Worker {
+   public:
+    struct Scope {};
+
+    Worker(const ThinProduct& job, WorkspaceCarver& carver)
+        : job_(job),
+          problem_(job.problem_),
+          writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.width_)),
+          left_(take_staggered<Word>(carver, greater(kWidth, kMostThinRows), job.blocks_.most_words())),
+          sums_(take_staggered<Sum>(carver, job.rows_, job.width_)) {}
+
+    void prepare() { clear(left_, job_.rows_, left_.pitch); }
+
+    void run(int64_t task) {
+      const int64_t end = lesser((task + 1) * job_.pieces_per_task_, job_.pieces_);
+      for (int64_t piece = task * job_.pieces_per_task_; piece < end; ++piece) {
+        const int64_t column = piece % job_.column_blocks_ * job_.width_;
+        const int64_t product = piece / job_.column_blocks_;
+        run_piece(product / job_.splits_.count(), product % job_.splits_.count(),
+                  {column, lesser(column + job_.width_, problem_.n.size)});
+      }
+    }
+
+   private:
+    void run_piece(int64_t item, int64_t split, Range columns) {
+      const bool is_split = job_.splits_.count() > 1;
+      const Matrix<Sum> sums = is_split ? job_.splits_.part(split, item).from(0, columns.begin) : sums_;
+      clear(sums, job_.rows_, columns.size());
+      const MatmulOffsets offsets = problem_.batches.offsets(item);
+      const Range rows{0, problem_.m.size};
+      const Range blocks = job_.splits_.share(split, job_.blocks_.count());
+      for (int64_t index = blocks.begin; index < blocks.end; ++index) {
+        const auto [terms, depth] = job_.blocks_[index];
+        for (int64_t term = terms.begin; term < terms.end; ++term) {
+          const MatmulOffsets within = problem_.sums.offsets(term);
+          Packer<Encoding>::pack_left(left_operand(problem_).at(offsets.x + within.x).slice(rows, depth),
+                                      ceil_div(depth.size(), kPack), left_);
+          scale_depth<Encoding>(problem_, depth, rows.size(), left_);
+          add_product(right_operand(problem_).at(offsets.y + within.y).slice(columns, depth), sums);
+        }
+      }
+      if (is_split) return;
+      writer_.select(columns);
+      writer_.write(sums, offsets.out, rows, columns);
+    }
+
+    void add_product(const Operand& y, Matrix<Sum> sums) const {
+      Encoding::with_type(y.dtype, [&]<class Stored>(Stored) {
+        using One = StreamingProduct<Encoding, Stored, 1>;
+        using Several = StreamingProduct<Encoding, Stored, kMostThinRows>;
+        if (job_.rows_ == 1) return (job_.is_along_ ? One::along : One::across)(left_, y, sums);
+        (job_.is_along_ ? Several::along : Several::across)(left_, y, sums);
+      });
+    }
+
+    const ThinProduct& job_;
+    const MatmulProblem& problem_;
+    ResultWriter<Sum> writer_;
+    Matrix<Word> left_;
+    Matrix<Sum> sums_;
+  };
+
+  MatmulProblem problem_;
+  const Threads& threads_;
+  int64_t rows_;  // m, or more that are zero.
+  bool is_along_;
+  int64_t width_;
+  int64_t column_blocks_;
+  DepthBlocks blocks_;
+  Splits<Sum> splits_;
+  int64_t pieces_;
+  int64_t pieces_per_task_;
+  Crew<Worker> crew_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,0 +1,218 @@
+// Matmul, forward and backward: its checks, and the products that a call runs.
+#include "seqkern/matmul.h"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "ops/matmul_planner.h"
+#include "ops/plan.h"
+
+namespace seqkern {
+namespace {
+
+Dims result_shape(const Checker& check, const Dims& x, const Dims& y, const MatmulOptions& options) {
+  check.value(x.rank() > 0, "x is a scalar, expected rank 1 or more");
+  check.value(y.rank() > 0, "y is a scalar, expected rank 1 or more");
+  const bool has_rows = x.rank() > 1;
+  const bool has_columns = y.rank() > 1;
+  const int x_batches = std::max(x.rank() - 2, 0);
+  const int y_batches = std::max(y.rank() - 2, 0);
+  const int x_inner = x_batches + (has_rows && !options.trans_x ? 1 : 0);
+  const int y_inner = y_batches + (has_columns && options.trans_y ? 1 : 0);
+  check.value(x[x_inner] == y[y_inner], "x has shape ", x, " and y ", y,
+              ", expected equal inner sizes, but dimension ", x_inner, " of x is ", x[x_inner],
+              " and dimension ", y_inner, " of y is ", y[y_inner]);
+
+  std::array<int64_t, kMaxRank> shape{};
+  const int batches = std::max(x_batches, y_batches);
+  for (int axis = 0; axis < batches; ++axis) {
+    const int x_axis = axis - batches + x_batches;
+    const int y_axis = axis - batches + y_batches;
+    const int64_t left = x_axis < 0 ? 1 : x[x_axis];
+    const int64_t right = y_axis < 0 ? 1 : y[y_axis];
+    check.value(left == right || left == 1 || right == 1, "x has shape ", x, " and y ", y,
+                ", expected batch sizes that broadcast, but dimension ", x_axis, " of x is ", left,
+                " and dimension ", y_axis, " of y is ", right);
+    shape[axis] = left == 1 ? right : left;
+  }
+  size_t rank = batches;
+  if (has_rows) shape[rank++] = x[x_batches + (options.trans_x ? 1 : 0)];
+  if (has_columns) shape[rank++] = y[y_batches + (options.trans_y ? 0 : 1)];
+  return Dims(std::span(shape.data(), rank));
+}
+
+void check_operand_types(const Checker& check, const Layout& x, const Layout& y) {
+  const bool is_quantised = (x.dtype == DType::kI8 || x.dtype == DType::kU8) && y.dtype == DType::kI8;
+  check.type(is_quantised || (is_floating(x.dtype) && x.dtype == y.dtype), "x has type ", x.dtype, " and y ",
+             y.dtype, ", expected one floating type for both, or int8 or uint8 times int8");
+}
+
+void check_result_type(const Checker& check, DType operands, DType result) {
+  const auto require = [&](std::initializer_list<DType> allowed, const char* expected) {
+    check.type(std::ranges::count(allowed, result) > 0, "the result has type ", result, ", expected ",
+               expected, " for an x of type ", operands);
+  };
+  if (!is_floating(operands)) {
+    require({DType::kF32, DType::kBF16, DType::kF16, DType::kI8, DType::kU8, DType::kI32},
+            "float32, bfloat16, float16, int8, uint8 or int32");
+  } else {
+    require({operands, accumulator_of(operands)},
+            size_of(operands) == 2 ? "the same or float32" : "the same");
+  }
+}
+
+void check_scale(const Checker& check, const std::optional<ConstTensor>& scales, double scale,
+                 const Layout& result) {
+  // The scale is applied in the accumulator's type, and must be a number there.
+  const double largest =
+      result.dtype == DType::kF64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
+  check.value(std::abs(scale) <= largest, "scale is ", scale, ", expected a finite number");
+  check.value(result.dtype != DType::kI32 || (scale == 1 && !scales),
+              "a scale is given for an int32 result, expected none: that result is the exact sum");
+  if (!scales) return;
+  check.value(scale == 1, "scale is given as a number and as a vector, expected one of them");
+  check_floating(check, "scale", *scales);
+  const int64_t columns = result.rank() > 0 ? result.size(result.rank() - 1) : 1;
+  check.value(scales->rank() == 0 || scales->shape == Dims{1} || scales->shape == Dims{columns},
+              "scale has shape ", scales->shape, ", expected one value or ", Dims{columns},
+              ", one per column of the result");
+}
+
+}  // namespace
+
+// The products of a call: the result, or the two gradients.
+using Products = std::array<std::optional<MatmulProblem>, 2>;
+
+template <>
+struct Operator<MatmulTensors> {
+  using Problem = Products;
+  static constexpr Checker kCheck{"matmul"};
+
+  static auto arguments(const MatmulTensors& tensors) {
+    return std::to_array<Argument>({{"x", Argument::kInput, tensors.x},
+                                    {"y", Argument::kInput, tensors.y},
+                                    {"scale", Argument::kSmallInput, tensors.scale},
+                                    {"out", Argument::kOutput, tensors.out}});
+  }
+
+  static void check(const MatmulTensors& tensors, const MatmulOptions& options) {
+    check_operand_types(kCheck, tensors.x, tensors.y);
+    check_shape(kCheck, "out", tensors.out, result_shape(kCheck, tensors.x.shape, tensors.y.shape, options),
+                "that of the product");
+    check_result_type(kCheck, tensors.x.dtype, tensors.out.dtype);
+    check_scale(kCheck, tensors.scale, options.scale, tensors.out);
+  }
+
+  static Products reduce(const MatmulTensors& tensors, const MatmulOptions& options) {
+    return {plan_matmul(tensors, options)};
+  }
+};
+
+template <>
+struct Operator<MatmulBackwardTensors> {
+  using Problem = Products;
+  static constexpr Checker kCheck{"matmul_backward"};
+
+  static auto arguments(const MatmulBackwardTensors& tensors) {
+    return std::to_array<Argument>({{"dout", Argument::kInput, tensors.dout},
+                                    {"x", Argument::kInput, tensors.x},
+                                    {"y", Argument::kInput, tensors.y},
+                                    {"scale", Argument::kSmallInput, tensors.scale},
+                                    {"dx", Argument::kOutput, tensors.dx},
+                                    {"dy", Argument::kOutput, tensors.dy}});
+  }
+
+  static void check(const MatmulBackwardTensors& tensors, const MatmulOptions& options) {
+    check_floating(kCheck, "x", tensors.x);
+    check_dtype(kCheck, "y", tensors.y, tensors.x.dtype, "as x");
+    check_dtype(kCheck, "dout", tensors.dout, tensors.x.dtype, "as x");
+    check_shape(kCheck, "dout", tensors.dout, result_shape(kCheck, tensors.x.shape, tensors.y.shape, options),
+                "that of the product");
+    check_scale(kCheck, tensors.scale, options.scale, tensors.dout);
+    const auto check_gradient = [](const char* name, const std::optional<Tensor>& gradient,
+                                   const Layout& operand) {
+      if (!gradient) return;
+      check_dtype(kCheck, name, *gradient, operand.dtype, "as its operand");
+      check_shape(kCheck, name, *gradient, operand.shape, "as its operand");
+    };
+    check_gradient("dx", tensors.dx, tensors.x);
+    check_gradient("dy", tensors.dy, tensors.y);
+  }
+
+  static Products reduce(const MatmulBackwardTensors& tensors, const MatmulOptions& options) {
+    return {plan_dx(tensors, options), plan_dy(tensors, options)};
+  }
+};
+
+// The products run one after the other, in one workspace. The name is that of the last one's kernel.
+template <>
+struct Kernel<Products> {
+  const char* name = "empty";
+  size_t workspace_size = 0;
+  std::array<Kernel<MatmulProblem>, 2> parts = {};
+};
+
+// Unlike other operators' calls, one of these may have two kernels.
+template <class Tensors>
+class Call<Tensors, MatmulOptions> {
+  using Op = Operator<Tensors>;
+
+ public:
+  static Kernel<Products> choose_kernel(const Backend& backend, const Tensors& tensors,
+                                        const MatmulOptions& options) {
+    check_layouts(Op::kCheck, Op::arguments(tensors), backend.device());
+    Op::check(tensors, options);
+    const Products products = Op::reduce(tensors, options);
+    Kernel<Products> kernel;
+    for (size_t part = 0; part < products.size(); ++part) {
+      const std::optional<MatmulProblem>& product = products[part];
+      if (!product) continue;
+      kernel.parts[part] = backend.select(*product);
+      kernel.name = kernel.parts[part].name;
+      kernel.workspace_size = std::max(kernel.workspace_size, kernel.parts[part].workspace_size);
+    }
+    return kernel;
+  }
+
+  static void run(const Backend& backend, const Kernel<Products>& kernel, const Tensors& tensors,
+                  const MatmulOptions& options, void* workspace) {
+    const auto arguments = Op::arguments(tensors);
+    check_addresses(Op::kCheck, arguments);
+    const Products products = Op::reduce(tensors, options);
+    if (!products[0] && !products[1]) trace(Op::kCheck, arguments, kernel.name);
+    for (size_t part = 0; part < products.size(); ++part) {
+      const std::optional<MatmulProblem>& product = products[part];
+      if (!product) continue;
+      trace(Op::kCheck, arguments, kernel.parts[part].name);
+      kernel.parts[part].run(backend, *product, static_cast<std::byte*>(workspace));
+    }
+  }
+
+  static void run_once(const Backend& backend, const Tensors& tensors, const MatmulOptions& options) {
+    const Kernel<Products> kernel = choose_kernel(backend, tensors, options);
+    const auto release = [&backend](std::byte* memory) { backend.release(memory); };
+    const std::unique_ptr<std::byte, decltype(release)> workspace(
+        allocate_workspace(Op::kCheck, backend, kernel.workspace_size), release);
+    run(backend, kernel, tensors, options, workspace.get());
+  }
+};
+
+template class Plan<MatmulTensors, MatmulOptions>;
+template class Plan<MatmulBackwardTensors, MatmulOptions>;
+
+Dims matmul_shape(const Dims& x, const Dims& y, const MatmulOptions& options) {
+  return result_shape(Operator<MatmulTensors>::kCheck, x, y, options);
+}
+
+void matmul(const Context& context, const MatmulTensors& tensors, const MatmulOptions& options) {
+  Call<MatmulTensors, MatmulOptions>::run_once(context.backend(), tensors, options);
+}
+
+void matmul_backward(const Context& context, const MatmulBackwardTensors& tensors,
+                     const MatmulOptions& options) {
+  Call<MatmulBackwardTensors, MatmulOptions>::run_once(context.backend(), tensors, options);
+}
+
+}  // namespace seqkern

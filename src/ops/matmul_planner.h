@@ -1,0 +1,16 @@
+// Reduces a matmul, or one of its gradients, to the fewest loops. The arguments have been checked.
+#pragma once
+
+#include <optional>
+
+#include "backend/matmul_problem.h"
+#include "seqkern/matmul.h"
+
+namespace seqkern {
+
+// Each gives nothing for a result that is absent or empty.
+std::optional<MatmulProblem> plan_matmul(const MatmulTensors& tensors, const MatmulOptions& options);
+std::optional<MatmulProblem> plan_dx(const MatmulBackwardTensors& tensors, const MatmulOptions& options);
+std::optional<MatmulProblem> plan_dy(const MatmulBackwardTensors& tensors, const MatmulOptions& options);
+
+}  // namespace seqkern

@@ -1,0 +1,75 @@
+"""Bad arguments. The target checks that a call that raises has written nothing."""
+
+import numpy as np
+import pytest
+
+import seqkern as sk
+from support.accuracy import BF16, F16, F64
+from support.errors import cases, ones
+from support.matmul_problem import I8, I32, U8
+
+QUANTISED = {"x": ones(2, 3, 4, dtype=U8), "y": ones(4, 5, dtype=I8)}
+
+BAD_SHAPES = (
+    ({"y": ones(6, 5)}, ValueError, r"inner sizes, but dimension 2 of x is 4 and dimension 0 of y is 6"),
+    ({"trans_x": True}, ValueError, r"inner sizes, but dimension 1 of x is 3"),
+    ({"trans_y": True}, ValueError, r"inner sizes, .* dimension 1 of y is 5"),
+    ({"y": ones(5)}, ValueError, r"x has shape \(2, 3, 4\) and y \(5\), expected equal inner"),
+    (
+        {"y": ones(6, 7, 4, 5)},
+        ValueError,
+        r"\(2, 3, 4\) and y \(6, 7, 4, 5\), .* broadcast, but dimension 0 of x is 2 and dimension 1 of y is 7",
+    ),
+    ({"y": ones(0, 4, 5)}, ValueError, "broadcast, .* of y is 0"),
+    ({"x": ones()}, ValueError, "x is a scalar"),
+    ({"y": ones()}, ValueError, "y is a scalar"),
+    ({"y": 2.0}, TypeError, "y is of type float, expected an array"),
+    ({"scale": np.inf}, ValueError, "scale is inf, expected a finite"),
+    ({"scale": np.nan}, ValueError, "scale is nan"),
+    ({"scale": 1e39}, ValueError, r"scale is 1e\+39"),
+    ({"scale": "2"}, TypeError, "scale is of type str"),
+    ({"scale": [1, 2, 3]}, ValueError, r"scale has shape \(3\), expected one value or \(5\)"),
+    ({"scale": ones(3, 5)}, ValueError, r"scale has shape \(3, 5\)"),
+    ({"scale": ones(5, dtype=I32)}, TypeError, "scale has type int32"),
+)
+
+
+@cases(
+    *BAD_SHAPES,
+    ({"y": ones(4, 5, dtype=F16)}, TypeError, "x has type float32 and y float16, expected one floating type"),
+    ({"y": ones(4, 5, dtype=I8)}, TypeError, "x has type float32 and y int8"),
+    (QUANTISED | {"y": ones(4, 5, dtype=U8)}, TypeError, "x has type uint8 and y uint8"),
+    ({"x": ones(3, 4, dtype=I32), "y": ones(4, 5, dtype=I32)}, TypeError, "x has type int32 and y int32"),
+    ({"x": ones(3, 4, dtype=bool), "y": ones(4, 5, dtype=bool)}, TypeError, "x has type bool"),
+    ({"dtype": BF16}, TypeError, "the result has type bfloat16, expected the same for an x of type float32"),
+    ({"dtype": "complex64"}, TypeError, "dtype is 'complex64'"),
+    (QUANTISED | {"dtype": F64}, TypeError, "the result has type float64, expected float32, bfloat16"),
+    (QUANTISED | {"dtype": I32, "scale": 0.5}, ValueError, "a scale is given for an int32 result"),
+    ({"out": ones(2, 3, 6)}, ValueError, r"out has shape \(2, 3, 6\), expected \(2, 3, 5\)"),
+    ({"out": ones(2, 3, 5, dtype=F16)}, TypeError, "the result has type float16"),
+    (QUANTISED | {"out": ones(2, 3, 5), "dtype": I8}, TypeError, "out has type float32, expected int8, as dtype"),
+)
+def test_forward(target, bad, error, pattern):
+    with pytest.raises(error, match=f"^matmul: .*{pattern}"):
+        target.call(sk.matmul, **{"x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
+    assert (target.call(sk.matmul, ones(2, 3, 4), ones(4, 5)) == 4).all()
+
+
+@cases(
+    *BAD_SHAPES,
+    ({"dout": ones(3, 5)}, ValueError, r"dout has shape \(3, 5\), expected \(2, 3, 5\)"),
+    ({"dout": ones(2, 3, 5, dtype=F16)}, TypeError, "dout has type float16, expected float32"),
+    (QUANTISED, TypeError, "x has type uint8, expected float64"),
+    ({"wanted": ["scale"]}, ValueError, "wanted has 'scale'"),
+)
+def test_backward(target, bad, error, pattern):
+    with pytest.raises(error, match=f"^matmul_backward: .*{pattern}"):
+        target.call(sk.matmul_backward, **{"dout": ones(2, 3, 5), "x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
+
+
+@pytest.mark.parametrize("name", ["x", "y", "scale"])
+def test_out_may_not_overlap_an_input(target, name):
+    memory = ones(7, 4)
+    arguments = {"x": ones(4, 4), "y": ones(4, 4), name: memory[3] if name == "scale" else memory[:4]}
+    with pytest.raises(ValueError, match=f"^matmul: out overlaps {name}"):
+        target.call(sk.matmul, **arguments, out=memory[3:])
