@@ -12,12 +12,12 @@ ONNX_RUNTIME = ("onnx", "onnxruntime")
 
 
 def bind_node(operator: str, inputs: Inputs, out: Any, **attributes: Any) -> Callable[[], Any]:
-    """Return a call that runs one f32 node and returns `out`. Its arrays are bound, so it copies and allocates none."""
+    """Return a call that runs one node and returns `out`. Its arrays are bound, so it copies and allocates none."""
     import onnxruntime
-    from onnx import TensorProto, helper
+    from onnx import helper
 
     def declare(name: str, array: Any) -> Any:
-        return helper.make_tensor_value_info(name, TensorProto.FLOAT, array.shape)
+        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 
     node = helper.make_node(operator, list(inputs), ["out"], **attributes)
     graph = helper.make_graph([node], operator, [declare(*item) for item in inputs.items()], [declare("out", out)])
@@ -30,7 +30,7 @@ def bind_node(operator: str, inputs: Inputs, out: Any, **attributes: Any) -> Cal
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     binding = session.io_binding()
     for name, array in inputs.items():
-        binding.bind_cpu_input(name, np.ascontiguousarray(array))
+        binding.bind_cpu_input(name, np.asarray(array, order="C"))
     binding.bind_ortvalue_output("out", onnxruntime.OrtValue.ortvalue_from_numpy(out))
 
     def run() -> Any:
