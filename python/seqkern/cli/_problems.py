@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Literal
 
+from seqkern.cli._accuracy import relative_error
+
 Inputs = dict[str, Any]
 Call = Callable[[], Any]  # Returns an array, or a tuple of them.
 
@@ -66,6 +68,7 @@ class Row:
     floor: Goal | None = None
     target: Goal | None = None
     waits_for_gpu: bool = False
+    difference: Callable[[Any, Any], float] = relative_error  # Of our result from a peer's.
 
     @property
     def label(self) -> str:

@@ -40,6 +40,9 @@ def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
         "merge_attention",
         "longformer_attention",
         "longformer_attention_backward",
+        "softmax",
+        "softmax_backward",
+        "log_softmax",
     ):
         for backend in set(sk.backends()) - {"opencl"}:
             assert any(

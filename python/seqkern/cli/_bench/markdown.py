@@ -39,7 +39,8 @@ def _time(timing: Timing | None) -> str:
 
 
 def _goal(goal: Goal | None) -> str:
-    return "" if goal is None else f"{goal.ratio:g}, {goal.share:.0%}" if goal.share else f"{goal.ratio:g}"
+    parts = [f"{goal.ratio:g}" * (goal.ratio > 0), f"{goal.share:.0%}" * (goal.share > 0)] if goal else []
+    return ", ".join(filter(None, parts))
 
 
 def preamble(machine: dict[str, str]) -> str:

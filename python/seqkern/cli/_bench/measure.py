@@ -4,7 +4,6 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 import seqkern as sk
-from seqkern.cli._accuracy import relative_error
 from seqkern.cli._bench.arrays import peer_backend
 from seqkern.cli._bench.ceilings import copy_of, fastest_product, product_type
 from seqkern.cli._bench.cpu_meter import CpuMeter
@@ -88,7 +87,7 @@ class Bench:
             except Exception as error:  # Each library has its own way to refuse a problem.
                 notes.append(f"{contender.name} cannot run: {_first_line(error)}")
                 continue
-            peer.timing.difference = relative_error(ours.result, peer.result)
+            peer.timing.difference = row.difference(ours.result, peer.result)
             # Each side may be a tolerance away from the truth.
             if peer.timing.difference <= 2 * row.tolerance:
                 peers.append(peer)
