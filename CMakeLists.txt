@@ -33,6 +33,8 @@ add_library(seqkern
   src/ops/arguments.cc
   src/ops/attention.cc
   src/ops/attention_checks.cc
+  src/ops/ctc.cc
+  src/ops/ctc_inputs.cc
   src/ops/longformer.cc
   src/ops/matmul.cc
   src/ops/matmul_planner.cc

@@ -6,6 +6,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/array.cc
   native/attention.cc
   native/call.cc
+  native/ctc.cc
   native/longformer.cc
   native/matmul.cc
   native/module.cc

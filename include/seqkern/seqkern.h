@@ -3,6 +3,7 @@
 
 #include "seqkern/attention.h"
 #include "seqkern/context.h"
+#include "seqkern/ctc.h"
 #include "seqkern/dropout.h"
 #include "seqkern/error.h"
 #include "seqkern/longformer.h"

@@ -56,13 +56,25 @@ class Call {
   void run(void (*one_call)(const Context&, const Tensors&, const Options&), const Tensors& tensors,
            const Options& options) {
     const Context chosen = context();
-    if (device_.type != DeviceType::kCuda || staging_ || must_wait_) {
+    if (uses_own_workspace()) {
       run_unlocked([&] { one_call(chosen, tensors, options); });
     } else {
       const Plan<Tensors, Options> plan(chosen, tensors, options);
       const Workspace memory = workspace(plan.workspace_size());
       run_unlocked([&] { plan.run(tensors, memory); });
     }
+  }
+
+  // The same, for an operator whose one-call form does more than a plan, and takes a WorkspaceSource.
+  template <class Tensors, class Options, class Source>
+  void run(void (*one_call)(const Context&, const Tensors&, const Options&, const Source&),
+           const Tensors& tensors, const Options& options) {
+    const Context chosen = context();
+    const Source library = [this](size_t size) {
+      const nb::gil_scoped_acquire locked;
+      return workspace(size);
+    };
+    run_unlocked([&] { one_call(chosen, tensors, options, uses_own_workspace() ? Source{} : library); });
   }
 
  private:
@@ -75,6 +87,7 @@ class Call {
   Result output(const char* name, nb::object array, const Tensor& tensor, OutputUse use = {});
   Workspace workspace(size_t size);
   Context context() const;
+  bool uses_own_workspace() const { return device_.type != DeviceType::kCuda || staging_ || must_wait_; }
 
   template <class T>
   Scalar<T> scalar(const char* name, nb::handle value);

@@ -28,6 +28,7 @@ NB_MODULE(_native, module) {
   module.attr("version") = SEQKERN_VERSION;
   seqkern::python::bind_settings(module);
   seqkern::python::bind_attention(module);
+  seqkern::python::bind_ctc(module);
   seqkern::python::bind_longformer(module);
   seqkern::python::bind_softmax(module);
   seqkern::python::bind_matmul(module);

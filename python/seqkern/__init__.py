@@ -2,6 +2,7 @@
 
 from seqkern import _native
 from seqkern._attention import AttentionGradients, attention, attention_backward, merge_attention
+from seqkern._ctc import SparseLabels, ctc_align, ctc_greedy_decode, ctc_loss
 from seqkern._dropout import Dropout
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
 from seqkern._matmul import MatmulGradients, matmul, matmul_backward
@@ -37,11 +38,15 @@ __all__ = [
     "LongformerGradients",
     "MatmulGradients",
     "OpenClDevice",
+    "SparseLabels",
     "Sum",
     "attention",
     "attention_backward",
     "backends",
     "cpu_isas",
+    "ctc_align",
+    "ctc_greedy_decode",
+    "ctc_loss",
     "cuda_devices",
     "cuda_paths",
     "get_cpu_isa",

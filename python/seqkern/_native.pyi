@@ -1,3 +1,4 @@
+from collections.abc import Callable
 from typing import Any
 
 from seqkern._types import Array, Backward, Forward
@@ -8,6 +9,9 @@ attention: Forward
 attention_backward: Backward
 longformer_attention: Forward
 longformer_attention_backward: Backward
+ctc_loss: Callable[..., tuple[Any, Any]]
+ctc_align: Callable[..., tuple[Any, Any]]
+ctc_greedy_decode: Callable[..., tuple[Any, Any]]
 
 def backends() -> list[str]: ...
 def set_num_threads(n: int | None, /) -> None: ...

@@ -74,6 +74,15 @@ class CpuBackend final : public Backend {
   Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
     return select_by_products(problem);
   }
+  Kernel<CtcLossProblem> select(const CtcLossProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<CtcAlignProblem> select(const CtcAlignProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<CtcDecodeProblem> select(const CtcDecodeProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
 
  private:
   // For operators that gain nothing from the bf16 and int8 products above AVX-512.

@@ -23,6 +23,8 @@ def map_arrays(function, value):
         return function(value)
     if isinstance(value, sk.Dropout):
         return sk.Dropout(*map_arrays(function, (value.p, value.seed, value.offset, value.mask)))
+    if isinstance(value, sk.SparseLabels):
+        return sk.SparseLabels(*map_arrays(function, (value.indices, value.values)))
     if isinstance(value, sk.Binary):
         return sk.Binary(value.name, map_arrays(function, value.w))
     if isinstance(value, dict):
@@ -50,6 +52,15 @@ class Target:
 
     def longformer_attention_backward(self, *args, **options):
         return self.call(sk.longformer_attention_backward, *args, **options)
+
+    def ctc_loss(self, *args, **options):
+        return self.call(sk.ctc_loss, *args, **options)
+
+    def ctc_align(self, *args, **options):
+        return self.call(sk.ctc_align, *args, **options)
+
+    def ctc_greedy_decode(self, *args, **options):
+        return self.call(sk.ctc_greedy_decode, *args, **options)
 
     def merge_attention(self, *args, **options):
         return self.call(sk.merge_attention, *args, **options)

@@ -1,0 +1,65 @@
+// Vectors of positive numbers as a mantissa and an integer exponent. They have the range of logarithms, but
+// keep their precision however small they get, and adding them takes no exp and no log.
+#pragma once
+
+#include "cpu/simd/math.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+template <class Real>
+struct Likelihood {
+  using V = Vec<Real>;
+  using Exponents = decltype(V{} < 0);
+  using Exponent = Element<Exponents>;
+
+  static constexpr bool kIsFloat = sizeof(Real) == 4;
+  static constexpr int kMantissaBits = kIsFloat ? 23 : 52;
+  static constexpr Exponent kBias = kIsFloat ? 127 : 1023;
+  // Exponents stop here, and this stands for zero. The sum of two does not overflow.
+  static constexpr auto kLeast = static_cast<Exponent>(kIsFloat ? -1e9 : -4e18);
+
+  V mantissa;  // Between 1/2 and 8.
+  Exponents exponent;
+
+  // exp(logit - top). It is exactly 1 at the top, and zero for NaN.
+  SEQKERN_HOST_INLINE static Likelihood of(V logit, Real top) {
+    // Neither the difference nor its product with log2(e) may be rounded: at logits of 100, that alone would
+    // cost the gradient 1e-4.
+    constexpr auto kLn2High = static_cast<Real>(kIsFloat ? 0.693359375 : 0.693147180369123816490);
+    constexpr auto kLn2Low =
+        static_cast<Real>(kIsFloat ? -2.12194440054690583e-4 : 1.90821492927058770002e-10);
+    constexpr Real kNoFractionBelow = -static_cast<Real>(Exponent{1} << (kMantissaBits - 5));
+    const V below = logit - top;
+    const V kept_logit = below + top;
+    const V lost = (logit - kept_logit) + ((kept_logit - below) - top);
+    const V power = multiply_add(below, splat(kLog2E<Real>), splat(Real{-0.5}));
+    const auto exponent = __builtin_convertvector(power > Real{kLeast} ? power : Real{kLeast}, Exponents);
+    const V whole = __builtin_convertvector(exponent, V);
+    const V rest = multiply_add(whole, splat(-kLn2High), below) + multiply_add(whole, splat(-kLn2Low), lost);
+    const V fraction = power > kNoFractionBelow ? rest * kLog2E<Real> : V{};
+    return {multiply_add(exp2_slope<Accuracy::kFull>(fraction), fraction, splat(Real{1})), exponent};
+  }
+
+  // The number over 2^reference, which is no less than its own exponent.
+  SEQKERN_HOST_INLINE V relative_to(Exponents reference) const {
+    return mantissa * bits_as<V>(max(exponent - (reference - kBias), Exponents{}) << kMantissaBits);
+  }
+
+  // Adds `other`, and returns its share of the sum.
+  SEQKERN_HOST_INLINE V add(const Likelihood& other) {
+    const Exponents top = max(exponent, other.exponent);
+    const V added = other.relative_to(top);
+    *this = {relative_to(top) + added, top};
+    return added / mantissa;
+  }
+
+  // Its mantissa is in [1, 2).
+  SEQKERN_HOST_INLINE Likelihood operator*(const Likelihood& other) const {
+    const auto bits = bits_as<Exponents>(mantissa * other.mantissa);
+    const Exponents excess = (bits >> kMantissaBits) - kBias;
+    return {bits_as<V>((bits & ((Exponent{1} << kMantissaBits) - 1)) | kBias << kMantissaBits),
+            max(exponent + other.exponent + excess, splat(kLeast))};
+  }
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA
