@@ -1,0 +1,122 @@
+"""Attention across ranks: its arguments and their checks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+import seqkern as sk
+from seqkern._torch.dispatch import autocast
+from seqkern._types import Integers, Scale, Window
+from seqkern.distributed._agreement import Agreement, never_traced
+from seqkern.distributed._checks import check_as, check_tokens, numbers, refuse, tensor_terms
+from seqkern.distributed._group import Group
+from seqkern.distributed._layouts import Layout, check_layout
+from seqkern.distributed._ring import Ring, RingAttention
+from seqkern.distributed._schedule import Visibility, schedule
+
+
+@never_traced
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    group: ProcessGroup | None = None,
+    layout: Layout = "contiguous",
+    mask: None = None,
+    scale: Scale | None = None,
+    softcap: float | None = None,
+    causal: bool = False,
+    window: Window | None = None,
+    q_offset: int | None = None,
+    kv_lengths: Integers | None = None,
+    dropout: None = None,
+    return_lse: bool = False,
+    out: None = None,
+    backend: str | None = None,
+) -> Any:
+    """Compute this rank's slice of `seqkern.attention` over the whole sequence, with autograd.
+
+    Every rank of the group must make the call, with the same options, and run its backward if one does.
+
+    Args:
+        q: This rank's queries, (B, Hq, Tq, D). The ranks' Tq may differ, and may be 0.
+        k: This rank's keys, (B or 1, Hkv, Tk, D). So may their Tk.
+        v: This rank's values, (B or 1, Hkv, Tk, Dv).
+        group: The ranks that share the sequence. The default is all.
+        layout: How the slices make up the sequence: "contiguous", in rank order, or "zigzag", as `shard` cuts it, which
+            gives each rank the same causal work.
+        mask: Not supported across ranks.
+        scale: As in `seqkern.attention`. A vector must not require a gradient.
+        softcap: As in `seqkern.attention`.
+        causal: As in `seqkern.attention`, by positions in the whole sequence.
+        window: Likewise.
+        q_offset: Likewise, but only one number.
+        kv_lengths: (B). How many keys each item has in the whole sequence.
+        dropout: Not supported across ranks.
+        return_lse: Whether to return this rank's slice of `lse` too.
+        out: Not supported across ranks.
+        backend: As in `seqkern.attention`.
+
+    Returns:
+        The result (B, Hq, Tq, Dv) of this rank's queries, or (result, lse).
+    """
+    ranks = Group("attention", group)
+    q, k, v = map(autocast, (q, k, v))
+    with Agreement("attention", ranks) as agreement:
+        refuse(mask=mask, dropout=dropout, out=out)
+        check_layout(layout)
+        tensors = {"q": q, "k": k, "v": v}
+        hiding: dict[str, Any] = {"causal": causal, "window": window, "q_offset": q_offset}
+        check_as(sk.attention, tensors, scale=scale, softcap=softcap, backend=backend, **hiding)
+        check_tokens("v", v, "k", k)
+        if getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
+            raise NotImplementedError("scale requires a gradient, expected none: it is not supported across ranks")
+        offset = numbers(q_offset, torch.int64)
+        if isinstance(offset, list):
+            raise NotImplementedError(
+                "q_offset has a value per item, expected one: more are not supported across ranks"
+            )
+        sides = window if isinstance(window, (list, tuple, range)) else (window, window)
+        left, right = (None if side is None else int(side) for side in sides)
+        lengths = _checked_lengths(kv_lengths, q.size(0))
+        agreement.own_lengths = (q.size(2), k.size(2))
+        agreement.terms |= tensor_terms(tensors) | {
+            "layout": layout,
+            "scale": numbers(scale, torch.float64),
+            "softcap": float(softcap or 0),
+            "causal": bool(causal),
+            "window": (left, right),
+            "q_offset": offset,
+            "kv_lengths": lengths,
+        }
+
+    queries, keys = sum(agreement.q_lengths), sum(agreement.k_lengths)
+    for item, length in enumerate(lengths or ()):
+        if not 0 <= length <= keys:
+            raise ValueError(f"distributed.attention: kv_lengths[{item}] is {length}, expected 0 to all ranks' {keys}")
+    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "backend": backend}
+    if ranks.size == 1:
+        return sk.attention(q, k, v, kv_lengths=kv_lengths, return_lse=return_lse, **hiding, **options)
+
+    offset = keys - queries if offset is None else offset
+    right = 0 if causal else right
+    lowest = -queries if left is None else max(offset - left, -queries)
+    highest = keys if right is None else min(offset + right, keys)
+    steps = schedule(ranks.rank, agreement.q_lengths, agreement.k_lengths, layout, Visibility(lowest, highest, lengths))
+    ranks.connect(q)
+    results = RingAttention.apply(q, k, v, Ring(ranks, steps, options))
+    return results if return_lse else results[0]
+
+
+def _checked_lengths(kv_lengths: Any, batch: int) -> tuple[int, ...] | None:
+    if kv_lengths is None:
+        return None
+    listed = kv_lengths.tolist() if hasattr(kv_lengths, "tolist") else kv_lengths
+    if not isinstance(listed, (list, tuple, range)) or not all(hasattr(length, "__index__") for length in listed):
+        raise TypeError(f"kv_lengths is {listed}, expected a list or an array of integers")
+    if len(listed) != batch:
+        raise ValueError(f"kv_lengths has {len(listed)} values, expected one for each of {batch} items")
+    return tuple(map(int, listed))

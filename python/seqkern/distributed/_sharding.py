@@ -1,0 +1,62 @@
+"""Between a whole sequence and the ranks' slices of it."""
+
+import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
+
+from seqkern.distributed._agreement import Agreement, never_traced
+from seqkern.distributed._checks import check_tensor, shape_without
+from seqkern.distributed._group import Group
+from seqkern.distributed._layouts import Layout, check_layout, chunks_by_rank, take
+
+
+def shard(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, layout: Layout = "contiguous") -> Tensor:
+    """Copy this rank's slice out of a whole sequence, which runs along `dim`. Nothing is sent.
+
+    The slices' lengths differ by at most one, and the longer ones go to the first ranks.
+    """
+    check_tensor("distributed.shard: tensor", tensor)
+    check_layout(layout, "distributed.shard: ")
+    ranks = Group("shard", group)
+    length, longer = divmod(tensor.size(dim), ranks.size)
+    chunks = chunks_by_rank([length + (rank < longer) for rank in range(ranks.size)], layout)[ranks.rank]
+    return torch.cat([take(tensor, chunk.positions, dim) for chunk in chunks], dim)
+
+
+@never_traced
+def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, layout: Layout = "contiguous") -> Tensor:
+    """Give every rank the whole sequence, from slices of any lengths along `dim`.
+
+    A slice's gradient is its part of the result's gradient on its own rank, which is right when all ranks go on to
+    compute the same loss.
+    """
+    ranks = Group("gather", group)
+    with Agreement("gather", ranks) as agreement:
+        check_tensor("tensor", tensor)
+        check_layout(layout)
+        if not -tensor.dim() <= dim < tensor.dim():
+            raise ValueError(f"dim is {dim}, expected a dimension of the shape {tuple(tensor.shape)}")
+        dim %= tensor.dim()
+        agreement.own_lengths = (tensor.size(dim), 0)
+        agreement.terms |= {
+            "the shape of tensor": shape_without(tensor, dim),
+            "the type of tensor": tensor.dtype,
+            "the device of tensor": tensor.device.type,
+            "layout": layout,
+        }
+
+    slices = [
+        tensor if rank == ranks.rank else tensor.new_empty((*tensor.shape[:dim], length, *tensor.shape[dim + 1 :]))
+        for rank, length in enumerate(agreement.q_lengths)
+    ]
+    peers = [rank for rank in range(ranks.size) if rank != ranks.rank]
+    own = tensor.contiguous()
+    ranks.connect(own)
+    ranks.exchange([(peer, own) for peer in peers], [(peer, slices[peer]) for peer in peers]).wait()
+
+    parts = [
+        (chunk.positions.start, take(part, chunk.local(chunk.positions), dim))
+        for part, chunks in zip(slices, chunks_by_rank(agreement.q_lengths, layout), strict=True)
+        for chunk in chunks
+    ]
+    return torch.cat([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)

@@ -1,0 +1,57 @@
+"""Running totals of the blocks' results, in f32 or wider, so that their error does not grow with the ranks."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from seqkern._torch.tensors import accumulator_of, fake_dense_like
+from seqkern.distributed._layouts import take
+
+
+class Merge:
+    """The result over the keys so far. Unlike `merge_attention` it works in place, on parts of a narrower type."""
+
+    def __init__(self, q: Tensor, channels: int) -> None:
+        wide = accumulator_of(q.dtype)
+        self.out = torch.zeros_like(fake_dense_like(q, (*q.shape[:3], channels)), dtype=wide)
+        self.lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
+        self._untouched = 0  # The rows from here on have no part yet.
+
+    def add(self, rows: range, part: Tensor, part_lse: Tensor) -> None:
+        """Include some rows' result over further keys."""
+        out, lse = take(self.out, rows), take(self.lse, rows)
+        if rows.start >= self._untouched:
+            out.copy_(part)
+            lse.copy_(part_lse)
+        else:
+            share = (part_lse - finite_below(lse)).sigmoid_()
+            out.lerp_(part.to(out.dtype), share.unsqueeze(-1))
+            torch.logaddexp(lse, part_lse, out=lse)
+        self._untouched = max(self._untouched, rows.stop)
+
+
+def finite_below(lse: Tensor) -> Tensor:
+    """Replace the -inf of a row that sees nothing, so that subtracting it from another -inf gives no NaN."""
+    return lse.clamp(min=torch.finfo(lse.dtype).min)
+
+
+class Sum:
+    """The gradient of a tensor, from parts that each cover some of its tokens."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._like = like
+        self._total: Tensor | None = None
+
+    def add(self, tokens: range, part: Tensor) -> None:
+        """Add a part, which may be overwritten later."""
+        wide = accumulator_of(part.dtype)
+        if self._total is None and len(tokens) == self._like.size(2):
+            self._total = part  # It may stay the only one, and is then never widened.
+            return
+        self._total = torch.zeros_like(self._like, dtype=wide) if self._total is None else self._total.to(wide)
+        take(self._total, tokens).add_(part)
+
+    def result(self) -> Tensor:
+        """Return the total, in the tensor's type."""
+        return torch.zeros_like(self._like) if self._total is None else self._total.to(self._like.dtype)
