@@ -1,18 +1,20 @@
 """Drop-in replacements for PyTorch's functions, with its signatures and conventions."""
 
 import math
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
-from seqkern import _torch
+from seqkern import _ctc, _torch
 from seqkern._attention import attention
 from seqkern._torch.dropout import draw_dropout
 
-__all__ = ["scaled_dot_product_attention"]
+__all__ = ["CTCLoss", "ctc_loss", "scaled_dot_product_attention"]
 
 # Loading these registers torch.ops.seqkern, which an exported program needs before any call has been made.
-_REGISTERED = (_torch.attention, _torch.longformer, _torch.merge_attention)
+_REGISTERED = (_torch.attention, _torch.ctc, _torch.longformer, _torch.merge_attention)
 
 
 def scaled_dot_product_attention(
@@ -112,3 +114,44 @@ def _fold(
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())]
+
+
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Tensor,
+    input_lengths: Tensor | Sequence[int],
+    target_lengths: Tensor | Sequence[int],
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Tensor:
+    """Compute `torch.nn.functional.ctc_loss`.
+
+    It normalises its input, so logits serve as well as log-probabilities, and are faster. 16-bit input gives a float32
+    loss. An item whose loss is infinite has a zero gradient, where PyTorch's is NaN.
+    """
+    if reduction not in ("none", "mean", "sum"):
+        raise ValueError(f"ctc_loss: reduction is {reduction!r}, expected 'none', 'mean' or 'sum'")
+    is_batched = log_probs.dim() != 2
+    if not is_batched:
+        log_probs, targets = log_probs.unsqueeze(1), targets.reshape(1, -1)
+    losses = _ctc.ctc_loss(
+        log_probs,
+        targets.long() if targets.is_floating_point() else targets,
+        *(x.reshape(-1) if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths)),
+        blank=blank,
+        infeasible="zero" if zero_infinity else "inf",
+    )
+    if reduction == "mean":
+        counts = torch.as_tensor(target_lengths).reshape(-1).clamp(min=1)
+        return (losses / counts.to(losses.device, non_blocking=losses.is_cuda)).mean()
+    return losses if is_batched and reduction == "none" else losses.sum()
+
+
+class CTCLoss(torch.nn.CTCLoss):
+    """`torch.nn.CTCLoss`, computed by `ctc_loss`."""
+
+    def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Tensor:
+        """Return the loss."""
+        options = (self.blank, self.reduction, self.zero_infinity)
+        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)

@@ -28,13 +28,15 @@ class Contender:
     """One library's way to compute a row.
 
     `bind` does all that a user would do once, and returns what is timed. `settings` is entered outside the timing.
-    A contender is left out where one of the modules that it `needs` is not installed.
+    A contender is left out where one of the modules that it `needs` is not installed. One that `waits_for_gpu`
+    cannot be captured in a graph, and a profiler finds its kernel time.
     """
 
     name: str
     bind: Callable[[Inputs], Call]
     needs: tuple[str, ...] = ()
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
+    waits_for_gpu: bool = False
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from typing import TypeVar
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
 from seqkern.transformers._attention import attention_forward
+from seqkern.transformers._ctc import patch_ctc
 from seqkern.transformers._longformer import patch_longformer
 from seqkern.transformers._masks import make_mask
 
@@ -19,17 +20,17 @@ AttentionMaskInterface.register(_NAME, make_mask)
 
 
 def patch(model: _Model) -> _Model:
-    """Switch a loaded model's attention over to seqkern, in place, and return it. Its state dict stays the same."""
+    """Switch a loaded model's attention and CTC loss to seqkern, in place, and return it. Its state dict is kept."""
     if not isinstance(model, PreTrainedModel):
         raise TypeError(f"patch: model is of type {type(model).__name__}, expected a transformers PreTrainedModel")
-    has_longformer = patch_longformer(model)
+    has_longformer, has_ctc_head = patch_longformer(model), patch_ctc(model)
     # Some parts have a copy of the configuration, which older releases of transformers would not reach.
     for part in model.modules():
         if isinstance(part, PreTrainedModel) and part._can_set_attn_implementation():
             part.set_attn_implementation(_NAME)
-    if not has_longformer and model.config._attn_implementation != _NAME:
+    if not has_longformer and not has_ctc_head and model.config._attn_implementation != _NAME:
         raise RuntimeError(
             f"patch: {type(model).__name__} has attention code of its own, expected a model that uses transformers' "
-            "attention interface, a Longformer or an LED"
+            "attention interface, a Longformer, an LED or a model with a CTC head"
         )
     return model

@@ -90,3 +90,19 @@ class CudaWallMeter(CudaMeter):
     def sampler(self, calls: Sequence[Call], seconds: float) -> Callable[[], tuple[float, float | None]]:
         """Return a function that gives the whole time of a call."""
         return lambda: (self._whole_time(calls, 1), None)
+
+
+class CudaProfilingMeter(CudaMeter):
+    """Measures kernel time by the profiler, for short calls that wait for the device."""
+
+    def sampler(self, calls: Sequence[Call], seconds: float) -> Callable[[], tuple[float, float | None]]:
+        """Return a function that gives the kernel time, without the gaps between kernels, and the whole time."""
+
+        def sample() -> tuple[float, float]:
+            whole = self._whole_time(calls, 1)
+            with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA], acc_events=True) as profile:
+                self._whole_time(calls, 1)
+            return sum(event.self_device_time_total for event in profile.key_averages()) / 1e6 / len(calls), whole
+
+        sample()  # The profiler takes long to start.
+        return sample

@@ -27,13 +27,14 @@ class Bench:
         self._products: dict[str, tuple[Runner, int] | None] = {}
         self._meter: Meter
         self._wall_meter: Meter
+        self._profiling_meter: Meter
         self._peer_backend = peer_backend(backend)
         if self._peer_backend == "cuda":
-            from seqkern.cli._bench.cuda_meter import CudaMeter, CudaWallMeter
+            from seqkern.cli._bench.cuda_meter import CudaMeter, CudaProfilingMeter, CudaWallMeter
 
-            self._meter, self._wall_meter = CudaMeter(), CudaWallMeter()
+            self._meter, self._wall_meter, self._profiling_meter = CudaMeter(), CudaWallMeter(), CudaProfilingMeter()
         else:
-            self._meter = self._wall_meter = CpuMeter()
+            self._meter = self._wall_meter = self._profiling_meter = CpuMeter()
         self._opencl_meter = None
         if backend == "opencl":
             from seqkern.cli._bench.opencl_meter import OpenClMeter
@@ -83,7 +84,7 @@ class Bench:
         peers, any_differs = [], False
         for contender in filter(is_installed, row.peers):
             try:
-                peer = Runner(contender, meter, input_sets)
+                peer = Runner(contender, self._profiling_meter if contender.waits_for_gpu else meter, input_sets)
             except Exception as error:  # Each library has its own way to refuse a problem.
                 notes.append(f"{contender.name} cannot run: {_first_line(error)}")
                 continue

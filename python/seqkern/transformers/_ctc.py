@@ -1,0 +1,67 @@
+"""The loss of wav2vec2 and the other models with a CTC head."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.loss.loss_utils import LOSS_MAPPING
+
+from seqkern.torch import ctc_loss
+
+
+def _loss_function(
+    logits: Tensor,
+    labels: Tensor,
+    logit_lengths: Tensor,
+    blank_token_id: int,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+    ignore_index: int = -100,
+    **_: Any,
+) -> Tensor:
+    """Stand in for transformers' ForCTCLoss, without its log-softmax and without a wait for the device."""
+    is_padding = (labels == ignore_index) | (labels == blank_token_id)
+    padded_last = labels.gather(1, is_padding.argsort(dim=1, stable=True))
+    lengths = (~is_padding).sum(1)
+    return ctc_loss(
+        logits.transpose(0, 1), padded_last, logit_lengths, lengths, blank_token_id, reduction, zero_infinity
+    )
+
+
+def _forward_with_loss(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Serve the releases of transformers whose models compute the loss themselves, by hiding the labels from them."""
+    call = inspect.signature(forward).bind(*args, **kwargs)
+    labels = call.arguments.pop("labels", None)
+    output = forward(*call.args, **call.kwargs)
+    if labels is None:
+        return output
+    logits, mask, config = output[0], call.arguments.get("attention_mask"), model.config
+    if mask is None:
+        lengths = torch.full(logits.shape[:1], logits.size(1), device=logits.device)
+    else:
+        lengths = model._get_feat_extract_output_lengths(mask.sum(-1)).long()
+    loss = _loss_function(
+        logits, labels, lengths, config.pad_token_id, config.ctc_loss_reduction, config.ctc_zero_infinity
+    )
+    return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
+
+
+def patch_ctc(model: torch.nn.Module) -> bool:
+    """Replace the loss of a model's CTC heads, and tell whether it has any."""
+    heads: list[Any] = [
+        part for part in model.modules() if any(kind.__name__.endswith("ForCTC") for kind in type(part).__mro__)
+    ]
+    if "ForCTC" in LOSS_MAPPING:
+        for head in heads:
+            head.loss_function = _loss_function
+        return bool(heads)
+    heads = [head for head in heads if hasattr(head, "_get_feat_extract_output_lengths")]
+    for head in heads:
+        if getattr(head.forward, "func", None) is not _forward_with_loss:
+            head.forward = functools.update_wrapper(
+                functools.partial(_forward_with_loss, head, head.forward), head.forward
+            )
+    return bool(heads)
