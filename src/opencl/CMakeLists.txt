@@ -19,10 +19,17 @@ add_library(seqkern_opencl OBJECT
   addresses.cc
   api.cc
   arguments.cc
+  attention/engine.cc
+  attention/merge.cc
+  attention/select.cc
+  attention/sweep.cc
+  attention/tiling.cc
   backend.cc
   buffer.cc
   devices.cc
   fill.cc
+  longformer/select.cc
+  longformer/token_index.cc
   program.cc
   program_cache.cc
   queue.cc

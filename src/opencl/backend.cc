@@ -3,7 +3,9 @@
 #include <list>
 #include <mutex>
 
+#include "opencl/attention/select.h"
 #include "opencl/fill.h"
+#include "opencl/longformer/select.h"
 #include "opencl/queue.h"
 
 namespace seqkern::opencl {
@@ -60,6 +62,26 @@ class OpenClBackend final : public Backend {
   }
 
   void fill(const Tensor& tensor, float value) const override { opencl::fill(queue_, tensor, value); }
+
+  Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<LongformerProblem> select(const LongformerProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
 
  private:
   Queue queue_;

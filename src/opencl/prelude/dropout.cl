@@ -40,8 +40,12 @@ INLINE uint4 dropout_words(DropoutRule rule, ulong index) {
                 rule.seed);
 }
 
-INLINE bool dropout_keeps(DropoutRule rule, ulong index) {
-  const uint4 words = dropout_words(rule, index & ~3UL);
+// `words` are those of the four elements around `index`.
+INLINE bool word_keeps(DropoutRule rule, uint4 words, ulong index) {
   const uint2 pair = index & 2 ? words.hi : words.lo;
   return !rule.active || (index & 1 ? pair.y : pair.x) > rule.threshold;
+}
+
+INLINE bool dropout_keeps(DropoutRule rule, ulong index) {
+  return word_keeps(rule, dropout_words(rule, index & ~3UL), index);
 }

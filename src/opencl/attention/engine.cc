@@ -1,0 +1,75 @@
+#include "opencl/attention/engine.h"
+
+#include <algorithm>
+
+#include "core/checker.h"
+#include "opencl/attention/rows.h"
+
+namespace seqkern::opencl::attention {
+namespace {
+
+// The kernels count tokens, heads and channels in ints, and add two such counts.
+constexpr int64_t kMostOfAnAxis = int64_t{1} << 29;
+
+// Whole chunks are read, and one even of no channels.
+int64_t padded_scales(const AttentionInputs& inputs) { return round_up(inputs.head_dim + 1, kRowGroupSize); }
+
+int64_t* room_for(WorkspaceCarver& carver, const VectorView& vector, int64_t count) {
+  return carver.take<int64_t>(vector && vector.on_host ? count : 0);
+}
+
+}  // namespace
+
+void check_supported(const char* operator_name, const AttentionInputs& inputs) {
+  const Checker check{operator_name};
+  if (inputs.dtype == DType::kF64) {
+    check.fail<BackendError>("the opencl back end lacks float64, expected float32, float16 or bfloat16");
+  }
+  const int64_t longest =
+      std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
+                inputs.q_len, inputs.k_len, inputs.head_dim, inputs.value_dim});
+  if (longest > kMostOfAnAxis) {
+    check.fail<BackendError>("there are ", longest, " tokens, heads or channels, expected at most ",
+                             kMostOfAnAxis, " on the opencl back end");
+  }
+}
+
+Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
+               const AttentionBackwardProblem* backward, std::span<const Sweep> sweeps,
+               WorkspaceCarver& carver)
+    : inputs_(inputs),
+      backward_(backward),
+      sweeps_(sweeps),
+      q_offsets_(room_for(carver, inputs.visibility.q_offsets, inputs.batch)),
+      kv_lengths_(room_for(carver, inputs.visibility.kv_lengths, inputs.batch)),
+      sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
+      scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
+      query_terms_(backward ? carver.take<float>(inputs.batch * inputs.q_heads, 2 * inputs.q_len) : nullptr) {
+  int64_t floats = 0;
+  for (const Sweep& sweep : sweeps) floats = greater(floats, partial_floats(sweep, device));
+  partials_ = carver.take<float>(floats);
+}
+
+void Engine::run(const Queue& queue, int32_t* token_index) const {
+  const Prepared prepared{queue.send(q_offsets_, inputs_.visibility.q_offsets, inputs_.batch),
+                          queue.send(kv_lengths_, inputs_.visibility.kv_lengths, inputs_.batch),
+                          scales_,
+                          query_terms_,
+                          token_index,
+                          partials_};
+  if (inputs_.channel_scale) {
+    launch_on_rows(queue, "widen_scales", padded_scales(inputs_),
+                   queue.send(sent_scales_, inputs_.channel_scale, inputs_.head_dim),
+                   static_cast<int32_t>(inputs_.head_dim), scales_);
+  }
+  if (backward_) {
+    const int64_t rows = inputs_.batch * inputs_.q_heads * inputs_.q_len;
+    launch_on_rows(queue, "find_query_terms", rows * kRowLanes, backward_->dout, backward_->out,
+                   backward_->lse, backward_->dlse, rows, inputs_.q_heads, inputs_.q_len,
+                   static_cast<int32_t>(inputs_.value_dim), query_terms_);
+    if (backward_->dmask) launch_mask_gradient(queue, *backward_, prepared);
+  }
+  for (const Sweep& sweep : sweeps_) launch_sweep(queue, sweep, prepared);
+}
+
+}  // namespace seqkern::opencl::attention

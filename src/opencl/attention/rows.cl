@@ -1,0 +1,111 @@
+// The small kernels around the sweeps, which work row by row. In some, ROW_LANES work-items share a row.
+#include "attention/results.cl"
+
+// The scales of q's channels as floats, and zeros after them.
+kernel void widen_scales(VECTOR(scales), int channels, BUFFER(widened)) {
+  const int channel = get_global_id(0);
+  AS_POINTER(float, widened)[channel] = channel < channels ? vector_real(AS_VECTOR(scales), channel) : 0;
+}
+
+INLINE long row_offset(Heads view, long row, long heads, long tokens) {
+  const long matrix = row / tokens;
+  return heads_offset(view, matrix / heads, matrix % heads, row % tokens);
+}
+
+// For each query its lse, and what the gradients of its weights subtract: dout . out - dlse.
+kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS(lse), HEADS(dlse), long rows,
+                                                  long heads, long tokens, int channels, BUFFER(terms)) {
+  local float scratch[GROUP_SIZE];
+  const long row = min((long)get_global_id(0) / ROW_LANES, rows - 1);
+  const Heads dout = AS_HEADS(dout);
+  const Heads out = AS_HEADS(out);
+  const long dout_row = row_offset(dout, row, heads, tokens);
+  const long out_row = row_offset(out, row, heads, tokens);
+  float sum = 0;
+  for (int channel = get_local_id(0) % ROW_LANES; channel < channels; channel += ROW_LANES) {
+    sum += load(dout.data, dout_row + channel * dout.channel_stride, dout.dtype) *
+           load(out.data, out_row + channel * out.channel_stride, out.dtype);
+  }
+  sum = group_sum(sum, ROW_LANES, scratch);
+  if (get_global_id(0) != row * ROW_LANES) return;
+  const Heads lse = AS_HEADS(lse);
+  const Heads dlse = AS_HEADS(dlse);
+  if (dlse.data) sum -= ELEMENT(float, dlse.data, row_offset(dlse, row, heads, tokens));
+  AS_POINTER(float2, terms)
+  [row] = (float2)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum);
+}
+
+INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
+
+// Joins the partial results of a sweep: by their lse in the forward, and else by adding. A work-item to an
+// element, for up to `rows` rows of each matrix, with one channel more for the lse.
+kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
+  const Walk walk = AS_WALK;
+  const Results results = AS_RESULTS;
+  const long line = get_global_id(0) / (sweep.width + 1);
+  const int channel = get_global_id(0) - line * (sweep.width + 1);
+  if (line >= sweep.matrices * rows) return;
+  const Matrix matrix = matrix_at(&walk, line / rows);
+  const long rank = line % rows;
+  if (matrix.splits == 1 || rank >= matrix.row_count || (channel == sweep.width && !by_lse)) return;
+  const Task first = task_of(&sweep, &matrix, rank / sweep.tile_rows, 0);
+  const global float* parts = partial_row(&results, &sweep, first.partial_row + rank % sweep.tile_rows);
+  const long step = (long)sweep.tile_rows * (sweep.width + 1);
+
+  float maximum = -INFINITY;
+  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix.splits : 0); ++split) maximum =
+      fmax(maximum, parts[split * step + sweep.width]);
+  float value = 0;
+  float total = 0;
+  UNROLL_BY_8 for (int split = 0; split < matrix.splits; ++split) {
+    const float weight = by_lse ? exp(parts[split * step + sweep.width] - shift_for(maximum)) : 1;
+    value += weight * parts[split * step + channel];
+    total += weight;
+  }
+  const int2 row = row_at(&sweep, &matrix, rank);
+  if (channel == sweep.width) {
+    write_lse(maximum + log(total), &results, matrix.item, row);
+  } else {
+    write_result(by_lse && total != 0 ? value / total : value, &results, &sweep, matrix.item, row, rank,
+                 channel);
+  }
+}
+
+// merge_attention for up to four parts. `out` may be the first part's own, but not `lse`.
+kernel void merge_parts(HEADS(out0), HEADS(lse0), HEADS(out1), HEADS(lse1), HEADS(out2), HEADS(lse2),
+                        HEADS(out3), HEADS(lse3), HEADS(out), HEADS(lse), long rows, long heads, long tokens,
+                        long channels) {
+  const long row = get_global_id(0) / ROW_LANES;
+  if (row >= rows) return;
+  const Heads outs[4] = {AS_HEADS(out0), AS_HEADS(out1), AS_HEADS(out2), AS_HEADS(out3)};
+  const Heads lses[4] = {AS_HEADS(lse0), AS_HEADS(lse1), AS_HEADS(lse2), AS_HEADS(lse3)};
+  float own[4];
+  float maximum = -INFINITY;
+  UNROLL for (int part = 0; part < 4; ++part) {
+    own[part] = lses[part].data ? ELEMENT(float, lses[part].data, row_offset(lses[part], row, heads, tokens))
+                                : -INFINITY;
+    maximum = fmax(maximum, own[part]);
+  }
+  float weights[4];
+  long offsets[4];
+  float total = 0;
+  UNROLL for (int part = 0; part < 4; ++part) {
+    total += weights[part] = exp(own[part] - shift_for(maximum));
+    offsets[part] = row_offset(outs[part], row, heads, tokens);
+  }
+  const Heads out = AS_HEADS(out);
+  const long out_row = row_offset(out, row, heads, tokens);
+  const float normaliser = total == 0 ? 0 : 1 / total;
+  for (long channel = get_global_id(0) % ROW_LANES; channel < channels; channel += ROW_LANES) {
+    float sum = 0;
+    UNROLL for (int part = 0; part < 4; ++part) {
+      if (own[part] != -INFINITY)
+        sum += weights[part] *
+               load(outs[part].data, offsets[part] + channel * outs[part].channel_stride, outs[part].dtype);
+    }
+    store(sum * normaliser, out.data, out_row + channel * out.channel_stride, out.dtype);
+  }
+  const Heads lse = AS_HEADS(lse);
+  if (get_global_id(0) % ROW_LANES == 0)
+    ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)) = maximum + log(total);
+}

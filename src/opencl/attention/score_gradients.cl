@@ -1,0 +1,128 @@
+// A tile of the backward, with either queries or keys as its rows. From one product, of q and k, it holds the
+// weights that dv sums by. With a second one, of dout and v, it holds the gradients of the scores.
+#include "attention/finish.cl"
+
+typedef struct {
+  Operand rows[2];
+  Operand columns[2];
+  const global float2* query_terms;
+} Operands;
+
+#define OPERANDS \
+  HEADS(first_rows), HEADS(first_columns), HEADS(second_rows), HEADS(second_columns), READ_ONLY(query_terms)
+#define AS_OPERANDS                                                      \
+  {                                                                      \
+    {make_operand(AS_HEADS(first_rows), sweep.row_forms[0]),             \
+     make_operand(AS_HEADS(second_rows), sweep.row_forms[1])},           \
+        {make_operand(AS_HEADS(first_columns), sweep.column_forms[0]),   \
+         make_operand(AS_HEADS(second_columns), sweep.column_forms[1])}, \
+        AS_POINTER(const float2, query_terms)                            \
+  }
+
+// Puts the lse of each of the tile's queries in notes[0], and what its gradients subtract in notes[1]. Each
+// work-item reads only the rows and columns that it has listed itself.
+STEP void note_query_terms(local Shared* shared, const Sweep* sweep, const global float2* query_terms,
+                           const Columns* columns, int item) {
+  for (int place = item; place < (sweep->rows_are_keys ? TILE_COLUMNS : TILE_ROWS); place += GROUP_SIZE) {
+    const int2 query =
+        sweep->rows_are_keys ? (int2)(columns->head, shared->columns[place]) : shared->rows[place];
+    const long head = columns->item * sweep->kv_heads * sweep->group + query.x;
+    const float2 terms = query.y < 0 ? (float2)(-INFINITY, 0) : query_terms[head * sweep->q_len + query.y];
+    shared->notes[0][place] = terms.x;
+    shared->notes[1][place] = terms.y;
+  }
+}
+
+// Turns a stretch of scores into weights. Where a second product follows, a dropped weight is negated instead
+// of cleared, and with `through_cap` each is multiplied by the slope of the cap.
+STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules* rules,
+                          const Columns* columns, bool through_cap, int item) {
+  const int row = stretch_row(item);
+  const int2 own = shared->rows[row];
+  const int3 hidden = hidden_columns(columns, own.y, TILE_COLUMNS);
+  const bool is_key = sweep->rows_are_keys;
+  const int head = is_key ? columns->head : own.x;
+  const float inverse_cap = 1 / sweep->softcap;
+  const float if_dropped = sweep->products == 2 ? -1 : 0;
+  const bool is_plain = sweep->softcap == 0 && !rules->mask.data && !rules->dropout.active;
+  local float* scores = shared->tile + row;
+  const int begin = stretch_begin(item);
+  // A weight cannot pass 1, though it may seem to where the lse is too coarse. NaN stays NaN.
+#define WEIGHT(score, lse) ((lse) == -INFINITY ? 0 : exponential((score) > (lse) ? 0 : (score) - (lse)))
+#define IS_HIDDEN(column) ((column) < hidden.x || ((column) >= hidden.y && (column) < hidden.z))
+  if (is_plain) {
+    UNROLL_BY_8 for (int column = begin; column < begin + STRETCH; ++column) {
+      const float weight = WEIGHT(scores[column * TILE_ROWS], shared->notes[0][is_key ? column : row]);
+      scores[column * TILE_ROWS] = IS_HIDDEN(column) ? 0 : weight;
+    }
+    return;
+  }
+  DropoutBlock block = NO_DROPOUT_BLOCK;
+  for (int column = begin; column < begin + STRETCH; ++column) {
+    const int other = shared->columns[column];
+    float weight = 0;
+    if (own.y >= 0 && other >= 0 && !IS_HIDDEN(column)) {
+      const int query = is_key ? other : own.y;
+      const int key = is_key ? own.y : other;
+      float score = scores[column * TILE_ROWS];
+      float slope = 1;
+      if (sweep->softcap != 0) {
+        const float ratio = tanh(score * inverse_cap);
+        score = sweep->softcap * ratio;
+        if (through_cap) slope = 1 - ratio * ratio;
+      }
+      if (rules->mask.data) {
+        score =
+            masked(score, rules->mask,
+                   heads_offset(rules->mask, columns->item, head, query) + key * rules->mask.channel_stride);
+      }
+      weight = WEIGHT(score, shared->notes[0][is_key ? column : row]) * slope;
+      if (rules->dropout.active &&
+          !keeps_weight(&block, rules->dropout, sweep, columns->item, head, query, key))
+        weight *= if_dropped;
+    }
+    scores[column * TILE_ROWS] = weight;
+  }
+}
+
+// A weight of 0 gives 0, whatever the hidden value holds.
+STEP void store_gradients(local Shared* shared, const Sums* products, bool rows_are_keys, float kept_scale,
+                          int item) {
+  const float8 by_row = load_rows(shared->notes[1], item);
+  UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
+    const int column = own_column(item, index);
+    local float* line = shared->tile + column * TILE_ROWS;
+    const float8 weights = load_rows(line, item);
+    const float8 kept = select(products->column[index] * kept_scale, (float8)(0), weights < 0);
+    const float8 gradients =
+        fabs(weights) * (kept - (rows_are_keys ? (float8)(shared->notes[1][column]) : by_row));
+    store_rows(select(gradients, (float8)(0), weights == 0), line, item);
+  }
+}
+
+// Fills the tile, whose rows the caller has listed. Others may read it after the next barrier.
+INLINE void fill_tile(local Shared* shared, const Sweep* sweep, const Rules* rules, const Operands* operands,
+                      const Matrix* matrix, long first_row, const Columns* columns, bool through_cap,
+                      int item) {
+  list_columns(shared, sweep, matrix, columns, item);
+  note_query_terms(shared, sweep, operands->query_terms, columns, item);
+  int product = 0;
+  do {
+    sync_group();
+    Operand left = operands->rows[0];
+    Operand right = operands->columns[0];
+    if (product == 1) {
+      left = operands->rows[1];
+      right = operands->columns[1];
+    }
+    const Sums products =
+        multiply_tokens(shared, &left, &right, rules->scales, matrix->item, first_row, columns, item);
+    if (product == 0) {
+      store_scores(shared, &products, sweep->scale, item);
+    } else {
+      store_gradients(shared, &products, sweep->rows_are_keys, rules->dropout.kept_scale, item);
+    }
+    sync_group();
+    if (product == 0) recover_weights(shared, sweep, rules, columns, through_cap, item);
+  } while (++product < sweep->products);
+}

@@ -1,0 +1,70 @@
+// From products to scores. Between the two products of a tile each work-item has a stretch of one row of it.
+#include "attention/tiles.cl"
+
+#define STRETCHES (GROUP_SIZE / TILE_ROWS)
+#define STRETCH (TILE_COLUMNS / STRETCHES)
+
+INLINE int stretch_row(int item) { return item % TILE_ROWS; }
+INLINE int stretch_begin(int item) { return item / TILE_ROWS * STRETCH; }
+
+typedef struct {
+  Heads mask;
+  DropoutRule dropout;
+  const global float* scales;  // Of q's channels, or null.
+} Rules;
+
+#define RULES HEADS(mask), DROPOUT(dropout), READ_ONLY(scales)
+#define AS_RULES \
+  { AS_HEADS(mask), AS_DROPOUT(dropout), AS_POINTER(const float, scales) }
+
+INLINE float exponential(float x) {
+#if HAS_PTX
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * M_LOG2E_F));
+  return power;
+#else
+  return exp(x);
+#endif
+}
+
+STEP void list_columns(local Shared* shared, const Sweep* sweep, const Matrix* matrix, const Columns* columns,
+                       int item) {
+  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE)
+    shared->columns[column] = column_token(sweep, matrix, columns, column);
+}
+
+// Scales the products into the tile. A column that takes no part gets -inf.
+STEP void store_scores(local Shared* shared, const Sums* products, float scale, int item) {
+  UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
+    const int column = own_column(item, index);
+    const float bias = shared->columns[column] < 0 ? -INFINITY : 0;
+    store_rows(products->column[index] * scale + bias, shared->tile + column * TILE_ROWS, item);
+  }
+}
+
+INLINE float masked(float score, Heads mask, long offset) {
+  if (mask.dtype == DTYPE_BOOL) return ELEMENT(uchar, mask.data, offset) ? score : -INFINITY;
+  if (mask.dtype == DTYPE_F32) return score + ELEMENT(float, mask.data, offset);
+  const ushort bits = ELEMENT(ushort, mask.data, offset);
+  return score + (mask.dtype == DTYPE_F16 ? from_f16(bits) : from_bf16(bits));
+}
+
+// Neighbouring keys share a block of the generator, which is kept.
+typedef struct {
+  ulong first;
+  uint4 words;
+} DropoutBlock;
+
+#define NO_DROPOUT_BLOCK \
+  { 1, (uint4)(0) }
+
+INLINE bool keeps_weight(DropoutBlock* block, DropoutRule rule, const Sweep* sweep, long item, int head,
+                         int query, int key) {
+  const ulong matrix = item * sweep->kv_heads * sweep->group + head;
+  const ulong index = (((matrix << 22) + query) << 22) + key;
+  if (block->first != (index & ~3UL)) {
+    block->first = index & ~3UL;
+    block->words = dropout_words(rule, block->first);
+  }
+  return word_keeps(rule, block->words, index);
+}

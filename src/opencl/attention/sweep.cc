@@ -1,0 +1,181 @@
+#include "opencl/attention/sweep.h"
+
+#include <algorithm>
+#include <array>
+
+#include "opencl/attention/rows.h"
+
+namespace seqkern::opencl::attention {
+namespace {
+
+struct OperandForm {
+  int32_t channels;
+  int32_t is_aligned;  // Any four channels from a multiple of four on can be loaded at once.
+  int32_t is_by_rank;  // A global token's row is its place among them.
+  int32_t is_scaled;   // By the scales of the channels.
+};
+
+// Sweep in walk.cl.
+struct Parameters {
+  int64_t matrices;
+  int64_t row_count;
+  int64_t left, right, q_offset;
+  int32_t kv_heads;
+  int32_t group;    // Query heads for each key head.
+  int32_t sources;  // The items and heads whose columns a row sees.
+  int32_t q_len, k_len;
+  int32_t rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
+  int32_t tile_rows, workers, slices, most_splits;
+  int32_t width;  // The result's channels.
+  int32_t result_is_by_rank, accumulates;
+  int32_t scales_result;  // As q is scaled.
+  int32_t products;       // That make a tile: q with k, and then dout with v.
+  float scale, softcap;
+  std::array<OperandForm, 2> row_forms, column_forms;
+};
+
+bool rows_are_keys(const Sweep& sweep) {
+  return sweep.quantity == Quantity::kDk || sweep.quantity == Quantity::kDv;
+}
+
+Extent extent_of(const Sweep& sweep) {
+  const AttentionInputs& inputs = *sweep.inputs;
+  const int64_t width = sweep.quantity == Quantity::kOut || sweep.quantity == Quantity::kDv ? inputs.value_dim
+                                                                                            : inputs.head_dim;
+  const bool gathers_rows = sweep.selection.gathers_rows;
+  const KeyVisibility& band = inputs.visibility;
+  const int64_t queries = sweep.compact_rows >= 0 ? sweep.compact_rows : inputs.q_len;
+  const int64_t others = rows_are_keys(sweep) ? queries : inputs.k_len;
+  const bool is_narrow = !gathers_rows && band.left >= 0 && band.right >= 0;
+  const int64_t columns =
+      is_narrow ? lesser(others, lesser(band.left, others) + lesser(band.right, others) + 1) : others;
+  if (rows_are_keys(sweep))
+    return {inputs.kv_batch * inputs.kv_heads, inputs.k_len, columns, width, gathers_rows};
+  return {inputs.batch * inputs.kv_heads, queries * inputs.group_size(), columns, width, gathers_rows};
+}
+
+OperandForm form_of(const ConstHeadsView& view, int64_t channels) {
+  const bool has_whole_quads = view.channel_stride == 1 &&
+                               (channels | view.batch_stride | view.head_stride | view.token_stride) % 4 == 0;
+  const bool is_aligned =
+      has_whole_quads && reinterpret_cast<uintptr_t>(view.data) % (size_t{4} * view.element_size) == 0;
+  return {static_cast<int32_t>(channels), is_aligned, false, false};
+}
+
+Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling& tiling) {
+  const AttentionInputs& inputs = *sweep.inputs;
+  const Selection& selection = sweep.selection;
+  const KeyVisibility band = selection.gathers_rows ? KeyVisibility{} : inputs.visibility;
+  const bool transposed = rows_are_keys(sweep);
+  const bool is_compact = sweep.compact_rows >= 0;
+  const bool has_two_products = sweep.quantity == Quantity::kDq || sweep.quantity == Quantity::kDk;
+  std::array of_queries{form_of(inputs.q, inputs.head_dim), sweep.dout ? form_of(sweep.dout, inputs.value_dim)
+                                                                       : OperandForm{0, true, false, false}};
+  of_queries[0].is_by_rank = is_compact;
+  of_queries[0].is_scaled = static_cast<bool>(inputs.channel_scale);
+  const std::array of_keys{form_of(inputs.k, inputs.head_dim), form_of(inputs.v, inputs.value_dim)};
+  const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
+  return {.matrices = extent.matrices,
+          .row_count = extent.rows,
+          .left = band.left,
+          .right = band.right,
+          .q_offset = band.q_offset,
+          .kv_heads = narrow(inputs.kv_heads),
+          .group = narrow(inputs.group_size()),
+          .sources = narrow(transposed ? inputs.batch / inputs.kv_batch * inputs.group_size() : 1),
+          .q_len = narrow(inputs.q_len),
+          .k_len = narrow(inputs.k_len),
+          .rows_are_keys = transposed,
+          .row_roles = selection.row_roles,
+          .gathers_rows = selection.gathers_rows,
+          .band_roles = selection.band_roles,
+          .gathers_columns = selection.gathers_columns,
+          .tile_rows = tiling.tile.rows,
+          .workers = narrow(tiling.workers),
+          .slices = narrow(tiling.slices),
+          .most_splits = narrow(tiling.most_splits),
+          .width = narrow(extent.width),
+          .result_is_by_rank = is_compact && sweep.quantity == Quantity::kDq,
+          .accumulates = sweep.accumulates,
+          .scales_result = has_two_products,
+          .products = has_two_products ? 2 : 1,
+          .scale = static_cast<float>(inputs.scale),
+          .softcap = static_cast<float>(inputs.softcap),
+          .row_forms = transposed ? of_keys : of_queries,
+          .column_forms = transposed ? of_queries : of_keys};
+}
+
+// Launches a kernel whose parameters begin with WALK and RULES.
+template <class... Values>
+void launch_tiles(const Queue& queue, const char* path, const char* kernel_name, Tile tile, int64_t groups,
+                  const AttentionInputs& inputs, const Parameters& parameters, const Prepared& prepared,
+                  const Values&... values) {
+  const auto is_plain = [](const OperandForm& form) { return form.is_aligned && !form.is_scaled; };
+  const bool only_aligned_f32 = inputs.dtype == DType::kF32 &&
+                                std::ranges::all_of(parameters.row_forms, is_plain) &&
+                                std::ranges::all_of(parameters.column_forms, is_plain);
+  const bool is_gpu = queue.device().is_gpu;
+  Program program(path);
+  program.define("TILE_ROWS", tile.rows)
+      .define("TILE_COLUMNS", tile.columns)
+      .define("ITEM_COLUMNS", tile.item_columns);
+  // On a CPU a program of its own would take longer to compile than it saves.
+  program.define("IS_GPU", is_gpu).define("ONLY_ALIGNED_F32", is_gpu && only_aligned_f32);
+  queue.launch(program, kernel_name, {groups, tile.group_size()}, parameters, prepared.q_offsets,
+               prepared.kv_lengths, prepared.token_index, inputs.mask, inputs.dropout, prepared.scales,
+               values...);
+}
+
+}  // namespace
+
+int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device) {
+  const Extent extent = extent_of(sweep);
+  return extent.rows > 0 ? choose_tiling(extent, device).partial_floats : 0;
+}
+
+void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared) {
+  const Extent extent = extent_of(sweep);
+  if (extent.rows == 0) return;
+  const Tiling tiling = choose_tiling(extent, queue.device());
+  const Parameters parameters = parameters_of(sweep, extent, tiling);
+  const AttentionInputs& inputs = *sweep.inputs;
+  const auto launch = [&](const char* path, const char* kernel_name, const auto&... operands) {
+    launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices * tiling.slices * tiling.workers,
+                 inputs, parameters, prepared, sweep.result, sweep.lse, prepared.partials, operands...);
+  };
+  if (sweep.quantity == Quantity::kOut) {
+    launch("attention/forward.cl", "attend", inputs.q, inputs.k, inputs.v);
+  } else if (rows_are_keys(sweep)) {
+    launch("attention/backward.cl", "sum_gradient", inputs.k, inputs.q, inputs.v, sweep.dout,
+           prepared.query_terms);
+  } else {
+    launch("attention/backward.cl", "sum_gradient", inputs.q, inputs.k, sweep.dout, inputs.v,
+           prepared.query_terms);
+  }
+  launch_on_rows(queue, "join_splits", extent.matrices * tiling.split_rows * (extent.width + 1), parameters,
+                 prepared.q_offsets, prepared.kv_lengths, prepared.token_index, sweep.result, sweep.lse,
+                 prepared.partials, tiling.split_rows, sweep.quantity == Quantity::kOut);
+}
+
+void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
+                          const Prepared& prepared) {
+  constexpr Tile kTile = kSmallTile;
+  const HeadsView& dmask = problem.dmask;
+  const std::array<int64_t, 4> sizes{problem.batch, problem.q_heads, ceil_div(problem.q_len, kTile.rows),
+                                     ceil_div(problem.k_len, kTile.columns)};
+  const std::array strides{dmask.batch_stride, dmask.head_stride, dmask.token_stride, dmask.channel_stride};
+  struct {
+    std::array<int64_t, 4> owned, summed;
+  } axes{};
+  int64_t groups = 1;
+  for (int axis = 0; axis < 4; ++axis) {
+    groups *= axes.owned[axis] = strides[axis] == 0 ? 1 : sizes[axis];
+    axes.summed[axis] = sizes[axis] / axes.owned[axis];
+  }
+  const Sweep like_dq{.inputs = &problem, .quantity = Quantity::kDq, .result = {}, .dout = problem.dout};
+  const Parameters parameters = parameters_of(like_dq, extent_of(like_dq), {kTile, 1, 1, 1, 0, 0});
+  launch_tiles(queue, "attention/mask_gradient.cl", "sum_mask_gradient", kTile, groups, problem, parameters,
+               prepared, problem.q, problem.k, problem.dout, problem.v, prepared.query_terms, axes, dmask);
+}
+
+}  // namespace seqkern::opencl::attention

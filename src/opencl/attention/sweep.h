@@ -1,0 +1,57 @@
+// Attention and Longformer, forward and backward, are each a few sweeps over tiles of the scores. See
+// walk.cl.
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "backend/longformer_problem.h"
+#include "opencl/attention/tiling.h"
+#include "opencl/queue.h"
+
+namespace seqkern::opencl::attention {
+
+enum class Quantity : uint8_t { kOut, kDq, kDk, kDv };
+
+constexpr int role_set(std::initializer_list<TokenRole> roles) {
+  int set = 0;
+  for (const TokenRole role : roles) set |= 1 << static_cast<int>(role);
+  return set;
+}
+
+// Which tokens take part. In plain attention all are ordinary. A row of any other role gets zeros.
+struct Selection {
+  int row_roles = role_set({TokenRole::kOrdinary});
+  bool gathers_rows = false;  // The rows are the global tokens alone, and see past the band.
+  int band_roles = role_set({TokenRole::kOrdinary});
+  bool gathers_columns = false;  // The global tokens follow the band.
+};
+
+// It refers to its problem.
+struct Sweep {
+  const AttentionInputs* inputs;
+  Quantity quantity;
+  HeadsView result;
+  HeadsView lse = {};        // Of the forward.
+  ConstHeadsView dout = {};  // Of the backward.
+  Selection selection = {};
+  int64_t compact_rows = -1;  // If not negative, q and dq have this many rows: one for each global token.
+  bool accumulates = false;   // Adds to what the result holds.
+};
+
+// What the sweeps of one call find on the device. All but the partial results may be absent.
+struct Prepared {
+  VectorView q_offsets;
+  VectorView kv_lengths;
+  float* scales;
+  float* query_terms;
+  int32_t* token_index;
+  float* partials;
+};
+
+int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device);
+void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared);
+void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
+                          const Prepared& prepared);
+
+}  // namespace seqkern::opencl::attention

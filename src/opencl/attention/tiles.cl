@@ -1,0 +1,211 @@
+// A work-group's tile of scores, and the two products around it. Operands of any type and strides pass
+// through local memory as floats, CHUNK terms of the sums at a time, and the next chunk is fetched into
+// registers while this one is multiplied.
+//
+// The host defines TILE_ROWS, TILE_COLUMNS, and ITEM_COLUMNS, which is 4 or 8. A work-item sums 8 rows by
+// ITEM_COLUMNS columns. ONLY_ALIGNED_F32 promises that no operand needs a conversion or a scale.
+#include "attention/walk.cl"
+
+#define CHUNK 16
+#define ROW_LANES (TILE_ROWS / 8)
+#define GROUP_SIZE (ROW_LANES * TILE_COLUMNS / ITEM_COLUMNS)
+// The padding spreads transposing stores over the banks.
+#define ROW_PITCH (TILE_ROWS + 4)
+#define COLUMN_PITCH (TILE_COLUMNS + 4)
+// How many fours of channels a work-item fetches of a chunk of `extent` tokens.
+#define QUADS(extent) (((extent)*CHUNK / 4 + GROUP_SIZE - 1) / GROUP_SIZE)
+
+typedef struct __attribute__((aligned(16))) {
+  float tile[TILE_COLUMNS * TILE_ROWS];  // Column by column.
+  float row_chunk[CHUNK * ROW_PITCH];
+  float column_chunk[CHUNK * COLUMN_PITCH];
+  float notes[2][TILE_COLUMNS > GROUP_SIZE ? TILE_COLUMNS : GROUP_SIZE];  // Per row, column or work-item.
+  int2 rows[TILE_ROWS];                                                   // As row_at.
+  int columns[TILE_COLUMNS];                                              // As column_token.
+} Shared;
+
+typedef struct {
+  float8 column[ITEM_COLUMNS];
+} Sums;
+
+INLINE void clear(Sums* sums) {
+  UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) sums->column[index] = 0;
+}
+
+// A work-item has four rows in each half of the tile, and likewise columns. Neighbours alternate between
+// sharing rows and columns, which lets local memory serve twice as many at once.
+INLINE int own_row(int item) { return (item % 2 + item / 4 % (ROW_LANES / 2) * 2) * 4; }
+INLINE int own_column(int item, int index) {
+  return (item / 2 % 2 + item / 4 / (ROW_LANES / 2) * 2) * 4 + index / 4 * (TILE_COLUMNS / 2) + index % 4;
+}
+
+INLINE float8 load_rows(const local float* line, int item) {
+  const local float4* first = (const local float4*)(line + own_row(item));
+  return (float8)(first[0], first[TILE_ROWS / 8]);
+}
+
+INLINE void store_rows(float8 values, local float* line, int item) {
+  local float4* first = (local float4*)(line + own_row(item));
+  first[0] = values.lo;
+  first[TILE_ROWS / 8] = values.hi;
+}
+
+STEP void multiply_chunk(Sums* sums, const local float* rows, int row_pitch, const local float* columns,
+                         int item) {
+  Sums own = *sums;
+  UNROLL_ON_GPUS for (int term = 0; term < CHUNK; ++term) {
+    const float8 left = load_rows(rows + term * row_pitch, item);
+    UNROLL for (int index = 0; index < ITEM_COLUMNS; index += 4) {
+      const float4 right = *(const local float4*)(columns + term * COLUMN_PITCH + own_column(item, index));
+      own.column[index] += left * right.x;
+      own.column[index + 1] += left * right.y;
+      own.column[index + 2] += left * right.z;
+      own.column[index + 3] += left * right.w;
+    }
+  }
+  *sums = own;
+}
+
+typedef struct {
+  Heads view;
+  OperandForm form;
+} Operand;
+
+INLINE Operand make_operand(Heads view, OperandForm form) {
+  if (ONLY_ALIGNED_F32) {
+    view.dtype = DTYPE_F32;
+    form.is_aligned = true;
+    form.is_scaled = false;
+  }
+  const Operand operand = {view, form};
+  return operand;
+}
+
+// Null for a token of -1.
+INLINE const global char* token_address(const Operand* operand, long item, int head, int token, int rank) {
+  const long offset = heads_offset(operand->view, item, head, operand->form.is_by_rank ? rank : token);
+  return token < 0 ? 0 : operand->view.data + offset * (operand->view.dtype == DTYPE_F32 ? 4 : 2);
+}
+
+INLINE uint fetch_element(const Operand* operand, const global char* token, int channel) {
+  if (channel >= operand->form.channels) return 0;
+  const long index = channel * operand->view.channel_stride;
+  return operand->view.dtype == DTYPE_F32 ? ELEMENT(uint, token, index) : ELEMENT(ushort, token, index);
+}
+
+// The bits of four channels, and zeros where there are none. Converting them here would wait for the load.
+STEP uint4 fetch_quad(const Operand* operand, const global char* token, int channel) {
+  uint4 bits = 0;
+  if (!token || channel >= operand->form.channels) return bits;
+  if (!operand->form.is_aligned) {
+    bits = (uint4)(fetch_element(operand, token, channel), fetch_element(operand, token, channel + 1),
+                   fetch_element(operand, token, channel + 2), fetch_element(operand, token, channel + 3));
+  } else if (operand->view.dtype == DTYPE_F32) {
+    bits = *(const global uint4*)&ELEMENT(uint, token, channel);
+  } else {
+    bits.lo = *(const global uint2*)&ELEMENT(ushort, token, channel);
+  }
+  return bits;
+}
+
+STEP float4 quad_values(const Operand* operand, uint4 bits) {
+  if (operand->view.dtype == DTYPE_F32) return as_float4(bits);
+  const ushort4 halves = operand->form.is_aligned ? as_ushort4(bits.lo) : convert_ushort4(bits);
+  return operand->view.dtype == DTYPE_F16 ? from_f164(halves) : from_bf164(halves);
+}
+
+// A work-item's quads of a chunk of channels are the same four channels of several tokens.
+INLINE int quad_token(int item, int quad) { return item / 4 + quad * (GROUP_SIZE / 4); }
+
+STEP void stash_transposed(local float* chunk, int extent, const Operand* operand, const uint4* quads,
+                           const global float* scales, int first_channel, int item) {
+  const int channel = item % 4 * 4;
+  const int pitch = extent + 4;
+  float4 factors = 1;
+  if (operand->form.is_scaled) factors = *(const global float4*)(scales + first_channel + channel);
+  UNROLL for (int quad = 0; quad < QUADS(extent); ++quad) {
+    if (extent * 4 < GROUP_SIZE && quad_token(item, quad) >= extent) break;
+    const float4 values = quad_values(operand, quads[quad]) * factors;
+    local float* place = chunk + channel * pitch + quad_token(item, quad);
+    place[0] = values.x;
+    place[pitch] = values.y;
+    place[2 * pitch] = values.z;
+    place[3 * pitch] = values.w;
+  }
+}
+
+// The products of the tile's rows of `left` with its columns of `right`. `scales` are those of q's channels.
+INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Operand* right,
+                            const global float* scales, long row_item, long first_row, const Columns* columns,
+                            int item) {
+  const global char* row_tokens[QUADS(TILE_ROWS)];
+  const global char* column_tokens[QUADS(TILE_COLUMNS)];
+  uint4 row_quads[QUADS(TILE_ROWS)];
+  uint4 column_quads[QUADS(TILE_COLUMNS)];
+  const int own_channel = item % 4 * 4;
+  UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) {
+    const int row = quad_token(item, quad) % TILE_ROWS;
+    row_tokens[quad] =
+        token_address(left, row_item, shared->rows[row].x, shared->rows[row].y, first_row + row);
+    row_quads[quad] = fetch_quad(left, row_tokens[quad], own_channel);
+  }
+  UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
+    const int column = quad_token(item, quad);
+    column_tokens[quad] =
+        token_address(right, columns->item, columns->head, shared->columns[column], columns->first + column);
+    column_quads[quad] = fetch_quad(right, column_tokens[quad], own_channel);
+  }
+  Sums sums;
+  clear(&sums);
+  int channel = 0;
+  do {
+    sync_group();
+    stash_transposed(shared->row_chunk, TILE_ROWS, left, row_quads, scales, channel, item);
+    stash_transposed(shared->column_chunk, TILE_COLUMNS, right, column_quads, scales, channel, item);
+    sync_group();
+    channel += CHUNK;
+    UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) row_quads[quad] =
+        fetch_quad(left, row_tokens[quad], channel + own_channel);
+    UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) column_quads[quad] =
+        fetch_quad(right, column_tokens[quad], channel + own_channel);
+    multiply_chunk(&sums, shared->row_chunk, ROW_PITCH, shared->column_chunk, item);
+  } while (channel < left->form.channels);
+  return sums;
+}
+
+// A work-item's quads of CHUNK tokens of the operand that the tile weighs, in one slice of its channels.
+typedef struct {
+  uint4 quad[QUADS(TILE_COLUMNS)];
+} ValueChunk;
+
+INLINE int value_token(int item, int quad) { return (item + quad * GROUP_SIZE) / (TILE_COLUMNS / 4); }
+INLINE int value_channel(int item) { return item % (TILE_COLUMNS / 4) * 4; }
+
+STEP void fetch_values(ValueChunk* chunk, local Shared* shared, const Operand* values, const Columns* columns,
+                       int first_column, int slice, int item) {
+  UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
+    const int column = first_column + value_token(item, quad);
+    const global char* token =
+        token_address(values, columns->item, columns->head, shared->columns[column], columns->first + column);
+    chunk->quad[quad] = fetch_quad(values, token, slice * TILE_COLUMNS + value_channel(item));
+  }
+}
+
+// Adds the tile times its columns' values. `chunk` is the first of them, which the caller has fetched early.
+INLINE void add_weighted(Sums* sums, local Shared* shared, const Operand* values, ValueChunk* chunk,
+                         const Columns* columns, int slice, int item) {
+  const int count = min(columns->end - columns->first, TILE_COLUMNS);
+  int column = 0;
+  do {
+    sync_group();
+    UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
+      local float* place =
+          shared->column_chunk + value_token(item, quad) * COLUMN_PITCH + value_channel(item);
+      *(local float4*)place = quad_values(values, chunk->quad[quad]);
+    }
+    sync_group();
+    if (column + CHUNK < count) fetch_values(chunk, shared, values, columns, column + CHUNK, slice, item);
+    multiply_chunk(sums, shared->tile + column * TILE_ROWS, TILE_ROWS, shared->column_chunk, item);
+    column += CHUNK;
+  } while (column < count);
+}

@@ -1,0 +1,183 @@
+// Which rows and columns of the scores a work-group visits. A sweep makes one result, a row of it for each
+// row of the scores. The rows are the queries of all heads that share a key head, or for dk and dv the keys.
+// The columns are the other side: a band of tokens, and after them Longformer's global tokens.
+#include "attention/steps.cl"
+#include "longformer/token_index.cl"
+
+// As in sweep.cc, which explains the fields.
+typedef struct {
+  int channels, is_aligned, is_by_rank, is_scaled;
+} OperandForm;
+
+typedef struct {
+  long matrices, row_count, left, right, q_offset;
+  int kv_heads, group, sources, q_len, k_len;
+  int rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
+  int tile_rows, workers, slices, most_splits;
+  int width, result_is_by_rank, accumulates, scales_result, products;
+  float scale, softcap;
+  OperandForm row_forms[2], column_forms[2];
+} Sweep;
+
+typedef struct {
+  Sweep sweep;
+  Vector q_offsets, kv_lengths;
+  const global int* token_index;  // Null but for Longformer.
+} Walk;
+
+#define WALK Sweep sweep, VECTOR(q_offsets), VECTOR(kv_lengths), READ_ONLY(token_index)
+#define AS_WALK \
+  { sweep, AS_VECTOR(q_offsets), AS_VECTOR(kv_lengths), AS_POINTER(const int, token_index) }
+
+// The rows of one item and key head, and how they are shared out: each tile of them is `splits` tasks.
+typedef struct {
+  long index, item, row_count, tiles;
+  int kv_head, splits;
+  TokenIndex tokens;
+} Matrix;
+
+STEP Matrix matrix_at(const Walk* walk, long index) {
+  const Sweep* sweep = &walk->sweep;
+  Matrix matrix = {index, index / sweep->kv_heads, sweep->row_count};
+  matrix.kv_head = index - matrix.item * sweep->kv_heads;
+  matrix.tokens = token_index_of(walk->token_index, matrix.item, sweep->k_len);
+  if (sweep->gathers_rows) matrix.row_count = matrix.tokens.global_count;
+  matrix.tiles = (matrix.row_count + sweep->tile_rows - 1) / sweep->tile_rows;
+  matrix.splits = clamp((int)(sweep->workers / max(matrix.tiles, 1L)), 1, sweep->most_splits);
+  return matrix;
+}
+
+// A work-group takes every `workers`-th task of a matrix, for one slice of the result's channels.
+typedef struct {
+  long matrix;
+  int first_task, slice;
+} Worker;
+
+// A few matrices run side by side: their long tasks all start early, and their columns stay in the cache.
+STEP Worker worker_at(const Sweep* sweep, long group) {
+  const int abreast = 8;
+  const long per_bunch = (long)sweep->workers * sweep->slices * abreast;
+  const long first = group / per_bunch * abreast;
+  const long count = min((long)abreast, sweep->matrices - first);
+  const long turn = group % per_bunch / count;
+  const Worker worker = {first + group % per_bunch % count, turn / sweep->slices, turn % sweep->slices};
+  return worker;
+}
+
+typedef struct {
+  long first_row;
+  int split;
+  long partial_row;  // The first of its rows among the partial results.
+} Task;
+
+INLINE Task task_of(const Sweep* sweep, const Matrix* matrix, long tile, int split) {
+  const Task task = {tile * sweep->tile_rows, split,
+                     (matrix->index * sweep->workers + tile * matrix->splits + split) * sweep->tile_rows};
+  return task;
+}
+
+// Under a causal mask the last queries and the first keys take longest, so they come first.
+INLINE Task task_at(const Sweep* sweep, const Matrix* matrix, int number) {
+  const int turn = number / matrix->splits;
+  return task_of(sweep, matrix, sweep->rows_are_keys ? turn : matrix->tiles - 1 - turn,
+                 number % matrix->splits);
+}
+
+// A row's head and token. The token is -1 past the last row.
+STEP int2 row_at(const Sweep* sweep, const Matrix* matrix, long row) {
+  if (row >= matrix->row_count) return (int2)(0, -1);
+  if (sweep->gathers_rows) return (int2)(matrix->kv_head, matrix->tokens.globals[row]);
+  if (sweep->rows_are_keys || sweep->group == 1) return (int2)(matrix->kv_head, (int)row);
+  const long token = row / sweep->group;
+  return (int2)(matrix->kv_head * sweep->group + (int)(row - token * sweep->group), (int)token);
+}
+
+// The row of token i sees the columns from i + first_shift to i + last_shift, if both are below their counts.
+typedef struct {
+  long first_shift, last_shift;
+  int row_count, column_count;
+  bool valid;
+} Band;
+
+// As KeyVisibility::pattern, and seen from the keys where they are the rows.
+INLINE Band band_of(const Walk* walk, long item) {
+  const Sweep* sweep = &walk->sweep;
+  const long offset = walk->q_offsets.data ? vector_integer(walk->q_offsets, item) : sweep->q_offset;
+  const long length = walk->kv_lengths.data ? vector_integer(walk->kv_lengths, item) : sweep->k_len;
+  const bool valid = length >= 0 && length <= sweep->k_len;
+  const long lowest = -sweep->q_len;
+  const long highest = sweep->k_len;
+  const long first = sweep->left < 0 || offset < LONG_MIN + sweep->left
+                         ? lowest
+                         : clamp(offset - sweep->left, lowest, highest);
+  const long last = sweep->right < 0 || offset > LONG_MAX - sweep->right
+                        ? highest
+                        : clamp(offset + sweep->right, lowest, highest);
+  const int keys = valid ? length : 0;
+  const Band from_queries = {first, last, sweep->q_len, keys, valid};
+  const Band from_keys = {-last, -first, keys, sweep->q_len, valid};
+  if (sweep->rows_are_keys) return from_keys;
+  return from_queries;
+}
+
+// The columns [first, end) that are left of one source: an item and a head. Queries have one source, and keys
+// have all that share them. Column c is token band_begin + c if c < band_size, and else a global token.
+typedef struct {
+  long item;
+  int head, source;
+  Band band;
+  int band_begin, band_size, first, end;
+  bool valid;  // Of all sources so far.
+} Columns;
+
+// Moves on to the next source that has columns for this task, if the present one has no more.
+STEP void seek_columns(Columns* columns, const Walk* walk, const Matrix* matrix, Task task,
+                       int tile_columns) {
+  const Sweep* sweep = &walk->sweep;
+  while (columns->first >= columns->end && columns->source + 1 < sweep->sources) {
+    const int source = ++columns->source;
+    columns->item = matrix->item + source / sweep->group;
+    columns->head =
+        sweep->rows_are_keys ? matrix->kv_head * sweep->group + source % sweep->group : matrix->kv_head;
+    const Band band = columns->band = band_of(walk, columns->item);
+    columns->valid = columns->valid && band.valid;
+
+    const long last_row = min(task.first_row + sweep->tile_rows, matrix->row_count) - 1;
+    const int first_token = row_at(sweep, matrix, task.first_row).y;
+    const int last_token = min(row_at(sweep, matrix, last_row).y, band.row_count - 1);
+    const long begin = max(first_token + band.first_shift, 0L);
+    const long end = min(last_token + band.last_shift + 1, (long)band.column_count);
+    columns->band_begin = begin;
+    columns->band_size = sweep->band_roles && first_token <= last_token ? max(end - begin, 0L) : 0;
+
+    const int count = columns->band_size + (sweep->gathers_columns ? matrix->tokens.global_count : 0);
+    const long tiles = (count + tile_columns - 1) / tile_columns;
+    columns->first = tiles * task.split / matrix->splits * tile_columns;
+    columns->end = min(tiles * (task.split + 1) / matrix->splits * tile_columns, (long)count);
+  }
+}
+
+INLINE Columns no_columns_yet(const Matrix* matrix) {
+  Columns columns = {0};
+  columns.source = -1;
+  columns.valid = matrix->tokens.valid;
+  return columns;
+}
+
+// The token of a column of the present tile, or -1 if it takes no part.
+INLINE int column_token(const Sweep* sweep, const Matrix* matrix, const Columns* columns, int column) {
+  const int place = columns->first + column;
+  if (place >= columns->end) return -1;
+  if (place >= columns->band_size) return matrix->tokens.globals[place - columns->band_size];
+  const int token = columns->band_begin + place;
+  return has_role(matrix->tokens, token, sweep->band_roles) ? token : -1;
+}
+
+// In the present tile a row does not see the columns below x, nor those from y on that are below z.
+INLINE int3 hidden_columns(const Columns* columns, int row_token, int tile_columns) {
+  const long in_band = clamp(columns->band_size - columns->first, 0, tile_columns);
+  const long from_tile = (long)row_token - columns->band_begin - columns->first;
+  const long first = row_token < columns->band.row_count ? from_tile + columns->band.first_shift : in_band;
+  return (int3)((int)clamp(first, 0L, in_band),
+                (int)clamp(from_tile + columns->band.last_shift + 1, 0L, in_band), (int)in_band);
+}
