@@ -11,7 +11,7 @@ _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
 
 def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int]:
-    """Return the type's index, the shape, the strides and offset in bytes, and between them the cl_mem if any."""
+    """Return the type's index, the shape, the strides in bytes, the cl_mem if there is one, and the offset in it."""
     data = array.base_data
     memory = 0 if data is None else data.int_ptr if isinstance(data, cl.MemoryObjectHolder) else None
     return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset)

@@ -119,13 +119,16 @@ void check_as_planned(const Checker& check, Arguments arguments, Arguments plann
 }
 
 void check_workspace(const Checker& check, Arguments arguments, Workspace workspace, size_t needed,
-                     Device device) {
+                     const Backend& backend) {
   if (needed == 0) return;
   check.value(workspace.data != nullptr && workspace.size >= needed, "the workspace has ",
               workspace.data ? workspace.size : 0, " bytes, expected at least ", needed);
   check.value(misalignment(workspace.data, kWorkspaceAlignment) == 0, "the workspace is at address ",
               workspace.data, ", expected a multiple of ", kWorkspaceAlignment);
-  const ConstTensor bytes(workspace.data, Layout::dense(DType::kU8, {static_cast<int64_t>(needed)}, device));
+  const ConstTensor bytes(workspace.data,
+                          Layout::dense(DType::kU8, {static_cast<int64_t>(needed)}, backend.device()));
+  check.value(backend.holds(bytes.data, bytes),
+              "the workspace is not inside a buffer of the queue's context on ", bytes.device);
   for (const Argument& argument : arguments) {
     check.value(!argument.layout || !may_overlap(bytes, argument.tensor()), "the workspace overlaps ",
                 argument.name, ", expected memory of its own");

@@ -59,7 +59,7 @@ void check_held(const Checker& check, Arguments arguments, const Backend& backen
 // That a run's tensors and workspace are what its plan was made for.
 void check_as_planned(const Checker& check, Arguments arguments, Arguments planned, size_t kernel_alignment);
 void check_workspace(const Checker& check, Arguments arguments, Workspace workspace, size_t needed,
-                     Device device);
+                     const Backend& backend);
 
 // Null for no bytes. Its std::bad_alloc names the operator and the size.
 std::byte* allocate_workspace(const Checker& check, const Backend& backend, size_t bytes);

@@ -62,7 +62,7 @@ class Memory {
       data_ = allocate_workspace(check, backend, bytes);
     } else if (bytes > 0) {
       const Workspace given = source(bytes);
-      check_workspace(check, arguments, given, bytes, backend.device());
+      check_workspace(check, arguments, given, bytes, backend);
       data_ = static_cast<std::byte*>(given.data);
     }
   }

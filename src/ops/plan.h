@@ -105,7 +105,7 @@ void Plan<Tensors, Options>::run(const Tensors& tensors, Workspace workspace) co
   const Backend& backend = state_->context.backend();
   const auto arguments = Op::arguments(tensors);
   check_as_planned(Op::kCheck, arguments, Op::arguments(state_->layouts), backend.kernel_alignment());
-  check_workspace(Op::kCheck, arguments, workspace, workspace_size(), backend.device());
+  check_workspace(Op::kCheck, arguments, workspace, workspace_size(), backend);
   Call<Tensors, Options>::run(backend, state_->kernel, tensors, state_->options, workspace.data);
 }
 

@@ -29,6 +29,11 @@ if(TARGET seqkern_cuda)
   target_link_libraries(seqkern_tests PRIVATE CUDA::cudart_static)
 endif()
 
+if(TARGET seqkern_opencl)
+  target_sources(seqkern_tests PRIVATE opencl/runtime_test.cc)
+  target_include_directories(seqkern_tests SYSTEM PRIVATE ${SEQKERN_OPENCL_HEADERS})
+endif()
+
 get_target_property(isas seqkern SEQKERN_ISAS)
 foreach(isa IN LISTS isas)
   add_test(NAME IsaSymbols.${isa} COMMAND ${CMAKE_COMMAND} -DNM=${CMAKE_NM} -DISA=${isa}

@@ -29,7 +29,8 @@ class Contender:
 
     `bind` does all that a user would do once, and returns what is timed. `settings` is entered outside the timing.
     A contender is left out where one of the modules that it `needs` is not installed. One that `waits_for_gpu`
-    cannot be captured in a graph, and a profiler finds its kernel time.
+    cannot be captured in a graph, and a profiler finds its kernel time. A yardstick does as much work on another
+    problem, so its result is not compared.
     """
 
     name: str
@@ -37,6 +38,7 @@ class Contender:
     needs: tuple[str, ...] = ()
     settings: Callable[[], AbstractContextManager[Any]] = nullcontext
     waits_for_gpu: bool = False
+    is_yardstick: bool = False
 
 
 @dataclass(frozen=True)

@@ -81,11 +81,11 @@ STEP void finish_row(local Shared* shared, const Results* results, const Sweep* 
   if (!valid || !rules->dropout.valid) sum = NAN;
   shared->notes[0][row] = sum == 0 ? 0 : rules->dropout.kept_scale / sum;
   if (slice > 0 || shared->rows[row].y < 0) return;
-  const float lse = sum == 0 ? -INFINITY : maximum + log(sum);
+  if (sum == 0) maximum = -INFINITY;
   if (matrix->splits > 1) {
-    partial_row(results, sweep, task->partial_row + row)[sweep->width] = lse;
+    vstore2((float2)(maximum, sum), 0, partial_row(results, sweep, task->partial_row + row) + sweep->width);
   } else {
-    write_lse(lse, results, matrix->item, shared->rows[row]);
+    write_lse(maximum + log(sum), results, matrix->item, shared->rows[row]);
   }
 }
 

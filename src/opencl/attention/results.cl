@@ -1,5 +1,6 @@
 // Where a sweep's rows go: to the result, or, if their columns were split, to partial results in f32. A
-// partial row has the result's channels and then an lse.
+// partial row has the result's channels, then the maximum of its scores and the sum of its weights. Their lse
+// alone would lose the sum beside a huge maximum.
 #include "attention/walk.cl"
 
 typedef struct {
@@ -13,7 +14,7 @@ typedef struct {
   { AS_HEADS(result), AS_HEADS(lse), AS_POINTER(float, partials) }
 
 INLINE global float* partial_row(const Results* results, const Sweep* sweep, long row) {
-  return results->partials + row * (sweep->width + 1);
+  return results->partials + row * (sweep->width + 2);
 }
 
 // `row` is as row_at gives it for `rank`.

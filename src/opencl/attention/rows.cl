@@ -50,7 +50,7 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   if (matrix.splits == 1 || rank >= matrix.row_count || (channel == sweep.width && !by_lse)) return;
   const Task first = task_of(&sweep, &matrix, rank / sweep.tile_rows, 0);
   const global float* parts = partial_row(&results, &sweep, first.partial_row + rank % sweep.tile_rows);
-  const long step = (long)sweep.tile_rows * (sweep.width + 1);
+  const long step = (long)sweep.tile_rows * (sweep.width + 2);
 
   float maximum = -INFINITY;
   UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix.splits : 0); ++split) maximum =
@@ -58,7 +58,8 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   float value = 0;
   float total = 0;
   UNROLL_BY_8 for (int split = 0; split < matrix.splits; ++split) {
-    const float weight = by_lse ? exp(parts[split * step + sweep.width] - shift_for(maximum)) : 1;
+    const global float* totals = parts + split * step + sweep.width;
+    const float weight = by_lse ? exp(totals[0] - shift_for(maximum)) * totals[1] : 1;
     value += weight * parts[split * step + channel];
     total += weight;
   }

@@ -93,6 +93,20 @@ INLINE uint fetch_element(const Operand* operand, const global char* token, int 
   return operand->view.dtype == DTYPE_F32 ? ELEMENT(uint, token, index) : ELEMENT(ushort, token, index);
 }
 
+// A chunk is a short piece of each token. Where few rows share it, memory sets the pace, and is faster if the
+// cache takes the next pieces along.
+INLINE uint4 load_ahead(const global uint4* address) {
+#if HAS_PTX && TILE_ROWS <= 16
+  uint x, y, z, w;
+  asm("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+      : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
+      : "l"(address));
+  return (uint4)(x, y, z, w);
+#else
+  return *address;
+#endif
+}
+
 // The bits of four channels, and zeros where there are none. Converting them here would wait for the load.
 STEP uint4 fetch_quad(const Operand* operand, const global char* token, int channel) {
   uint4 bits = 0;
@@ -101,7 +115,7 @@ STEP uint4 fetch_quad(const Operand* operand, const global char* token, int chan
     bits = (uint4)(fetch_element(operand, token, channel), fetch_element(operand, token, channel + 1),
                    fetch_element(operand, token, channel + 2), fetch_element(operand, token, channel + 3));
   } else if (operand->view.dtype == DTYPE_F32) {
-    bits = *(const global uint4*)&ELEMENT(uint, token, channel);
+    bits = load_ahead((const global uint4*)&ELEMENT(uint, token, channel));
   } else {
     bits.lo = *(const global uint2*)&ELEMENT(ushort, token, channel);
   }

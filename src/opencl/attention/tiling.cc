@@ -7,7 +7,7 @@ namespace {
 
 constexpr Tile kTallTile{128, 64, 8, 4};
 constexpr Tile kWideTile{64, 128, 8, 4};
-constexpr Tile kFlatTile{16, 128, 4, 8};
+constexpr Tile kFlatTile{16, 128, 4, 4};
 
 constexpr int kLargeTileMemory = 48 * 1024;
 constexpr int kFlatTileMemory = 20 * 1024;
@@ -41,7 +41,7 @@ Tiling choose_tiling(const Extent& extent, const DeviceInfo& device) {
           workers,
           splits,
           lesser(extent.rows, workers / 2 * tile.rows),
-          extent.matrices * workers * tile.rows * (extent.width + 1)};
+          extent.matrices * workers * tile.rows * (extent.width + 2)};
 }
 
 }  // namespace seqkern::opencl::attention

@@ -10,7 +10,7 @@ from support.errors import cases, ones
 from support.layouts import blank
 from support.targets import BEST_CPU
 
-pytestmark = pytest.mark.targets(BEST_CPU, "cuda-plain")
+pytestmark = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")
 
 
 bad_inputs = cases(
@@ -156,7 +156,7 @@ def test_a_missing_back_end_is_named(target, inputs, backend):
         target.attention(**inputs, backend=backend)
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 def test_a_type_that_the_back_end_lacks_is_named(target):
     with pytest.raises(RuntimeError, match="float64"):
         target.attention(*random_qkv(F64))

@@ -81,8 +81,8 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(target):
     assert exit_code == 0
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 def test_host_arrays_travel_to_the_device_and_back(target):
     problem = Problem(*random_qkv(BF16), causal=True)
-    out, lse = sk.attention(problem.q, problem.k, problem.v, causal=True, return_lse=True, backend="cuda")
+    out, lse = sk.attention(problem.q, problem.k, problem.v, causal=True, return_lse=True, backend=target.backend)
     assert_same_results({"out": out, "lse": lse}, problem.forward(target))

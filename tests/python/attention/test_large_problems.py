@@ -11,10 +11,12 @@ from support.attention_reference import Attention
 from support.targets import BEST_CPU
 
 pytestmark = pytest.mark.targets(BEST_CPU, "cuda")
+also_opencl = pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("channels", [64, 128, 256])
+@also_opencl
 def test_many_more_tiles_than_processors(target, channels, causal):
     # A persistent kernel carries its state from one tile to the next. The batch repeats five items, of unequal work.
     copies, lengths = 40, [140, 0, 131, 7, 128]
@@ -31,6 +33,7 @@ def test_many_more_tiles_than_processors(target, channels, causal):
 
 
 @pytest.mark.parametrize("window", [None, (700, 130)], ids=["full", "window"])
+@also_opencl
 def test_long_sequences(target, window):
     Problem(*random_qkv(F16, batch=1, heads=1, queries=1100, keys=1300, channels=128), window=window).check(target)
 

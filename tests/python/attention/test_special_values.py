@@ -77,7 +77,7 @@ def test_a_row_wholly_at_the_lowest_value(target, dtype, queries, keys):
     assert_all("zeros in dq", gradients["dq"][:, :, 1] == 0)
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 @prefill_and_decode
 @pytest.mark.parametrize("length", [-1, 1501, 2**32 + 5, -(2**63)])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
@@ -91,7 +91,7 @@ def test_a_bad_length_on_the_device_makes_its_item_nan(target, dtype, queries, k
     good.compare(results)
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 @prefill_and_decode
 @pytest.mark.parametrize("p", [-0.5, 1.5, np.nan])
 def test_a_bad_dropout_rate_on_the_device_gives_nan(target, queries, keys, p):

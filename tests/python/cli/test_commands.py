@@ -47,7 +47,7 @@ def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
         "softmax_backward",
         "log_softmax",
     ):
-        for backend in set(sk.backends()) - {"opencl"}:
+        for backend in sk.backends():
             assert any(
                 line.startswith(f"{operator} ") and f" {backend} " in line and line.endswith("ok") for line in lines
             )

@@ -142,8 +142,8 @@ def test_nan_in_a_global_key_reaches_every_row_of_its_head(target, dtype):
     assert_all("NaN in that head alone", is_nan == np.array([[0, 1], [0, 0]], bool)[..., None, None])
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 def test_host_arrays_travel_to_the_device_and_back(target):
     arguments = random_inputs(BF16, compact_rows=3) | roles(150)
-    out, lse = sk.longformer_attention(**arguments, return_lse=True, backend="cuda")
+    out, lse = sk.longformer_attention(**arguments, return_lse=True, backend=target.backend)
     assert_same_results({"out": out, "lse": lse}, LongformerProblem(**arguments).forward(target))

@@ -14,7 +14,7 @@ SHAPE = (2, 3, 5, 8)
 TWO_AND_THREE = marked(5, [0, 1], [0, 2, 4]).view(HostArray)
 COMPACT = {"compact_global_q": True, "global_q": ones(2, 3, 2, 8)}
 
-one_of_each = pytest.mark.targets(BEST_CPU, "cuda-plain")
+one_of_each = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")
 bad_inputs = cases(
     ({"window": -1}, ValueError, "window is -1.*0 or more"),
     ({"window": 1.5}, TypeError, "window.*float"),
@@ -92,7 +92,7 @@ def test_longformer_does_not_run_in_place(target, name):
         target.longformer_attention(**inputs, window=1, out=inputs[name])
 
 
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl")
 @pytest.mark.parametrize("fault", ["positive_mask", "nan_mask", "one_global_too_many", "all_global"])
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_a_bad_value_on_the_device_makes_nan_of_its_item_alone(target, dtype, fault):

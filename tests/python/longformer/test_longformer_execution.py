@@ -20,6 +20,7 @@ SHAPES = {
 shapes = pytest.mark.parametrize("shape", SHAPES)
 types = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 fastest_cpu_and_cuda = pytest.mark.targets(BEST_CPU, "cuda")
+also_opencl = pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
 
 
 def summing_problem(shape, dtype):
@@ -67,7 +68,7 @@ def repeated(problem, target, repeat, keep):
     return dict(zip(names, target.run(work, **arguments | arrays), strict=True))
 
 
-@fastest_cpu_and_cuda
+@also_opencl
 def test_many_more_tiles_than_processors(target):
     # A persistent kernel carries its state from one tile to the next. The batch repeats four items, of unequal work.
     copies, tokens = 35, 200

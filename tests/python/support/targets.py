@@ -187,6 +187,8 @@ class DeviceTarget(Target):
 
 
 class CudaTarget(DeviceTarget):
+    backend = "cuda"
+
     def __init__(self, path):
         self.path = path
         self.name = f"cuda-{path}"
@@ -223,6 +225,8 @@ class CudaTarget(DeviceTarget):
 
 class OpenClTarget(DeviceTarget):
     """pyopencl arrays on the first OpenCL device."""
+
+    backend = "opencl"
 
     def __init__(self, name, **limits):
         self.name = name

@@ -81,12 +81,15 @@ class Bench:
         self, row: Row, ours: Runner, meter: Meter, input_sets: list[Inputs], notes: list[str]
     ) -> list[Runner] | None:
         """Return the peers whose results are ours, or None if some ran and all of those differ."""
-        peers, any_differs = [], False
+        peers, yardsticks, any_differs = [], [], False
         for contender in filter(is_installed, row.peers):
             try:
                 peer = Runner(contender, self._profiling_meter if contender.waits_for_gpu else meter, input_sets)
             except Exception as error:  # Each library has its own way to refuse a problem.
                 notes.append(f"{contender.name} cannot run: {_first_line(error)}")
+                continue
+            if contender.is_yardstick:
+                yardsticks.append(peer)
                 continue
             peer.timing.difference = row.difference(ours.result, peer.result)
             # Each side may be a tolerance away from the truth.
@@ -95,7 +98,7 @@ class Bench:
             else:
                 any_differs = True
                 notes.append(f"{contender.name} differs from seqkern by {peer.timing.difference:.2g}")
-        return None if any_differs and not peers else peers
+        return None if any_differs and not peers else peers + yardsticks
 
     def _ceilings(self, row: Row, input_sets: list[Inputs]) -> dict[Runner, int]:
         """Return the row's ceiling with its work, if it has one. It joins the race, as a machine's speed drifts."""

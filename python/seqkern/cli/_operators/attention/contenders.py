@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 import seqkern as sk
+from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import as_tensor
 from seqkern.cli._bench.contenders import TORCH, bind_torch, only_sdpa_kernel
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
@@ -26,12 +27,12 @@ def _mask(inputs: Inputs) -> Any:
 
 
 def ours(problem: Problem) -> Contender:
-    """Call seqkern: through autograd on tensors, and with the explicit backward on NumPy arrays."""
+    """Call seqkern: through autograd on tensors, and with the explicit backward on other arrays."""
 
     def bind(inputs: Inputs) -> Call:
         options = _given(mask=inputs.get("mask"), causal=problem.causal, softcap=problem.softcap)
         q, k, v = (inputs[name] for name in "qkv")
-        if not isinstance(q, np.ndarray):
+        if is_tensor(q):
             return bind_torch(partial(sk.attention, **options), inputs)
         if not problem.train:
             return partial(sk.attention, q, k, v, **options)

@@ -42,6 +42,16 @@ CUDA_EXTRAS = (
     ("decode", Shape(7, 28, 9001, 64, kv_heads=4, queries=1), "bf16"),
 )
 
+OPENCL_EXTRAS = (
+    ("forward", Shape(4, 16, 3001, 80), "f32"),
+    ("forward", Shape(4, 8, 2048, 256), "f32"),
+    ("forward", Shape(4, 16, 2048, 128), "f16"),
+    ("mask", Shape(4, 16, 2048, 128), "f32"),
+    ("train", Shape(4, 16, 2048, 128), "f32"),
+    ("train-causal", Shape(4, 32, 2048, 64), "f32"),
+    ("decode", Shape(1, 32, 32768, 128, kv_heads=8, queries=1), "f32"),
+)
+
 
 def _cpu_peers(problem: Problem, case: str) -> list[Contender]:
     sdpa, unfused = contenders.sdpa(problem), contenders.unfused(problem)
@@ -66,7 +76,7 @@ def _cuda_peers(problem: Problem, case: str) -> list[Contender]:
     if case.startswith("ampere"):
         return [flash]
     if problem.dtype == "f32":
-        return [efficient]
+        return [contenders.folded(efficient) if case == "decode" else efficient]
     if problem.softcap:
         return [contenders.flex(problem)]
     if case == "decode":
@@ -135,8 +145,16 @@ def _cuda_rows() -> Iterator[Row]:
         yield _row("cuda", case, shape, dtype)
 
 
+def _opencl_rows() -> Iterator[Row]:
+    for case in ("forward", "causal"):
+        yield from (_row("opencl", case, shape, "f32", Goal(0.35), Goal(0.6)) for shape in CUDA_SHAPES)
+    for case, shape, dtype in OPENCL_EXTRAS:
+        yield _row("opencl", case, shape, dtype)
+
+
 def benchmarks() -> Iterator[Row]:
     """Yield the rows of all back ends. Nothing is allocated or imported until a row runs."""
     yield from _cpu_rows("f32")
     yield from _cpu_rows("bf16")
     yield from _cuda_rows()
+    yield from _opencl_rows()

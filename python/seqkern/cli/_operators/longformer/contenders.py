@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 import seqkern as sk
+from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import as_tensor
 from seqkern.cli._bench.contenders import TORCH, bind_torch, only_sdpa_kernel
 from seqkern.cli._operators.longformer.problem import ARRAYS, GLOBALS, WINDOW, Problem
@@ -16,7 +15,7 @@ TRANSFORMERS = (*TORCH, "transformers")
 
 
 def ours(problem: Problem) -> Contender:
-    """Call seqkern: through autograd on tensors, and with the explicit backward on NumPy arrays."""
+    """Call seqkern: through autograd on tensors, and with the explicit backward on other arrays."""
 
     def bind(inputs: Inputs) -> Call:
         options: dict[str, Any] = {"window": WINDOW, "is_global": problem.is_global, "compact_global_q": True}
@@ -24,7 +23,7 @@ def ours(problem: Problem) -> Contender:
         def forward(*arrays: Any) -> Any:
             return sk.longformer_attention(**dict(zip(ARRAYS, arrays, strict=True)), **options)
 
-        if not isinstance(inputs["q"], np.ndarray):
+        if is_tensor(inputs["q"]):
             options["is_global"] = as_tensor(problem.is_global).to(inputs["q"].device)
             return bind_torch(forward, inputs, ARRAYS)
         arguments = options | {name: inputs[name] for name in ARRAYS}
@@ -104,3 +103,36 @@ def flex_and_sdpa(problem: Problem, kernel: str) -> Contender:
         return bind_torch(forward, inputs, ARRAYS)
 
     return Contender(f"Flex + {kernel}", bind, TORCH)
+
+
+def masked_sdpa(problem: Problem) -> Contender:
+    """Call the memory-efficient kernel on all pairs with a mask, and again for the global rows."""
+
+    def bind(inputs: Inputs) -> Call:
+        import torch
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+        tokens = torch.arange(problem.shape.keys, device=inputs["q"].device)
+        mask = torch.where(_is_visible(None, None, tokens[:, None], tokens), 0, -torch.inf).to(inputs["q"].dtype)
+
+        def forward(q: Any, k: Any, v: Any, *twins: Any) -> Any:
+            return torch.cat([sdpa(*twins), sdpa(q[:, :, GLOBALS:], k, v, mask[GLOBALS:])], 2)
+
+        return bind_torch(forward, inputs, ARRAYS)
+
+    return Contender("mem-efficient, masked", bind, TORCH, partial(only_sdpa_kernel, "mem-efficient"))
+
+
+def as_many_pairs(problem: Problem) -> Contender:
+    """Call the memory-efficient kernel on a dense problem that has as many pairs as Longformer sees."""
+
+    def bind(inputs: Inputs) -> Call:
+        from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+        # Many queries against few keys, so that the kernel's last wave of blocks is a small part of its time.
+        keys, channels = 4 * WINDOW, problem.shape.channels
+        q = inputs["q"].reshape(1, 1, -1, channels)[:, :, : problem.pairs // keys]
+        return partial(sdpa, q, inputs["k"][:1, :1, :keys], inputs["v"][:1, :1, :keys])
+
+    settings = partial(only_sdpa_kernel, "mem-efficient")
+    return Contender("mem-efficient, as many pairs", bind, TORCH, settings, is_yardstick=True)

@@ -23,13 +23,17 @@ class Problem:
     train: bool = False
 
     @property
-    def flops(self) -> int:
-        """4 D for each visible pair of a query and a key, and 3.5 times that with the backward."""
-        batch, heads, tokens, channels = self.shape.q
+    def pairs(self) -> int:
+        """The visible pairs of a query and a key."""
+        batch, heads, tokens, _ = self.shape.q
         rows = np.arange(GLOBALS, tokens)
         band = np.minimum(rows + WINDOW + 1, tokens) - np.maximum(rows - WINDOW, GLOBALS)
-        pairs = int((band + GLOBALS).sum()) + GLOBALS * tokens
-        return batch * heads * pairs * channels * (14 if self.train else 4)
+        return batch * heads * (int((band + GLOBALS).sum()) + GLOBALS * tokens)
+
+    @property
+    def flops(self) -> int:
+        """4 D for each visible pair, and 3.5 times that with the backward."""
+        return self.pairs * self.shape.channels * (14 if self.train else 4)
 
     @property
     def is_global(self) -> np.ndarray:

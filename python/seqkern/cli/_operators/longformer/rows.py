@@ -20,6 +20,8 @@ CUDA_EXTRAS = (Shape(8, 12, 4001, 64, packed=True), Shape(8, 8, 4096, 96), Shape
 def _peers(problem: Problem) -> list[Contender]:
     if problem.backend == "cuda":
         return [contenders.flex_and_sdpa(problem, kernel) for kernel in ("cuDNN", "FlashAttention-2")]
+    if problem.backend == "opencl":
+        return [contenders.as_many_pairs(problem), contenders.masked_sdpa(problem)]
     layer = contenders.transformers_layer(problem)
     return [layer] if product_type("cpu", problem.dtype) == problem.dtype else [layer, widened(layer)]
 
@@ -72,3 +74,8 @@ def benchmarks() -> Iterator[Row]:
         yield from (_row("forward", on_cuda(shape)) for shape in CUDA_EXTRAS)
         yield from (_row("length", on_cuda(Shape(2, 12, tokens, 64))) for tokens in LENGTHS)
         yield _model_row(on_cuda(Shape(4, 12, 4096, 64)))
+
+    on_opencl = partial(Problem, "opencl", dtype="f32")
+    yield from (_row("forward", on_opencl(shape), Goal(0.35), Goal(0.6)) for shape in CUDA_SHAPES)
+    yield _row("forward", on_opencl(CUDA_EXTRAS[-1]))
+    yield _row("forward", on_opencl(CUDA_SHAPES[0], train=True))
