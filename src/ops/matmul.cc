@@ -180,6 +180,7 @@ class Call<Tensors, MatmulOptions> {
                   const MatmulOptions& options, void* workspace) {
     const auto arguments = Op::arguments(tensors);
     check_addresses(Op::kCheck, arguments);
+    check_held(Op::kCheck, arguments, backend);
     const Products products = Op::reduce(tensors, options);
     if (!products[0] && !products[1]) trace(Op::kCheck, arguments, kernel.name);
     for (size_t part = 0; part < products.size(); ++part) {
