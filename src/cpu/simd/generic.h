@@ -40,21 +40,6 @@ struct PowerOfTwo {
   V fraction;
 };
 
-// For x <= 64, -inf and NaN.
-template <class V>
-SEQKERN_HOST_INLINE PowerOfTwo<V> split_power(V x) {
-  using T = Element<V>;
-  constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
-  constexpr T kBias = sizeof(T) == 4 ? 127 : 1023;
-  // Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits. An exponent
-  // field of zero is the number zero, so that is what everything at or below -kBias gives.
-  constexpr T kRounder = static_cast<T>(int64_t{3} << (kMantissaBits - 1)) + kBias;
-  x = max(splat(-kBias), x);
-  const V rounded = x + kRounder;
-  using Bits = decltype(x < 0);
-  return {bits_as<V>(bits_as<Bits>(rounded) << kMantissaBits), x - (rounded - kRounder)};
-}
-
 // value * 2^whole
 template <class V>
 SEQKERN_HOST_INLINE V scale_by(V value, V whole) {

@@ -13,6 +13,21 @@ enum class Accuracy {
   kBFloat16  // 1e-4 relative: a twentieth of the error of rounding the result to bf16.
 };
 
+// For x <= 64, -inf and NaN. In generic.h it would not see the instruction set's own max.
+template <class V>
+SEQKERN_HOST_INLINE PowerOfTwo<V> split_power(V x) {
+  using T = Element<V>;
+  constexpr int kMantissaBits = sizeof(T) == 4 ? 23 : 52;
+  constexpr T kBias = sizeof(T) == 4 ? 127 : 1023;
+  // Adding this rounds to a whole number, and leaves its biased exponent in the lowest bits. An exponent
+  // field of zero is the number zero, so that is what everything at or below -kBias gives.
+  constexpr T kRounder = static_cast<T>(int64_t{3} << (kMantissaBits - 1)) + kBias;
+  x = max(splat(-kBias), x);
+  const V rounded = x + kRounder;
+  using Bits = decltype(x < 0);
+  return {bits_as<V>(bits_as<Bits>(rounded) << kMantissaBits), x - (rounded - kRounder)};
+}
+
 // (2^r - 1) / r for r in [-1/2, 1/2]. The f32 forms are minimax fits; f64 takes the Taylor series.
 template <Accuracy kAccuracy, class V>
 SEQKERN_HOST_INLINE V exp2_slope(V r) {
