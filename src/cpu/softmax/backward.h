@@ -24,7 +24,9 @@ class SoftmaxBackward {
         gradient_(tiling, problem.gradient, problem.gradient_type, &SoftmaxOffsets::gradient),
         source_(tiling, problem.source, problem.source_type, &SoftmaxOffsets::source),
         result_(tiling, problem.result, problem.result_type, &SoftmaxOffsets::result),
-        dropout_(tiling, problem.has_dropout, carver) {}
+        dropout_(tiling, problem.has_dropout, carver) {
+    if (problem.result != problem.source && problem.result != problem.gradient) result_.allow_streaming(3);
+  }
 
   void prepare() {
     scale_ = static_cast<Real>(problem_.logit_scale.fetch() * problem_.src_scale.fetch() /
@@ -48,8 +50,8 @@ class SoftmaxBackward {
         return log ? load(dy[line] + index) : load(dy[line] + index) * load(y[line] + index);
       };
     };
-    fold_rows<Adding>(tile, sums, terms, gradient_.upcoming(next), source_.upcoming(next),
-                      result_.upcoming(tile));
+    fold_rows(tile, sums, Adding{}, terms, gradient_.upcoming(next), source_.upcoming(next),
+              result_.upcoming(tile));
   }
 
   void combine(Matrix<Real> parts, int64_t count, Real* total) const {
@@ -64,15 +66,16 @@ class SoftmaxBackward {
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
     const Matrix<Real> dx = result_.in_place_or(tile, {kept, tiling_.pitch});
+    const bool streams = dx.data != kept && result_.streams();
     const Real scale = scale_;
     if (problem_.log) {
-      map_rows(tile, dx, [=](auto of_row) {
+      map_rows(tile, dx, streams, [=](auto of_row) {
         return [=, minus_sum = -of_row(total)](int64_t line, int64_t index) {
           return multiply_add(exponential(load(y[line] + index)), minus_sum, load(dy[line] + index)) * scale;
         };
       });
     } else {
-      map_rows(tile, dx, [=](auto of_row) {
+      map_rows(tile, dx, streams, [=](auto of_row) {
         return [=, sum = of_row(total)](int64_t line, int64_t index) {
           return (load(dy[line] + index) - sum) * load(y[line] + index) * scale;
         };

@@ -9,12 +9,12 @@ namespace seqkern::cpu::SEQKERN_ISA {
 template <class Real>
 class TileDropout {
   static constexpr int64_t kWords = kLanes<uint32_t>;
-  static constexpr int64_t kBatch = 2;  // Generators that run side by side, to hide the latency of each.
+  static constexpr int64_t kGenerators = 2;  // Generators that run side by side, to hide the latency of each.
 
  public:
   TileDropout(const Tiling<Real>& tiling, bool is_needed, WorkspaceCarver& carver)
       : tiling_(tiling),
-        memory_(carver.take<Real>(is_needed ? tiling.tile_size + 4 * kBatch * kWords + 4 : 0)) {}
+        memory_(carver.take<Real>(is_needed ? tiling.tile_size + 4 * kGenerators * kWords + 4 : 0)) {}
 
   // Drops and scales the values. Returns 1 for each that is kept and 0 for the others.
   Matrix<Real> apply(const Dropout& dropout, const Tile& tile, Matrix<Real> values) const {
@@ -60,15 +60,15 @@ class TileDropout {
     // With the blocks in this order, transposing within each 16 bytes puts the words in the order of indices.
     const U32 lanes = lane_numbers<uint32_t>();
     const U32 offsets = (lanes & 3) * uint32_t{kWords} + (lanes & ~3U);
-    for (int64_t done = 0; done < count; done += 4 * kBatch * kWords) {
-      PhiloxBlock<U32> blocks[kBatch];
-      unroll<kBatch>([&](int part) {
+    for (int64_t done = 0; done < count; done += 4 * kGenerators * kWords) {
+      PhiloxBlock<U32> blocks[kGenerators];
+      unroll<kGenerators>([&](int part) {
         const int64_t start = first + done + part * 4 * kWords;
         const U32 low = offsets + static_cast<uint32_t>(start);
         const U32 high = splat(static_cast<uint32_t>(start >> 32));
         blocks[part] = words(rule, low, low < offsets ? high + 1 : high);
       });
-      unroll<kBatch>([&](int part) {
+      unroll<kGenerators>([&](int part) {
         const U32* word = blocks[part].word;
         const U32 zipped[4] = {zip_quads<false>(word[0], word[2]), zip_quads<true>(word[0], word[2]),
                                zip_quads<false>(word[1], word[3]), zip_quads<true>(word[1], word[3])};

@@ -16,7 +16,9 @@ class Epilogue {
         result_(tiling, problem.result, problem.result_type, &SoftmaxOffsets::result),
         mask_(tiling, problem.mask, DType::kU8, &SoftmaxOffsets::mask),
         dropout_(tiling, problem.has_dropout, carver),
-        operand_{carver.take<Real>(problem.post_op_count > 0 ? tiling.tile_size : 0), tiling.pitch} {}
+        operand_{carver.take<Real>(problem.post_op_count > 0 ? tiling.tile_size : 0), tiling.pitch} {
+    if (only_stores() && problem.result != problem.source) result_.allow_streaming(2);
+  }
 
   void prepare() {
     const double first = problem_.src_scale.fetch();
@@ -32,7 +34,7 @@ class Epilogue {
 
   // Where to put the values: into the result if that is all there is to do, and otherwise into `scratch`.
   Matrix<Real> target(const Tile& tile, Matrix<Real> scratch) const {
-    return problem_.post_op_count > 0 || problem_.has_dropout ? scratch : result_.in_place_or(tile, scratch);
+    return only_stores() ? result_.in_place_or(tile, scratch) : scratch;
   }
 
   void finish(const Tile& tile, Matrix<Real> values) const {
@@ -58,6 +60,8 @@ class Epilogue {
   }
 
  private:
+  bool only_stores() const { return problem_.post_op_count == 0 && !problem_.has_dropout; }
+
   // An operand that is the same in every line is read once.
   Matrix<Real> operand_of(const SoftmaxPostOp& post_op, const Tile& tile) const {
     if (post_op.kind == PostOp::kSum) {

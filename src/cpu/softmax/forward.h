@@ -44,9 +44,10 @@ class SoftmaxForward {
     const Matrix<Real> values{kept, tiling_.pitch};
     const Matrix<Real> x = logits(tile, values);
     if (x.data == kept) read(tile, values);
-    fold_rows<TakingLargest>(tile, statistics, [=](auto /*of_row*/) {
+    const auto as_they_are = [=](auto /*of_row*/) {
       return [=](int64_t line, int64_t index) { return load(x[line] + index); };
-    });
+    };
+    fold_rows(tile, statistics, TakingLargest{}, as_they_are);
     Real* origins = per_row_[0];
     for_rows(tile, [&](int64_t row) { store(origins + row, origin(load(statistics + row))); });
 
@@ -55,25 +56,23 @@ class SoftmaxForward {
     const Upcoming next_source = source_.upcoming(next);
     const Upcoming result = epilogue_.result().upcoming(tile);
     if (!problem_.log) {
-      const auto exponentials = [=](auto of_row) {
+      const auto exponents = [=](auto of_row) {
         return [=, from = of_row(origins)](int64_t line, int64_t index) {
-          const V power = exp2((load(x[line] + index) - from) * slope);
-          store(values[line] + index, power);
-          return power;
+          return (load(x[line] + index) - from) * slope;
         };
       };
-      fold_rows<Adding>(tile, sums, exponentials, next_source, result);
+      fold_rows(tile, sums, Keeping(AddingPowers{}, values), exponents, next_source, result);
       return;
     }
-    const auto lesser_exponentials = [=](auto of_row) {
+    const auto lesser_exponents = [=](auto of_row) {
       return [=, from = of_row(origins)](int64_t line, int64_t index) {
         const V below = load(x[line] + index) - from;
-        return below == 0 ? V{} : exp2(below * slope);
+        return below == 0 ? splat(-kInfinity<Real>) : below * slope;
       };
     };
-    fold_rows<Adding>(tile, sums, lesser_exponentials, next_source, result);
+    fold_rows(tile, sums, AddingPowers{}, lesser_exponents, next_source, result);
     Real* ties = per_row_[1];
-    fold_rows<Adding>(tile, ties, [=](auto of_row) {
+    fold_rows(tile, ties, Adding{}, [=](auto of_row) {
       return [=, from = of_row(origins)](int64_t line, int64_t index) {
         return load(x[line] + index) - from == 0 ? splat(Real{1}) : V{};
       };
@@ -103,6 +102,7 @@ class SoftmaxForward {
   void emit(const Tile& tile, Real* kept, const Real* statistics, const Real* total) const {
     const Matrix<Real> values{kept, tiling_.pitch};
     const Matrix<Real> target = epilogue_.target(tile, values);
+    const bool streams = target.data != kept && epilogue_.result().streams();
     const Real* sums = total + tiling_.padded_rows;
     const Real scale = epilogue_.first_scale();
     const Real empty_sum = problem_.inf_as_zero ? 1 : 0;
@@ -114,7 +114,7 @@ class SoftmaxForward {
         store(origins + row, origin(load(total + row)));
         store(logarithms + row, logarithm_of_one_plus(sum == -1 ? splat(empty_sum - 1) : sum));
       });
-      map_rows(tile, target, [=, x = logits(tile, values), slope = slope_](auto of_row) {
+      map_rows(tile, target, streams, [=, x = logits(tile, values), slope = slope_](auto of_row) {
         return [=, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
           return multiply_add(load(x[line] + index) - from, splat(slope), -log_of_sum) * scale;
         };
@@ -127,7 +127,7 @@ class SoftmaxForward {
         if (statistics != total) factor *= weight(load(statistics + row) - origin(load(total + row)));
         store(factors + row, factor);
       });
-      map_rows(tile, target, [=](auto of_row) {
+      map_rows(tile, target, streams, [=](auto of_row) {
         return [=, factor = of_row(factors)](int64_t line, int64_t index) {
           return load(values[line] + index) * factor;
         };

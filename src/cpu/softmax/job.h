@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cpu/job.h"
+#include "cpu/simd/stream.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -67,7 +68,9 @@ class SoftmaxJob {
 
   class Worker {
    public:
-    struct Scope {};
+    struct Scope {
+      ~Scope() { finish_streaming(); }
+    };
 
     Worker(const SoftmaxJob& job, WorkspaceCarver& carver)
         : job_(job),

@@ -72,13 +72,21 @@ SEQKERN_HOST_INLINE void store_elements(Stored* target, V vector) {
   }
 }
 
-// Calls body(index) so that vectors from those indices cover `count` elements, which fill at least one.
+// Calls body(line, index) so that vectors from those places cover the lines, which are at least one vector
+// long.
 template <class Real, class Body>
-SEQKERN_HOST_INLINE void cover(int64_t count, Body body) {
-  const int64_t last = count - kLanes<Real>;
-#pragma GCC unroll 2
-  for (int64_t index = 0; index < last; index += kLanes<Real>) body(index);
-  body(last);
+SEQKERN_HOST_INLINE void for_each_vector(Extent extent, Body body) {
+  const int64_t last = extent.count - kLanes<Real>;
+  if (extent.count <= 4 * kLanes<Real>) {
+    for (int64_t index = 0; index < extent.count; index += kLanes<Real>) {
+      for (int64_t line = 0; line < extent.lines; ++line) body(line, lesser(index, last));
+    }
+    return;
+  }
+  for (int64_t line = 0; line < extent.lines; ++line) {
+    for (int64_t index = 0; index < last; index += kLanes<Real>) body(line, index);
+    body(line, last);
+  }
 }
 
 // Calls body(line, index) for each element, with the longer side in the inner loop.
@@ -103,17 +111,16 @@ template <class Real>
       for_each_element(extent, [&](int64_t line, int64_t index) {
         target(line, index) = static_cast<Real>(from(line, index * source.stride));
       });
-      return;
-    }
-    for (int64_t line = 0; line < extent.lines; ++line) {
-      if (source.stride == 0) {
+    } else if (source.stride == 0) {
+      for (int64_t line = 0; line < extent.lines; ++line) {
         const Vec<Real> same = splat(static_cast<Real>(*from[line]));
-        cover<Real>(extent.count, [&](int64_t index) { store(target[line] + index, same); });
-      } else {
-        cover<Real>(extent.count, [&](int64_t index) {
-          store(target[line] + index, load_elements<Real>(from[line] + index));
-        });
+        for_each_vector<Real>({1, extent.count},
+                              [&](int64_t /*line*/, int64_t index) { store(target[line] + index, same); });
       }
+    } else {
+      for_each_vector<Real>(extent, [&](int64_t line, int64_t index) {
+        store(target[line] + index, load_elements<Real>(from[line] + index));
+      });
     }
   });
 }
@@ -123,12 +130,13 @@ template <class Real>
 [[gnu::noinline, gnu::flatten]] void write_lines(Matrix<Real> source, Extent extent, Lines target) {
   with_element_type(target.dtype, [=]<class Stored>(Stored) {
     const Matrix<Stored> to{reinterpret_cast<Stored*>(target.data), target.line_stride};
+    if (target.stride == 1 && extent.count >= kLanes<Real>) {
+      for_each_vector<Real>(extent, [&](int64_t line, int64_t index) {
+        store_elements(to[line] + index, load(source[line] + index));
+      });
+      return;
+    }
     for (int64_t line = 0; line < extent.lines; ++line) {
-      if (target.stride == 1 && extent.count >= kLanes<Real>) {
-        cover<Real>(extent.count,
-                    [&](int64_t index) { store_elements(to[line] + index, load(source[line] + index)); });
-        continue;
-      }
       for (int64_t index = 0; index < extent.count; index += kLanes<Real>) {
         Stored lanes[kLanes<Real>];
         store_elements(lanes, load(source[line] + index));

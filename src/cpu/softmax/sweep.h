@@ -4,46 +4,87 @@
 // row into the vector that goes with the elements at hand. It returns a function of (line, index).
 #pragma once
 
+#include "cpu/simd/math.h"
+#include "cpu/simd/stream.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
+inline auto of_line(int64_t line) {
+  return [line](const auto* per_row) { return splat(per_row[line]); };
+}
+
+inline auto of_lanes(int64_t index) {
+  return [index](const auto* per_row) { return load(per_row + index); };
+}
+
+// A Fold combines a row's terms, which it may first change, a batch at a time.
 struct Adding {
   static constexpr float kIdentity = 0;
+  static constexpr bool kKeeps = false;
 
   template <class V>
-  V operator()(V a, V b) const {
+  static V combine(V a, V b) {
     return a + b;
   }
+
+  template <class Batch>
+  static void prepare(Batch& /*terms*/) {}
 };
 
-struct TakingLargest {
+struct TakingLargest : Adding {
   static constexpr float kIdentity = -kInfinity<float>;
 
   template <class V>
-  V operator()(V a, V b) const {
+  static V combine(V a, V b) {
     return max(a, b);
   }
 };
 
-// Combines term(0) to term(count - 1) in four chains. ahead(n) is called for every kAheadEvery of them.
-template <class Real, class Combine, int kAheadEvery, class Term, class Ahead>
-SEQKERN_HOST_INLINE Vec<Real> accumulate(int64_t count, Term term, Ahead ahead) {
-  constexpr Combine kCombine;
-  Vec<Real> chains[4];
-  unroll<4>([&](int chain) { chains[chain] = splat(Real{Combine::kIdentity}); });
-  int64_t done = 0;
-  for (; done + 4 <= count; done += 4) {
-    unroll<4>([&](int chain) {
-      if (chain % kAheadEvery == 0) ahead(done + chain);
-      chains[chain] = kCombine(chains[chain], term(done + chain));
-    });
+// Adds 2^term.
+struct AddingPowers : Adding {
+  // Stage by stage for the whole batch: one exponential after another would fill the scheduler with a few
+  // long chains, and leave the arithmetic units idle.
+  template <class V, int kCount>
+  static void prepare(V (&terms)[kCount]) {
+    PowerOfTwo<V> parts[kCount];
+    unroll<kCount>([&](int k) { parts[k] = split_power(terms[k]); });
+    unroll<kCount>([&](int k) { terms[k] = exp2_slope<Accuracy::kFull>(parts[k].fraction); });
+    unroll<kCount>(
+        [&](int k) { terms[k] = multiply_add(terms[k], parts[k].fraction, splat(Element<V>{1})); });
+    unroll<kCount>([&](int k) { terms[k] = scale_by(terms[k], parts[k].whole); });
   }
-  for (; done < count; ++done) {
-    if (done % kAheadEvery == 0) ahead(done);
-    chains[0] = kCombine(chains[0], term(done));
+};
+
+// Also stores the terms that a Fold combines.
+template <class Fold, class Real>
+struct Keeping : Fold {
+  static constexpr bool kKeeps = true;
+
+  Keeping(Fold /*fold*/, Matrix<Real> target) : kept(target) {}
+
+  Matrix<Real> kept;
+};
+
+// Makes a batch of terms, from term(line, index) on. They lie in neighbouring lines if kDown, or else side by
+// side.
+template <bool kDown, class V, int kCount, class Fold, class Term, class... Memory>
+SEQKERN_HOST_INLINE void make_batch(const Fold& fold, int64_t line, int64_t index, V (&terms)[kCount],
+                                    Term term, const Memory&... upcoming) {
+  constexpr int64_t kLineStep = kDown ? 1 : 0;
+  constexpr int64_t kIndexStep = kDown ? 0 : kLanes<Element<V>>;
+  constexpr int64_t kPerCacheLine = kCacheLine / sizeof(Element<V>);
+  if ((!kDown && kCount > 1) || index % kPerCacheLine == 0) {
+#pragma GCC unroll 4
+    for (int k = 0; k < kCount; k += kDown ? 1 : kCacheLine / kVectorBytes) {
+      (upcoming.fetch(line + k * kLineStep, index + k * kIndexStep), ...);
+    }
   }
-  return kCombine(kCombine(chains[0], chains[1]), kCombine(chains[2], chains[3]));
+  unroll<kCount>([&](int k) { terms[k] = term(line + k * kLineStep, index + k * kIndexStep); });
+  Fold::prepare(terms);
+  if constexpr (Fold::kKeeps) {
+    unroll<kCount>([&](int k) { store(fold.kept[line + k * kLineStep] + index + k * kIndexStep, terms[k]); });
+  }
 }
 
 // Lane i of the result combines the lanes of vectors[i]. Overwrites the vectors.
@@ -55,59 +96,128 @@ SEQKERN_HOST_INLINE V combine_each(V* vectors) {
     unroll<kRun>([&](int index) {
       const V a = vectors[index];
       const V b = vectors[index + kRun];
-      vectors[index] = Combine{}(alternate_runs<kRun, false>(a, b), alternate_runs<kRun, true>(a, b));
+      vectors[index] = Combine::combine(alternate_runs<kRun, false>(a, b), alternate_runs<kRun, true>(a, b));
     });
     return combine_each<Combine, kRun / 2>(vectors);
   }
 }
 
-// Combines the body's terms over each row of the tile, and meanwhile fetches what is upcoming.
-template <class Combine, class Real, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void fold_rows(const Tile& tile, Real* results, Body body,
-                                               Memory... upcoming) {
+inline constexpr int kBatch = 4;
+
+template <class Fold, class V>
+SEQKERN_HOST_INLINE V combine_batch(const V (&terms)[kBatch]) {
+  return Fold::combine(Fold::combine(terms[0], terms[1]), Fold::combine(terms[2], terms[3]));
+}
+
+template <class Real, class Fold, class Body, class... Memory>
+[[gnu::noinline, gnu::flatten]] void fold_across(const Tile& tile, Real* results, Fold fold, Body body,
+                                                 Memory... upcoming) {
+  const int64_t lines = tile.lines;
+  const int64_t width = tile.width;
+  const auto term = [&](int64_t line, int64_t index) { return body(of_lanes(index))(line, index); };
+  fill(results, width, Real{Fold::kIdentity});
+  int64_t line = 0;
+  for (; line + kBatch <= lines; line += kBatch) {
+    for (int64_t index = 0; index < width; index += kLanes<Real>) {
+      Vec<Real> terms[kBatch];
+      make_batch<true>(fold, line, index, terms, term, upcoming...);
+      store(results + index, Fold::combine(load(results + index), combine_batch<Fold>(terms)));
+    }
+  }
+  for (; line < lines; ++line) {
+    for (int64_t index = 0; index < width; index += kLanes<Real>) {
+      Vec<Real> terms[1];
+      make_batch<true>(fold, line, index, terms, term, upcoming...);
+      store(results + index, Fold::combine(load(results + index), terms[0]));
+    }
+  }
+}
+
+template <class Real, class Fold, class Body, class... Memory>
+[[gnu::noinline, gnu::flatten]] void fold_along(const Tile& tile, Real* results, Fold fold, Body body,
+                                                Memory... upcoming) {
+  using V = Vec<Real>;
   constexpr int64_t kStep = kLanes<Real>;
   const int64_t lines = tile.lines;
   const int64_t width = tile.width;
+  const auto term = [&](int64_t line, int64_t index) { return body(of_line(line))(line, index); };
+  // As many rows as there are lanes share the work across lanes, which would be most of a short row's.
+  V partial[kStep];
+  for (int64_t first = 0; first < lines; first += kStep) {
+    unroll<kStep>([&](int row) { partial[row] = splat(Real{Fold::kIdentity}); });
+    const int64_t end = lesser(first + kStep, lines);
+    int64_t line = first;
+    for (; width <= 8 * kStep && line + kBatch <= end; line += kBatch) {
+      V* totals = partial + (line - first);
+      for (int64_t index = 0; index < width; index += kStep) {
+        V terms[kBatch];
+        make_batch<true>(fold, line, index, terms, term, upcoming...);
+        unroll<kBatch>([&](int k) { totals[k] = Fold::combine(totals[k], terms[k]); });
+      }
+    }
+    for (; line < end; ++line) {
+      V total = partial[line - first];
+      int64_t index = 0;
+      for (; index + kBatch * kStep <= width; index += kBatch * kStep) {
+        V terms[kBatch];
+        make_batch<false>(fold, line, index, terms, term, upcoming...);
+        total = Fold::combine(total, combine_batch<Fold>(terms));
+      }
+      for (; index < width; index += kStep) {
+        V terms[1];
+        make_batch<false>(fold, line, index, terms, term, upcoming...);
+        total = Fold::combine(total, terms[0]);
+      }
+      partial[line - first] = total;
+    }
+    store(results + first, combine_each<Fold, kStep / 2>(partial));
+  }
+}
+
+// Combines the body's terms over each row of the tile, and meanwhile fetches what is upcoming.
+template <class Real, class... Arguments>
+void fold_rows(const Tile& tile, Real* results, const Arguments&... arguments) {
   if (tile.across) {
-    for (int64_t index = 0; index < width; index += kStep) {
-      const auto term = body([index](const Real* per_row) { return load(per_row + index); });
-      store(results + index, accumulate<Real, Combine, 1>(
-                                 lines, [&](int64_t line) { return term(line, index); },
-                                 [&]([[maybe_unused]] int64_t line) { (upcoming.fetch(line, index), ...); }));
+    fold_across(tile, results, arguments...);
+  } else {
+    fold_along(tile, results, arguments...);
+  }
+}
+
+template <bool kStreams, class Real, class Body>
+[[gnu::noinline, gnu::flatten]] void map_lines(const Tile& tile, Matrix<Real> target, Body body) {
+  const int64_t lines = tile.lines;
+  const int64_t width = tile.width;
+  const auto put = [](Real* place, Vec<Real> value) {
+    kStreams ? stream(place, value) : store(place, value);
+  };
+  if (tile.across) {
+    for (int64_t line = 0; line < lines; ++line) {
+      for (int64_t index = 0; index < width; index += kLanes<Real>) {
+        put(target[line] + index, body(of_lanes(index))(line, index));
+      }
     }
     return;
   }
-  // As many rows as there are lanes share the work across lanes, which would be most of a short row's.
-  Vec<Real> partial[kStep] = {};
-  for (int64_t first = 0; first < lines; first += kStep) {
-    for (int64_t line = first; line < lesser(first + kStep, lines); ++line) {
-      const auto term = body([line](const Real* per_row) { return splat(per_row[line]); });
-      partial[line - first] = accumulate<Real, Combine, kCacheLine / kVectorBytes>(
-          width / kStep, [&](int64_t vector) { return term(line, vector * kStep); },
-          [&]([[maybe_unused]] int64_t vector) { (upcoming.fetch(line, vector * kStep), ...); });
+  for (int64_t line = 0; line < lines; ++line) {
+    const auto value = body(of_line(line));
+    int64_t index = 0;
+    for (; index + kBatch * kLanes<Real> <= width; index += kBatch * kLanes<Real>) {
+      unroll<kBatch>([&](int k) {
+        put(target[line] + index + k * kLanes<Real>, value(line, index + k * kLanes<Real>));
+      });
     }
-    store(results + first, combine_each<Combine, kStep / 2>(partial));
+    for (; index < width; index += kLanes<Real>) put(target[line] + index, value(line, index));
   }
 }
 
 // Stores the body's values.
 template <class Real, class Body>
-[[gnu::noinline, gnu::flatten]] void map_rows(const Tile& tile, Matrix<Real> target, Body body) {
-  const int64_t lines = tile.lines;
-  const int64_t width = tile.width;
-  for (int64_t line = 0; line < lines; ++line) {
-    if (tile.across) {
-#pragma GCC unroll 2
-      for (int64_t index = 0; index < width; index += kLanes<Real>) {
-        const auto value = body([index](const Real* per_row) { return load(per_row + index); });
-        store(target[line] + index, value(line, index));
-      }
-    } else {
-      const auto value = body([line](const Real* per_row) { return splat(per_row[line]); });
-#pragma GCC unroll 2
-      for (int64_t index = 0; index < width; index += kLanes<Real>)
-        store(target[line] + index, value(line, index));
-    }
+void map_rows(const Tile& tile, Matrix<Real> target, bool streams, const Body& body) {
+  if (streams) {
+    map_lines<true>(tile, target, body);
+  } else {
+    map_lines<false>(tile, target, body);
   }
 }
 

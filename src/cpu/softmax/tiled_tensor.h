@@ -1,6 +1,7 @@
 // One of a call's tensors, tile by tile.
 #pragma once
 
+#include "cpu/simd/stream.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -12,7 +13,8 @@ struct Upcoming {
   int64_t line_bytes;
   int64_t element_bytes;
 
-  void fetch(int64_t line, int64_t index) const {
+  // GCC takes a function that only prefetches to have no effect, and drops calls that it has not inlined.
+  SEQKERN_HOST_INLINE void fetch(int64_t line, int64_t index) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the tensor
     __builtin_prefetch(reinterpret_cast<const void*>(address + line * line_bytes + index * element_bytes), 0,
                        2);
@@ -33,6 +35,25 @@ class TiledTensor {
         is_in_pieces_(geometry_.rank > geometry_.row_rank + 1),
         holds_vectors_(dtype == (sizeof(Real) == 4 ? DType::kF32 : DType::kF64) && !is_in_pieces_ &&
                        lines_at({}).stride == 1) {}
+
+  // Lets a result go past the caches if they could not hold it anyway, with the call's other tensors.
+  void allow_streaming(int tensors) {
+    constexpr int64_t kCacheBytes = 32 << 20;
+    constexpr int64_t kShortestRun = 1024 / sizeof(Real);  // Its ends may share cache lines with other runs.
+    constexpr int64_t kAlignment = kStreamAlignment / sizeof(Real);
+    const int64_t count = tiling_.extent_of(tiling_.group_rows, tiling_.tile_positions).count;
+    streams_ = holds_vectors_ && count % kLanes<Real> == 0 &&
+               (count >= kShortestRun || lines_at({}).line_stride == count) &&
+               geometry_.rows * geometry_.length > kCacheBytes / tensors / int64_t{sizeof(Real)} &&
+               reinterpret_cast<uintptr_t>(data_) % kStreamAlignment == 0;
+    const SoftmaxDimension& contiguous = tiling_.across ? tiling_.lane() : geometry_.along();
+    for (int d = 0; d < geometry_.rank; ++d) {
+      const SoftmaxDimension& dimension = geometry_.dimensions[d];
+      streams_ &= &dimension == &contiguous || dimension.stride.*field_ % kAlignment == 0;
+    }
+  }
+
+  bool streams() const { return streams_; }
 
   // The tile's own memory if that is whole vectors of Real, and otherwise `other`.
   Matrix<Real> in_place_or(const Tile& tile, Matrix<Real> other) const {
@@ -61,6 +82,7 @@ class TiledTensor {
   }
 
   Upcoming upcoming(const Tile& tile) const {
+    if (streams_) return {reinterpret_cast<uintptr_t>(this), 0, 0};
     const Lines lines = lines_at(start_of(tile));
     int64_t stride = lines.stride;
     // Fetches come at multiples of 16 positions, each of which begins a block if the size of those divides
@@ -105,6 +127,7 @@ class TiledTensor {
   Field field_;
   bool is_in_pieces_;
   bool holds_vectors_;
+  bool streams_ = false;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

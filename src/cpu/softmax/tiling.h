@@ -1,4 +1,5 @@
-// Cuts a softmax into tiles that fit in the first-level cache. The cuts follow from the shapes alone.
+// Cuts a softmax into tiles that stay in the cache from one sweep to the next. The cuts follow from the
+// shapes alone.
 //
 // A group is some neighbouring rows, and a tile is a range of their positions. It is held as lines of whole
 // vectors, either along the rows (a line is a row) or across them (a line is a position, and a lane a row).
@@ -35,24 +36,30 @@ class Tiling {
     choose_orientation();
     const int64_t length = geometry.length;
     if (across) {
-      // Wide lines are long runs of memory, and narrow ones let whole rows be kept.
-      const int64_t kept_width = round_down(kMostKept / 4 / length, 32);
-      const int64_t wanted = length > kMostKept / 32 ? 256 : clamped(kept_width, 32, 256);
+      // Wide lines are long runs of memory, and narrow ones let whole rows be kept. The tile may fill the
+      // second-level cache, as its few numbers per row would cost too much with only a few positions.
+      const int64_t kept_width = round_down(kMostKept / 2 / length, 32);
+      const int64_t wanted = length > kMostKept / 32 ? 512 : clamped(kept_width, 32, 512);
       group_rows = even_share(lane().size, greater(wanted, round_down(kTileElements / length, 32)));
-      tile_positions = lesser(length, greater(16, kTileElements / round_up(group_rows, kLanes<Real>)));
+      tile_positions =
+          even_share(length, greater(64, 8 * kTileElements / round_up(group_rows, kLanes<Real>)));
     } else {
       // Where rows share cache lines, a tile takes several of them however long they are.
       const bool is_interleaved =
           geometry.rank > geometry.row_rank + 1 || reach(lane()) < reach(geometry.along());
-      const int64_t wanted = greater(kTileElements / round_up(length, kLanes<Real>), is_interleaved ? 16 : 1);
+      const int64_t wanted =
+          greater(kTileElements / round_up(length, kLanes<Real>),
+                  is_interleaved ? clamped(round_down(kMostKept / 2 / length, 16), 16, 64) : 1);
       group_rows = lesser(lane().size, wanted > kLanes<Real> ? round_down(wanted, kLanes<Real>) : wanted);
       tile_positions = even_share(length, round_up(2 * kTileElements / group_rows, 64));
     }
     padded_rows = round_up(group_rows, kLanes<Real>);
-    pitch = across ? padded_rows : round_up(tile_positions, kLanes<Real>);
+    pitch = round_up(across ? group_rows : tile_positions, kLanes<Real>);
+    if (pitch % 256 == 0 && (across || group_rows > 8))
+      pitch += 16;  // Or a column would crowd into a few cache sets.
     tile_size = pitch * (across ? tile_positions : group_rows);
     tiles = ceil_div(length, tile_positions);
-    span_tiles = tiles * tile_size <= kMostKept + kTileElements ? tiles : ceil_div(kSpanElements, tile_size);
+    span_tiles = tiles * tile_size <= kMostKept + kMostKept / 8 ? tiles : ceil_div(kSpanElements, tile_size);
     spans = ceil_div(tiles, span_tiles);
     lane_groups_ = ceil_div(lane().size, group_rows);
     groups = geometry.rows / lane().size * lane_groups_;
