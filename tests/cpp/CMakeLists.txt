@@ -14,6 +14,7 @@ add_executable(seqkern_tests
   cpu/attention_test.cc
   cpu/longformer_test.cc
   cpu/simd_test.cc
+  cpu/softmax_test.cc
   cuda/hopper_backward_schedule_test.cc
   cuda/hopper_longformer_schedule_test.cc
   ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/schedule.cc

@@ -3,6 +3,9 @@
 
 #include "cpu/gemm/matrix.h"
 #include "cpu/simd/convert.h"
+#include "cpu/simd/integers.h"
+#include "cpu/simd/partial.h"
+#include "cpu/softmax/functions.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -19,7 +22,8 @@ struct Extent {
   int64_t count;  // In each line.
 };
 
-template <class Body>
+// Widest stands for f64. A result of that type has arithmetic of that type, but an operand need not.
+template <class Widest, class Body>
 SEQKERN_HOST_INLINE void with_element_type(DType dtype, Body body) {
   switch (dtype) {
     case DType::kI8: return body(int8_t{});
@@ -27,18 +31,8 @@ SEQKERN_HOST_INLINE void with_element_type(DType dtype, Body body) {
     case DType::kF16: return body(Float16{});
     case DType::kBF16: return body(BFloat16{});
     case DType::kF32: return body(float{});
-    default: return body(double{});
+    default: return body(Widest{});
   }
-}
-
-// To the nearest integer of the type, ties to even, and 0 for NaN. It is left in the low bits of the result.
-template <class Integer, class V>
-SEQKERN_HOST_INLINE V round_into_low_bits(V values) {
-  using T = Element<V>;
-  constexpr T kLowest = std::is_signed_v<Integer> ? -128 : 0;
-  constexpr T kRounder = sizeof(T) == 4 ? 0x1.8p23 : 0x1.8p52;
-  const V numbers = values == values ? values : V{};  // NOLINT(misc-redundant-expression): tests for NaN
-  return min(max(numbers, splat(kLowest)), splat(kLowest + 255)) + kRounder;
 }
 
 template <class Real, class Stored>
@@ -58,13 +52,15 @@ SEQKERN_HOST_INLINE Vec<Real> load_elements(const Stored* source) {
 template <class Stored, class V>
 SEQKERN_HOST_INLINE void store_elements(Stored* target, V vector) {
   using Real = Element<V>;
-  if constexpr (std::is_integral_v<Stored>) {
-    const auto bytes = bits_as<Vec<Stored>>(round_into_low_bits<Stored>(vector));
-    const auto lowest = [&]<int... kLane>(std::integer_sequence<int, kLane...>) {
-      return __builtin_shufflevector(bytes, bytes, kLane * int{sizeof(Real)}...);
-    }
-    (LaneIndices<V>{});
-    __builtin_memcpy(target, &lowest, sizeof(lowest));
+  if constexpr (std::is_integral_v<Stored> && std::is_same_v<Real, float>) {
+    store_saturated(target, vector);
+  } else if constexpr (std::is_integral_v<Stored>) {
+    const V whole = round_to_even(vector);  // Narrowing first could make a tie of a near one.
+    F32 floats{};
+    unroll<kLanes<Real>>([&](int lane) { floats[lane] = static_cast<float>(whole[lane]); });
+    Stored bytes[kLanes<float>];
+    store_saturated(bytes, floats);
+    __builtin_memcpy(target, bytes, kLanes<Real>);
   } else if constexpr (std::is_same_v<Real, Stored> || sizeof(Real) + sizeof(Stored) == 6) {
     store_as(target, vector);
   } else {
@@ -105,8 +101,21 @@ SEQKERN_HOST_INLINE void for_each_element(Extent extent, Body body) {
 
 template <class Real>
 [[gnu::noinline, gnu::flatten]] void read_lines(Lines source, Extent extent, Matrix<Real> target) {
-  with_element_type(source.dtype, [=]<class Stored>(Stored) {
+  with_element_type<double>(source.dtype, [=]<class Stored>(Stored) {
     const Matrix<const Stored> from{reinterpret_cast<const Stored*>(source.data), source.line_stride};
+    if constexpr (kVectorBytes == 64 && sizeof(Stored) <= sizeof(Real)) {
+      // AVX-512 has many lanes to fill, and masks that move part of a vector at no extra cost.
+      if (extent.count < kLanes<Real> && source.stride == 1) {
+        for (int64_t line = 0; line < extent.lines; ++line) {
+          Staged<Stored> stored;
+          Staged<Real> converted;
+          read_partial(from[line], 1, extent.count, stored);
+          store(converted, load_elements<Real>(stored));
+          write_partial(converted, extent.count, target[line], 1);
+        }
+        return;
+      }
+    }
     if (extent.count < kLanes<Real> || (source.stride != 0 && source.stride != 1)) {
       for_each_element(extent, [&](int64_t line, int64_t index) {
         target(line, index) = static_cast<Real>(from(line, index * source.stride));
@@ -128,7 +137,7 @@ template <class Real>
 // May read the source up to a vector past each line.
 template <class Real>
 [[gnu::noinline, gnu::flatten]] void write_lines(Matrix<Real> source, Extent extent, Lines target) {
-  with_element_type(target.dtype, [=]<class Stored>(Stored) {
+  with_element_type<Real>(target.dtype, [=]<class Stored>(Stored) {
     const Matrix<Stored> to{reinterpret_cast<Stored*>(target.data), target.line_stride};
     if (target.stride == 1 && extent.count >= kLanes<Real>) {
       for_each_vector<Real>(extent, [&](int64_t line, int64_t index) {
@@ -138,10 +147,10 @@ template <class Real>
     }
     for (int64_t line = 0; line < extent.lines; ++line) {
       for (int64_t index = 0; index < extent.count; index += kLanes<Real>) {
-        Stored lanes[kLanes<Real>];
-        store_elements(lanes, load(source[line] + index));
-        const int64_t count = lesser(extent.count - index, kLanes<Real>);
-        for (int64_t lane = 0; lane < count; ++lane) to(line, (index + lane) * target.stride) = lanes[lane];
+        Staged<Stored> stored = {};
+        store_elements(stored, load(source[line] + index));
+        write_partial(stored, lesser(extent.count - index, kLanes<Real>), to[line] + index * target.stride,
+                      target.stride);
       }
     }
   });

@@ -142,7 +142,7 @@ template <class Real, class Fold, class Body, class... Memory>
   const int64_t width = tile.width;
   const auto term = [&](int64_t line, int64_t index) { return body(of_line(line))(line, index); };
   // As many rows as there are lanes share the work across lanes, which would be most of a short row's.
-  V partial[kStep];
+  V partial[greater(kStep, kBatch)];
   for (int64_t first = 0; first < lines; first += kStep) {
     unroll<kStep>([&](int row) { partial[row] = splat(Real{Fold::kIdentity}); });
     const int64_t end = lesser(first + kStep, lines);

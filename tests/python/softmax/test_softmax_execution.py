@@ -1,5 +1,7 @@
 """Repeatable bits, threads, staged host arrays, and sizes past 32 bits."""
 
+import math
+
 import numpy as np
 import pytest
 
@@ -77,3 +79,16 @@ def test_more_than_2_to_the_32_elements(target):
     first, last = (np.array(part.tolist()) for part in (x[:tail], x[-tail:]))
     assert_all("the first rows", first == 0)
     assert_all("the last rows", abs(last - 100 * reference.softmax(values, logit_scale=0.5)) < 0.51)
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("layout", ["dense", "misaligned", "odd_rows"])
+@pytest.mark.parametrize(("shape", "axis"), [((40, 64), 1), ((2, 20000), 1), ((2, 9, 600), 1)], ids=str)
+def test_results_too_large_for_the_cache(target, shape, axis, layout):
+    few, copies = random_values(shape), 5_000_000 // math.prod(shape)
+    x = np.concatenate([few] * copies)
+    out = blank(x.shape, F32, layout)
+    expected = sk.softmax(few, axis)
+    assert_all("out", sk.softmax(x, axis, out=out).reshape(copies, *shape) == expected)
+    expected = sk.softmax_backward(few, few, axis)
+    assert_all("dx", sk.softmax_backward(x, x, axis, out=out).reshape(copies, *shape) == expected)
