@@ -92,4 +92,5 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/f16_64.cu
   attention/hopper/forward/f16_128.cu
   attention/hopper/forward/f16_256.cu
+  longformer/early_rows.cu
   ptx/tensor_map.cc)

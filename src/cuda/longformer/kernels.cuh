@@ -7,8 +7,7 @@
 namespace seqkern::cuda::longformer {
 
 template <class Shape, class Parameters>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
-    longformer_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ TokenPass pass) {
+__device__ __forceinline__ void run_pass(const Parameters& parameters, const TokenPass& pass) {
   const mma::Job job(parameters.work);
   const int first_channel = job.first_channel<Shape>();
   const int blocks = parameters.work.tiles.value();
@@ -25,6 +24,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     }
     __syncthreads();
   }
+}
+
+template <class Shape, class Parameters>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
+    longformer_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ TokenPass pass) {
+  run_pass<Shape>(parameters, pass);
 }
 
 template <mma::Pass kPass, mma::Format kFormat, class Parameters>

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/attention/mma/operands.h"
+#include "cuda/longformer/early_rows.h"
 #include "cuda/longformer/gathered_rows.h"
 
 namespace seqkern::cuda {
@@ -57,17 +58,29 @@ void launch_over_tokens(const Queue& queue, Pass kind, CudaPath path, Parameters
   launch(queue, variant, parameters, pass);
 }
 
+// Each tile of rows reads all keys, so beyond two narrow tiles a wide one is faster.
+constexpr int kMostNarrowRows = 32;
+
+// With this many blocks to a head, a narrow pass always splits its keys, and so writes only slots.
+constexpr int kFewestEarlySplits = 4;
+
+// Whether a pass starts beside the Hopper kernel of the ordinary rows. Short heads are not worth their slots.
+bool starts_early(Pass kind, CudaPath path, const AttentionInputs& inputs) {
+  return kind == Pass::kDecode && path == CudaPath::kHopper && inputs.k_len >= kFewestEarlySplits * 256;
+}
+
 // A pass whose rows are the global tokens: one wave of blocks, with slots for the results of each.
 class GatheredPass {
  public:
   GatheredPass(Pass kind, CudaPath path, const AttentionInputs& inputs, const DeviceInfo& device,
                std::byte* workspace = nullptr)
-      : variant_(mma::variant_of(kind, path, inputs)),
+      : is_early_(starts_early(kind, path, inputs)),
+        variant_(mma::variant_of(kind, path, inputs)),
         work_(mma::work_of(variant_, inputs, inputs.batch, 1, inputs.head_dim)) {
     const mma::Tiling tiling = variant_.tiling();
     const int64_t blocks = mma::resident_blocks(variant_, device) * device.multiprocessors / work_.blocks();
     const int64_t most = lesser(ceil_div(inputs.k_len, tiling.columns), mma::SplitResults::kMaxCount);
-    splits_.count = static_cast<int>(clamped(blocks, 1, most));
+    splits_.count = static_cast<int>(clamped(blocks, is_early_ ? kFewestEarlySplits : 1, most));
     splits_.width = mma::SplitResults::width_for(inputs.head_dim);
     work_.tiles = Divisor(splits_.count);
     if (splits_.count == 1) return;
@@ -85,7 +98,11 @@ class GatheredPass {
   void run(const Queue& queue, mma::ForwardParameters parameters, const TokenPass& pass) const {
     parameters.work = work_;
     parameters.splits = splits_;
-    launch(queue, variant_, parameters, pass);
+    if (is_early_) {
+      launch_early_forward(queue, variant_, parameters, pass);
+    } else {
+      launch(queue, variant_, parameters, pass);
+    }
     const AttentionProblem& problem = parameters.problem;
     merge_gathered_rows(
         queue, problem, pass,
@@ -113,6 +130,7 @@ class GatheredPass {
   }
 
  private:
+  bool is_early_;
   mma::Variant variant_;
   mma::Work work_;
   mma::SplitResults splits_{};
@@ -166,9 +184,6 @@ RowsKernel<AttentionBackwardProblem> ordinary_backward(const AttentionBackwardPr
 
 // The passes that can compute the global rows, or their dq. Only the device knows which one an item needs.
 struct GlobalQueries {
-  // Each tile of rows reads all keys, so beyond two narrow tiles a wide one is faster.
-  static constexpr int kMostNarrowRows = 32;
-
   Pass narrow;
   Pass wide;
 
@@ -179,7 +194,7 @@ struct GlobalQueries {
     return std::max({size_of(wide, CudaPath::kPlain),
                      global.head_dim > kMostChannels
                          ? 0
-                         : std::max(size_of(narrow, CudaPath::kAmpere), size_of(wide, CudaPath::kAmpere))});
+                         : std::max(size_of(narrow, CudaPath::kHopper), size_of(wide, CudaPath::kAmpere))});
   }
 
   template <class Parameters>
@@ -202,7 +217,7 @@ constexpr GlobalQueries kGlobalGradient{Pass::kDecodeGradient, Pass::kQueryGradi
 
 template <class Problem>
 CudaPath path_for(const Problem& problem, CudaPath cap) {
-  return cap != CudaPath::kPlain && fits_ampere(problem) ? CudaPath::kAmpere : CudaPath::kPlain;
+  return fits_ampere(problem) ? cap : CudaPath::kPlain;
 }
 
 }  // namespace
@@ -239,6 +254,19 @@ size_t global_rows_workspace_size(const LongformerBackwardProblem& problem, cons
          longformer::kGlobalGradient.workspace_size(problem.global, device);
 }
 
+int multiprocessors_for_global_rows(const LongformerProblem& problem, const DeviceInfo& device,
+                                    CudaPath path) {
+  using namespace longformer;
+  const AttentionProblem& global = problem.global;
+  if (!problem.roles.is_global || !starts_early(kGlobalForward.narrow, path_for(global, path), global))
+    return 0;
+  // The global rows take as long as this many more keys in every ordinary row would. It errs low: what they
+  // have left at the end runs on the whole device.
+  constexpr int64_t kCostInKeys = 36;
+  const int64_t keys = lesser(2 * lesser(problem.ordinary.visibility.left, global.k_len), global.k_len) + 128;
+  return static_cast<int>(device.multiprocessors * kCostInKeys / (kCostInKeys + keys));
+}
+
 void launch_global_rows(const Queue& queue, CudaPath path, const LongformerProblem& problem,
                         const TokenIndex& index, std::byte* workspace) {
   using namespace longformer;
@@ -252,7 +280,7 @@ void launch_global_rows(const Queue& queue, CudaPath path, const LongformerBackw
   using namespace longformer;
   const AttentionBackwardProblem& global = problem.global;
   const bool has_globals = static_cast<bool>(problem.roles.is_global);
-  path = path_for(global, path);
+  path = path_for(global, std::min(path, CudaPath::kAmpere));
   const BackwardPlan plan(global, workspace);
 
   if (has_globals) launch_global_terms(queue, global, index, plan.terms);

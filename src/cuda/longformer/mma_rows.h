@@ -23,4 +23,9 @@ void launch_global_rows(const Queue& queue, CudaPath path, const LongformerProbl
 void launch_global_rows(const Queue& queue, CudaPath path, const LongformerBackwardProblem& problem,
                         const TokenIndex& index, std::byte* workspace);
 
+// The forward's global rows wait for memory and its ordinary rows for arithmetic, so on the Hopper path they
+// run side by side. This is how many multiprocessors the ordinary rows should leave free.
+int multiprocessors_for_global_rows(const LongformerProblem& problem, const DeviceInfo& device,
+                                    CudaPath path);
+
 }  // namespace seqkern::cuda

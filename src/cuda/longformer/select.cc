@@ -13,7 +13,7 @@ namespace seqkern::cuda {
 namespace {
 
 // The workspace holds the token index and perhaps a dense dout. The ordinary and the global rows use the rest
-// in turn.
+// in turn; the Hopper forward, which runs beside its global rows, uses none.
 template <class Problem>
 class Stages {
  public:
@@ -38,7 +38,11 @@ class Stages {
   void launch(const Queue& queue, CudaPath path, Launcher family) const {
     build_token_index(queue, problem_.roles, problem_.ordinary.batch, index_);
     if (dense_dout_) dense_dout_->write(queue);
-    family(queue, problem_.ordinary, index_, workspace_ + carver_.size());
+    Queue of_family = queue;
+    if constexpr (std::is_same_v<Problem, LongformerProblem>) {
+      of_family.device.multiprocessors -= multiprocessors_for_global_rows(problem_, queue.device, path);
+    }
+    family(of_family, problem_.ordinary, index_, workspace_ + carver_.size());
     launch_global_rows(queue, path, problem_, index_, workspace_ + carver_.size());
   }
 

@@ -59,6 +59,7 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(TokenIndex index, in
     for (; globals != 0; globals &= globals - 1) *position++ = word * kWarpSize + __ffs(globals) - 1;
   }
   if (threadIdx.x == 0) index.counts[item] = is_invalid || count > most ? TokenIndex::kInvalid : count;
+  if (threadIdx.x == 0 && item == 0) *index.counter = 0;
 }
 
 // If the view is on the host, sends the bits of the tokens that are not ordinary by `alone`, and removes the

@@ -13,7 +13,7 @@ namespace seqkern::cuda {
 struct TokenIndex {
   static constexpr int kInvalid = -1;
   // Each item's bits go on for at least this many tokens past its end, as padding.
-  static constexpr int kSpareTokens = 256;
+  static constexpr int kSpareTokens = 384;
 
   int length;
   int words;  // Per item; a multiple of 4. Token t is bit t % 32 of word t / 32.
@@ -22,6 +22,7 @@ struct TokenIndex {
   uint32_t* invalid_bits;
   int* counts;  // Of global tokens, or kInvalid.
   int* position_lists;
+  unsigned* counter;  // Starts at zero, which saves a launch for a kernel that counts its jobs.
 
   // The length is below 2^30.
   static TokenIndex take(WorkspaceCarver& workspace, int64_t batch, int64_t length) {
@@ -33,7 +34,8 @@ struct TokenIndex {
             take_bits(),
             take_bits(),
             workspace.take<int>(batch),
-            workspace.take<int>(batch, length)};
+            workspace.take<int>(batch, length),
+            workspace.take<unsigned>(1)};
   }
 
   // All results of an item that is not valid must be NaN. It has no global tokens.

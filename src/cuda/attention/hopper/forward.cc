@@ -75,7 +75,7 @@ Variant variant_of(const AttentionProblem& problem, const DeviceInfo& device) {
 }
 
 Schedule schedule_of(const AttentionProblem& problem, const Tiling& tiling, const DeviceInfo& device,
-                     std::byte* workspace) {
+                     unsigned* counter) {
   const int64_t heads = problem.batch * problem.q_heads;
   const auto query_tiles = static_cast<int>(ceil_div(problem.q_len, tiling.rows()));
   const auto tiles = static_cast<int>(heads * query_tiles);
@@ -100,7 +100,28 @@ Schedule schedule_of(const AttentionProblem& problem, const Tiling& tiling, cons
           .rows_before_first = tiling.groups % 2 != 0 ? idle_rows : 0,
           .section_heads = section_heads,
           .blocks = blocks,
-          .taken = tiles > blocks ? reinterpret_cast<unsigned*>(workspace) : nullptr};
+          .taken = tiles > blocks ? counter : nullptr};
+}
+
+Parameters make_parameters(const AttentionProblem& problem, Variant variant, const Tiling& tiling,
+                           const DeviceInfo& device, const TokenIndex& tokens, unsigned* counter) {
+  const int box_keys = is_longformer(variant) ? kPieceKeys : tiling.keys;
+  const bool stages_mask = can_stage_mask(problem, tiling);
+  const int mask_rows = problem.mask.token_stride != 0 ? kGroupRows : 1;
+  return {
+      .q = ptx::make_tensor_map(problem.q, query_shape(problem, problem.head_dim), tiling.rows()),
+      .k = ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), box_keys),
+      .v = ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), box_keys),
+      .out = ptx::make_tensor_map(as_const(problem.out), query_shape(problem, problem.value_dim), kWarpRows),
+      .mask =
+          stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
+      .stages_mask = stages_mask,
+      .scale = static_cast<float>(problem.scale),
+      .cap = static_cast<float>(problem.softcap),
+      .schedule = schedule_of(problem, tiling, device, counter),
+      .problem = problem,
+      .tokens = tokens,
+  };
 }
 
 template <DType kDType>
@@ -115,12 +136,11 @@ auto launcher_of(int head_size) {
 }
 
 void run_variant(const Queue& queue, const AttentionProblem& problem, Variant variant,
-                 const TokenIndex& tokens, std::byte* workspace) {
+                 const TokenIndex& tokens, unsigned* counter) {
   const int head_size = head_size_of(problem, variant);
-  Parameters parameters =
-      make_parameters(problem, variant, tiling_of(head_size, variant), queue.device, workspace);
-  parameters.tokens = tokens;
-  if (parameters.schedule.taken) {
+  const Parameters parameters =
+      make_parameters(problem, variant, tiling_of(head_size, variant), queue.device, tokens, counter);
+  if (parameters.schedule.taken && !is_longformer(variant)) {
     check(cudaMemsetAsync(parameters.schedule.taken, 0, kCounterBytes, queue.stream), "clearing a counter");
   }
   const auto launcher = problem.dtype == DType::kF16 ? launcher_of<DType::kF16>(head_size)
@@ -129,38 +149,17 @@ void run_variant(const Queue& queue, const AttentionProblem& problem, Variant va
 }
 
 void run_longformer(const Queue& queue, const AttentionProblem& ordinary, const TokenIndex& tokens,
-                    std::byte* workspace) {
+                    std::byte* /*workspace*/) {
   const bool general = ordinary.has_dropout || !suits_softmax(ordinary.scale);
   run_variant(queue, ordinary, general ? Variant::kGeneralLongformer : Variant::kLongformer, tokens,
-              workspace);
+              tokens.counter);
 }
 
 void run_attention(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  run_variant(queue, problem, variant_of(problem, queue.device), {}, workspace);
+  run_variant(queue, problem, variant_of(problem, queue.device), {}, reinterpret_cast<unsigned*>(workspace));
 }
 
 }  // namespace
-
-Parameters make_parameters(const AttentionProblem& problem, Variant variant, const Tiling& tiling,
-                           const DeviceInfo& device, std::byte* workspace) {
-  const int box_keys = is_longformer(variant) ? kPieceKeys : tiling.keys;
-  const bool stages_mask = can_stage_mask(problem, tiling);
-  const int mask_rows = problem.mask.token_stride != 0 ? kGroupRows : 1;
-  return {
-      .q = ptx::make_tensor_map(problem.q, query_shape(problem, problem.head_dim), tiling.rows()),
-      .k = ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), box_keys),
-      .v = ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), box_keys),
-      .out = ptx::make_tensor_map(as_const(problem.out), query_shape(problem, problem.value_dim), kWarpRows),
-      .mask =
-          stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
-      .stages_mask = stages_mask,
-      .scale = static_cast<float>(problem.scale),
-      .cap = static_cast<float>(problem.softcap),
-      .schedule = schedule_of(problem, tiling, device, workspace),
-      .problem = problem,
-      .tokens = {},
-  };
-}
 
 }  // namespace hopper::forward
 
@@ -174,7 +173,7 @@ RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordina
                                                   const DeviceInfo& /*device*/) {
   using namespace hopper::forward;
   if (!is_supported(ordinary)) return std::nullopt;
-  return {{"hopper", kCounterBytes, run_longformer}};
+  return {{"hopper", 0, run_longformer}};
 }
 
 }  // namespace seqkern::cuda

@@ -19,6 +19,12 @@ struct RingPosition {
       lap ^= 1;
     }
   }
+
+  __device__ __forceinline__ RingPosition next() const {
+    RingPosition after = *this;
+    after.advance();
+    return after;
+  }
 };
 
 // Who reports that a warp has read a buffer. One lane after a __syncwarp is enough and is cheapest, but

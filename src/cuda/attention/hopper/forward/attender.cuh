@@ -21,6 +21,7 @@ class Attender {
         storage_(storage),
         group_(group),
         queries_(storage, group),
+        cursor_(storage, group),
         modifiers_(parameters, storage, group),
         dropout_(parameters),
         softmax_(modifiers_.unit()) {}
@@ -31,15 +32,17 @@ class Attender {
     // away.
     bool has_previous = false;
     for (Work work = queries_.next_work(); work.steps > 0; work = queries_.next_work()) {
+      cursor_.enter(work);
       const Row row{work.item, work.head, work.first_query + warp() * kWarpRows + first_row_in_warp()};
       Pattern<Config> pattern(parameters_, work, row.query);
       queries_.prepare();
 
-      start_products(has_previous);
+      start_products(has_previous, 0);
       if (has_previous) finish_softmax();
       await_scores(work, row, pattern, 0);
-      softmax_.start(scores_);
-      await_sums(has_previous);
+      start_softmax(work, pattern);
+      await_sums();
+      if (has_previous) cursor_.release_values(true);
       if (has_previous) store_sums();
       keep_weights();
       row_ = row;
@@ -48,21 +51,24 @@ class Attender {
       has_sums_ = false;
 
       for (int step = 1; step < work.steps; ++step) {
-        start_products(true);
+        start_products(true, step);
         await_scores(work, row, pattern, step);
+        pattern.hide(scores_, step);
         softmax_.update(scores_);
-        await_sums(true);
+        await_sums();
+        cursor_.release_values(false);
         keep_weights();
         softmax_.rescale(sums_);
         has_sums_ = true;
       }
+      cursor_.leave();
     }
 
-    storage_.value_ring.wait_full(previous_);
+    cursor_.await_values();
     ptx::wgmma_fence();
     multiply_values();
     finish_softmax();
-    await_sums(false);
+    await_sums();
     store_sums();
     ptx::bulk_wait_read();
   }
@@ -81,21 +87,20 @@ class Attender {
     ptx::named_arrive(group_ == Config::kGroups - 1 ? 1 : 2 + group_, 2 * ptx::kWarpgroupThreads);
   }
 
-  __device__ __forceinline__ void start_products(bool has_previous) {
-    storage_.key_ring.wait_full(position_);
-    if (has_previous) storage_.value_ring.wait_full(previous_);
+  __device__ __forceinline__ void start_products(bool has_previous, int step) {
+    cursor_.await_keys(step);
+    if (has_previous) cursor_.await_values();
     await_turn();
     ptx::wgmma_fence();
-    queries_.multiply(scores_, storage_.keys[position_.stage]);
+    queries_.multiply(scores_, cursor_);
     multiply_values();
     pass_turn();
   }
 
   __device__ __forceinline__ void multiply_values() {
-    const auto& values = storage_.values[previous_.stage];
 #pragma unroll
     for (int key = 0; key < Config::kKeys; key += ptx::kWgmmaDepth) {
-      ptx::wgmma<T>(sums_, weights_ + key / 4, values.summing_rows(key), has_sums_ || key > 0);
+      ptx::wgmma<T>(sums_, weights_ + key / 4, cursor_.values(key), has_sums_ || key > 0);
     }
     ptx::wgmma_commit();
   }
@@ -103,22 +108,41 @@ class Attender {
   __device__ __forceinline__ void await_scores(const Work& work, const Row& row, Pattern<Config>& pattern,
                                                int step) {
     const int first_key = work.first_key + step * Config::kKeys;
-    pattern.inspect(storage_, position_.stage);
+    pattern.inspect(cursor_);
     dropout_.draw(work, row, first_key);
     ptx::wgmma_wait<1>();
     ptx::pin(scores_);
-    storage_.key_ring.release(position_);
+    cursor_.release_keys(step == work.steps - 1);
     if (step == work.steps - 1) queries_.finish();
     modifiers_.apply(scores_, row, first_key);
-    pattern.hide(scores_, step);
   }
 
-  __device__ __forceinline__ void await_sums(bool releases) {
+  // Most documents have a few global tokens. The rest of their piece is then left out of the softmax.
+  __device__ __forceinline__ void start_softmax(const Work& work, const Pattern<Config>& pattern) {
+    if constexpr (Config::kStaggered) {
+      constexpr int kFewKeys = 16;
+      constexpr int kGap = (kPieceKeys - kFewKeys) / 2;
+      if (work.globals > 0 && work.globals <= kFewKeys) {
+        pattern.hide(scores_, 0);
+        float kept[kScores - kGap];
+#pragma unroll
+        for (int i = 0; i < kScores - kGap; ++i) kept[i] = scores_[i < kFewKeys / 2 ? i : i + kGap];
+        softmax_.start(kept);
+#pragma unroll
+        for (int i = 0; i < kScores; ++i)
+          scores_[i] = i < kFewKeys / 2 ? kept[i] : i < kPieceKeys / 2 ? 0 : kept[i - kGap];
+        return;
+      }
+    }
+    pattern.hide(scores_, 0);
+    softmax_.start(scores_);
+  }
+
+  __device__ __forceinline__ void await_sums() {
     ptx::pin(scores_);
     ptx::wgmma_wait<0>();
     ptx::pin(sums_);
     ptx::pin(weights_);
-    if (releases) storage_.value_ring.release(previous_);
   }
 
   __device__ __forceinline__ void keep_weights() {
@@ -126,8 +150,7 @@ class Attender {
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) weights_[i / 2] = pack<T>(scores_[i], scores_[i + 1]);
     ptx::pin(weights_);
-    previous_ = position_;
-    position_.advance();
+    cursor_.advance();
   }
 
   // Stores the lse, and finds the factors for store_sums.
@@ -178,11 +201,10 @@ class Attender {
   Storage<Config>& storage_;
   int group_;
   Queries<Config> queries_;
+  KeyCursor<Config> cursor_;
   ScoreModifiers<Config> modifiers_;
   WeightDropout<Config> dropout_;
-  OnlineSoftmax<kScores> softmax_;
-  RingPosition<Config::kStages> position_;
-  RingPosition<Config::kStages> previous_;
+  OnlineSoftmax softmax_;
 
   float scores_[kScores];
   uint32_t weights_[kScores / 2] = {};      // Of the previous tile.

@@ -25,6 +25,8 @@ struct Config {
 
   static constexpr bool kGeneral = is_general(kVariant);
   static constexpr bool kLongformer = is_longformer(kVariant);
+  // Larger heads lack the shared memory to hold two tiles of keys while more arrive.
+  static constexpr bool kStaggered = kVariant == Variant::kLongformer && kHead == 64;
   static constexpr bool kAlwaysCapped = kVariant == Variant::kCap || kVariant == Variant::kCapAndMask;
   static constexpr bool kAlwaysMasked = kVariant == Variant::kMask || kVariant == Variant::kCapAndMask;
   static constexpr bool kMayMask = kMaskBytes > 0;

@@ -70,7 +70,8 @@ __device__ __forceinline__ void gather_globals(const Parameters& parameters, Sto
   RingPosition<Config::kStages> position;
   RingPosition<Config::kQueryStages> query_position;
   for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
-    for (int first = 0; first < work.steps * Config::kKeys; first += Config::kKeys, position.advance()) {
+    for (int first = 0; first < work.key_tiles<Config>() * Config::kKeys;
+         first += Config::kKeys, position.advance()) {
       const uint32_t present =
           of_keys ? present_keys<Config>(parameters.tokens, work, work.first_key + first) : 0;
       ptx::Mbarrier& full = ring.wait_empty(position);

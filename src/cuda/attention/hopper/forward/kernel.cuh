@@ -5,7 +5,7 @@
 #include "cuda/attention/hopper/forward/attender.cuh"
 #include "cuda/attention/hopper/forward/gather.cuh"
 #include "cuda/attention/hopper/forward/loader.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -19,6 +19,7 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
   auto& storage = *reinterpret_cast<Storage<Config>*>(shared_memory);
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 
+  if constexpr (Config::kLongformer) ptx::let_next_kernel_start();  // The global rows.
   if (warp == 0 && ptx::elect_one()) {
     ptx::prefetch_map(parameters.k);
     ptx::prefetch_map(parameters.q);
@@ -32,10 +33,16 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
 
   if (warp < 4) {
     ptx::shrink_registers<Config::kGroups == 2 ? 40 : 32>();
-    if (warp == 0) {
-      Loader<Config>(parameters, storage).run();
-    } else if constexpr (Config::kLongformer) {
-      if (warp <= kGatherers) gather_globals(parameters, storage, /*of_keys=*/warp == 1);
+    if constexpr (Config::kLongformer) {
+      if (warp == 0) {
+        Loader<Config>(parameters, storage).follow();
+      } else if (warp <= kGatherers) {
+        gather_globals(parameters, storage, /*of_keys=*/warp == 1);
+      } else {
+        Dispatcher<Config>(parameters, storage).run();
+      }
+    } else if (warp == 0) {
+      Loader<Config>(parameters, storage).lead();
     } else if constexpr (Config::kMayMask) {
       if (parameters.stages_mask && warp <= Config::kGroups) load_masks(parameters, storage, warp - 1);
     }

@@ -1,7 +1,7 @@
-// The warp that takes a block's work and fetches its queries, keys and values.
+// The warp that fetches a block's keys and values.
 #pragma once
 
-#include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/hopper/forward/dispatcher.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -11,55 +11,45 @@ class Loader {
   __device__ __forceinline__ Loader(const Parameters& parameters, Storage<Config>& storage)
       : parameters_(parameters), storage_(storage) {}
 
-  __device__ __forceinline__ void run() {
-    const AttentionProblem& problem = parameters_.problem;
-    const auto group_size = static_cast<uint32_t>(problem.group_size());
-    Work next = work_of<Config>(parameters_, ticket_);
-    publish(next);
+  // Dispatches the work too. The later a block chooses, the better the balance, and before the last values it
+  // would only be waiting for a buffer.
+  __device__ __forceinline__ void lead() {
+    Dispatcher<Config> dispatcher(parameters_, storage_);
+    Work next = dispatcher.first();
+    dispatcher.publish(next);
     while (next.steps > 0) {
-      ptx::BoxOrigin origin{next.item, static_cast<int>(next.head / group_size), next.first_key, 0};
-      const int key_count = next.key_count;
-      const int first_key_of_band = next.first_key_of_band();
-      for (int steps = next.steps; steps > 0; --steps, origin.token += Config::kKeys) {
-        load(storage_.keys, storage_.key_ring, parameters_.k, origin, first_key_of_band);
-        // The later a block chooses, the better the balance. Here it would only be waiting for a buffer.
-        if (steps == 1) {
-          next = work_of<Config>(parameters_, next_ticket());
-          if (kHasRoomForNext) publish(next);
-        }
-        if (!Config::kLongformer && key_count < problem.k_len && origin.token + Config::kKeys > key_count) {
-          load_ragged_values(origin, key_count - origin.token);
-        } else {
-          load(storage_.values, storage_.value_ring, parameters_.v, origin, first_key_of_band);
-        }
-        position_.advance();
-      }
-      if (!kHasRoomForNext) publish(next);
+      load_tiles(next, [&] {
+        next = dispatcher.next();
+        if (dispatcher.kHasRoomForNext) dispatcher.publish(next);
+      });
+      if (!dispatcher.kHasRoomForNext) dispatcher.publish(next);
     }
+  }
+
+  // Beside a warp that dispatches.
+  __device__ __forceinline__ void follow() {
+    RingPosition<Config::kQueryStages> query_position;
+    for (Work work; (work = storage_.copy_work(query_position)).steps > 0;) load_tiles(work, [] {});
   }
 
  private:
   using KeyTile = typename Storage<Config>::KeyTile;
 
-  // Whether the next queries can be loaded while the present ones are in use.
-  static constexpr bool kHasRoomForNext = Config::kQueriesInRegisters || Config::kQueryStages > 1;
-
-  __device__ __forceinline__ int next_ticket() {
-    unsigned* taken = parameters_.schedule.taken;
-    if (taken && threadIdx.x % kWarpSize == 0) ticket_ = atomicAdd(taken, 1);
-    ticket_ = __shfl_sync(kAllLanes, ticket_, 0) + gridDim.x;
-    return ticket_;
-  }
-
-  __device__ __forceinline__ void publish(const Work& work) {
-    ptx::Mbarrier& full = storage_.query_ring.wait_empty(query_position_);
-    if (ptx::elect_one()) {
-      auto& tile = storage_.queries[query_position_.stage];
-      storage_.works[query_position_.stage] = work;
-      full.arrive_expecting(work.steps > 0 ? tile.kBytes : 0);
-      if (work.steps > 0) tile.load(parameters_.q, {work.item, work.head, work.first_query, 0}, full);
+  template <class Hook>
+  __device__ __forceinline__ void load_tiles(Work work, Hook before_last_values) {
+    const AttentionProblem& problem = parameters_.problem;
+    ptx::BoxOrigin origin{work.item, static_cast<int>(work.head / group_size_), work.first_key, 0};
+    for (int tiles = work.key_tiles<Config>(); tiles > 0; --tiles, origin.token += Config::kKeys) {
+      load(storage_.keys, storage_.key_ring, parameters_.k, origin, work.first_key_of_band());
+      if (tiles == 1) before_last_values();
+      if (!Config::kLongformer && work.key_count < problem.k_len &&
+          origin.token + Config::kKeys > work.key_count) {
+        load_ragged_values(origin, work.key_count - origin.token);
+      } else {
+        load(storage_.values, storage_.value_ring, parameters_.v, origin, work.first_key_of_band());
+      }
+      position_.advance();
     }
-    query_position_.advance();
   }
 
   __device__ __forceinline__ void load(KeyTile* tiles, typename Storage<Config>::KeyRing& ring,
@@ -101,8 +91,7 @@ class Loader {
 
   const Parameters& parameters_;
   Storage<Config>& storage_;
-  int ticket_ = blockIdx.x;
-  RingPosition<Config::kQueryStages> query_position_;
+  uint32_t group_size_ = parameters_.problem.group_size();
   RingPosition<Config::kStages> position_;
   uint32_t ragged_parity_ = 0;
 };

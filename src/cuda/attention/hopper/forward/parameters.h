@@ -39,9 +39,6 @@ struct Parameters {
   TokenIndex tokens;  // For Longformer.
 };
 
-Parameters make_parameters(const AttentionProblem& problem, Variant variant, const Tiling& tiling,
-                           const DeviceInfo& device, std::byte* workspace);
-
 // Each instantiation has a file of its own.
 template <DType kDType, int kHeadSize>
 void launch_forward(const Queue& queue, Variant variant, const Parameters& parameters);

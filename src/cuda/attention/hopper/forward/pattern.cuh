@@ -5,7 +5,7 @@
 #include <cmath>
 #include <type_traits>
 
-#include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/hopper/forward/key_cursor.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -41,7 +41,7 @@ class Band {
              columns_before(min(query + work.last_shift + 9, work.key_count), work)} {}
 
   // While the tile of keys is in shared memory.
-  __device__ __forceinline__ void inspect(const Storage<Config>& /*storage*/, int /*stage*/) {}
+  __device__ __forceinline__ void inspect(const KeyCursor<Config>& /*cursor*/) {}
 
   // Most tiles lie inside the band, and cost one vote.
   __device__ __forceinline__ void hide(float (&scores)[Config::kKeys / 2], int step) const {
@@ -75,8 +75,8 @@ class BandAndGlobals {
         gathered_(columns_before(work.first_key_of_band(), work)),
         padding_(parameters.tokens.padding(work.item)[max(query, 0) / 32]) {}
 
-  __device__ __forceinline__ void inspect(const Storage<Config>& storage, int stage) {
-    present_ = storage.present_keys[stage][threadIdx.x % 4];
+  __device__ __forceinline__ void inspect(const KeyCursor<Config>& cursor) {
+    present_ = cursor.present_keys();
   }
 
   __device__ __forceinline__ void hide(float (&scores)[Config::kKeys / 2], int step) const {

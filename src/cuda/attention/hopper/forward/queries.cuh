@@ -1,7 +1,7 @@
 // A warpgroup's queries, and their product with a tile of keys.
 #pragma once
 
-#include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/hopper/forward/key_cursor.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -32,19 +32,23 @@ class Queries {
 
   // Starts the product.
   template <int kCount>
-  __device__ __forceinline__ void multiply(float (&scores)[kCount],
-                                           const typename Storage<Config>::KeyTile& keys) {
+  __device__ __forceinline__ void multiply(float (&scores)[kCount], const KeyCursor<Config>& cursor) {
+    constexpr int kParts = KeyCursor<Config>::kParts;
 #pragma unroll
     for (int channel = 0; channel < Config::kHeadSize; channel += ptx::kWgmmaDepth) {
-      const auto b = keys.summing_columns(0, channel);
-      if constexpr (Config::kQueriesInRegisters) {
-        ptx::wgmma<T>(scores, registers_ + channel / 4, b, channel > 0);
-      } else {
-        ptx::wgmma<T>(scores, tile().summing_columns(group_ * kGroupRows, channel), b, channel > 0);
-      }
-      if constexpr (Config::kChannelScale) {
-        ptx::wgmma<T>(scores, storage_.query_remainders.summing_columns(group_ * kGroupRows, channel), b,
-                      true);
+#pragma unroll
+      for (int part = 0; part < kParts; ++part) {
+        auto& sums = reinterpret_cast<float(&)[kCount / kParts]>(scores[part * kCount / kParts]);
+        const auto b = cursor.keys(part, channel);
+        if constexpr (Config::kQueriesInRegisters) {
+          ptx::wgmma<T>(sums, registers_ + channel / 4, b, channel > 0);
+        } else {
+          ptx::wgmma<T>(sums, tile().summing_columns(group_ * kGroupRows, channel), b, channel > 0);
+        }
+        if constexpr (Config::kChannelScale) {
+          ptx::wgmma<T>(sums, storage_.query_remainders.summing_columns(group_ * kGroupRows, channel), b,
+                        true);
+        }
       }
     }
     ptx::wgmma_commit();

@@ -14,7 +14,6 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-template <int kCount>
 class OnlineSoftmax {
  public:
   // The true scores are `unit`, which is positive, times those passed in.
@@ -22,6 +21,7 @@ class OnlineSoftmax {
       : unit_(unit), to_log2_(unit * kLog2e), headroom_(kHeadroom / to_log2_) {}
 
   // Both turn scores into weights: the first for a row's first tile, the second for the others.
+  template <int kCount>
   __device__ __forceinline__ void start(float (&scores)[kCount]) {
     reference_[0] = reference_[1] = -INFINITY;
     sum_[0] = sum_[1] = 0;
@@ -29,6 +29,7 @@ class OnlineSoftmax {
     exponentiate(scores);
   }
 
+  template <int kCount>
   __device__ __forceinline__ void update(float (&scores)[kCount]) {
     const int2 top = largest_bits(scores);
     moved_ = __any_sync(kAllLanes, top.x >= limit_[0] || top.y >= limit_[1]);
@@ -57,6 +58,7 @@ class OnlineSoftmax {
   static constexpr float kLargestShift = 256;
 
   // Unless both are negative, two floats compare as their bits do, and integers have a maximum of three.
+  template <int kCount>
   __device__ __forceinline__ static int2 largest_bits(const float (&scores)[kCount]) {
     int top[2][2] = {{INT_MIN, INT_MIN}, {INT_MIN, INT_MIN}};
 #pragma unroll
@@ -67,17 +69,21 @@ class OnlineSoftmax {
     return {max(top[0][0], top[0][1]), max(top[1][0], top[1][1])};
   }
 
+  template <int kCount>
   __device__ __forceinline__ void move_references(float (&scores)[kCount], int2 top) {
-    float maxima[2] = {__int_as_float(top.x), __int_as_float(top.y)};
-    if (__any_sync(kAllLanes, top.x < 0 || top.y < 0)) {
+    // A row's bits give its maximum as soon as one of its lanes has a score that is not negative.
+    float maxima[2] = {maximum_over_lanes(__int_as_float(top.x), 4),
+                       maximum_over_lanes(__int_as_float(top.y), 4)};
+    if (__any_sync(kAllLanes, !(maxima[0] >= 0 && maxima[1] >= 0))) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) maxima[row_of(i)] = fmaxf(maxima[row_of(i)], scores[i]);
+      for (float& maximum : maxima) maximum = maximum_over_lanes(maximum, 4);
     }
 
     float early_shift[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float maximum = maximum_over_lanes(maxima[row], 4);
+      const float maximum = maxima[row];
       const bool moves = maximum > reference_[row] + headroom_;
       correction_[row] = moves ? fast_exp2((reference_[row] - maximum) * to_log2_) : 1;
       sum_[row] *= correction_[row];
@@ -96,6 +102,7 @@ class OnlineSoftmax {
     }
   }
 
+  template <int kCount>
   __device__ __forceinline__ void exponentiate(float (&scores)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {

@@ -57,7 +57,7 @@ struct Storage {
   __device__ __forceinline__ void init_barriers(const Parameters& parameters) {
     const int mask_loaders = parameters.stages_mask ? Config::kGroups : 0;
     const int writers = Config::kLongformer ? 2 : 1;
-    query_ring.init(Config::kWarps + (Config::kLongformer ? kGatherers : mask_loaders));
+    query_ring.init(Config::kWarps + (Config::kLongformer ? 1 + kGatherers : mask_loaders));
     key_ring.init(Config::kWarps, writers);
     value_ring.init(Config::kWarps, writers);
     for (auto& ring : mask_rings) ring.init(Config::kWarps / Config::kGroups);

@@ -9,18 +9,24 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-// The loader works it out and passes it on with the queries.
+// The dispatcher works it out and passes it on with the queries.
 struct alignas(16) Work {
   int item;
   int head;
   int first_query;
-  int steps;  // Tiles of keys: at least one, or 0 when no work is left.
+  int steps;  // At least one, or 0 when no work is left.
   int first_key;
   int first_shift;  // These three as in KeyPattern.
   int last_shift;
   int key_count;
   float validity;
-  int globals;  // Longformer's gathered keys are visited as though they lay just before the band.
+  int globals;         // Longformer's gathered keys are visited as though they lay just before the band.
+  int clipped_pieces;  // What the start of the sequence cuts off the first query's band.
+
+  template <class Config>
+  __device__ __forceinline__ int key_tiles() const {
+    return steps + Config::kStaggered;
+  }
 
   __device__ __forceinline__ int first_key_of_band() const {
     return first_key + ((globals + kPieceKeys - 1) & -kPieceKeys);
@@ -86,8 +92,15 @@ __device__ __forceinline__ Work work_of(const Parameters& parameters, int ticket
   const int band_start =
       static_cast<int>(keys.empty() ? problem.k_len + kAlignment - 1 : keys.begin) & -kAlignment;
   work.first_key = band_start - static_cast<int>(round_up(work.globals, kPieceKeys));
-  work.steps =
-      keys.empty() ? 1 : (static_cast<int>(keys.end) - work.first_key + Config::kKeys - 1) / Config::kKeys;
+  int band_end = static_cast<int>(keys.end);
+  if constexpr (Config::kStaggered) {
+    // The longest walk is that of the last warpgroup that skips nothing.
+    work.clipped_pieces =
+        (max(band_start - work.first_query - work.first_shift, 0) + kPieceKeys - 1) / kPieceKeys;
+    const int rows = min(work.clipped_pieces + 1, Config::kGroups) * kGroupRows;
+    band_end = min(band_end, work.first_query + rows + work.last_shift);
+  }
+  work.steps = keys.empty() ? 1 : (band_end - work.first_key + Config::kKeys - 1) / Config::kKeys;
   return work;
 }
 
