@@ -260,9 +260,9 @@ int multiprocessors_for_global_rows(const LongformerProblem& problem, const Devi
   const AttentionProblem& global = problem.global;
   if (!problem.roles.is_global || !starts_early(kGlobalForward.narrow, path_for(global, path), global))
     return 0;
-  // The global rows take as long as this many more keys in every ordinary row would. It errs low: what they
-  // have left at the end runs on the whole device.
-  constexpr int64_t kCostInKeys = 36;
+  // The global rows take as long as this many more keys in every ordinary row would. What they have left at
+  // the end runs on the whole device.
+  constexpr int64_t kCostInKeys = 78;
   const int64_t keys = lesser(2 * lesser(problem.ordinary.visibility.left, global.k_len), global.k_len) + 128;
   return static_cast<int>(device.multiprocessors * kCostInKeys / (kCostInKeys + keys));
 }

@@ -95,6 +95,28 @@ def test_a_batch_whose_workspace_needs_64_bit_sizes(target):
         assert_close(name, found, alone[name], tolerance_of(name, F16))
 
 
+# On Hopper each block then has many works of uneven lengths, and the global rows run at the same time.
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize(
+    ("window", "channels", "dtype"),
+    [(0, 64, BF16), (37, 40, F16), (100, 64, BF16), (256, 64, F16), (2000, 64, BF16), (100, 128, F16)],
+    ids=str,
+)
+def test_many_long_heads(target, window, channels, dtype):
+    tokens, counts = 1111, (0, 1, 16, 17, 32, 33, 130)
+    is_global = marked(tokens, *(range(5, 5 + 7 * count, 7) for count in counts))
+    mask = np.arange(tokens) < np.array([1111, 300, 1111, 1000, 1111, 700, 1111])[:, None]
+    inputs = random_inputs(dtype, batch=len(counts), heads=1, tokens=tokens, channels=channels)
+    one = LongformerProblem(**inputs, window=window, is_global=is_global, mask=mask)
+
+    def broadcast(array):
+        return np.broadcast_to(array, (len(counts), 12, *array.shape[2:])) if array.ndim == 4 else array
+
+    for name, found in repeated(one, target, broadcast, lambda x: x).items():
+        for extreme in (np.min, np.max):
+            one.compare({name: extreme(found.astype(F32), axis=1, keepdims=True)})
+
+
 @fastest_cpu_and_cuda
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 def test_more_than_65535_items_or_heads(target, axis):
