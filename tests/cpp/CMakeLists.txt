@@ -10,14 +10,17 @@ endif()
 add_executable(seqkern_tests
   core/half_test.cc
   core/philox_test.cc
+  core/reshape_test.cc
   core/tensor_test.cc
   cpu/attention_test.cc
   cpu/longformer_test.cc
+  cpu/matmul_test.cc
   cpu/simd_test.cc
   cpu/softmax_test.cc
   cuda/hopper_backward_schedule_test.cc
   cuda/hopper_longformer_schedule_test.cc
   ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/schedule.cc
+  ops/matmul_planner_test.cc
   ops/plan_test.cc
   support/attention_case.cc
   support/attention_reference.cc)

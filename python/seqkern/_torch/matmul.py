@@ -88,6 +88,8 @@ def _(
     for name, operand in (("x", x), ("y", y)):
         if operand.dim() == 0:
             raise ValueError(f"matmul: {name} is a scalar, expected rank 1 or more")
+    if x.size(-2 if trans_x and x.dim() > 1 else -1) != y.size(-1 if trans_y or y.dim() == 1 else -2):
+        raise ValueError(f"matmul: x has shape {tuple(x.shape)} and y {tuple(y.shape)}, expected equal inner sizes")
     rows = [x.size(-1 if trans_x else -2)] if x.dim() > 1 else []
     columns = [y.size(-2 if trans_y else -1)] if y.dim() > 1 else []
     shape = (*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *rows, *columns)

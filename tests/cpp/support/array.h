@@ -110,6 +110,8 @@ class Array {
   void with_type(Body body) const {
     switch (layout_.dtype) {
       case DType::kBool: return body(bool{});
+      case DType::kI8: return body(int8_t{});
+      case DType::kU8: return body(uint8_t{});
       case DType::kI32: return body(int32_t{});
       case DType::kF16: return body(Float16{});
       case DType::kBF16: return body(BFloat16{});

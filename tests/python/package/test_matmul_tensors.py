@@ -1,0 +1,106 @@
+"""matmul on PyTorch tensors: autograd, autocast and torch.compile."""
+
+import pytest
+import torch
+
+import seqkern as sk
+from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, randn, widened
+
+SHAPES = [((2, 1, 3, 4), (3, 4, 2)), ((4,), (2, 4, 3)), ((2, 3, 4), (4,)), ((4,), (4,))]
+
+
+def leaves(*shapes, **keywords):
+    return [randn(*shape, seed=seed, grad=True, **keywords) for seed, shape in enumerate(shapes)]
+
+
+@pytest.mark.parametrize("swaps", [(False, False), (True, False), (False, True), (True, True)], ids=str)
+@pytest.mark.parametrize("shapes", SHAPES, ids=str)
+def test_gradcheck(shapes, swaps):
+    x, y = leaves(*shapes, dtype=torch.float64)
+    scale = randn(*(x @ y).shape[-1:], dtype=torch.float64, grad=True, seed=3)
+    x, y = (tensor.mT if swap and tensor.dim() > 1 else tensor for tensor, swap in zip((x, y), swaps, strict=True))
+
+    def product(x, y, scale=0.5):
+        return sk.matmul(x, y, trans_x=swaps[0], trans_y=swaps[1], scale=scale)
+
+    assert torch.autograd.gradcheck(product, (x, y))
+    assert torch.autograd.gradcheck(product, (x, y, scale))
+    assert torch.autograd.gradgradcheck(product, (x, y, scale), fast_mode=True)
+
+
+def check_against_torch(function, tensors, operands):
+    x, y, scale = wide = widened(*tensors)
+    found, expected = function(*tensors), x @ y * scale
+    assert_within(found, expected, RESULT_BOUND[operands])
+    dout = randn(*found.shape, device=found.device, dtype=found.dtype, seed=9)
+    gradients = torch.autograd.grad(found, tensors, dout)
+    for tensor, *pair in zip(tensors, gradients, torch.autograd.grad(expected, wide, dout.double().cpu()), strict=True):
+        assert (pair[0].dtype, pair[0].device) == (tensor.dtype, tensor.device)
+        assert_within(*pair, GRADIENT_BOUND[operands])
+    return found
+
+
+@pytest.mark.parametrize("result", [None, torch.float32])
+def test_gradients_of_bfloat16(device, result):
+    tensors = [*leaves((3, 1, 9, 40), (2, 40, 24), device=device, dtype=torch.bfloat16), randn(24, grad=True)]
+    found = check_against_torch(lambda x, y, scale: sk.matmul(x, y, scale=scale, dtype=result), tensors, torch.bfloat16)
+    assert found.dtype == (result or torch.bfloat16)
+
+
+def test_autocast(device):
+    with torch.autocast(device, torch.bfloat16):
+        tensors = leaves((3, 9, 40), (40, 24), (24,), device=device)
+        found = check_against_torch(lambda x, y, scale: sk.matmul(x, y, scale=scale), tensors, torch.bfloat16)
+    assert found.dtype == torch.bfloat16
+
+
+def test_out_takes_part_in_autograd(device):
+    def into_merged_heads(x, y, scale):
+        merged = x.new_zeros(9, 3, 24)
+        sk.matmul(x, y, scale=scale, out=merged.transpose(0, 1))
+        return merged.transpose(0, 1)
+
+    check_against_torch(into_merged_heads, leaves((3, 9, 40), (40, 24), (24,), device=device), torch.float32)
+
+
+def test_only_needed_gradients_are_computed(device, native_calls):
+    (x,), y = leaves((3, 4), device=device), randn(4, 5, device=device)
+    sk.matmul(x, y).sum().backward()
+    _, backward = native_calls()
+    assert "dx=" in backward
+    assert "dy=" not in backward
+
+
+def test_the_scales_of_an_integer_product_have_a_gradient(device):
+    x = torch.arange(6, dtype=torch.int8, device=device).reshape(2, 3)
+    scale = torch.zeros(2, device=device, requires_grad=True)
+    sk.matmul(x, x, trans_y=True, scale=scale).sum().backward()
+    assert scale.grad.tolist() == [19, 64]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile(device, dynamic):
+    torch.compiler.reset()
+
+    @torch.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    def product(x, y, scale):
+        return sk.matmul(x, y.mT, trans_y=True, scale=scale, dtype=torch.float32)
+
+    for rows in (9, 11):
+        check_against_torch(product, leaves((3, 1, rows, 40), (2, 40, 24), (24,), device=device), torch.float32)
+
+
+def test_opcheck(device):
+    x, y, scale, dout = leaves((2, 1, 4, 3), (3, 4, 5), (5,), (2, 3, 3, 5), device=device)
+    sk.matmul(y, y.mT)  # Registers the operators.
+    arguments = (x, y.detach().mT.contiguous().mT.requires_grad_(), scale, 1.0, True, False, None)
+    torch.library.opcheck(torch.ops.seqkern.matmul, (*arguments, None))
+    torch.library.opcheck(torch.ops.seqkern.matmul_backward, (*arguments, dout, [True, True]))
+
+
+def test_meta_tensors_get_the_results_shape_and_type():
+    x, y = torch.empty(2, 1, 3, 4, dtype=torch.uint8, device="meta"), torch.empty(5, 4, 6, dtype=torch.int8, device="meta")
+    result = sk.matmul(x, y)
+    assert (result.shape, result.dtype) == ((2, 5, 3, 6), torch.float32)
+    with pytest.raises(ValueError, match="expected equal inner sizes"):
+        sk.matmul(x, y, trans_y=True)
