@@ -10,6 +10,7 @@
 #include "cpu/matmul/partition.h"
 #include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
+#include "cpu/matmul/team.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -23,6 +24,11 @@ class BlockedProduct {
   static constexpr int64_t kPanel = Panels<Word>::kWidth;
   static constexpr int64_t kGroupRows = Engine::kGroupRows;
   static constexpr int64_t kTileRows = Engine::kTileRows;
+  static constexpr int64_t kTileColumns = Engine::kTileColumns;
+
+  // These keep the workspace under 64 MiB. The panels of all workers get such a share, and so do their sums.
+  static constexpr int64_t kMostWorkers = 256;
+  static constexpr int64_t kSharedBytes = 16 << 20;
 
  public:
   BlockedProduct(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
@@ -32,13 +38,13 @@ class BlockedProduct {
         groups_per_item_(ceil_div(problem_.m.size, kGroupRows)),
         blocks_(problem_, Engine::kDepthWords * kPack, kPack),
         splits_(problem_, split_count(), round_up(problem_.m.size, Engine::kRowStep), carver) {
-    const int workers = threads.workers_for(INT32_MAX, multiplications(problem_) / (kPack * kPack));
+    const int workers = threads.workers_for(kMostWorkers, multiplications(problem_) / (kPack * kPack));
     partition_ = largest_tasks(workers).balanced(workers, Engine::kPackingCost);
-    crew_.reserve(*this, static_cast<int>(lesser(workers, partition_.tasks())), carver);
+    team_.reserve(*this, workers, partition_.tasks(), carver);
   }
 
   void run() const {
-    crew_.run(*this, threads_, partition_.tasks());
+    team_.run(*this, threads_);
     splits_.add_up(problem_, threads_);
   }
 
@@ -57,15 +63,17 @@ class BlockedProduct {
   bool keeps_sums() const { return blocks_.count() > 1 && splits_.count() == 1; }
 
   Partition largest_tasks(int workers) const {
-    const int64_t share = (int64_t{24} << 20) / workers;
+    const int64_t share = kSharedBytes / workers;
+    // Two threads may share a core, and rows and sums pass through its cache too.
+    const int64_t cached = greater(l2_cache_bytes() * 5 / 16, 288 << 10);
     const int64_t panel_bytes = (most_words() + 2 * kWidth) * kPanel * int64_t{sizeof(Word)};
-    const int64_t most_panels =
-        clamped(lesser(l2_cache_bytes() * 9 / 16, share) / panel_bytes, 1, 2048 / kPanel);
+    const int64_t most_panels = clamped(lesser(cached, share) / panel_bytes, 1, 2048 / kPanel);
     const int64_t panels = ceil_div(problem_.n.size, kPanel);
     const Side columns{panels, kPanel, ceil_div(panels, most_panels)};
     const int64_t groups = sharers_ * groups_per_item_;
-    const int64_t group_bytes = kGroupRows * (columns.most_size() + kCacheLine) * int64_t{sizeof(Sum)};
-    const int64_t most_groups = keeps_sums() ? greater(lesser(1536 << 10, share) / group_bytes, 1) : groups;
+    const int64_t group_bytes =
+        kGroupRows * round_up(columns.most_size(), kTileColumns) * int64_t{sizeof(Sum)};
+    const int64_t most_groups = keeps_sums() ? greater(lesser(1024 << 10, share) / group_bytes, 1) : groups;
     return {problem_.batches.count() / sharers_ * splits_.count(),
             {groups, ceil_div(problem_.m.size, groups_per_item_), ceil_div(groups, most_groups)},
             columns};
@@ -78,7 +86,7 @@ class BlockedProduct {
   DepthBlocks blocks_;
   Splits<Sum> splits_;
   Partition partition_;
-  Crew<Worker> crew_;
+  Team<Worker> team_;
 };
 
 template <class Engine>
@@ -94,11 +102,9 @@ class BlockedProduct<Engine>::Worker {
     const int64_t panel_size = (job.most_words() + kWidth + 1) * kPanel;
     right_ = {{carver.take<Word>(panel_size, job.partition_.columns.most_units()), kPanel}, panel_size};
     kept_ = job.keeps_sums() ? carver.take<Sum>(job.partition_.rows.most_units() * kGroupRows,
-                                                job.partition_.columns.most_size())
-                             : carver.take<Sum>(kTileRows, kPanel);
+                                                round_up(job.partition_.columns.most_size(), kTileColumns))
+                             : carver.take<Sum>(kTileRows, kTileColumns);
   }
-
-  void prepare() {}
 
   void run(int64_t task) {
     const Partition& partition = job_.partition_;
@@ -165,9 +171,12 @@ class BlockedProduct<Engine>::Worker {
     return left_operand(problem_).at(group.offsets.x).slice(group.rows, block.depth);
   }
 
+  Operand columns_of(const DepthBlocks::Block& block) const {
+    return right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
+  }
+
   void pack_right(const DepthBlocks::Block& block) {
-    const Operand y =
-        right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
+    const Operand y = columns_of(block);
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
       Packer<Encoding>::pack_right(y.at(offsets.y), words, right_.from(first));
     });
@@ -194,42 +203,34 @@ class BlockedProduct<Engine>::Worker {
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t /*first*/, int64_t /*words*/) {
       ahead_.add(x.at(offsets.x));
     });
-    ahead_.spread_over(ceil_div(current.rows.size(), kTileRows) * ceil_div(columns_.size(), kPanel));
+    ahead_.spread_over(ceil_div(current.rows.size(), kTileRows) * ceil_div(columns_.size(), kTileColumns));
   }
 
-  // A tile is summed in its split's part, in the result if it can be, or else in this worker's memory.
+  // A tile is summed in its split's part, or else in this worker's memory. Only one that a single block
+  // completes goes straight to the result, whose rows may all fall in one set of the cache.
   void multiply(const Group& group, int64_t place, Matrix<Word> left, int64_t words, Update update,
                 bool is_last) {
     const bool is_split = job_.splits_.count() > 1;
-    const bool is_plain = writer_.is_plain();
+    const bool is_plain = writer_.is_plain() && job_.blocks_.count() == 1;
     const Matrix<Sum> home = is_split   ? job_.splits_.part(split_, group.item)
                              : is_plain ? writer_.plain_result(group.offsets.out)
                                         : Matrix<Sum>{};
-    const int64_t kept_step = job_.keeps_sums() ? kTileRows * kPanel : 0;
-    Sum* kept = kept_ + place * (kGroupRows / kTileRows) * ceil_div(columns_.size(), kPanel) * kept_step;
-    const int64_t out_size = size_of(problem_.out_dtype);
-    const char* out = static_cast<const char*>(problem_.out) + group.offsets.out * out_size;
-    const int64_t out_pitch = problem_.m.stride.out * out_size;
-    const bool touches_out = !is_split && (is_plain || is_last) && problem_.n.stride.out == 1;
+    const int64_t kept_step = job_.keeps_sums() ? kTileRows * kTileColumns : 0;
+    Sum* kept =
+        kept_ + place * (kGroupRows / kTileRows) * ceil_div(columns_.size(), kTileColumns) * kept_step;
     for (int64_t row = group.rows.begin; row < group.rows.end; row += kTileRows) {
       const Range rows{row, lesser(row + kTileRows, group.rows.end)};
-      const Matrix<Word> strip = left.from(row - group.rows.begin);
-      Word* panel = right_.first.data;
       for (int64_t column = columns_.begin; column < columns_.end;
-           column += kPanel, panel += right_.panel_stride, kept += kept_step) {
-        const Range columns{column, lesser(column + kPanel, columns_.end)};
+           column += kTileColumns, kept += kept_step) {
+        const Range columns{column, lesser(column + kTileColumns, columns_.end)};
         const bool is_home =
             is_split || (is_plain && columns.size() % kWidth == 0 && rows.size() % Engine::kRowStep == 0);
-        const Matrix<Sum> sums = is_home ? home.from(row, column) : Matrix<Sum>{kept, kPanel};
+        const Matrix<Sum> sums = is_home ? home.from(row, column) : Matrix<Sum>{kept, kTileColumns};
         ahead_.advance();
-        if (touches_out) {
-          const char* below = out + (row + kTileRows) * out_pitch + column * out_size;
-          for (int64_t line = 0; line < kTileRows; ++line, below += out_pitch) {
-            for (int64_t byte = 0; byte < kPanel * out_size; byte += kCacheLine)
-              __builtin_prefetch(below + byte, 0, 2);
-          }
-        }
-        Engine::multiply(strip, panel, sums, {rows.size(), round_up(columns.size(), kWidth), words}, update);
+        if (is_last && !is_split) writer_.template prefetch<kTileRows>(group.offsets.out, rows.end, columns);
+        Engine::multiply(left.from(row - group.rows.begin), right_.at(0, column - columns_.begin).data,
+                         right_.panel_stride, sums, {rows.size(), round_up(columns.size(), kWidth), words},
+                         update);
         if (is_last && !is_home) writer_.write(sums, group.offsets.out, rows, columns);
       }
     }

@@ -21,11 +21,23 @@ struct Strided {
   Strided from(int64_t row) const { return {data + row * row_stride, row_stride, depth_stride}; }
 };
 
-// c = a b or c += a b, for any number of rows and of whole vectors.
+// c = a b or c += a b, for any number of rows and of whole vectors. Unlike multiply_on_vectors it is one
+// function, as a call for each strip would take a third of a tiny product's time.
 template <class Encoding, class Word, class Sum>
-void multiply_any(Strided<Word> a, Matrix<Word> b, Matrix<Sum> c, ProductShape shape, Update update) {
+[[gnu::noinline, gnu::flatten]] void multiply_any(const Strided<Word>& a, Matrix<Word> b, Matrix<Sum> c,
+                                                  const ProductShape& shape, Update update) {
   Prefetcher idle;
-  multiply_on_vectors<kMicroRows, Encoding>(a, b, c, shape, update, idle);
+  int64_t row = 0;
+  const auto strips = [&]<int kRows>(int64_t end) {
+    for (; row + kRows <= end; row += kRows) {
+      multiply_strip<Encoding, kRows, kMicroVectors>(a.from(row), b, c.from(row), shape.columns, shape.depth,
+                                                     update, idle);
+    }
+  };
+  strips.template operator()<kMicroRows>(shape.rows % kMicroRows == 2 ? shape.rows - 8 : shape.rows);
+  strips.template operator()<4>(shape.rows);
+  strips.template operator()<2>(shape.rows);
+  strips.template operator()<1>(shape.rows);
 }
 
 template <class Coding>
@@ -35,6 +47,8 @@ struct VectorEngine {
   using Sum = typename Encoding::Sum;
 
   static constexpr int64_t kTileRows = kMicroRows;
+  static constexpr int64_t kTileColumns =
+      256 / sizeof(Sum);                     // Whole panels, and enough work to repay a call.
   static constexpr int64_t kGroupRows = 48;  // Packed at once: whole tiles, and whole vectors to transpose.
   static constexpr int64_t kRowStep = 1;     // A tile's rows and words are rounded up to multiples of these.
   static constexpr int64_t kWordStep = 1;
@@ -49,13 +63,17 @@ struct VectorEngine {
   static void adapt_left(Matrix<Word> /*left*/, int64_t /*rows*/, int64_t /*words*/) {}
   static void adapt_right(Panels<Word> /*right*/, int64_t /*columns*/, int64_t /*words*/) {}
 
-  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape,
-                                           Update update) {
-    const Matrix<Word> b{panel, Panels<Word>::kWidth};
-    if (shape.rows == kTileRows && shape.columns == b.pitch) {
-      multiply_whole(a, panel, c, shape.depth, update);
-    } else {
-      multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1}, b, c, shape, update);
+  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
+                                           const ProductShape& shape, Update update) {
+    constexpr int64_t kPanel = Panels<Word>::kWidth;
+    for (int64_t column = 0; column < shape.columns; column += kPanel, panel += panel_stride) {
+      const ProductShape part{shape.rows, lesser(shape.columns - column, kPanel), shape.depth};
+      if (part.rows == kTileRows && part.columns == kPanel) {
+        multiply_whole(a, panel, c.from(0, column), part.depth, update);
+      } else {
+        multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1}, Matrix<Word>{panel, kPanel},
+                               c.from(0, column), part, update);
+      }
     }
   }
 
@@ -95,10 +113,12 @@ struct FlippingEngine : VectorEngine<VectorQuads> {
     }
   }
 
-  static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape, Update update) {
-    VectorEngine::multiply(a, panel, c, shape, update);
+  static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
+                       const ProductShape& shape, Update update) {
+    VectorEngine::multiply(a, panel, panel_stride, c, shape, update);
+    const Panels<Word> right{{panel, Panels<Word>::kWidth}, panel_stride};
     for (int64_t column = 0; column < shape.columns; column += kWidth) {
-      const U32 excess = load(panel + shape.depth * Panels<Word>::kWidth + column);
+      const U32 excess = load(right.at(shape.depth, column).data);
       for (int64_t row = 0; row < shape.rows; ++row) store(&c(row, column), load(&c(row, column)) - excess);
     }
   }
@@ -113,6 +133,7 @@ struct TileEngine : VectorEngine<Encoding> {
   using Sum = typename Encoding::Sum;
 
   static constexpr int64_t kTileRows = 2 * kTileSide;
+  static constexpr int64_t kTileColumns = Panels<Word>::kWidth;
   static constexpr int64_t kGroupRows = kTileRows;
   static constexpr int64_t kRowStep = kTileSide;
   static constexpr int64_t kWordStep = kTileSide;
@@ -121,8 +142,8 @@ struct TileEngine : VectorEngine<Encoding> {
 
   using Scope = TileScope;
 
-  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, Matrix<Sum> c, ProductShape shape,
-                                           Update update) {
+  SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t /*panel_stride*/,
+                                           Matrix<Sum> c, const ProductShape& shape, Update update) {
     const Matrix<Word> b{panel, Panels<Word>::kWidth};
     if (shape.rows > kTileSide) {
       if (shape.columns > kTileSide) return tile_microkernel<2, 2, Step>(a, b, c, shape.depth, update);

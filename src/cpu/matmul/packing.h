@@ -47,6 +47,9 @@ class Packer {
 
   // To (line, word). The target needs room for whole vectors of both.
   static void pack_left(const Operand& source, int64_t words, Matrix<Word> target) {
+    if (source.depth_stride == 1 && source.line_stride == source.depth &&
+        target.pitch * kPack == source.depth)
+      return convert_dense(source, target.data);
     if (source.line_stride != 1 || source.depth_stride == 1)
       return read_along(source, source.lines, words, target);
     if (is_in_squares(source, words)) {
@@ -65,6 +68,10 @@ class Packer {
 
   // To (word, line), with the same need for room.
   static void pack_right(const Operand& source, int64_t words, Panels<Word> target) {
+    const bool is_plain =
+        kPack == 1 && target.panel_stride == target.kWidth && target.first.pitch == source.lines;
+    if (is_plain && source.line_stride == 1 && source.depth_stride == source.lines)
+      return convert_dense(source, target.first.data);
     if (source.depth_stride != 1 || source.line_stride == 1) return read_across(source, words, target);
     alignas(kCacheLine) Word memory[kWidth * kStagedWords];
     const Matrix<Word> staged{memory, round_up(lesser(words, kStagedWords), kWidth)};
@@ -91,6 +98,17 @@ class Packer {
     return {lesser(word * kPack, source.depth), lesser((word + words) * kPack, source.depth)};
   }
 
+  // For a source and a target without gaps or padding, whose short lines then need no loop of their own.
+  static void convert_dense(const Operand& source, Word* target) {
+    Encoding::with_type(source.dtype, [&]<class Stored>(Stored) {
+      const auto* first = reinterpret_cast<const Stored*>(source.data);
+      const int64_t words = source.lines * source.depth / kPack;
+#pragma GCC unroll 4
+      for (int64_t word = 0; word < words; word += kWidth)
+        store(target + word, Encoding::along(first + word * kPack));
+    });
+  }
+
   [[gnu::noinline]] static void read_along(const Operand& source, int64_t lines, int64_t words,
                                            Matrix<Word> target) {
     Encoding::with_type(source.dtype, [&]<class Stored>(Stored) {
@@ -111,21 +129,30 @@ class Packer {
   [[gnu::noinline]] static void read_across(const Operand& source, int64_t words, Panels<Word> target) {
     Encoding::with_type(source.dtype, [&, target]<class Stored>(Stored) {
       constexpr int64_t kPanel = Panels<Word>::kWidth;
+      // Several rows at once, as stores that all go to different panels would each wait for their line.
+      constexpr int64_t kRun = 8 / kPack;
       const Reader<Encoding, Stored> reader(source);
+      const int64_t stride = source.depth_stride;
+      const int64_t whole_words = source.depth / kPack;
       const int64_t whole_lines = reader.whole_lines();
-      const int64_t depth_stride = source.depth_stride;
-      for (int64_t word = 0; word < words; ++word) {
-        const bool is_whole = (word + 1) * kPack <= source.depth;
-        const int64_t whole = is_whole ? whole_lines : 0;
-        const Stored* first = reader.at(0, is_whole ? word : 0);
-        const auto across = [&](int64_t line) { return Encoding::across(first + line, depth_stride); };
-        int64_t line = 0;
-        for (Word* panel = target.first[word]; line + kPanel <= whole;
-             line += kPanel, panel += target.panel_stride) {
-          unroll<kPanelVectors>(
-              [&](int vector) { store(panel + vector * kWidth, across(line + vector * kWidth)); });
+      const int64_t paneled = round_down(whole_lines, kPanel);
+      for (int64_t first = 0; first < whole_words; first += kRun) {
+        const int64_t count = lesser(whole_words - first, kRun);
+        for (int64_t line = 0; line < paneled; line += kPanel) {
+          const Stored* from = reader.at(line, first);
+          Word* to = target.at(first, line).data;
+          for (int64_t word = 0; word < count; ++word, from += kPack * stride, to += target.first.pitch) {
+            unroll<kPanelVectors>([&](int vector) {
+              store(to + vector * kWidth, Encoding::across(from + vector * kWidth, stride));
+            });
+          }
         }
-        for (; line < whole; line += kWidth) store(target.at(word, line).data, across(line));
+      }
+      for (int64_t word = paneled < source.lines ? 0 : whole_words; word < words; ++word) {
+        int64_t line = word < whole_words ? paneled : 0;
+        for (; word < whole_words && line < whole_lines; line += kWidth) {
+          store(target.at(word, line).data, Encoding::across(reader.at(line, word), stride));
+        }
         for (; line < source.lines; line += kWidth)
           store(target.at(word, line).data, reader.across_edge(line, word));
       }

@@ -19,12 +19,12 @@ class ResultWriter {
   using Real = std::conditional_t<kIsInteger, float, Sum>;
 
   // `factors` has room for the most columns that are selected at once, in whole vectors.
-  ResultWriter(const MatmulProblem& problem, Real* factors) : problem_(problem), factors_(factors) {}
+  ResultWriter(const MatmulProblem& problem, Real* factors)
+      : problem_(problem), factors_(factors), element_size_(size_of(problem.out_dtype)) {}
 
   // Whether the sums are the result as they are, so that a microkernel may store them there.
   bool is_plain() const {
-    const bool has_type =
-        kIsInteger ? problem_.out_dtype == DType::kI32 : size_of(problem_.out_dtype) == sizeof(Sum);
+    const bool has_type = kIsInteger ? problem_.out_dtype == DType::kI32 : element_size_ == sizeof(Sum);
     return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 && !scales_by(ScaledAxis::kM) &&
            !scales_by(ScaledAxis::kN);
   }
@@ -35,12 +35,25 @@ class ResultWriter {
 
   void select(Range columns) {
     first_column_ = columns.begin;
-    for (int64_t index = 0; index < columns.size(); index += kWidth) {
-      store(factors_ + index, splat(static_cast<Real>(problem_.scale)));
-    }
     if (!scales_by(ScaledAxis::kN)) return;
-    for (int64_t column = columns.begin; column < columns.end; ++column) {
-      factors_[column - columns.begin] = static_cast<Real>(problem_.scales.real(column));
+    for (int64_t column = columns.begin; column < columns.begin + round_up(columns.size(), kWidth);
+         ++column) {
+      factors_[column - columns.begin] =
+          column < columns.end ? static_cast<Real>(problem_.scales.real(column)) : 0;
+    }
+  }
+
+  // Some of these rows may lie beyond the result.
+  template <int kRows>
+  SEQKERN_HOST_INLINE void prefetch(int64_t item_offset, int64_t row, Range columns) const {
+    if (problem_.n.stride.out != 1) return;
+    const int64_t pitch = problem_.m.stride.out * element_size_;
+    const auto first = reinterpret_cast<uintptr_t>(problem_.out) +
+                       (item_offset + columns.begin) * element_size_ + row * pitch;
+    for (int64_t byte = 0; byte < columns.size() * element_size_; byte += kCacheLine) {
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
+      unroll<kRows>(
+          [&](int line) { __builtin_prefetch(reinterpret_cast<void*>(first + byte + line * pitch), 0, 2); });
     }
   }
 
@@ -88,6 +101,13 @@ class ResultWriter {
 #ifdef SEQKERN_SIMD_BF16
     } else if constexpr (std::is_same_v<Stored, BFloat16>) {
       _mm256_storeu_si256(reinterpret_cast<__m256i*>(target), bits_as<__m256i>(_mm512_cvtneps_pbh(values)));
+#elif defined(SEQKERN_SIMD_AVX2)
+    } else if constexpr (std::is_same_v<Stored, BFloat16>) {
+      // Two shuffles take the upper halves, where store_as needs five instructions.
+      const __m256i halves = _mm256_shuffle_epi8(bits_as<__m256i>(round_to_bfloat16(values)),
+                                                 _mm256_set1_epi64x(0x0f0e0b0a07060302));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(target),
+                       _mm256_castsi256_si128(_mm256_permute4x64_epi64(halves, 0b1000)));
 #endif
     } else {
       store_as(target, values);
@@ -99,21 +119,27 @@ class ResultWriter {
                                     const Real* factors) const {
     const int64_t row_stride = problem_.m.stride.out;
     const int64_t stride = problem_.n.stride.out;
-    const int64_t whole = stride == 1 ? round_down(count, kWidth) : 0;
-    const bool has_row_scales = scales_by(ScaledAxis::kM);
+    const bool by_rows = scales_by(ScaledAxis::kM);
+    const bool by_columns = scales_by(ScaledAxis::kN);
     Stored* target = item + rows.begin * row_stride;
+    if (stride == 1 && row_stride == count && sums.pitch == count && !by_rows && !by_columns) {
+      count *= rows.size();
+      rows.end = rows.begin + 1;
+    }
+    const int64_t whole = stride == 1 ? round_down(count, kWidth) : 0;
+    Vec<Real> factor = splat(static_cast<Real>(problem_.scale));
     const Sum* source = sums.data;
     for (int64_t row = rows.begin; row < rows.end; ++row, target += row_stride, source += sums.pitch) {
+      if (by_rows) factor = splat(static_cast<Real>(problem_.scales.real(row)));
       int64_t index = 0;
-      if (!has_row_scales) {
+      if (by_columns) {
         for (; index < whole; index += kWidth)
           store_result(target + index, load(source + index), load(factors + index));
       }
+      for (; index < whole; index += kWidth) store_result(target + index, load(source + index), factor);
       for (; index < count; index += kWidth) {
         Staged<Stored> staged;
-        store_result(
-            staged, load(source + index),
-            has_row_scales ? splat(static_cast<Real>(problem_.scales.real(row))) : load(factors + index));
+        store_result(staged, load(source + index), by_columns ? load(factors + index) : factor);
         write_partial(staged, lesser(count - index, kWidth), target + index * stride, stride);
       }
     }
@@ -121,6 +147,7 @@ class ResultWriter {
 
   const MatmulProblem& problem_;
   Real* factors_;
+  int64_t element_size_;
   int64_t first_column_ = 0;
 };
 

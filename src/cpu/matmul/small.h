@@ -4,6 +4,7 @@
 #include "cpu/matmul/engines.h"
 #include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
+#include "cpu/matmul/team.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -24,10 +25,10 @@ class SmallProducts {
     const int64_t cost = shape_.rows * shape_.columns * shape_.depth + kOverhead;
     const int workers = threads.workers_for(items_, static_cast<double>(items_) * static_cast<double>(cost));
     items_per_task_ = ceil_div(items_, int64_t{8} * workers);
-    crew_.reserve(*this, workers, carver);
+    team_.reserve(*this, workers, ceil_div(items_, items_per_task_), carver);
   }
 
-  void run() const { crew_.run(*this, threads_, ceil_div(items_, items_per_task_)); }
+  void run() const { team_.run(*this, threads_); }
 
  private:
   class Worker {
@@ -42,21 +43,38 @@ class SmallProducts {
           right_(take_dense<Word>(carver, left_.pitch, job.shape_.columns)),
           sums_(take_dense<Sum>(carver, job.shape_.rows, job.shape_.columns)) {}
 
-    void prepare() { writer_.select({0, job_.problem_.n.size}); }
-
     void run(int64_t task) {
       const MatmulProblem& problem = job_.problem_;
-      const ProductShape shape = job_.shape_;
+      const Range items{task * job_.items_per_task_, lesser((task + 1) * job_.items_per_task_, job_.items_)};
+      writer_.select({0, problem.n.size});
+      const int64_t overrunning = may_overrun() ? greater(items.size() - kWidth, 0) : 0;
+      multiply({items.begin, items.begin + overrunning}, true);
+      multiply({items.begin + overrunning, items.end}, problem.n.size == job_.shape_.columns);
+    }
+
+   private:
+    // Whether rows that are shorter than a vector follow each other in y and in the result without gaps. Then
+    // whole vectors can be read and written, as long as later rows of the same task lie under their ends.
+    bool may_overrun() const {
+      const MatmulProblem& problem = job_.problem_;
+      const int64_t columns = problem.n.size;
+      const MatmulOffsets& item = problem.batches.axes[0].stride;
+      return columns < kWidth && problem.batches.rank == 1 && problem.k.stride.y == columns &&
+             item.y == problem.k.size * columns && problem.m.stride.out == columns &&
+             item.out == problem.m.size * columns;
+    }
+
+    [[gnu::noinline]] void multiply(Range items, bool takes_vectors) const {
+      const MatmulProblem& problem = job_.problem_;
+      const ProductShape& shape = job_.shape_;
       const Operand x = left_operand(problem);
       const Operand y = right_operand(problem);
-      const bool has_whole_vectors = problem.n.size == shape.columns;
       const bool packs_x =
           !Packer<Encoding>::is_encoded(x) || (problem.scales && problem.scaled_axis == ScaledAxis::kK);
-      const bool packs_y = !Packer<Encoding>::is_encoded(y) || y.line_stride != 1 || !has_whole_vectors;
-      const bool is_plain = writer_.is_plain() && has_whole_vectors;
+      const bool packs_y = !Packer<Encoding>::is_encoded(y) || y.line_stride != 1 || !takes_vectors;
+      const bool is_plain = writer_.is_plain() && takes_vectors;
       const char* packed_y = nullptr;
-      const int64_t end = lesser((task + 1) * job_.items_per_task_, job_.items_);
-      for (int64_t item = task * job_.items_per_task_; item < end; ++item) {
+      for (int64_t item = items.begin; item < items.end; ++item) {
         const MatmulOffsets offsets = problem.batches.offsets(item);
         const Operand left = x.at(offsets.x);
         const Operand right = y.at(offsets.y);
@@ -77,7 +95,6 @@ class SmallProducts {
       }
     }
 
-   private:
     const SmallProducts& job_;
     ResultWriter<Sum> writer_;
     Matrix<Word> left_;
@@ -90,7 +107,7 @@ class SmallProducts {
   ProductShape shape_;
   int64_t items_;
   int64_t items_per_task_;
-  Crew<Worker> crew_;
+  Team<Worker> team_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -5,6 +5,7 @@
 #include "cpu/matmul/packing.h"
 #include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
+#include "cpu/matmul/team.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -15,7 +16,7 @@ class StreamingProduct {
   using Sum = typename Encoding::Sum;
   static constexpr int64_t kPack = Encoding::kPack;
   static constexpr int64_t kWidth = kLanes<Word>;
-  static constexpr int kStreams = kRows == 1 ? 8 : 4;
+  static constexpr int kStreams = 8;  // Rows of y in memory that are read side by side.
 
  public:
   // For a y whose depth is contiguous. Lanes run along it.
@@ -56,12 +57,16 @@ class StreamingProduct {
     const Reader<Encoding, Stored> reader(y);
     const int64_t whole_words = y.depth / kPack;
     const int64_t whole_lines = reader.whole_lines();
+    constexpr int kWords = kStreams / kPack;
+    const int64_t spanned = round_down(whole_lines, kSpan * kWidth);
     int64_t word = 0;
-    for (; word + kStreams <= whole_words; word += kStreams) {
-      add_words<kStreams>(left.from(0, word), reader.at(0, word), y.depth_stride, whole_lines, sums);
+    for (; word + kWords <= whole_words; word += kWords) {
+      add_words<kWords, kSpan>(left.from(0, word), reader.at(0, word), y.depth_stride, {0, spanned}, sums);
+      add_words<kWords, 1>(left.from(0, word), reader.at(0, word), y.depth_stride, {spanned, whole_lines},
+                           sums);
     }
     for (; word < whole_words; ++word) {
-      add_words<1>(left.from(0, word), reader.at(0, word), y.depth_stride, whole_lines, sums);
+      add_words<1, 1>(left.from(0, word), reader.at(0, word), y.depth_stride, {0, whole_lines}, sums);
     }
     for (word = whole_lines < y.lines ? 0 : whole_words; word * kPack < y.depth; ++word) {
       for (int64_t line = word < whole_words ? whole_lines : 0; line < y.lines; line += kWidth) {
@@ -75,21 +80,32 @@ class StreamingProduct {
   }
 
  private:
-  template <int kWords>
+  // The rows of y often fall in one set of the cache, so a step uses up as much of each cache line as it can.
+  static constexpr int kSpan = lesser(kCacheLine / (kWidth * sizeof(Stored)), kVectorRegisters / 2 / kRows);
+
+  template <int kWords, int kVectors>
   SEQKERN_HOST_INLINE static void add_words(Matrix<Word> left, const Stored* first, int64_t depth_stride,
-                                            int64_t lines, Matrix<Sum> sums) {
-    Vec<Word> factors[kRows][kWords];
-    unroll<kRows * kWords>([&](int index) {
-      factors[index / kWords][index % kWords] = splat(left(index / kWords, index % kWords));
-    });
-    for (int64_t line = 0; line < lines; line += kWidth) {
-      Vec<Sum> totals[kRows] = {};
-      unroll<kWords>([&](int word) {
-        const Vec<Word> right = Encoding::across(first + word * kPack * depth_stride + line, depth_stride);
-        unroll<kRows>(
-            [&](int row) { totals[row] = Encoding::accumulate(factors[row][word], right, totals[row]); });
-      });
-      unroll<kRows>([&](int row) { store(&sums(row, line), load(&sums(row, line)) + totals[row]); });
+                                            Range lines, Matrix<Sum> sums) {
+    for (int64_t line = lines.begin; line < lines.end; line += kVectors * kWidth) {
+      Vec<Sum> totals[kRows][kVectors];
+      const auto for_each_total = [&](auto body) {
+        unroll<kRows * kVectors>([&](int index) {
+          body(&sums(index / kVectors, line + index % kVectors * kWidth),
+               totals[index / kVectors][index % kVectors]);
+        });
+      };
+      for_each_total([](const Sum* /*target*/, Vec<Sum>& total) { total = Vec<Sum>{}; });
+#pragma GCC unroll 2
+      for (int word = 0; word < kWords; ++word) {
+        const Stored* source = first + word * kPack * depth_stride + line;
+        unroll<kVectors>([&](int vector) {
+          const Vec<Word> right = Encoding::across(source + vector * kWidth, depth_stride);
+          unroll<kRows>([&](int row) {
+            totals[row][vector] = Encoding::accumulate(splat(left(row, word)), right, totals[row][vector]);
+          });
+        });
+      }
+      for_each_total([](Sum* target, Vec<Sum> total) { store(target, load(target) + total); });
     }
   }
 };
@@ -118,11 +134,11 @@ class ThinProduct {
     // Reading y takes as long as several multiplications by each element.
     const int workers = threads.workers_for(pieces_, 4 * multiplications(problem_));
     pieces_per_task_ = ceil_div(pieces_, int64_t{16} * workers);
-    crew_.reserve(*this, workers, carver);
+    team_.reserve(*this, workers, ceil_div(pieces_, pieces_per_task_), carver);
   }
 
   void run() const {
-    crew_.run(*this, threads_, ceil_div(pieces_, pieces_per_task_));
+    team_.run(*this, threads_);
     splits_.add_up(problem_, threads_);
   }
 
@@ -145,9 +161,8 @@ class ThinProduct {
           left_(take_staggered<Word>(carver, greater(kWidth, kMostThinRows), job.blocks_.most_words())),
           sums_(take_staggered<Sum>(carver, job.rows_, job.width_)) {}
 
-    void prepare() { clear(left_, job_.rows_, left_.pitch); }
-
     void run(int64_t task) {
+      clear(left_.from(problem_.m.size), job_.rows_ - problem_.m.size, left_.pitch);
       const int64_t end = lesser((task + 1) * job_.pieces_per_task_, job_.pieces_);
       for (int64_t piece = task * job_.pieces_per_task_; piece < end; ++piece) {
         const int64_t column = piece % job_.column_blocks_ * job_.width_;
@@ -206,7 +221,7 @@ class ThinProduct {
   Splits<Sum> splits_;
   int64_t pieces_;
   int64_t pieces_per_task_;
-  Crew<Worker> crew_;
+  Team<Worker> team_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,5 +1,5 @@
-// The matmul kernels of every instruction set that the machine has, through plans. The Python suite goes further,
-// but cannot run under an emulator.
+// The matmul kernels of every instruction set that the machine has, through plans. The Python suite goes
+// further, but cannot run under an emulator.
 #include "seqkern/matmul.h"
 
 #include <gtest/gtest.h>
@@ -19,14 +19,16 @@ struct Sizes {
 };
 
 // For the small, the thin and the blocked kernel.
-constexpr Sizes kSizes[] = {{5, 7, 9, 16}, {2, 1, 150, 77}, {1, 70, 90, 3}, {2, 15, 301, 37}, {1, 7, 1100, 17}};
+constexpr Sizes kSizes[] = {
+    {5, 7, 9, 16}, {2, 1, 150, 77}, {1, 70, 90, 3}, {2, 15, 301, 37}, {1, 7, 1100, 17}};
 
 void randomise(Array& array, Random& random) {
   const DType dtype = array.layout().dtype;
   if (is_floating(dtype)) {
     array.fill_normal(random);
   } else {
-    array.fill([&] { return static_cast<double>(between(random, 0, 255) - (dtype == DType::kI8 ? 128 : 0)); });
+    array.fill(
+        [&] { return static_cast<double>(between(random, 0, 255) - (dtype == DType::kI8 ? 128 : 0)); });
   }
 }
 
@@ -85,7 +87,9 @@ TEST(CpuMatmul, IntegerResultsRoundToEvenAndSaturate) {
   const float scales[] = {0.5, 0.5, 0.5, 0.5, 1e30, 1e30, NAN};
   for (const CpuIsa isa : supported_cpu_isas()) {
     std::array<int8_t, 7> out{};
-    run<MatmulPlan>(isa, MatmulTensors{{&one, DType::kI8, {1}}, {y, DType::kI8, {1, 7}}, {out.data(), DType::kI8, {7}},
+    run<MatmulPlan>(isa, MatmulTensors{{&one, DType::kI8, {1}},
+                                       {y, DType::kI8, {1, 7}},
+                                       {out.data(), DType::kI8, {7}},
                                        ConstTensor{scales, DType::kF32, {7}}});
     EXPECT_EQ(out, (std::array<int8_t, 7>{0, 2, 2, -2, 127, -128, 0})) << cpu_isa_name(isa);
   }
@@ -102,14 +106,15 @@ TEST(CpuMatmul, GradientsShareOneWorkspace) {
   for (const CpuIsa isa : supported_cpu_isas()) {
     Array dx(DType::kF32, x.layout().shape, random);
     Array dy(DType::kF32, y.layout().shape, random);
-    run<MatmulBackwardPlan>(isa, MatmulBackwardTensors{dout.tensor(), x.tensor(), y.tensor(), dx.tensor(), dy.tensor()});
+    run<MatmulBackwardPlan>(
+        isa, MatmulBackwardTensors{dout.tensor(), x.tensor(), y.tensor(), dx.tensor(), dy.tensor()});
     EXPECT_LE(relative_error(dx, expected_dx), 1e-4) << cpu_isa_name(isa);
     EXPECT_LE(relative_error(dy, expected_dy), 1e-4) << cpu_isa_name(isa);
   }
 }
 
 TEST(CpuMatmul, SplitsAndMergesHeadsInPlace) {
-  const float tokens[] = {1, 2, 3, 4, 5, 6, 7, 8};        // Two, with two heads of two channels.
+  const float tokens[] = {1, 2, 3, 4, 5, 6, 7, 8};     // Two, with two heads of two channels.
   const float weights[] = {0, 1, 1, 0, 10, 0, 0, 10};  // The first head swaps its channels.
   std::array<float, 8> merged{};
   const auto heads = [](auto tensor) { return tensor.reshape({0, 2, -1}).permute({1, 0, 2}); };

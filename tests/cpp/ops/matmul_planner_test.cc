@@ -20,7 +20,9 @@ Loops loops(const MatmulAxes& list) {
   return all;
 }
 
-Loops matrix_loops(const MatmulProblem& problem) { return {loop(problem.m), loop(problem.n), loop(problem.k)}; }
+Loops matrix_loops(const MatmulProblem& problem) {
+  return {loop(problem.m), loop(problem.n), loop(problem.k)};
+}
 
 Tensor dense(const Dims& shape) { return {nullptr, DType::kF32, shape}; }
 
@@ -81,7 +83,8 @@ TEST(MatmulPlanner, AGradientSumsOverItsBroadcast) {
 }
 
 TEST(MatmulPlanner, NothingFoldsIntoAnAxisWithScales) {
-  const MatmulProblem problem = planned(plan_matmul({dense({3, 4, 5}), dense({5}), dense({3, 4}), dense({4})}, {}));
+  const MatmulProblem problem =
+      planned(plan_matmul({dense({3, 4, 5}), dense({5}), dense({3, 4}), dense({4})}, {}));
   EXPECT_EQ(problem.scaled_axis, ScaledAxis::kM);
   EXPECT_EQ(problem.m.size, 4);
 

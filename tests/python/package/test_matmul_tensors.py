@@ -99,7 +99,10 @@ def test_opcheck(device):
 
 
 def test_meta_tensors_get_the_results_shape_and_type():
-    x, y = torch.empty(2, 1, 3, 4, dtype=torch.uint8, device="meta"), torch.empty(5, 4, 6, dtype=torch.int8, device="meta")
+    x, y = (
+        torch.empty(2, 1, 3, 4, dtype=torch.uint8, device="meta"),
+        torch.empty(5, 4, 6, dtype=torch.int8, device="meta"),
+    )
     result = sk.matmul(x, y)
     assert (result.shape, result.dtype) == ((2, 5, 3, 6), torch.float32)
     with pytest.raises(ValueError, match="expected equal inner sizes"):

@@ -39,7 +39,9 @@ def test_long_rows(target, shape, dtype, log):
 
 
 @pytest.mark.parametrize(
-    ("shape", "axis", "blocks"), [((2, 300007), 1, ()), ((40003, 5), 0, ()), ((2, 70001), 1, [(1, 16), (0, 4)])], ids=str
+    ("shape", "axis", "blocks"),
+    [((2, 300007), 1, ()), ((40003, 5), 0, ()), ((2, 70001), 1, [(1, 16), (0, 4)])],
+    ids=str,
 )
 def test_long_rows_with_every_feature(target, shape, axis, blocks):
     bias = sk.Binary("add", random_values(shape, seed=3))

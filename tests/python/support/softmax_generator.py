@@ -24,7 +24,9 @@ SMOOTH = (
 def random_shape(rng, family):
     """A shape, an axis and blocks."""
     if family == "rows":
-        length = rng.choice([rng.randint(1, 70), rng.randint(71, 1100), 2 ** rng.randint(2, 12), rng.randint(1101, 9000)])
+        length = rng.choice(
+            [rng.randint(1, 70), rng.randint(71, 1100), 2 ** rng.randint(2, 12), rng.randint(1101, 9000)]
+        )
         return (rng.randint(1, 3), rng.randint(1, 1 + 12000 // (length + 150)), length), -1, ()
     if family == "columns":
         length = rng.choice([rng.randint(1, 20), rng.randint(21, 700)])

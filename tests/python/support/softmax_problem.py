@@ -95,7 +95,9 @@ class Problem:
     def backward(self, target, y_dtype=None):
         """The gradient and its reference. dy has the result's type, and dx has x's unless it overwrites dy."""
         options = {name: value for name, value in self.options.items() if name not in ("inf_as_zero", "post_ops")}
-        unscaled = {name: value for name, value in self.options.items() if name in ("log", "logit_scale", "inf_as_zero")}
+        unscaled = {
+            name: value for name, value in self.options.items() if name in ("log", "logit_scale", "inf_as_zero")
+        }
         dy = random_values(self.x.shape, self.dtype if self.dtype in FLOATS else F32, seed=2)
         y = reference.softmax(self.x, self.axis, **unscaled).astype(y_dtype or dy.dtype)
         dtype = self.x.dtype if self.x.dtype in FLOATS and self.out != IN_PLACE else dy.dtype
