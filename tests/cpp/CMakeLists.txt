@@ -13,6 +13,7 @@ add_executable(seqkern_tests
   core/reshape_test.cc
   core/tensor_test.cc
   cpu/attention_test.cc
+  cpu/ctc_test.cc
   cpu/longformer_test.cc
   cpu/matmul_test.cc
   cpu/simd_test.cc

@@ -82,7 +82,7 @@ class FrameBuffer {
   Real* values() const { return values_; }
 
   // Reads a frame, and returns its greatest logit, or NaN if it has one.
-  Real read(int64_t frame, int64_t item) const {
+  [[gnu::flatten]] Real read(int64_t frame, int64_t item) const {
     Real* values = values_;
     const int64_t classes = classes_;
     V tops[2] = {splat(-kInfinity<Real>), splat(-kInfinity<Real>)};

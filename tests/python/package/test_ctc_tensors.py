@@ -1,0 +1,152 @@
+"""CTC under autograd, autocast and torch.compile, its drop-ins, and the CTC heads of transformers."""
+
+import copy
+import inspect
+
+import pytest
+import torch
+import transformers
+from torch.nn import functional
+
+import seqkern as sk
+import seqkern.torch
+import seqkern.transformers
+from support.tensors import GRADIENT_BOUND, assert_within, randn, widened
+
+LABELS = [[1, 2, 2], [], [4, 1]]
+PADDED = [[1, 2, 2], [0, 0, 0], [4, 1, 0]]
+LENGTHS, COUNTS = [9, 5, 7], [3, 0, 2]
+
+
+def pytorch_losses(logits):
+    return functional.ctc_loss(logits.log_softmax(2), torch.tensor(PADDED), LENGTHS, COUNTS, reduction="none")
+
+
+def assert_same_function(ours, theirs, logits):
+    (wide,) = widened(logits)
+    found, expected = ours(logits), theirs(wide)
+    assert_within(found, expected, 1e-5)
+    weights = randn(*expected.shape, dtype=torch.float64)
+    gradients = torch.autograd.grad(found, logits, weights.to(found)) + torch.autograd.grad(expected, wide, weights)
+    assert gradients[0].dtype == logits.dtype
+    assert_within(*gradients, GRADIENT_BOUND[logits.dtype])
+
+
+@pytest.mark.parametrize("kind", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_autograd_weighs_each_item_also_under_autocast(device, kind):
+    @torch.autocast(device)
+    def ours(logits):
+        return sk.ctc_loss(logits, LABELS, LENGTHS, blank=0)
+
+    logits = randn(3, 9, 5, device=device, dtype=kind, grad=True).transpose(0, 1)
+    assert ours(logits).dtype == torch.float32
+    assert_same_function(ours, pytorch_losses, logits)
+
+
+def test_the_score_of_an_alignment_has_a_gradient():
+    logits = randn(9, 3, 5, dtype=torch.float64, grad=True)
+    assert torch.autograd.gradcheck(lambda x: sk.ctc_align(x, LABELS, LENGTHS, blank=0)[1], logits)
+
+
+def test_a_second_derivative_is_refused():
+    logits = randn(9, 3, 5, grad=True)
+    loss, grad = sk.ctc_loss(logits, LABELS, blank=0, return_grad=True)
+    (first,) = torch.autograd.grad(loss.sum(), logits, create_graph=True)
+    assert torch.equal(first, grad)
+    with pytest.raises(NotImplementedError, match="ctc_loss: a second derivative"):
+        first.square().sum().backward()
+
+
+def test_opcheck(device):
+    logits = randn(3, 9, 5, device=device, grad=True).transpose(0, 1)
+    labels, lengths, counts = (torch.tensor(values, device=device) for values in (PADDED, LENGTHS, COUNTS))
+    inputs = (logits, labels, counts, None, lengths, 0, None)
+    # The check of compiled gradients would differentiate the loss's gradient, and add scores to an integer path.
+    checks = ("test_schema", "test_autograd_registration", "test_faketensor")
+    torch.library.opcheck(torch.ops.seqkern.ctc_loss, (*inputs, False, True, "inf", True), test_utils=checks)
+    torch.library.opcheck(torch.ops.seqkern.ctc_align, inputs, test_utils=checks)
+    torch.library.opcheck(torch.ops.seqkern.ctc_greedy_decode, (logits.detach(), lengths, 0, None, True))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_into_one_graph(device, dynamic):
+    def all_of_them(logits, padded, lengths, counts):
+        drop_in = seqkern.torch.ctc_loss(logits, padded, lengths, counts)
+        loss, grad = sk.ctc_loss(2 * logits, LABELS, LENGTHS, blank=0, return_grad=True)
+        path, score = sk.ctc_align(logits, sk.SparseLabels([[0, 0], [2, 0]], [1, 3]), lengths)
+        return drop_in + (loss + score).sum(), grad, path, *sk.ctc_greedy_decode(logits, lengths)
+
+    torch.compiler.reset()
+    logits = randn(9, 3, 5, device=device, grad=True)
+    arguments = logits, *(torch.tensor(values, device=device) for values in (PADDED, LENGTHS, COUNTS))
+    compiled = torch.compile(all_of_them, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    found, expected = compiled(*arguments), all_of_them(*arguments)
+    torch.testing.assert_close(found, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(results[0], logits) for results in (found, expected)))
+
+
+@pytest.mark.usefixtures("cuda")
+def test_a_graph_replays_with_new_values_and_makes_an_infeasible_item_nan():
+    logits = randn(9, 3, 5, device="cuda")
+    labels, lengths, counts = (torch.tensor(values, device="cuda") for values in (PADDED, LENGTHS, COUNTS))
+    expected, _ = sk.ctc_loss(logits, labels, lengths, counts, blank=0, return_grad=True)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss, _ = sk.ctc_loss(logits, labels, lengths, counts, blank=0, return_grad=True)
+    lengths[0] = 3
+    graph.replay()
+    assert loss[0].isnan()
+    assert torch.equal(loss[1:], expected[1:])
+
+
+def test_the_drop_in_has_the_signature_of_pytorch():
+    ours, theirs = (inspect.signature(f).parameters.values() for f in (seqkern.torch.ctc_loss, functional.ctc_loss))
+    assert [(each.name, each.default) for each in ours] == [(each.name, each.default) for each in theirs]
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+@pytest.mark.parametrize("form", ["padded", "concatenated", "unbatched", "infeasible"])
+def test_the_drop_in_matches_pytorch(device, reduction, form):
+    arguments = {
+        "padded": (torch.tensor(PADDED), tuple(LENGTHS), tuple(COUNTS)),
+        "concatenated": tuple(torch.tensor(x, dtype=torch.int32) for x in ([1, 2, 2, 4, 1], LENGTHS, COUNTS)),
+        "unbatched": (torch.tensor([1, 2, 2]), torch.tensor(8), torch.tensor(3)),
+        "infeasible": (torch.tensor(PADDED), [3, 5, 7], COUNTS),
+    }[form]
+
+    def through(kind):
+        module = kind(reduction=reduction, zero_infinity=form == "infeasible")
+        return lambda logits: module(logits.log_softmax(-1), arguments[0].to(logits.device), *arguments[1:])
+
+    logits = randn(*((9, 5) if form == "unbatched" else (9, 3, 5)), device=device, grad=True)
+    assert_same_function(through(seqkern.torch.CTCLoss), through(torch.nn.CTCLoss), logits)
+
+
+def test_the_drop_in_lets_an_infeasible_item_be_infinite_and_refuses_a_bad_reduction():
+    arguments = randn(3, 3, 5), torch.tensor(PADDED), [3, 3, 3], COUNTS
+    assert seqkern.torch.ctc_loss(*arguments, reduction="none").isinf().tolist() == [True, False, False]
+    with pytest.raises(ValueError, match="ctc_loss: reduction is 'average'"):
+        seqkern.torch.ctc_loss(*arguments, reduction="average")
+
+
+# WavLM has attention code of its own, so only its loss changes.
+@pytest.mark.parametrize(("family", "reduction"), [("Wav2Vec2", "mean"), ("Hubert", "sum"), ("WavLM", "sum")])
+def test_a_patched_ctc_head_has_the_same_loss_and_gradients(device, family, reduction, native_calls):
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
+    convolutions = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10], "num_conv_pos_embeddings": 16}
+    config = getattr(transformers, f"{family}Config")(**sizes, **convolutions, ctc_loss_reduction=reduction)
+    torch.manual_seed(0)
+    plain = getattr(transformers, f"{family}ForCTC")(config).to(device).eval()
+    patched = copy.deepcopy(seqkern.transformers.patch(seqkern.transformers.patch(copy.deepcopy(plain))))
+    assert patched.state_dict().keys() == plain.state_dict().keys()
+    assert inspect.signature(patched.forward) == inspect.signature(plain.forward)
+    audio = randn(2, 200, device=device)
+    mask = (torch.arange(200) < torch.tensor([[200], [120]])).long().to(device)
+    labels = torch.tensor([[5, 5, 9, 1], [7, -100, 3, -100]], device=device)
+    for options in ({"attention_mask": mask}, {"return_dict": False}):
+        losses = [model(audio, labels=labels, **options)[0] for model in (patched, plain)]
+        assert_within(*losses, 1e-5)
+        gradients = map(torch.autograd.grad, losses, (patched.lm_head.weight, plain.lm_head.weight))
+        assert_within(*(gradient for (gradient,) in gradients), 2e-4)
+    assert patched(audio).loss is None
+    assert sum(call.startswith("ctc_loss") for call in native_calls()) == 2
