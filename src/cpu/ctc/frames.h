@@ -141,15 +141,16 @@ class FrameBuffer {
       V rest{};
       for (int64_t index = first; index < end; index += kPair) {
         for (int64_t line = 0; line < 2 * kVectorBytes; line += 64) {
-          __builtin_prefetch(source + index * size + line, 0, 2);
-          __builtin_prefetch(target + index * size + line, 1, 2);
+          __builtin_prefetch(source + index * size + line, 0);
+          __builtin_prefetch(target + index * size + line, 1);
         }
         unroll<2>([&](int half) {
           const V below = load(values + index + half * kWidth) - top;
           const V power = exp2(below * kLog2E<Real>);
           store(values + index + half * kWidth, power);
-          ones -= below == 0;
-          rest += below == 0 ? V{} : power;
+          const auto is_one = below == 0;
+          ones -= is_one;
+          rest += bits_as<V>(bits_as<decltype(ones)>(power) & ~is_one);
         });
       }
       sum += sum_of_lanes(rest);

@@ -10,7 +10,7 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// The recursion goes tile by tile. A tile's states stay in the level 1 cache, and its logits in level 2.
+// The recursion goes tile by tile. A tile's states stay in the level 1 cache.
 inline constexpr int64_t kTileFrames = 16;
 inline constexpr int64_t kTilePositions = 256;
 
