@@ -146,7 +146,10 @@ class LatticeJob {
       spans_[item] = span = label_span(problem_.targets, item, span);
     }
     if (shares_items_) return run_together();
-    for_each_task(problem_.batch, [&](int worker, int64_t item) {
+    const int64_t share = problem_.batch / workers_;
+    for_each_task(problem_.batch, [&](int worker, int64_t task) {
+      // Neighbouring items lie side by side in each frame, and cores would fetch each other's gradients.
+      const int64_t item = task < share * workers_ ? task % workers_ * share + task / workers_ : task;
       const Solver solver = solver_at(worker);
       const FrameBuffer<Real> buffer = buffer_of(worker);
       solver.start(item, spans_[item]);
