@@ -1,5 +1,6 @@
 """Attention across ranks: its arguments and their checks."""
 
+import math
 from typing import Any
 
 import torch
@@ -74,6 +75,9 @@ def attention(
         check_tokens("v", v, "k", k)
         if getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
             raise NotImplementedError("scale requires a gradient, expected none: it is not supported across ranks")
+        scales = numbers(scale, torch.float64)  # A copy: the caller may change a tensor before the backward.
+        if isinstance(scales, float) and not math.isfinite(scales):  # From an array, whose values went unchecked.
+            raise ValueError(f"scale is {scales}, expected a finite number")
         offset = numbers(q_offset, torch.int64)
         if isinstance(offset, list):
             raise NotImplementedError(
@@ -85,19 +89,21 @@ def attention(
         agreement.own_lengths = (q.size(2), k.size(2))
         agreement.terms |= tensor_terms(tensors) | {
             "layout": layout,
-            "scale": numbers(scale, torch.float64),
+            "scale": scales,
             "softcap": float(softcap or 0),
             "causal": bool(causal),
             "window": (left, right),
             "q_offset": offset,
             "kv_lengths": lengths,
+            "return_lse": bool(return_lse),
+            "backend": backend or q.device.type,
         }
 
     queries, keys = sum(agreement.q_lengths), sum(agreement.k_lengths)
     for item, length in enumerate(lengths or ()):
         if not 0 <= length <= keys:
             raise ValueError(f"distributed.attention: kv_lengths[{item}] is {length}, expected 0 to all ranks' {keys}")
-    options: dict[str, Any] = {"scale": scale, "softcap": softcap, "backend": backend}
+    options: dict[str, Any] = {"scale": scales, "softcap": softcap, "backend": backend}
     if ranks.size == 1:
         return sk.attention(q, k, v, kv_lengths=kv_lengths, return_lse=return_lse, **hiding, **options)
 

@@ -33,6 +33,9 @@ class Group:
     """A process group, for tensors of any strides on any device."""
 
     def __init__(self, operator: str, handle: dist.ProcessGroup | None) -> None:
+        if not isinstance(handle, dist.ProcessGroup | None) and handle != dist.GroupMember.NON_GROUP_MEMBER:
+            kind = type(handle).__name__
+            raise TypeError(f"distributed.{operator}: group is of type {kind}, expected a ProcessGroup or None")
         self.handle = handle
         self.rank, self.size = dist.get_rank(handle), dist.get_world_size(handle)
         if self.rank < 0:

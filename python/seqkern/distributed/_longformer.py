@@ -79,7 +79,13 @@ def longformer_attention(
         if compact_global_q:
             _check_compact(tensors["global_q"], marked)
         agreement.own_lengths = (q.size(2), q.size(2))
-        agreement.terms |= tensor_terms(tensors) | {"window": int(window), "scale": numbers(scale, torch.float64)}
+        agreement.terms |= tensor_terms(tensors) | {
+            "window": int(window),
+            "compact_global_q": bool(compact_global_q),
+            "scale": numbers(scale, torch.float64),
+            "return_lse": bool(return_lse),
+            "backend": backend or q.device.type,
+        }
 
     if ranks.size == 1:
         roles: dict[str, Any] = {"is_global": is_global, "mask": mask}

@@ -1,13 +1,14 @@
 """Ring attention's forward and backward, along the steps of a schedule."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import seqkern as sk
+from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._group import Group, Transfer
 from seqkern.distributed._layouts import take
 from seqkern.distributed._schedule import Span, Step
@@ -42,23 +43,29 @@ class RingAttention(torch.autograd.Function):
         return out, merge.lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Fetch the keys and values again, and send each visitor's gradients home during the next step."""
-        ring, (q, k, v, out, lse) = ctx.ring, ctx.saved_tensors
-        by_row = (torch.zeros_like(out) if dout is None else dout, q, out, lse, dlse)
-        inputs = {"q": q, "k": k, "v": v}
-        sums = {name: Sum(inputs[name]) for name, needed in zip(inputs, ctx.needs_input_grad, strict=False) if needed}
-        homecoming = None
-        for step, visitors in _circulate(ring, k, v):
-            shares = [share for visitor in visitors for share in _differentiate(ring, by_row, *visitor, sums)]
-            if homecoming is not None:
-                homecoming.add_to(sums)
-            homecoming = _send_home(ring.group, step, shares, {name: inputs[name] for name in sums if name != "q"})
-            del shares
+        """Return the gradients of those inputs that require one, which are the same on all ranks."""
+        wanted = [name for name, needed in zip("qkv", ctx.needs_input_grad, strict=False) if needed]
+        find = partial(_gradients, ctx.ring, wanted)
+        return *FirstOrder.apply("attention", find, dout, dlse, *ctx.saved_tensors), None
+
+
+def _gradients(ring: Ring, wanted: list[str], *tensors: Any) -> tuple[Tensor | None, ...]:
+    """Fetch the keys and values again, and send each visitor's gradients home during the next step."""
+    dout, dlse, q, k, v, out, lse = tensors
+    by_row = (torch.zeros_like(out) if dout is None else dout, q, out, lse, dlse)
+    inputs = {"q": q, "k": k, "v": v}
+    sums = {name: Sum(inputs[name]) for name in wanted}
+    homecoming = None
+    for step, visitors in _circulate(ring, k, v):
+        shares = [share for visitor in visitors for share in _differentiate(ring, by_row, *visitor, sums)]
         if homecoming is not None:
             homecoming.add_to(sums)
-        return *(sums.pop(name).result() if name in sums else None for name in inputs), None
+        homecoming = _send_home(ring.group, step, shares, {name: inputs[name] for name in sums if name != "q"})
+        del shares
+    if homecoming is not None:
+        homecoming.add_to(sums)
+    return tuple(sums.pop(name).result() if name in sums else None for name in inputs)
 
 
 def _circulate(ring: Ring, k: Tensor, v: Tensor) -> Iterator[tuple[Step, _Visitors]]:

@@ -15,8 +15,7 @@ def shard(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, la
 
     The slices' lengths differ by at most one, and the longer ones go to the first ranks.
     """
-    check_tensor("distributed.shard: tensor", tensor)
-    check_layout(layout, "distributed.shard: ")
+    _check(tensor, dim, layout, "distributed.shard: ")
     ranks = Group("shard", group)
     length, longer = divmod(tensor.size(dim), ranks.size)
     chunks = chunks_by_rank([length + (rank < longer) for rank in range(ranks.size)], layout)[ranks.rank]
@@ -32,10 +31,7 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
     """
     ranks = Group("gather", group)
     with Agreement("gather", ranks) as agreement:
-        check_tensor("tensor", tensor)
-        check_layout(layout)
-        if not -tensor.dim() <= dim < tensor.dim():
-            raise ValueError(f"dim is {dim}, expected a dimension of the shape {tuple(tensor.shape)}")
+        _check(tensor, dim, layout)
         dim %= tensor.dim()
         agreement.own_lengths = (tensor.size(dim), 0)
         agreement.terms |= {
@@ -60,3 +56,10 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
         for chunk in chunks
     ]
     return torch.cat([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)
+
+
+def _check(tensor: Tensor, dim: int, layout: Layout, prefix: str = "") -> None:
+    check_tensor(f"{prefix}tensor", tensor)
+    check_layout(layout, prefix)
+    if dim not in range(-tensor.dim(), tensor.dim()):
+        raise ValueError(f"{prefix}dim is {dim!r}, expected a dimension of the shape {tuple(tensor.shape)}")

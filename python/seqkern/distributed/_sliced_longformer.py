@@ -5,13 +5,14 @@ global ones, and their originals count as padding, so that a row sees each of th
 attention of the table's queries over each rank's own keys, merged across the ranks.
 """
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 import seqkern as sk
+from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._global_tokens import GlobalTokens
 from seqkern.distributed._halo import Halo
 from seqkern.distributed._layouts import take
@@ -60,8 +61,8 @@ class SlicedLongformer(torch.autograd.Function):
         # NCCL keeps a group's transfers in order, so the halo starts after the table that the global rows wait for.
         is_ordinary = call.is_ordinary[:, None]
         (k_border, v_border, is_key), transfer = halo.fetch([k, v, is_ordinary])
-        partial = sk.attention(table_q, global_k, global_v, return_lse=True, **call.global_options())
-        table_out, table_lse = tokens.merge(*partial)
+        own_part = sk.attention(table_q, global_k, global_v, return_lse=True, **call.global_options())
+        table_out, table_lse = tokens.merge(*own_part)
 
         transfer.wait()
         for border, table in ((k_border, table_k), (v_border, table_v), (is_key, tokens.is_filled[:, None])):
@@ -84,51 +85,55 @@ class SlicedLongformer(torch.autograd.Function):
         return out, lse
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
-        """Find the gradients of the widened slice and of the global rows, and send each part to its owner."""
-        call = ctx.call
-        halo, tokens = call.halo, call.tokens
-        *inputs, out, wide_lse, k_border, v_border, is_key, table_q, table_out, table_lse = ctx.saved_tensors
-        q, k, v = inputs[:3]
-        dout = torch.zeros_like(out) if dout is None else dout
-        dlse = wide_lse.new_zeros(out.shape[:3]) if dlse is None else dlse
+        """Return the gradients of all inputs."""
+        find = partial(_gradients, ctx.call)
+        return None, *FirstOrder.apply("longformer_attention", find, dout, dlse, *ctx.saved_tensors)
 
-        # The border's rows have no dout, and so add nothing.
-        wide_dq, wide_dk, wide_dv = _present(
-            sk.longformer_attention_backward(
-                halo.widen(dout),
-                halo.widen(q),
-                halo.widen(k, k_border),
-                halo.widen(v, v_border),
-                halo.widen(out),
-                wide_lse,
-                dlse=halo.widen(dlse),
-                **call.ordinary_options(is_key),
-            )
+
+def _gradients(call: Slice, *tensors: Any) -> tuple[Tensor | None, ...]:
+    """Find the gradients of the widened slice and of the global rows, and send each part to its owner."""
+    halo, tokens = call.halo, call.tokens
+    dout, dlse, *inputs, out, wide_lse, k_border, v_border, is_key, table_q, table_out, table_lse = tensors
+    q, k, v = inputs[:3]
+    dout = torch.zeros_like(out) if dout is None else dout
+    dlse = wide_lse.new_zeros(out.shape[:3]) if dlse is None else dlse
+
+    # The border's rows have no dout, and so add nothing.
+    wide_dq, wide_dk, wide_dv = _present(
+        sk.longformer_attention_backward(
+            halo.widen(dout),
+            halo.widen(q),
+            halo.widen(k, k_border),
+            halo.widen(v, v_border),
+            halo.widen(out),
+            wide_lse,
+            dlse=halo.widen(dlse),
+            **call.ordinary_options(is_key),
         )
+    )
 
-        seeds = tokens.share(torch.cat([dout[tokens.in_slice].to(dlse.dtype), dlse[tokens.in_slice][..., None]], -1))
-        table_dout, table_dlse = seeds[..., :-1].to(q.dtype).contiguous(), seeds[..., -1]
-        finish_folding = halo.fold([wide_dk, wide_dv])
-        arguments = (table_dout, table_q, *_global_inputs(inputs)[1:], table_out, table_lse)
-        table_dq, *key_shares = _present(sk.attention_backward(*arguments, dlse=table_dlse, **call.global_options()))
+    seeds = tokens.share(torch.cat([dout[tokens.in_slice].to(dlse.dtype), dlse[tokens.in_slice][..., None]], -1))
+    table_dout, table_dlse = seeds[..., :-1].to(q.dtype).contiguous(), seeds[..., -1]
+    finish_folding = halo.fold([wide_dk, wide_dv])
+    arguments = (table_dout, table_q, *_global_inputs(inputs)[1:], table_out, table_lse)
+    table_dq, *key_shares = _present(sk.attention_backward(*arguments, dlse=table_dlse, **call.global_options()))
 
-        gradients: list[Any] = [take(wide_dq, halo.own), *finish_folding(), None, None, None]
-        for own, share in enumerate(key_shares, 1):
-            if inputs[own + 3] is None:
-                gradients[own].add_(share)
-            else:
-                gradients[own + 3] = share
+    gradients: list[Any] = [take(wide_dq, halo.own), *finish_folding(), None, None, None]
+    for own, share in enumerate(key_shares, 1):
+        if inputs[own + 3] is None:
+            gradients[own].add_(share)
+        else:
+            gradients[own + 3] = share
 
-        tables = torch.stack([table_dq, take(wide_dk, halo.table), take(wide_dv, halo.table)], 3)
-        dq_rows, dk_rows, dv_rows = tokens.collect(tables.to(dlse.dtype)).to(q.dtype).unbind(2)
-        if inputs[3] is not None:
-            gradients[3] = torch.zeros_like(inputs[3])
-        gradients[0 if inputs[3] is None else 3][call.in_global_q] = dq_rows
-        gradients[1][tokens.in_slice] += dk_rows
-        gradients[2][tokens.in_slice] += dv_rows
-        return None, *gradients
+    tables = torch.stack([table_dq, take(wide_dk, halo.table), take(wide_dv, halo.table)], 3)
+    dq_rows, dk_rows, dv_rows = tokens.collect(tables.to(dlse.dtype)).to(q.dtype).unbind(2)
+    if inputs[3] is not None:
+        gradients[3] = torch.zeros_like(inputs[3])
+    gradients[0 if inputs[3] is None else 3][call.in_global_q] = dq_rows
+    gradients[1][tokens.in_slice] += dk_rows
+    gradients[2][tokens.in_slice] += dv_rows
+    return tuple(gradients)
 
 
 def _global_inputs(inputs: Any) -> list[Tensor]:

@@ -34,6 +34,7 @@ EITHER = {
     "gradient": (lambda: {"v": ones(requires_grad=True)}, ValueError, "requires_grad of v is True on rank 1"),
     "window": (lambda: {"window": 3}, ValueError, "window is"),
     "scale": (lambda: {"scale": 0.5}, ValueError, "scale is 0.5 on rank 1 and None on rank 0"),
+    "lse": (lambda: {"return_lse": True}, ValueError, "return_lse is True on rank 1"),
     "tokens": (lambda: {"v": ones(2, 4, 5, 8)}, ValueError, "on rank 1, v has 5 tokens, expected the 6 of"),
     "channels": (lambda: {"k": ones(2, 4, 6, 7)}, ValueError, "on rank 1, k has"),
     "rank 3": (lambda: {"q": ones(4, 6, 8)}, ValueError, "on rank 1, q has shape (4, 6, 8)"),
@@ -58,6 +59,7 @@ CASES = {
         "one length": (lambda: {"kv_lengths": [1]}, ValueError, "kv_lengths has 1 values"),
         "fractions": (lambda: {"kv_lengths": [1.5, 2]}, TypeError, "kv_lengths"),
         "mask": (lambda: {"mask": ones(6, 6)}, NotImplementedError, "mask is set"),
+        "nan": (lambda: {"scale": torch.tensor(torch.nan)}, ValueError, "on rank 1, scale is nan, expected a finite"),
         "learned": (lambda: {"scale": ones(8, requires_grad=True)}, NotImplementedError, "scale requires a gradient"),
     },
     "longformer_attention": EITHER
@@ -110,12 +112,34 @@ def test_ranks_in_different_operators(ranks):
     assert_same_error(errors, ValueError, "the operator is longformer_attention on rank 1 and attention on rank 0")
 
 
+def pass_compact_queries_on_one_rank(group):
+    call(group, "longformer_attention", global_q=ones(), compact_global_q=group.rank() == 1)
+
+
+def test_ranks_that_lay_out_their_global_queries_differently(ranks):
+    assert_same_error(ranks.errors(2, pass_compact_queries_on_one_rank), ValueError, "compact_global_q is True on")
+
+
+def penalise_a_gradient(group, operator):
+    inputs = all_three(requires_grad=True)
+    loss = getattr(skd, operator)(**inputs, window=2, group=group).sum()
+    (gradient,) = torch.autograd.grad(loss, inputs["q"], create_graph=True)
+    torch.autograd.grad(loss + gradient.square().sum(), inputs["k"])
+
+
+@pytest.mark.parametrize("operator", CASES)
+def test_a_second_derivative_is_refused(ranks, operator):
+    errors = ranks.errors(2, penalise_a_gradient, operator)
+    assert_same_error(errors, NotImplementedError, f"distributed.{operator}: a gradient is differentiated")
+    assert ranks.run(2, call, operator) == pytest.approx([1] * 2)
+
+
 def spell_options_differently(group):
     spellings = [
         {"window": 2, "scale": 1, "softcap": None, "causal": 1, "kv_lengths": [3, 4]},
         {"window": [np.int32(2), 2], "scale": np.float32(1), "softcap": 0, "causal": True, "kv_lengths": np.r_[3, 4]},
     ]
-    return call(group, "attention", **spellings[group.rank()])
+    return call(group, "attention", backend=[None, "cpu"][group.rank()], **spellings[group.rank()])
 
 
 def test_equal_options_agree_however_they_are_written(ranks):

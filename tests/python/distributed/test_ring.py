@@ -11,6 +11,7 @@ import seqkern.distributed as skd
 from support.accuracy import BF16, F16, F32, F64, normal
 from support.attention_reference import Attention, visible_keys
 from support.sharded import check_slices, positions, random_lengths, traffic
+from support.tensors import randn
 
 LAYOUTS = ["contiguous", "zigzag"]
 
@@ -100,6 +101,19 @@ def rows_with_nan(group):
 
 def test_a_visible_nan_survives_the_merge(ranks):
     assert ranks.run(3, rows_with_nan) == [[False] * 4, [True] * 4, [True] * 4]
+
+
+def change_the_scale_before_the_backward(group):
+    inputs, scale = randn(3, 1, 2, 5, 8, grad=True, seed=group.rank()), torch.full((8,), 0.5)
+    loss = skd.attention(*inputs, scale=scale, group=group).square().sum()
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)
+    scale.mul_(3)
+    assert torch.equal(*torch.autograd.grad(loss, inputs), *expected)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_the_backward_uses_the_scale_that_the_forward_read(ranks, size):
+    ranks.run(size, change_the_scale_before_the_backward)
 
 
 def costs(group, length, **options):

@@ -63,6 +63,29 @@ def test_a_process_outside_the_group(ranks):
     ranks.run(1, call_from_outside)
 
 
+def pass_bad_arguments(group):
+    with pytest.raises(ValueError, match=r"distributed.shard: dim is 2, expected a dimension of the shape \(2, 8\)"):
+        skd.shard(torch.ones(2, 8), group=group)
+    with pytest.raises(TypeError, match=r"distributed\.attention: group is of type list"):
+        skd.attention(*torch.ones(3, 1, 1, 1, 1), group=[0])
+
+
+def test_a_bad_dimension_or_group_is_named(ranks):
+    ranks.run(1, pass_bad_arguments)
+
+
+def ask_for_another_gradient_on_each_rank(group, operator):
+    inputs = [randn(1, 2, 5, 8, grad=True, seed=3 * group.rank() + index) for index in range(3)]
+    loss = getattr(skd, operator)(*inputs, window=9, group=group).square().sum()
+    expected = torch.autograd.grad(loss, inputs, retain_graph=True)[group.rank()]
+    assert torch.equal(*torch.autograd.grad(loss, inputs[group.rank()]), expected)
+
+
+@pytest.mark.parametrize("operator", ["attention", "longformer_attention"])
+def test_ranks_may_ask_for_different_gradients(ranks, operator):
+    ranks.run(3, ask_for_another_gradient_on_each_rank, operator)
+
+
 def use_in_a_layer(group, operator, device):
     packed = randn(2, 9, 3, 4, 8, device=device, grad=True, seed=group.rank())
 
