@@ -1,5 +1,6 @@
 """pyopencl arrays, for the native module, which imports this only once it has met one."""
 
+import math
 from typing import Any
 
 import pyopencl as cl
@@ -31,6 +32,7 @@ def join(array: Any, queue: Any) -> bool:
 def mark(arrays: list[Any], queue: Any) -> None:
     """Record the work just queued in the arrays that it writes, as pyopencl's own operations do."""
     event = cl.enqueue_marker(queue)
+    queue.flush()  # Another queue could otherwise wait for the event for ever.
     for array in arrays:
         array.events[:] = [event]  # It comes after all the earlier ones.
 
@@ -38,11 +40,15 @@ def mark(arrays: list[Any], queue: Any) -> None:
 def empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
     """Make an array with the queue and the allocator of another."""
     dtype = NUMPY_DTYPES[dtype_index]
-    try:
-        byte_strides = tuple(stride * dtype.itemsize for stride in strides)
-        return Array(like.queue, shape, dtype, strides=byte_strides, allocator=like.allocator)
-    except cl.Error as error:
+    size, device = math.prod(shape) * dtype.itemsize, like.queue.device
+    # Some drivers accept any size, and fail only when the buffer is used.
+    if size > device.max_mem_alloc_size:
         raise MemoryError(
-            f"opencl: cannot allocate a {dtype} result of shape {shape} on {like.queue.device.name}, which allows "
-            f"{like.queue.device.max_mem_alloc_size} bytes in one buffer ({error})"
-        ) from error
+            f"opencl: a {dtype} result of shape {shape} takes {size} bytes, but {device.name} allows "
+            f"{device.max_mem_alloc_size} bytes in one buffer"
+        )
+    byte_strides = tuple(stride * dtype.itemsize for stride in strides)
+    try:
+        return Array(like.queue, shape, dtype, strides=byte_strides, allocator=like.allocator)
+    except cl.MemoryError as error:
+        raise MemoryError(f"opencl: cannot allocate a result of {size} bytes on {device.name}") from error

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -66,7 +67,8 @@ class OpenClMeter:
         context = cl.Context([next(device for device in devices if device.name == name)])
         self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
-        self._spin_kernel = cl.Program(context, _SPIN).build("-w").spin
+        with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
+            self._spin_kernel = cl.Program(context, _SPIN).build().spin
         self._spin_state = cl.Buffer(context, cl.mem_flags.READ_WRITE, 4)
         self._spin(0)
         calibration = self._spin(_CALIBRATION_STEPS)
