@@ -145,9 +145,15 @@ def _parts(labels: Any, lengths: Any) -> tuple[Any, Any, Any]:
         return labels.values, lengths, labels.indices
     if not isinstance(labels, _LISTS) or not all(isinstance(row, _LISTS) or getattr(row, "ndim", 0) for row in labels):
         return labels, lengths, None
-    rows = [row if isinstance(row, _LISTS) else row.tolist() for row in labels]
+    rows = [_as_list(row) for row in labels]
     counts = [len(row) for row in rows]
     if lengths is None and len(set(counts)) != 1:
         return [label for row in rows for label in row], counts, None
     width = max([0, *counts])
     return [[*row, *[-1] * (width - len(row))] for row in rows], lengths, None
+
+
+def _as_list(row: Any) -> Any:
+    if isinstance(row, _LISTS):
+        return row
+    return (row if hasattr(row, "tolist") else row.get()).tolist()  # pyopencl's arrays have only `get`.
