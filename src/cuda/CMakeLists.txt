@@ -59,6 +59,15 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/split_merge.cu
   attention/select.cc
   backend.cc
+  ctc/align.cu
+  ctc/decode.cu
+  ctc/emissions.cu
+  ctc/finish.cu
+  ctc/frames.cu
+  ctc/labels.cu
+  ctc/occupancies.cu
+  ctc/select.cc
+  ctc/sweep.cu
   dense_copy.cu
   fill.cu
   longformer/gathered_rows.cu

@@ -7,6 +7,7 @@
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/select.h"
 #include "cuda/candidate.h"
+#include "cuda/ctc/select.h"
 #include "cuda/fill.h"
 #include "cuda/longformer/select.h"
 #include "cuda/runtime.h"
@@ -74,6 +75,18 @@ class CudaBackend final : public Backend {
     return select_kernel(problem, queue_.device, path_);
   }
 
+  Kernel<CtcLossProblem> select(const CtcLossProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<CtcAlignProblem> select(const CtcAlignProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<CtcDecodeProblem> select(const CtcDecodeProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
  private:
   Queue queue_;
   CudaPath path_;
@@ -110,6 +123,9 @@ template void run_on_device(const Backend&, Launcher<LongformerProblem>, const L
                             std::byte*);
 template void run_on_device(const Backend&, Launcher<LongformerBackwardProblem>,
                             const LongformerBackwardProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<CtcLossProblem>, const CtcLossProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<CtcAlignProblem>, const CtcAlignProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const CtcDecodeProblem&, std::byte*);
 
 std::shared_ptr<const Backend> make_backend(int device, CudaStream stream, const CudaOptions& options) {
   const DeviceInfo& info = device_info(device);

@@ -1,0 +1,151 @@
+// Reduces labels of any format to a checked list per item.
+#include "cuda/ctc/stages.h"
+#include "cuda/ctc/team.cuh"
+
+namespace seqkern::cuda {
+namespace {
+
+using gpu::ItemStatus;
+
+constexpr int kThreads = 256;
+
+// A single block.
+__global__ void __launch_bounds__(Team::kLargest)
+    check_order_kernel(const __grid_constant__ CtcTargets targets, int64_t batch, int32_t* is_sorted) {
+  bool in_order = true;
+  for (int64_t entry = threadIdx.x; entry < targets.indices.rows; entry += Team::kLargest) {
+    in_order &= targets.is_in_order(entry, batch);
+  }
+  in_order = __syncthreads_and(in_order);
+  if (threadIdx.x == 0) *is_sorted = in_order;
+}
+
+// The first sparse entry of this item or a later one.
+__device__ int64_t first_entry(const IntegerTable& indices, int64_t item) {
+  Range left{0, indices.rows};
+  while (!left.empty()) {
+    const int64_t middle = left.begin + left.size() / 2;
+    left = indices.at(middle, 0) < item ? Range{middle + 1, left.end} : Range{left.begin, middle};
+  }
+  return left.begin;
+}
+
+// The columns of `values` that hold the item's labels. Its size is negative if the item is invalid.
+__device__ Range locate(const Team& team, const CtcTargets& targets, const int32_t* is_sorted) {
+  constexpr Range kNowhere{0, -1};
+  const int64_t item = team.row;
+  const int64_t columns = targets.values.columns;
+  if (targets.format == LabelFormat::kSparse) {
+    if (!*is_sorted) return kNowhere;
+    return {first_entry(targets.indices, item), first_entry(targets.indices, item + 1)};
+  }
+  if (targets.format == LabelFormat::kNegativePadded) {
+    // A label after the padding draws some padding into the range, where it is a bad label.
+    int64_t count = 0;
+    for (int64_t column = team.member; column < columns; column += kThreads) {
+      count += targets.values.at(item, column) >= 0;
+    }
+    return {0, team.sum(count)};
+  }
+  const int64_t length = targets.lengths[item];
+  int64_t begin = 0;
+  if (targets.format == LabelFormat::kConcatenated) {
+    for (int64_t earlier = team.member; earlier < item; earlier += kThreads) {
+      const int64_t skipped = targets.lengths[earlier];
+      begin += skipped < 0 || skipped > columns ? columns + 1 : skipped;
+    }
+    begin = team.sum(begin);
+  }
+  return length < 0 || length > columns - begin ? kNowhere : Range{begin, begin + length};
+}
+
+// Returns the number of slots. Their order may vary between runs, and changes no result.
+__device__ int assign_slots(const Team& team, const CtcInputs& inputs, const gpu::SlotArrays& slot,
+                            const int32_t* labels, int count, int32_t* slot_of) {
+  __shared__ int taken;
+  int32_t* classes = slot.classes + team.row * slot.slots;
+  int32_t* some_position = slot.some_position + team.row * inputs.classes;
+  if (team.member == 0) {
+    taken = 1;
+    classes[0] = static_cast<int32_t>(inputs.blank);
+  }
+  for (int at = team.member; at < count; at += kThreads) atomicExch(&some_position[labels[at]], at);
+  team.sync();
+  for (int at = team.member; at < count; at += kThreads) {
+    const int label = labels[at];
+    if (some_position[label] != at) continue;
+    const int own = atomicAdd(&taken, 1);
+    slot_of[at] = own;
+    classes[own] = label;
+  }
+  team.sync();
+  for (int at = team.member; at < count; at += kThreads) {
+    const int twin = some_position[labels[at]];
+    if (twin != at) slot_of[at] = slot_of[twin];
+  }
+  return taken;
+}
+
+// A block to an item.
+__global__ void __launch_bounds__(kThreads)
+    labels_kernel(const __grid_constant__ CtcInputs inputs, const __grid_constant__ CtcTargets targets,
+                  gpu::ItemArrays arrays, gpu::SlotArrays slot, FrameCounts* counts) {
+  const Team team(kThreads);
+  const int64_t item = team.row;
+  const int64_t frames = inputs.frames_of(item);
+  const Range source = locate(team, targets, arrays.is_sorted);
+  const bool has_own_row =
+      targets.format == LabelFormat::kPadded || targets.format == LabelFormat::kNegativePadded;
+  const int64_t row = has_own_row ? item : 0;
+  int32_t* labels = arrays.labels + item * targets.max_labels;
+
+  bool is_bad = frames < 0 || source.size() < 0;
+  int64_t count = 0;
+  int64_t repeats = 0;
+  for (int64_t first = source.begin; first < source.end; first += kThreads) {
+    const int64_t column = first + team.member;
+    const bool exists = column < source.end;
+    const int64_t label = exists ? targets.values.at(row, column) : 0;
+    const bool is_repeat = exists && column > source.begin && label == targets.values.at(row, column - 1);
+    const bool is_kept = exists && !(is_repeat && targets.collapse_repeated);
+    is_bad |= exists && (label < 0 || label >= inputs.classes || label == inputs.blank);
+    const auto [rank, kept] = team.rank(is_kept);
+    if (is_kept && count + rank < targets.max_labels) labels[count + rank] = static_cast<int32_t>(label);
+    count += kept;
+    repeats += __syncthreads_count(is_kept && is_repeat);
+  }
+  const int64_t needed = count + (targets.merge_repeated ? repeats : 0);
+  is_bad = __syncthreads_or(is_bad) || (needed <= frames && count > targets.max_labels);
+
+  gpu::CtcItem result{is_bad ? ItemStatus::kInvalid : ItemStatus::kInfeasible, 0, 0, 0};
+  if (!is_bad && needed <= frames) {
+    result = {ItemStatus::kFeasible, static_cast<int32_t>(frames), static_cast<int32_t>(count), 0};
+    if (slot.slots > 0) {
+      result.slots =
+          assign_slots(team, inputs, slot, labels, result.labels, slot.of_label + item * targets.max_labels);
+    }
+  }
+  if (team.member != 0) return;
+  arrays.items[item] = result;
+  if (counts) counts[item] = is_bad ? FrameCounts{0, 0} : FrameCounts{frames, needed};
+}
+
+void launch_labels(const Queue& queue, const CtcInputs& inputs, const CtcTargets& targets,
+                   const gpu::ItemArrays& arrays, const gpu::SlotArrays& slot, FrameCounts* counts) {
+  if (targets.format == LabelFormat::kSparse) {
+    launch(queue, check_order_kernel, {1, Team::kLargest}, targets, inputs.batch, arrays.is_sorted);
+  }
+  launch(queue, labels_kernel, {inputs.batch, kThreads}, inputs, targets, arrays, slot, counts);
+}
+
+}  // namespace
+
+void read_labels(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace) {
+  launch_labels(queue, problem, problem.targets, workspace, workspace.slot, problem.counts);
+}
+
+void read_labels(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace) {
+  launch_labels(queue, problem, problem.targets, workspace, {}, nullptr);
+}
+
+}  // namespace seqkern::cuda
