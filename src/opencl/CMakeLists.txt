@@ -26,6 +26,7 @@ add_library(seqkern_opencl OBJECT
   attention/tiling.cc
   backend.cc
   buffer.cc
+  ctc/select.cc
   devices.cc
   fill.cc
   longformer/select.cc

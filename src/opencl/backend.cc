@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "opencl/attention/select.h"
+#include "opencl/ctc/select.h"
 #include "opencl/fill.h"
 #include "opencl/longformer/select.h"
 #include "opencl/queue.h"
@@ -80,6 +81,18 @@ class OpenClBackend final : public Backend {
   }
 
   Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<CtcLossProblem> select(const CtcLossProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<CtcAlignProblem> select(const CtcAlignProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<CtcDecodeProblem> select(const CtcDecodeProblem& problem) const override {
     return select_kernel(problem, queue_.device());
   }
 

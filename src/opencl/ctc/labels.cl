@@ -1,0 +1,135 @@
+// Reduces labels of any format to a checked list per item. backend/ctc_problem.h has the rules.
+#include "ctc/plan.cl"
+#include "ctc/slices.cl"
+
+enum { kPadded, kNegativePadded, kConcatenated, kSparse };
+
+DEFINE_REDUCTION(group_count, long, ADD)
+
+// A single group.
+kernel GROUP_OF(GROUP) void check_order(WORKSPACE, HEADS(indices), long entries) {
+  local long scratch[GROUP];
+  const Heads indices = AS_HEADS(indices);
+  long faults = 0;
+  for (long entry = get_local_id(0); entry < entries; entry += GROUP) {
+    const long item = table_at(indices, entry, 0);
+    const long position = table_at(indices, entry, 1);
+    const long last_item = entry > 0 ? table_at(indices, entry - 1, 0) : -1;
+    const bool follows =
+        position > 0 && entry > 0 && item == last_item && position - 1 == table_at(indices, entry - 1, 1);
+    faults += item < 0 || item >= plan.batch || !(position == 0 ? item > last_item : follows);
+  }
+  faults = group_count(faults, GROUP, scratch);
+  if (get_local_id(0) == 0) *ARRAY(int, is_sorted) = faults == 0;
+}
+
+// The first sparse entry of this item or a later one.
+INLINE long first_entry(Heads indices, long entries, long item) {
+  long begin = 0;
+  while (entries > 0) {
+    const long half_way = entries / 2;
+    const bool is_later = table_at(indices, begin + half_way, 0) < item;
+    begin += is_later ? half_way + 1 : 0;
+    entries = is_later ? entries - half_way - 1 : half_way;
+  }
+  return begin;
+}
+
+// The columns of `values` that hold the item's labels. It ends before it begins if the item is invalid.
+INLINE Range locate(long item, int format, Heads values, Heads lengths, Heads indices, long columns,
+                    bool is_sorted, local long* scratch) {
+  // Either the labels that are no padding, or those of the items before this one.
+  long count = 0;
+  const long terms = format == kNegativePadded ? columns : format == kConcatenated ? item : 0;
+  for (long term = get_local_id(0); term < terms; term += GROUP) {
+    const long value =
+        format == kConcatenated ? table_at(lengths, 0, term) : table_at(values, item, term) >= 0;
+    count += value < 0 || value > columns ? columns + 1 : value;
+  }
+  count = group_count(count, GROUP, scratch);
+
+  Range range = {0, -1};
+  if (format == kNegativePadded) {
+    range.end = count;  // A label after the padding draws some padding in, where it is a bad label.
+  } else if (format != kSparse) {
+    const long length = table_at(lengths, 0, item);
+    if (length >= 0 && length <= columns - count) range = (Range){count, count + length};
+  } else if (is_sorted) {
+    range = (Range){first_entry(indices, columns, item), first_entry(indices, columns, item + 1)};
+  }
+  return range;
+}
+
+// A group to an item. The order of the slots may vary between runs, and changes no result.
+kernel GROUP_OF(GROUP) void read_labels(WORKSPACE, HEADS(input_lengths), HEADS(values), HEADS(lengths),
+                                        HEADS(indices), long columns, int format, int collapse, int merge,
+                                        BUFFER(counts)) {
+  local long scratch[GROUP + SEGMENTS];
+  local int is_bad;
+  local int slots;
+  const long item = get_group_id(0);
+  const int own = get_local_id(0);
+  const Heads values = AS_HEADS(values);
+  const int frames = frames_of(plan, AS_HEADS(input_lengths), item);
+  if (own == 0) {
+    is_bad = frames < 0;
+    slots = 1;
+  }
+  sync_group();
+  const Range source = locate(item, format, values, AS_HEADS(lengths), AS_HEADS(indices), columns,
+                              format == kSparse && *ARRAY(int, is_sorted), scratch);
+  const long row = format == kPadded || format == kNegativePadded ? item : 0;
+  const Range slice = own_slice(source);
+  const long label_before =
+      slice.begin > source.begin && slice.begin < slice.end ? table_at(values, row, slice.begin - 1) : -1;
+
+  bool has_fault = source.end < source.begin;
+  long runs = 0;
+  for (long column = slice.begin, last = label_before; column < slice.end; ++column) {
+    const long label = table_at(values, row, column);
+    has_fault |= label < 0 || label >= plan.classes || label == plan.blank;
+    runs += label != last;
+    last = label;
+  }
+  if (has_fault) atomic_or(&is_bad, 1);
+  const long2 all_runs = sum_before(runs, scratch);
+  const long count = collapse ? all_runs.y : source.end - source.begin;
+  const long needed = merge ? 2 * count - all_runs.y : count;
+  const int status = is_bad                ? kInvalid
+                     : needed > frames     ? kInfeasible
+                     : count >= plan.pairs ? kInvalid
+                                           : kFeasible;
+
+  global int* labels = ARRAY(int, labels) + item * (plan.pairs - 1);
+  global int* some_position = ARRAY(int, some_position) + item * plan.classes;
+  long place = collapse ? all_runs.x : slice.begin - source.begin;
+  for (long column = slice.begin, last = label_before; status == kFeasible && column < slice.end; ++column) {
+    const long label = table_at(values, row, column);
+    if (collapse && label == last) continue;
+    if (plan.slots > 0) atomic_xchg(some_position + label, (int)place);
+    labels[place++] = last = label;
+  }
+  sync_global();
+
+  const int slotted = status == kFeasible && plan.slots > 0 ? count : 0;
+  global int* slot_of = ARRAY(int, slot_of_label) + item * (plan.pairs - 1);
+  global int* classes = ARRAY(int, slot_classes) + item * plan.slots;
+  for (int at = own; at < slotted; at += GROUP) {
+    const int label = labels[at];
+    if (some_position[label] != at) continue;
+    const int slot = atomic_inc(&slots);
+    slot_of[at] = slot;
+    classes[slot] = label;
+  }
+  sync_global();
+  for (int at = own; at < slotted; at += GROUP) {
+    const int twin = some_position[labels[at]];
+    if (twin != at) slot_of[at] = slot_of[twin];
+  }
+
+  if (own != 0) return;
+  if (plan.slots > 0) classes[0] = plan.blank;
+  ITEMS[item] = status == kFeasible ? (Item){status, frames, (int)count, slots} : (Item){status, 0, 0, 0};
+  if (counts_buffer)
+    AS_POINTER(long2, counts)[item] = status == kInvalid ? (long2)(0) : (long2)(frames, needed);
+}

@@ -1,0 +1,64 @@
+// The one argument that tells CTC's kernels all sizes, and where their arrays are. plan.cl has the other
+// side.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/ctc/workspace.h"
+
+namespace seqkern::opencl {
+
+struct CtcPlan {
+  // Byte offsets of the arrays of gpu/ctc/workspace.h. Decoding keeps each frame's best class in `labels`.
+  int64_t is_sorted = 0, labels = 0, costs = 0;
+  int64_t slot_of_label = 0, slot_classes = 0, some_position = 0;
+  int64_t emissions = 0, occupancies = 0, checkpoints = 0, totals = 0, choices = 0;
+
+  int64_t frames, batch, classes, blank;
+  int32_t pairs = 0, slots = 0, chunks = 0, directions = 0, checkpoints_kept = 0;
+  gpu::PairTiling tiling{};
+
+  explicit CtcPlan(const CtcInputs& inputs)
+      : frames(inputs.frames), batch(inputs.batch), classes(inputs.classes), blank(inputs.blank) {}
+
+  CtcPlan(const CtcInputs& inputs, const gpu::LossWorkspace& arrays, const gpu::PairTiling& of_sweep)
+      : CtcPlan(inputs, static_cast<const gpu::ItemArrays&>(arrays)) {
+    slot_of_label = offset(arrays, arrays.slot.of_label);
+    slot_classes = offset(arrays, arrays.slot.classes);
+    some_position = offset(arrays, arrays.slot.some_position);
+    emissions = offset(arrays, arrays.emissions);
+    occupancies = offset(arrays, arrays.occupancies);
+    checkpoints = offset(arrays, arrays.checkpoints);
+    totals = offset(arrays, arrays.totals);
+    pairs = arrays.pairs;
+    slots = arrays.slot.slots;
+    chunks = arrays.chunks;
+    directions = arrays.directions;
+    checkpoints_kept = arrays.checkpoints_kept;
+    tiling = of_sweep;
+  }
+
+  CtcPlan(const CtcInputs& inputs, const gpu::AlignWorkspace& arrays)
+      : CtcPlan(inputs, static_cast<const gpu::ItemArrays&>(arrays)) {
+    checkpoints = offset(arrays, arrays.checkpoints);
+    choices = offset(arrays, arrays.choices);
+    pairs = arrays.pairs;
+    checkpoints_kept = arrays.spans - 1;
+    tiling = arrays.tiling;
+  }
+
+ private:
+  CtcPlan(const CtcInputs& inputs, const gpu::ItemArrays& arrays) : CtcPlan(inputs) {
+    is_sorted = offset(arrays, arrays.is_sorted);
+    labels = offset(arrays, arrays.labels);
+    costs = offset(arrays, arrays.costs);
+  }
+
+  // The items come first, and kernels get their address as that of the workspace.
+  static int64_t offset(const gpu::ItemArrays& arrays, const void* array) {
+    return static_cast<const std::byte*>(array) - reinterpret_cast<const std::byte*>(arrays.items);
+  }
+};
+
+}  // namespace seqkern::opencl
