@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/softmax_problem.h"
+#include "cpu/softmax/bf16_pairs.h"
 #include "cpu/softmax/dropout.h"
 #include "cpu/softmax/functions.h"
 #include "cpu/softmax/job.h"
@@ -34,6 +35,9 @@ class SoftmaxBackward {
   }
 
   void measure(const Tile& tile, const Tile& next, Real* kept, Real* sums) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (const Pairs pairs = pairs_of(tile); pairs.exist()) return measure_pairs(pairs, tile, next, sums);
+    }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
     if (dy.data == kept) {
@@ -63,30 +67,80 @@ class SoftmaxBackward {
   }
 
   void emit(const Tile& tile, Real* kept, const Real* /*sums*/, const Real* total) const {
+    if constexpr (std::is_same_v<Real, float>) {
+      if (const Pairs pairs = pairs_of(tile); pairs.exist()) return emit_pairs(pairs, tile, total);
+    }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
     const Matrix<Real> dx = result_.in_place_or(tile, {kept, tiling_.pitch});
-    const bool streams = dx.data != kept && result_.streams();
-    const Real scale = scale_;
-    if (problem_.log) {
-      map_rows(tile, dx, streams, [=](auto of_row) {
-        return [=, minus_sum = -of_row(total)](int64_t line, int64_t index) {
-          return multiply_add(exponential(load(y[line] + index)), minus_sum, load(dy[line] + index)) * scale;
-        };
-      });
-    } else {
-      map_rows(tile, dx, streams, [=](auto of_row) {
+    with_formula([&](auto formula) {
+      map_rows(tile, dx, dx.data != kept && result_.streams(), [=](auto of_row) {
         return [=, sum = of_row(total)](int64_t line, int64_t index) {
-          return (load(dy[line] + index) - sum) * load(y[line] + index) * scale;
+          return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
       });
-    }
+    });
     if (dx.data == kept) result_.write(tile, dx);
   }
 
   void clear_padding(const Group& group) const { result_.clear_padding(group); }
 
  private:
+  using V = Vec<Real>;
+
+  // There is so little arithmetic that converting bf16 in sweeps of its own would take most of the time.
+  struct Pairs {
+    Matrix<float> dy;
+    Matrix<float> y;
+    Matrix<float> dx;
+
+    bool exist() const { return dy.data && y.data && dx.data; }
+  };
+
+  Pairs pairs_of(const Tile& tile) const {
+    if (problem_.has_dropout) return {};
+    return {gradient_.as_pairs(tile), source_.as_pairs(tile), result_.as_pairs(tile)};
+  }
+
+  static Tile halved(const Tile& tile) {
+    return {{tile.lines, tile.count / 2}, tile.group, tile.positions, false, tile.count / 2};
+  }
+
+  void measure_pairs(const Pairs& pairs, const Tile& tile, const Tile& next, float* sums) const {
+    const auto terms = [pairs, log = problem_.log](auto /*of_row*/) {
+      return [=](int64_t line, int64_t index) {
+        const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
+        if (log) return dy.first + dy.second;
+        const PairHalves y = split_pairs(load(pairs.y[line] + index));
+        return multiply_add(dy.first, y.first, dy.second * y.second);
+      };
+    };
+    fold_along(halved(tile), sums, Adding{}, terms, gradient_.upcoming(next).in_pairs(),
+               source_.upcoming(next).in_pairs(), result_.upcoming(tile).in_pairs());
+  }
+
+  void emit_pairs(const Pairs& pairs, const Tile& tile, const float* total) const {
+    with_formula([&](auto formula) {
+      map_lines<false>(halved(tile), pairs.dx, [=](auto of_row) {
+        return [=, sum = of_row(total)](int64_t line, int64_t index) {
+          const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
+          const PairHalves y = split_pairs(load(pairs.y[line] + index));
+          return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));
+        };
+      });
+    });
+  }
+
+  // Calls body with the function that gives dx from dy, y and the row's sum.
+  template <class Body>
+  void with_formula(Body body) const {
+    if (problem_.log) {
+      body([scale = scale_](V dy, V y, V sum) { return multiply_add(exponential(y), -sum, dy) * scale; });
+    } else {
+      body([scale = scale_](V dy, V y, V sum) { return (dy - sum) * y * scale; });
+    }
+  }
+
   Matrix<Real> dy_of(const Tile& tile, Real* kept) const {
     const Matrix<Real> copy{kept, tiling_.pitch};
     return problem_.has_dropout ? copy : gradient_.in_place_or(tile, copy);

@@ -13,6 +13,8 @@ struct Upcoming {
   int64_t line_bytes;
   int64_t element_bytes;
 
+  Upcoming in_pairs() const { return {address, line_bytes, 2 * element_bytes}; }
+
   // GCC takes a function that only prefetches to have no effect, and drops calls that it has not inlined.
   SEQKERN_HOST_INLINE void fetch(int64_t line, int64_t index) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the tensor
@@ -60,6 +62,17 @@ class TiledTensor {
     if (!holds_vectors_ || tile.count != tile.width) return other;
     const Lines lines = lines_at(start_of(tile));
     return {reinterpret_cast<Real*>(lines.data), lines.line_stride};
+  }
+
+  // The tile's own memory if its rows are whole vectors of bf16 pairs, and otherwise a null matrix.
+  Matrix<float> as_pairs(const Tile& tile) const {
+    if (dtype_ != DType::kBF16 || tile.across || is_in_pieces_ || tile.count % (2 * kLanes<float>) != 0)
+      return {};
+    const Lines lines = lines_at(start_of(tile));
+    const bool is_aligned =
+        reinterpret_cast<uintptr_t>(lines.data) % 4 == 0 && (tile.lines == 1 || lines.line_stride % 2 == 0);
+    return {lines.stride == 1 && is_aligned ? reinterpret_cast<float*>(lines.data) : nullptr,
+            lines.line_stride / 2};
   }
 
   void read(const Tile& tile, Matrix<Real> target) const {

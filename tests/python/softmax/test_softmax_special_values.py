@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, assert_all
+from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, assert_all, assert_close
 from support.softmax_problem import I8, U8, Problem, random_values
+from support.softmax_reference import softmax, softmax_backward
 
 # (rows, length), whether the rows run across memory, and blocks: one of each way to add a row up.
 ARRANGEMENTS = {
@@ -111,3 +112,13 @@ def test_integers_round_to_even_and_saturate(target, source, dtype, expected):
     values = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 1e10, -1e10, np.inf, -np.inf, np.nan] * 3, F32)
     replace = [sk.Binary("mul", 0), sk.Binary("add", values)]
     assert target.call(sk.softmax, np.zeros(33, source), post_ops=replace, dtype=dtype).tolist() == expected * 3
+
+
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+def test_the_backward_passes_nan_on_in_its_row_alone(target, dtype, log):
+    dy, y = random_values((4, 64), dtype), softmax(random_values((4, 64), seed=1), log=log).astype(dtype)
+    dy[0, 5] = np.nan
+    dy[1, 6:7].view(np.uint8)[...] = 0xFF  # The NaN that rounding could carry into a number.
+    dx = target.call(sk.softmax_backward, dy, y, log=log)
+    assert_close("dx", dx, softmax_backward(dy, y, log=log), GRADIENT_TOLERANCE[dtype])

@@ -15,7 +15,7 @@ from seqkern.cli._problems import Call, Contender, Inputs
 
 
 def ours(problem: Problem) -> Contender:
-    """Call seqkern, which makes a new result as PyTorch does."""
+    """Call seqkern, which makes a new result each time."""
     shape = problem.shape
     operator: Any = sk.softmax_backward if problem.backward else sk.softmax
     dropout = sk.Dropout(DROPOUT_P, 1) if problem.dropout else None
@@ -34,13 +34,17 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
         import torch
 
         axis, tensors = problem.shape.axis, [as_tensor(array) for array in inputs.values()]
+        # On the CPU its allocator may hand a large result back to the system, and it would be timed on page faults.
+        out = torch.empty_like(tensors[0]) if problem.backend == "cpu" else None
+        if problem.backward and problem.log:
+            return partial(torch._log_softmax_backward_data, *tensors, axis, tensors[0].dtype, out=out)
         if problem.backward:
-            backward = torch._log_softmax_backward_data if problem.log else torch._softmax_backward_data
-            return partial(backward, *tensors, axis, tensors[0].dtype)
+            return partial(torch._softmax_backward_data, *tensors, axis, tensors[0].dtype, grad_input=out)
         softmax = torch.log_softmax if problem.log else torch.softmax
 
         def forward(x: Any) -> Any:
-            return torch.dropout(softmax(x, axis), DROPOUT_P, True) if problem.dropout else softmax(x, axis)
+            y = softmax(x, axis) if out is None else softmax(x, axis, out=out)
+            return torch.dropout(y, DROPOUT_P, True) if problem.dropout else y
 
         if compiled:
             torch.compiler.reset()  # It compiles only so many shapes of one function.
