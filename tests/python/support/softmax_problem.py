@@ -35,7 +35,7 @@ def assert_matches(name, found, expected, tolerances):
 
 
 class Problem:
-    """`layout` is that of the inputs. `out` is that of an array to write into, or IN_PLACE; `mask` that of dropout's."""
+    """`layout` is that of the inputs. `out` is that of an array to write into, or IN_PLACE; `mask` is the mask's."""
 
     def __init__(self, x, axis=-1, *, dtype=None, blocks=(), layout="dense", out=None, mask=None, **options):
         self.x, self.axis, self.blocks, self.options = x, axis, blocks, options
