@@ -34,9 +34,11 @@ class SoftmaxBackward {
                                problem_.dst_scale.fetch());
   }
 
-  void measure(const Tile& tile, const Tile& next, Real* kept, Real* sums) const {
+  void measure(const Tile& tile, const Tile& next, Real* kept, Real* sums) {
+    next_dy_ = gradient_.upcoming(next);
+    next_y_ = source_.upcoming(next);
     if constexpr (std::is_same_v<Real, float>) {
-      if (const Pairs pairs = pairs_of(tile); pairs.exist()) return measure_pairs(pairs, tile, next, sums);
+      if (const Pairs pairs = pairs_of(tile); pairs.exist()) return measure_pairs(pairs, tile, sums);
     }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
@@ -54,8 +56,13 @@ class SoftmaxBackward {
         return log ? load(dy[line] + index) : load(dy[line] + index) * load(y[line] + index);
       };
     };
-    fold_rows(tile, sums, Adding{}, terms, gradient_.upcoming(next), source_.upcoming(next),
-              result_.upcoming(tile));
+    // With so little arithmetic, fetching pays most while the result is being written. A tile across rows is
+    // too large to wait in the cache until then.
+    if (tile.across) {
+      fold_across(tile, sums, Adding{}, terms, next_dy_, next_y_, result_.upcoming(tile));
+    } else {
+      fold_along(tile, sums, Adding{}, terms);
+    }
   }
 
   void combine(Matrix<Real> parts, int64_t count, Real* total) const {
@@ -74,11 +81,12 @@ class SoftmaxBackward {
     const Matrix<Real> y = y_of(tile, kept);
     const Matrix<Real> dx = result_.in_place_or(tile, {kept, tiling_.pitch});
     with_formula([&](auto formula) {
-      map_rows(tile, dx, dx.data != kept && result_.streams(), [=](auto of_row) {
+      const auto values = [=](auto of_row) {
         return [=, sum = of_row(total)](int64_t line, int64_t index) {
           return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
-      });
+      };
+      map_rows(tile, dx, dx.data != kept && result_.streams(), values, next_dy_, next_y_);
     });
     if (dx.data == kept) result_.write(tile, dx);
   }
@@ -106,7 +114,7 @@ class SoftmaxBackward {
     return {{tile.lines, tile.count / 2}, tile.group, tile.positions, false, tile.count / 2};
   }
 
-  void measure_pairs(const Pairs& pairs, const Tile& tile, const Tile& next, float* sums) const {
+  void measure_pairs(const Pairs& pairs, const Tile& tile, float* sums) const {
     const auto terms = [pairs, log = problem_.log](auto /*of_row*/) {
       return [=](int64_t line, int64_t index) {
         const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
@@ -115,19 +123,19 @@ class SoftmaxBackward {
         return multiply_add(dy.first, y.first, dy.second * y.second);
       };
     };
-    fold_along(halved(tile), sums, Adding{}, terms, gradient_.upcoming(next).in_pairs(),
-               source_.upcoming(next).in_pairs(), result_.upcoming(tile).in_pairs());
+    fold_along(halved(tile), sums, Adding{}, terms);
   }
 
   void emit_pairs(const Pairs& pairs, const Tile& tile, const float* total) const {
     with_formula([&](auto formula) {
-      map_lines<false>(halved(tile), pairs.dx, [=](auto of_row) {
+      const auto values = [=](auto of_row) {
         return [=, sum = of_row(total)](int64_t line, int64_t index) {
           const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
           const PairHalves y = split_pairs(load(pairs.y[line] + index));
           return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));
         };
-      });
+      };
+      map_lines<false>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs());
     });
   }
 
@@ -157,6 +165,8 @@ class SoftmaxBackward {
   TiledTensor<Real> result_;
   TileDropout<Real> dropout_;
   Real scale_ = 1;
+  Upcoming next_dy_{};
+  Upcoming next_y_{};
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -184,8 +184,9 @@ void fold_rows(const Tile& tile, Real* results, const Arguments&... arguments) {
   }
 }
 
-template <bool kStreams, class Real, class Body>
-[[gnu::noinline, gnu::flatten]] void map_lines(const Tile& tile, Matrix<Real> target, Body body) {
+template <bool kStreams, class Real, class Body, class... Memory>
+[[gnu::noinline, gnu::flatten]] void map_lines(const Tile& tile, Matrix<Real> target, Body body,
+                                               Memory... upcoming) {
   const int64_t lines = tile.lines;
   const int64_t width = tile.width;
   const auto put = [](Real* place, Vec<Real> value) {
@@ -203,21 +204,27 @@ template <bool kStreams, class Real, class Body>
     const auto value = body(of_line(line));
     int64_t index = 0;
     for (; index + kBatch * kLanes<Real> <= width; index += kBatch * kLanes<Real>) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kBatch; k += kCacheLine / kVectorBytes)
+        (upcoming.fetch(line, index + k * kLanes<Real>), ...);
       unroll<kBatch>([&](int k) {
         put(target[line] + index + k * kLanes<Real>, value(line, index + k * kLanes<Real>));
       });
     }
-    for (; index < width; index += kLanes<Real>) put(target[line] + index, value(line, index));
+    for (; index < width; index += kLanes<Real>) {
+      (upcoming.fetch(line, index), ...);
+      put(target[line] + index, value(line, index));
+    }
   }
 }
 
-// Stores the body's values.
-template <class Real, class Body>
-void map_rows(const Tile& tile, Matrix<Real> target, bool streams, const Body& body) {
+// Stores the body's values. Along rows, it meanwhile fetches what is upcoming.
+template <class Real, class... Arguments>
+void map_rows(const Tile& tile, Matrix<Real> target, bool streams, const Arguments&... arguments) {
   if (streams) {
-    map_lines<true>(tile, target, body);
+    map_lines<true>(tile, target, arguments...);
   } else {
-    map_lines<false>(tile, target, body);
+    map_lines<false>(tile, target, arguments...);
   }
 }
 
