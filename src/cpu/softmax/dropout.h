@@ -63,7 +63,7 @@ class TileDropout {
     for (int64_t done = 0; done < count; done += 4 * kGenerators * kWords) {
       PhiloxBlock<U32> blocks[kGenerators];
       unroll<kGenerators>([&](int part) {
-        const int64_t start = first + done + part * 4 * kWords;
+        const int64_t start = first + done + 4 * kWords * part;
         const U32 low = offsets + static_cast<uint32_t>(start);
         const U32 high = splat(static_cast<uint32_t>(start >> 32));
         blocks[part] = words(rule, low, low < offsets ? high + 1 : high);
@@ -72,9 +72,9 @@ class TileDropout {
         const U32* word = blocks[part].word;
         const U32 zipped[4] = {zip_quads<false>(word[0], word[2]), zip_quads<true>(word[0], word[2]),
                                zip_quads<false>(word[1], word[3]), zip_quads<true>(word[1], word[3])};
-        Real* target = kept + done + part * 4 * kWords;
+        Real* target = kept + done + 4 * kWords * part;
         unroll<2>([&](int half) {
-          put(rule, zip_quads<false>(zipped[half], zipped[half + 2]), target + 2 * half * kWords);
+          put(rule, zip_quads<false>(zipped[half], zipped[half + 2]), target + 2 * kWords * half);
           put(rule, zip_quads<true>(zipped[half], zipped[half + 2]), target + (2 * half + 1) * kWords);
         });
       });
