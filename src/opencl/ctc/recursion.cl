@@ -38,11 +38,13 @@ INLINE int slot_of_pair(Lattice lattice, int pair) {
   return lattice.slot_of[lattice.is_backward ? lattice.labels - 1 - pair : pair];
 }
 
-// A negative checkpoint stands for the start, where all probability is in the first blank.
+// A negative checkpoint stands for the start, where all probability is in the first blank. It has no branch:
+// PoCL 3.1 miscompiles one here that is taken again after a barrier.
 INLINE int4 states_of(Lattice lattice, long checkpoint, int pair) {
-  if (checkpoint >= 0 && pair >= 0 && pair <= lattice.labels)
-    return lattice.checkpoints[checkpoint * lattice.pairs + pair];
-  return (int4)(pair == 0 ? SCALED_ONE : SCALED_ZERO, SCALED_ZERO);
+  const int nearest = clamp(pair, 0, lattice.labels);
+  const int4 stored = lattice.checkpoints[max(checkpoint, 0L) * lattice.pairs + nearest];
+  const int4 initial = (int4)(pair == 0 ? SCALED_ONE : SCALED_ZERO, SCALED_ZERO);
+  return select(initial, stored, (int4)(-((checkpoint >= 0) & (pair == nearest))));
 }
 
 // The greatest exponent in `count` pairs of a checkpoint.
