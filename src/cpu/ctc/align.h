@@ -105,7 +105,9 @@ class AlignSolver {
       double logits[kTilePositions];
       pick_logits<Real>(problem_.logits, frame, lattice_.item(), lattice_.offsets() + first, count, logits);
       for (int64_t index = 0; index < count; index += kWidth) {
-        const auto [blank, label] = *before++;
+        // One by one: GCC copies a whole struct in halves of a vector, and the loads after that stall.
+        const F64 blank = before->blank;
+        const F64 label = before++->label;
         const F64 to_blank = max(blank, shift_up(below, label));
         const F64 to_label = max(label, load(may_skip + index) < 0 ? to_blank : blank);
         *after++ = {to_blank + blank_logit, to_label + load(logits + index)};
