@@ -17,7 +17,8 @@ PROBLEMS = ((500, 32, 150, 1), (400, 1024, 80, 1), (3000, 32, 900, 1), (3000, 32
 def pytorch(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Return the loss of one item, and its gradient."""
     leaf = logits.detach().requires_grad_()
-    loss = torch.nn.functional.ctc_loss(leaf.log_softmax(2), labels, [len(leaf)], [labels.size(1)], reduction="none")
+    frames, count = torch.tensor([[len(leaf)], [labels.size(1)]])
+    loss = torch.nn.functional.ctc_loss(leaf.log_softmax(2), labels, frames, count, reduction="none")
     return loss.detach(), torch.autograd.grad(loss, leaf)[0]
 
 

@@ -16,7 +16,7 @@ _LABELS = "Tensor labels, Tensor? label_lengths, Tensor? indices"
 _COMMON = "Tensor? input_lengths, SymInt blank, str? backend"
 
 
-def ctc_loss(logits: Tensor, *arguments: Any) -> tuple[Any, Any]:
+def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     """Return the loss and the gradient. The forward computes the gradient, and the backward only weighs it."""
     way = route((logits, *arguments[:4]))
     if way == DIRECT:
@@ -31,7 +31,7 @@ def ctc_loss(logits: Tensor, *arguments: Any) -> tuple[Any, Any]:
     return loss, grad.detach() if return_grad else None
 
 
-def ctc_align(logits: Tensor, *arguments: Any) -> tuple[Any, Any]:
+def ctc_align(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     """Return the path and its score."""
     if route((logits, *arguments[:4])) == DIRECT:
         return _native.ctc_align(logits, *arguments)
@@ -40,7 +40,7 @@ def ctc_align(logits: Tensor, *arguments: Any) -> tuple[Any, Any]:
     return path, score
 
 
-def ctc_greedy_decode(logits: Tensor, input_lengths: Any, *options: Any) -> tuple[Any, Any]:
+def ctc_greedy_decode(logits: Any, input_lengths: Any, *options: Any) -> tuple[Any, Any]:
     """Return the labels and their counts."""
     logits = logits.detach()
     if route((logits, input_lengths)) == DIRECT:

@@ -140,7 +140,7 @@ class FrameBuffer {
       const int64_t end = lesser(first + kRun, classes_);
       V rest{};
       for (int64_t index = first; index < end; index += kPair) {
-        for (int64_t line = 0; line < 2 * kVectorBytes; line += 64) {
+        for (int64_t line = 0; line < int64_t{2} * kVectorBytes; line += 64) {
           __builtin_prefetch(source + index * size + line, 0);
           __builtin_prefetch(target + index * size + line, 1);
         }

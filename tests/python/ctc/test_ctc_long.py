@@ -9,6 +9,7 @@ import seqkern as sk
 from support import ctc_reference as reference
 from support.accuracy import BF16, F32, F64, assert_all, assert_same_bits
 from support.ctc_problem import CtcProblem, every_backend, every_kernel, random_labels, random_problem
+from support.targets import BEST_CPU
 
 
 def spoken(frames, count, classes, seed=0):
@@ -105,3 +106,12 @@ def test_aligns_more_than_2_to_the_31_cells_in_little_memory(target):
     assert_all("path", found[0] == path)
     np.testing.assert_allclose(score, reference.score_of(logits.astype(F64), path), 1e-5)
     assert peak < 2**28
+
+
+@pytest.mark.targets(BEST_CPU)
+def test_frames_may_lie_more_than_2_to_the_31_elements_apart(target):
+    problem = random_problem(3, [2], 5, BF16)
+    spread = target.zeros((3, 1, 2**30 + 8), BF16)[..., :5]  # Its other pages are never touched.
+    spread[...] = problem.logits
+    problem.assert_sums("loss", sk.ctc_loss(spread, problem.labels), problem.expected_loss[0])
+    assert_all("path", sk.ctc_align(spread, problem.labels)[0] == problem.expected_alignment[0])

@@ -45,13 +45,14 @@ def _pytorch(inputs: Inputs, *, cudnn: bool = False) -> Call:
 
     labels = as_tensor(inputs["labels"])
     batch, count = labels.shape
-    lengths: Any = [len(inputs["logits"])] * batch, [count] * batch
+    input_lengths: Any = [len(inputs["logits"])] * batch
+    label_lengths: Any = [count] * batch
     # PyTorch takes cuDNN's kernels for concatenated int32 labels on the host, of which an item has fewer than 256.
     labels = labels.flatten().int().cpu() if cudnn else labels.long()
 
     def losses_of(logits: Any) -> Any:
         log_probs = logits.log_softmax(2, dtype=torch.float32)
-        return torch.nn.functional.ctc_loss(log_probs, labels, *lengths, reduction="none")
+        return torch.nn.functional.ctc_loss(log_probs, labels, input_lengths, label_lengths, reduction="none")
 
     return _with_autograd(inputs, losses_of)
 
