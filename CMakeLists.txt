@@ -30,6 +30,8 @@ add_library(seqkern
   src/core/overlap.cc
   src/core/reshape.cc
   src/core/tensor.cc
+  src/gpu/matmul/loops.cc
+  src/gpu/matmul/plans.cc
   src/ops/arguments.cc
   src/ops/attention.cc
   src/ops/attention_checks.cc

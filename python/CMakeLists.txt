@@ -19,4 +19,6 @@ target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE SEQKERN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE seqkern)
 target_link_options(_native PRIVATE LINKER:--exclude-libs,ALL)
+# Where pip puts cuBLASLt for CUDA 13 and for CUDA 12.
+set_target_properties(_native PROPERTIES INSTALL_RPATH "$ORIGIN/../nvidia/cu13/lib;$ORIGIN/../nvidia/cublas/lib")
 install(TARGETS _native LIBRARY DESTINATION seqkern COMPONENT python)

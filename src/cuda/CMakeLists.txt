@@ -26,7 +26,7 @@ set(CMAKE_CUDA_EXTENSIONS OFF)
 find_package(CUDAToolkit 12.0 REQUIRED GLOBAL)
 
 # The runtime is static and finds the driver by itself, so the library loads where there is none.
-target_link_libraries(seqkern PRIVATE CUDA::cudart_static)
+target_link_libraries(seqkern PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
 
 # seqkern_cuda_objects(<name> <nvcc's -gencode> <sources>...)
 function(seqkern_cuda_objects name gencode)
@@ -78,6 +78,16 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   longformer/mma_rows.cc
   longformer/select.cc
   longformer/token_index.cu
+  matmul/cublas.cc
+  matmul/cublas_library.cc
+  matmul/direct.cu
+  matmul/pack.cu
+  matmul/packing.cc
+  matmul/product.cu
+  matmul/scales.cu
+  matmul/select.cc
+  matmul/tiled.cu
+  matmul/tiny.cu
   parcels.cu
   runtime.cc
   small_inputs.cc)
@@ -102,4 +112,6 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/f16_128.cu
   attention/hopper/forward/f16_256.cu
   longformer/early_rows.cu
+  matmul/hopper/kernel.cu
+  matmul/hopper/plan.cc
   ptx/tensor_map.cc)

@@ -10,6 +10,7 @@
 #include "cuda/ctc/select.h"
 #include "cuda/fill.h"
 #include "cuda/longformer/select.h"
+#include "cuda/matmul/select.h"
 #include "cuda/runtime.h"
 #include "cuda/small_inputs.h"
 
@@ -87,6 +88,10 @@ class CudaBackend final : public Backend {
     return select_kernel(problem);
   }
 
+  Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
+    return select_kernel(problem, queue_.device, path_);
+  }
+
  private:
   Queue queue_;
   CudaPath path_;
@@ -126,6 +131,7 @@ template void run_on_device(const Backend&, Launcher<LongformerBackwardProblem>,
 template void run_on_device(const Backend&, Launcher<CtcLossProblem>, const CtcLossProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<CtcAlignProblem>, const CtcAlignProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const CtcDecodeProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<MatmulProblem>, const MatmulProblem&, std::byte*);
 
 std::shared_ptr<const Backend> make_backend(int device, CudaStream stream, const CudaOptions& options) {
   const DeviceInfo& info = device_info(device);

@@ -7,6 +7,7 @@
 #include <array>
 #include <string>
 
+#include "cuda/ptx/encode_tensor_map.h"
 #include "seqkern/error.h"
 
 namespace seqkern::cuda::ptx {
@@ -51,7 +52,6 @@ bool tma_can_address(const ConstHeadsView& view, const HeadsShape& shape) {
 }
 
 TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, int box_tokens) {
-  static const auto encode = driver_encoder();
   // A broadcast dimension is described as one of size 1, whose stride is never used.
   const auto size = [](int64_t count, int64_t stride) {
     return static_cast<cuuint64_t>(stride != 0 ? count : 1);
@@ -62,14 +62,20 @@ TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, i
   const std::array sizes{size(shape.channels, 1), size(shape.tokens, view.token_stride),
                          size(shape.heads, view.head_stride), size(shape.batch, view.batch_stride)};
   const std::array strides{bytes(view.token_stride), bytes(view.head_stride), bytes(view.batch_stride)};
-  const std::array<cuuint32_t, 4> box{static_cast<cuuint32_t>(kSwizzleBytes / view.element_size),
-                                      static_cast<cuuint32_t>(box_tokens), 1, 1};
-  const std::array<cuuint32_t, 4> steps{1, 1, 1, 1};
+  return {encode_tensor_map(view.data, view.element_size, sizes, strides, box_tokens),
+          view.batch_stride != 0 ? 1 : 0, view.head_stride != 0 ? 1 : 0};
+}
 
-  TensorMap map{{}, view.batch_stride != 0 ? 1 : 0, view.head_stride != 0 ? 1 : 0};
-  const CUresult result = encode(&map.descriptor, bits_of_size(view.element_size), sizes.size(),
-                                 const_cast<void*>(view.data), sizes.data(), strides.data(), box.data(),
-                                 steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+CUtensorMap encode_tensor_map(const void* data, int element_size, std::span<const cuuint64_t> sizes,
+                              std::span<const cuuint64_t> strides, int box_rows) {
+  static const auto encode = driver_encoder();
+  const std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(kSwizzleBytes / element_size),
+                                      static_cast<cuuint32_t>(box_rows), 1, 1, 1};
+  const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
+  CUtensorMap map{};
+  const CUresult result = encode(&map, bits_of_size(element_size), sizes.size(), const_cast<void*>(data),
+                                 sizes.data(), strides.data(), box.data(), steps.data(),
+                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw BackendError("cuTensorMapEncodeTiled failed with error " + std::to_string(result));

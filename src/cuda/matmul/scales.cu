@@ -1,0 +1,70 @@
+#include <bit>
+#include <cfloat>
+
+#include "backend/workspace.h"
+#include "cuda/lanes.cuh"
+#include "cuda/matmul/families.h"
+#include "cuda/matmul/scales.h"
+#include "cuda/parcels.h"
+
+namespace seqkern::cuda::matmul {
+namespace {
+
+constexpr int kThreads = kWarpSize * kWarpSize;
+
+__global__ void __launch_bounds__(kThreads)
+    convert_kernel(VectorView scales, int64_t count, float* converted) {
+  const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
+  if (index < count) converted[index] = scales.real(index);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    unit_kernel(const float* scales, int64_t stride, int64_t count, float* unit) {
+  __shared__ float of_warps[kWarpSize];
+  float largest = FLT_MIN;
+  for (int64_t index = threadIdx.x; index < count; index += kThreads) {
+    const float size = fabsf(scales[index * stride]);
+    if (size <= FLT_MAX) largest = fmaxf(largest, size);
+  }
+  largest = maximum_over_lanes(largest, kWarpSize);
+  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = largest;
+  __syncthreads();
+  largest = maximum_over_lanes(of_warps[threadIdx.x % kWarpSize], kWarpSize);
+  if (threadIdx.x == 0) *unit = ldexpf(1, min(ilogbf(largest) + 1, FLT_MAX_EXP - 2));
+}
+
+int64_t count_to_send(const MatmulProblem& problem) {
+  return problem.scales.on_host || problem.scales.dtype != DType::kF32 ? count_scales(problem) : 0;
+}
+
+}  // namespace
+
+size_t scales_size(const MatmulProblem& problem) {
+  WorkspaceCarver carver;
+  carver.take<float>(count_to_send(problem));
+  return carver.size();
+}
+
+void send_scales(const Queue& queue, MatmulProblem& problem, std::byte* workspace) {
+  const int64_t count = count_to_send(problem);
+  if (count == 0) return;
+  const VectorView scales = problem.scales;
+  if (scales.on_host) {
+    const auto bits = [&](int64_t index) -> uint64_t {
+      return index < count ? std::bit_cast<uint32_t>(static_cast<float>(scales.real(index))) : 0;
+    };
+    send_words(queue, reinterpret_cast<uint64_t*>(workspace), ceil_div(count, 2),
+               [&](int64_t word) { return bits(2 * word) | bits(2 * word + 1) << 32; });
+  } else {
+    launch(queue, convert_kernel, {ceil_div(count, kThreads), kThreads}, scales, count,
+           reinterpret_cast<float*>(workspace));
+  }
+  problem.scales = {workspace, DType::kF32, false, scales.stride == 0 ? 0 : 1};
+}
+
+void find_unit_of_scales(const Queue& queue, const MatmulProblem& problem, float* unit) {
+  launch(queue, unit_kernel, {1, kThreads}, static_cast<const float*>(problem.scales.data),
+         problem.scales.stride, count_scales(problem), unit);
+}
+
+}  // namespace seqkern::cuda::matmul

@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/kernel.h"
+#include "backend/matmul_problem.h"
+#include "cuda/device.h"
+
+namespace seqkern::cuda {
+
+// The fastest kernel on `path` or below. cuBLASLt is considered only on the device's best path.
+Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
+
+}  // namespace seqkern::cuda
