@@ -7,6 +7,7 @@
 #include "opencl/ctc/select.h"
 #include "opencl/fill.h"
 #include "opencl/longformer/select.h"
+#include "opencl/matmul/matmul.h"
 #include "opencl/queue.h"
 
 namespace seqkern::opencl {
@@ -93,6 +94,10 @@ class OpenClBackend final : public Backend {
   }
 
   Kernel<CtcDecodeProblem> select(const CtcDecodeProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
     return select_kernel(problem, queue_.device());
   }
 

@@ -1,0 +1,130 @@
+#include "opencl/matmul/matmul.h"
+
+#include "backend/workspace.h"
+#include "core/integers.h"
+#include "gpu/matmul/plans.h"
+#include "opencl/queue.h"
+
+namespace seqkern::opencl {
+namespace {
+
+using namespace gpu::matmul;
+
+// Every device has groups of this size.
+constexpr int kGroupSize = OpenClOptions::kLeastGroupSize;
+
+// As in product.cl.
+struct Product {
+  MatmulLoops loops;
+  int64_t steps_per_part;
+  int64_t part_stride;
+  int32_t x_dtype;
+  int32_t y_dtype;
+  int32_t out_dtype;
+  int32_t scales_terms;
+  int32_t scales_sums;
+  float scale;
+};
+
+Program program_of(const char* path, const MatmulProblem& problem, const DeviceInfo& device) {
+  return Program(path).define("OPERAND_SIZE", size_of(problem.x_dtype)).define("IS_GPU", device.is_gpu);
+}
+
+Product product_of(const MatmulProblem& problem, const MatmulLoops& loops, const DepthSplit& split) {
+  return {.loops = loops,
+          .steps_per_part = split.steps_per_part,
+          .part_stride = loops.results(),
+          .x_dtype = static_cast<int32_t>(problem.x_dtype),
+          .y_dtype = static_cast<int32_t>(problem.y_dtype),
+          .out_dtype = static_cast<int32_t>(problem.out_dtype),
+          .scales_terms = scales_terms(problem),
+          .scales_sums = problem.scales && !scales_terms(problem),
+          .scale = static_cast<float>(problem.scale)};
+}
+
+// Calls launch(product, out) for where the sums go: to the problem's out, or with a split to the workspace,
+// from which they are then added.
+template <class Launch>
+void launch_in_parts(const Queue& queue, const MatmulProblem& problem, const MatmulLoops& loops,
+                     const DepthSplit& split, std::byte* workspace, Launch launch) {
+  const Product whole = product_of(problem, loops, split);
+  if (split.parts == 1) return launch(whole, problem.out);
+  Product part = whole;
+  part.loops = loops.with_dense_out();
+  part.out_dtype = static_cast<int32_t>(is_floating(problem.x_dtype) ? DType::kF32 : DType::kI32);
+  part.scales_sums = false;
+  part.scale = 1;
+  launch(part, workspace);
+  const PartsWork work(loops, split, kGroupSize);
+  queue.launch(program_of("matmul/direct.cl", problem, queue.device()), "add_parts",
+               {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, workspace, problem.out,
+               problem.scales, whole, work);
+}
+
+void launch_direct(const Queue& queue, const MatmulProblem& given, std::byte* workspace) {
+  const DirectPlan plan(given, queue.device().compute_units);
+  const MatmulProblem& problem = plan.problem;
+  const DirectPlan::Work work = plan.work();
+  launch_in_parts(queue, problem, plan.loops, plan.split, workspace, [&](const Product& product, void* out) {
+    queue.launch(program_of("matmul/direct.cl", problem, queue.device()),
+                 problem.m.size == 1 ? "direct_row" : "direct_squares",
+                 {ceil_div(work.groups * plan.lanes, kGroupSize), kGroupSize}, problem.x, problem.y, out,
+                 problem.scales, product, work);
+  });
+}
+
+// A work-item has 8 x 8 sums.
+constexpr int group_size_of(int side) { return side * side / 64; }
+
+TiledPlan tiled_plan(const MatmulProblem& problem, const DeviceInfo& device) {
+  constexpr int kLargeTileMemory = 40 << 10;
+  // On short sums many small groups hide each other's stores better.
+  constexpr int kShortSum = 128;
+  const MatmulLoops loops(problem);
+  const bool is_large = device.max_group_size >= group_size_of(128) &&
+                        device.local_memory >= kLargeTileMemory && loops.depth.count > kShortSum &&
+                        prefers_large_tiles(loops, device.compute_units);
+  const int side = is_large ? 128 : 64;
+  return {loops, side, side / 8, device.compute_units * 512 / group_size_of(side)};
+}
+
+void launch_tiled(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
+  const TiledPlan plan = tiled_plan(problem, queue.device());
+  const MatmulLoops& loops = plan.loops;
+  launch_in_parts(queue, problem, loops, plan.split, workspace, [&](const Product& product, void* out) {
+    queue.launch(program_of("matmul/tiled.cl", problem, queue.device()).define("SIDE", plan.side), "tiled",
+                 {plan.count_blocks(), group_size_of(plan.side)}, problem.x, problem.y, out, problem.scales,
+                 product, plan.work(), QuadAccess(problem, loops, plan.split));
+  });
+}
+
+// The workspace begins with the scales, if they are on the host.
+size_t scales_size(const MatmulProblem& problem) {
+  WorkspaceCarver carver;
+  carver.take<int64_t>(problem.scales.on_host ? count_scales(problem) : 0);
+  return carver.size();
+}
+
+template <void (*kLaunch)(const Queue&, const MatmulProblem&, std::byte*)>
+void run(const Backend& backend, const MatmulProblem& given, std::byte* workspace) {
+  const Queue& queue = queue_of(backend);
+  MatmulProblem problem = with_rows_in_order(given);
+  problem.scales = queue.send(workspace, given.scales, count_scales(given));
+  kLaunch(queue, problem, workspace + scales_size(given));
+}
+
+}  // namespace
+
+Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo& device) {
+  reject_f64("opencl", given);
+  const MatmulProblem problem = with_rows_in_order(given);
+  const MatmulLoops loops(problem);
+  if (problem.k.size == 0 || is_very_small(loops) || is_thin(loops)) {
+    const DirectPlan plan(problem, device.compute_units);
+    return {"direct", scales_size(problem) + plan.split.workspace_size(plan.loops), run<launch_direct>};
+  }
+  return {"tiled", scales_size(problem) + tiled_plan(problem, device).split.workspace_size(loops),
+          run<launch_tiled>};
+}
+
+}  // namespace seqkern::opencl

@@ -1,0 +1,11 @@
+#pragma once
+
+#include "backend/kernel.h"
+#include "backend/matmul_problem.h"
+#include "opencl/device.h"
+
+namespace seqkern::opencl {
+
+Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo& device);
+
+}  // namespace seqkern::opencl
