@@ -22,7 +22,7 @@ OpenClBuffer::OpenClBuffer(OpenClQueue, size_t) { refuse(); }
 OpenClBuffer OpenClBuffer::wrap(OpenClQueue, OpenClMemory) { refuse(); }
 OpenClBuffer::OpenClBuffer(OpenClBuffer&&) noexcept = default;
 OpenClBuffer& OpenClBuffer::operator=(OpenClBuffer) noexcept { return *this; }
-OpenClBuffer::~OpenClBuffer() = default;
+OpenClBuffer::~OpenClBuffer() {}
 void OpenClBuffer::upload(const void*) const { refuse(); }
 void OpenClBuffer::download(void*) const { refuse(); }
 
