@@ -13,6 +13,7 @@ from pyopencl.array import Array
 from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import seqkern as sk
+from seqkern._libraries import is_pyopencl
 from seqkern.cli._problems import Call, Contender, Inputs
 
 _MOST_CALLS_IN_A_SAMPLE = 64
@@ -51,7 +52,7 @@ def _host_memory(array: Any) -> tuple[Any, Any, tuple[int, ...]]:
 def _to_host(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return tuple(map(_to_host, result))
-    if not isinstance(result, Array):
+    if not is_pyopencl(result):
         return result
     memory = np.empty(result.base_data.size, np.uint8)
     cl.enqueue_copy(result.queue, memory, result.base_data)
@@ -82,7 +83,7 @@ class OpenClMeter:
             if not isinstance(array, np.ndarray) and not getattr(array, "is_cuda", False):
                 return array
             memory, dtype, strides = _host_memory(array)
-            buffer = self._pool(memory.nbytes)
+            buffer: Any = self._pool(memory.nbytes)
             cl.enqueue_copy(self._queue, buffer, memory)
             return Array(self._queue, tuple(array.shape), dtype, strides=strides, data=buffer, allocator=self._pool)
 
