@@ -32,6 +32,7 @@ add_library(seqkern
   src/core/tensor.cc
   src/gpu/matmul/loops.cc
   src/gpu/matmul/plans.cc
+  src/gpu/softmax/tiling.cc
   src/ops/arguments.cc
   src/ops/attention.cc
   src/ops/attention_checks.cc
