@@ -35,6 +35,7 @@ add_library(seqkern_opencl OBJECT
   program.cc
   program_cache.cc
   queue.cc
+  softmax/launch.cc
 )
 target_include_directories(seqkern_opencl PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(seqkern_opencl SYSTEM PRIVATE ${SEQKERN_OPENCL_HEADERS})

@@ -9,6 +9,7 @@
 #include "opencl/longformer/select.h"
 #include "opencl/matmul/matmul.h"
 #include "opencl/queue.h"
+#include "opencl/softmax/launch.h"
 
 namespace seqkern::opencl {
 namespace {
@@ -98,6 +99,14 @@ class OpenClBackend final : public Backend {
   }
 
   Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
+    return select_kernel(problem, queue_.device());
+  }
+
+  Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem& problem) const override {
     return select_kernel(problem, queue_.device());
   }
 
