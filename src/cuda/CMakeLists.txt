@@ -90,7 +90,23 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   matmul/tiny.cu
   parcels.cu
   runtime.cc
-  small_inputs.cc)
+  small_inputs.cc
+  softmax/select.cc
+  softmax/short_rows.cu
+  softmax/slabs.cu)
+
+# On Hopper these kernels use clusters, which code made for compute_80 cannot.
+string(REGEX MATCHALL "[a-z]+_[0-9a-z]+" codes "${SEQKERN_CUDA_CODE}")
+list(REMOVE_ITEM codes sm_90)
+set(gencodes "arch=compute_90,code=sm_90")
+foreach(code ${codes})
+  list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")
+endforeach()
+seqkern_cuda_objects(seqkern_cuda_softmax "${gencodes}"
+  softmax/kernels_bf16.cu
+  softmax/kernels_f16.cu
+  softmax/kernels_f32.cu
+  softmax/kernels_f64.cu)
 
 seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/backward.cc

@@ -13,6 +13,7 @@
 #include "cuda/matmul/select.h"
 #include "cuda/runtime.h"
 #include "cuda/small_inputs.h"
+#include "cuda/softmax/select.h"
 
 namespace seqkern::cuda {
 namespace {
@@ -92,6 +93,14 @@ class CudaBackend final : public Backend {
     return select_kernel(problem, queue_.device, path_);
   }
 
+  Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
+    return select_kernel(problem, queue_.device, path_);
+  }
+
+  Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem& problem) const override {
+    return select_kernel(problem, queue_.device, path_);
+  }
+
  private:
   Queue queue_;
   CudaPath path_;
@@ -132,6 +141,9 @@ template void run_on_device(const Backend&, Launcher<CtcLossProblem>, const CtcL
 template void run_on_device(const Backend&, Launcher<CtcAlignProblem>, const CtcAlignProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const CtcDecodeProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MatmulProblem>, const MatmulProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<SoftmaxProblem>, const SoftmaxProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<SoftmaxBackwardProblem>, const SoftmaxBackwardProblem&,
+                            std::byte*);
 
 std::shared_ptr<const Backend> make_backend(int device, CudaStream stream, const CudaOptions& options) {
   const DeviceInfo& info = device_info(device);
