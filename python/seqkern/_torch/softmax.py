@@ -24,7 +24,7 @@ from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense
 from seqkern._types import Options
 
 
-def softmax(x: Tensor, given: Options, out: Any) -> Any:
+def softmax(x: Any, given: Options, out: Any) -> Any:
     """Stand in for the native function of this name."""
     _, _, logit_scale, _, src_scale, post_ops, dst_scale, dropout, dtype, _, _ = given
     if _is_any_autocast_enabled() and dtype is None and out is None and _autocast_widens(x):
@@ -61,7 +61,7 @@ def softmax(x: Tensor, given: Options, out: Any) -> Any:
     return result if out is None else copy_into("softmax", out, result)
 
 
-def softmax_backward(dy: Tensor, y: Any, given: Options, out: Any) -> Any:
+def softmax_backward(dy: Any, y: Any, given: Options, out: Any) -> Any:
     """Stand in for the native function of this name. The gradient is not differentiable in turn."""
     with torch.no_grad():
         return _backward(dy, y, SoftmaxOptions(*given), out)

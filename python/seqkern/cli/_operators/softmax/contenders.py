@@ -34,12 +34,13 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
         import torch
 
         axis, tensors = problem.shape.axis, [as_tensor(array) for array in inputs.values()]
+        first = tensors[0]
         # On the CPU its allocator may hand a large result back to the system, and it would be timed on page faults.
-        out = torch.empty_like(tensors[0]) if problem.backend == "cpu" else None
+        out = torch.empty_like(first) if problem.backend == "cpu" else None
         if problem.backward and problem.log:
-            return partial(torch._log_softmax_backward_data, *tensors, axis, tensors[0].dtype, out=out)
+            return partial(torch._log_softmax_backward_data, first, tensors[1], axis, first.dtype, out=out)
         if problem.backward:
-            return partial(torch._softmax_backward_data, *tensors, axis, tensors[0].dtype, grad_input=out)
+            return partial(torch._softmax_backward_data, first, tensors[1], axis, first.dtype, grad_input=out)
         softmax = torch.log_softmax if problem.log else torch.softmax
 
         def forward(x: Any) -> Any:
