@@ -74,8 +74,8 @@ struct SoftmaxCommon {
 // and 0 for NaN. A row with NaN or +inf after logit_scale is all NaN, as is one of only -inf without
 // inf_as_zero.
 //
-// The logarithm of a row's largest element keeps its relative accuracy however near 0 it is, as ONNX requires:
-// take log1p of the sum without that element.
+// The logarithm of a row's largest element keeps its relative accuracy however near 0 it is, as ONNX
+// requires: take log1p of the sum without that element.
 struct SoftmaxProblem : SoftmaxCommon {
   bool inf_as_zero = false;
   uint8_t* mask = nullptr;  // May be present with dropout.
