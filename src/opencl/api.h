@@ -13,14 +13,15 @@
 
 namespace seqkern::opencl {
 
-#define SEQKERN_OPENCL_FUNCTIONS(X)                                                                        \
-  X(BuildProgram)                                                                                          \
-  X(CreateBuffer) X(CreateCommandQueue) X(CreateContext) X(CreateKernel) X(CreateProgramWithSource)        \
-      X(EnqueueNDRangeKernel) X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(Finish) X(GetCommandQueueInfo)  \
-          X(GetDeviceIDs) X(GetDeviceInfo) X(GetKernelWorkGroupInfo) X(GetMemObjectInfo) X(GetPlatformIDs) \
-              X(GetPlatformInfo) X(GetProgramBuildInfo) X(ReleaseCommandQueue) X(ReleaseEvent)             \
-                  X(ReleaseKernel) X(ReleaseMemObject) X(ReleaseProgram) X(RetainCommandQueue)             \
-                      X(RetainMemObject) X(SetEventCallback) X(SetKernelArg)
+// clang-format off
+#define SEQKERN_OPENCL_FUNCTIONS(X) \
+  X(BuildProgram) X(CreateBuffer) X(CreateCommandQueue) X(CreateContext) X(CreateKernel) \
+  X(CreateProgramWithSource) X(EnqueueNDRangeKernel) X(EnqueueReadBuffer) X(EnqueueWriteBuffer) X(Finish) \
+  X(GetCommandQueueInfo) X(GetDeviceIDs) X(GetDeviceInfo) X(GetKernelWorkGroupInfo) X(GetMemObjectInfo) \
+  X(GetPlatformIDs) X(GetPlatformInfo) X(GetProgramBuildInfo) X(ReleaseCommandQueue) X(ReleaseEvent) \
+  X(ReleaseKernel) X(ReleaseMemObject) X(ReleaseProgram) X(RetainCommandQueue) X(RetainMemObject) \
+  X(SetEventCallback) X(SetKernelArg)
+// clang-format on
 
 struct Api {
 #define SEQKERN_DECLARE(name) decltype(&cl##name) name;  // NOLINT(bugprone-macro-parentheses)

@@ -19,12 +19,7 @@ def run(_: argparse.Namespace) -> int:
     for demo in (demo for operator in OPERATORS for demo in operator.demos()):
         for backend in sk.backends():
             call = partial(demo.call, backend=backend)
-            try:
-                error = relative_error(call(), demo.expected)
-            except RuntimeError as refusal:
-                if "lacks this operator" in str(refusal):
-                    continue
-                raise
+            error = relative_error(call(), demo.expected)
             seconds = min(timeit.repeat(call, number=1, repeat=5))
             right = error <= demo.tolerance
             failures += not right

@@ -246,14 +246,6 @@ class OpenClTarget(DeviceTarget):
     def soil(self, sizes):
         """The allocator fills every new buffer."""
 
-    def run(self, operator, *args, **options):
-        try:
-            return super().run(operator, *args, **options)
-        except RuntimeError as error:
-            if "lacks this operator" in str(error):
-                pytest.skip(str(error))
-            raise
-
     def put(self, array):
         library = pyopencl_arrays()
         return library.view(library.upload(memory_of(array)), array)
