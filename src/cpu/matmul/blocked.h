@@ -6,7 +6,6 @@
 #pragma once
 
 #include "cpu/matmul/engines.h"
-#include "cpu/matmul/lookahead.h"
 #include "cpu/matmul/partition.h"
 #include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
@@ -26,9 +25,11 @@ class BlockedProduct {
   static constexpr int64_t kTileRows = Engine::kTileRows;
   static constexpr int64_t kTileColumns = Engine::kTileColumns;
 
-  // These keep the workspace under 64 MiB. The panels of all workers get such a share, and so do their sums.
-  static constexpr int64_t kMostWorkers = 256;
+  // The most that the panels of all workers take together, and likewise their sums.
   static constexpr int64_t kSharedBytes = 16 << 20;
+  static constexpr int64_t kMostSumBytes = 640
+                                           << 10;  // Of a task. With more, AMX waits for the level 3 cache.
+  static constexpr int64_t kMostColumns = 2048;
 
  public:
   BlockedProduct(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
@@ -38,8 +39,8 @@ class BlockedProduct {
         groups_per_item_(ceil_div(problem_.m.size, kGroupRows)),
         blocks_(problem_, Engine::kDepthWords * kPack, kPack),
         splits_(problem_, split_count(), round_up(problem_.m.size, Engine::kRowStep), carver) {
-    const int workers = threads.workers_for(kMostWorkers, multiplications(problem_) / (kPack * kPack));
-    partition_ = largest_tasks(workers).balanced(workers, Engine::kPackingCost);
+    const int workers = threads.workers_for(INT64_MAX, multiplications(problem_) / (kPack * kPack));
+    partition_ = divided_among(workers);
     team_.reserve(*this, workers, partition_.tasks(), carver);
   }
 
@@ -51,6 +52,7 @@ class BlockedProduct {
  private:
   class Worker;
 
+  // Up to 16 tasks of a good size, each deep enough to repay adding its sums to the others.
   int64_t split_count() const {
     const int64_t pieces =
         problem_.batches.count() * ceil_div(problem_.m.size, 256) * ceil_div(problem_.n.size, 256);
@@ -59,24 +61,24 @@ class BlockedProduct {
 
   int64_t most_words() const { return round_up(blocks_.most_words(), Engine::kWordStep); }
 
+  int64_t strips_per_group() const { return ceil_div(lesser(problem_.m.size, kGroupRows), kTileRows); }
+
   // Whether sums wait in a worker's memory from one block to the next.
   bool keeps_sums() const { return blocks_.count() > 1 && splits_.count() == 1; }
 
-  Partition largest_tasks(int workers) const {
+  // A task's panels get a third of the level 2 cache, or more of a small one, so that they repay the packing
+  // of x.
+  Partition divided_among(int workers) const {
     const int64_t share = kSharedBytes / workers;
-    // Two threads may share a core, and rows and sums pass through its cache too.
-    const int64_t cached = greater(l2_cache_bytes() * 5 / 16, 288 << 10);
+    const int64_t cached = lesser(greater(l2_cache_bytes() * 5 / 16, 288 << 10), share);
     const int64_t panel_bytes = (most_words() + 2 * kWidth) * kPanel * int64_t{sizeof(Word)};
-    const int64_t most_panels = clamped(lesser(cached, share) / panel_bytes, 1, 2048 / kPanel);
+    const int64_t most_panels = clamped(cached / panel_bytes, 1, kMostColumns / kPanel);
     const int64_t panels = ceil_div(problem_.n.size, kPanel);
-    const Side columns{panels, kPanel, ceil_div(panels, most_panels)};
-    const int64_t groups = sharers_ * groups_per_item_;
-    const int64_t group_bytes =
-        kGroupRows * round_up(columns.most_size(), kTileColumns) * int64_t{sizeof(Sum)};
-    const int64_t most_groups = keeps_sums() ? greater(lesser(1024 << 10, share) / group_bytes, 1) : groups;
-    return {problem_.batches.count() / sharers_ * splits_.count(),
-            {groups, ceil_div(problem_.m.size, groups_per_item_), ceil_div(groups, most_groups)},
-            columns};
+    const int64_t most_sums = keeps_sums() ? lesser(kMostSumBytes, share) / int64_t{sizeof(Sum)} : INT64_MAX;
+    const Partition coarsest{problem_.batches.count() / sharers_ * splits_.count(),
+                             {sharers_ * groups_per_item_, strips_per_group() * kTileRows, 1},
+                             {panels, kPanel, ceil_div(panels, most_panels)}};
+    return coarsest.balanced(workers, most_sums, Engine::kPackingCost);
   }
 
   MatmulProblem problem_;
@@ -101,9 +103,10 @@ class BlockedProduct<Engine>::Worker {
         left_(take_staggered<Word>(carver, kGroupRows, job.most_words() + kWidth)) {
     const int64_t panel_size = (job.most_words() + kWidth + 1) * kPanel;
     right_ = {{carver.take<Word>(panel_size, job.partition_.columns.most_units()), kPanel}, panel_size};
-    kept_ = job.keeps_sums() ? carver.take<Sum>(job.partition_.rows.most_units() * kGroupRows,
-                                                round_up(job.partition_.columns.most_size(), kTileColumns))
-                             : carver.take<Sum>(kTileRows, kTileColumns);
+    kept_ = job.keeps_sums()
+                ? carver.take<Sum>(job.partition_.rows.most_units() * job.strips_per_group() * kTileRows,
+                                   round_up(job.partition_.columns.most_size(), kTileColumns))
+                : carver.take<Sum>(kTileRows, kTileColumns);
   }
 
   void run(int64_t task) {
@@ -121,18 +124,10 @@ class BlockedProduct<Engine>::Worker {
     for (int64_t index = blocks.begin; index < blocks.end; ++index) {
       const DepthBlocks::Block block = job_.blocks_[index];
       if (blocks.size() > 1 || y_block != packed_y_block_) pack_right(block);
-      const bool is_last = index + 1 == blocks.end;
-      const DepthBlocks::Block next_block = is_last ? DepthBlocks::Block{} : job_.blocks_[index + 1];
       for (int64_t place = groups.begin; place < groups.end; ++place) {
         const Group group = group_at(place);
-        const Matrix<Word> left = pack_left(group, block);
-        if (place + 1 < groups.end) {
-          look_ahead(group_at(place + 1), block, group);
-        } else {
-          look_ahead(group_at(groups.begin), next_block, group);
-        }
-        multiply(group, place - groups.begin, left, words_in(block),
-                 index == blocks.begin ? Update::kAssign : Update::kAdd, is_last);
+        multiply(group, place - groups.begin, pack_left(group, block), words_in(block),
+                 index == blocks.begin ? Update::kAssign : Update::kAdd, index + 1 == blocks.end);
       }
     }
     packed_y_block_ = y_block;
@@ -167,16 +162,9 @@ class BlockedProduct<Engine>::Worker {
     }
   }
 
-  Operand rows_of(const Group& group, const DepthBlocks::Block& block) const {
-    return left_operand(problem_).at(group.offsets.x).slice(group.rows, block.depth);
-  }
-
-  Operand columns_of(const DepthBlocks::Block& block) const {
-    return right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
-  }
-
   void pack_right(const DepthBlocks::Block& block) {
-    const Operand y = columns_of(block);
+    const Operand y =
+        right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
       Packer<Encoding>::pack_right(y.at(offsets.y), words, right_.from(first));
     });
@@ -184,9 +172,10 @@ class BlockedProduct<Engine>::Worker {
   }
 
   Matrix<Word> pack_left(const Group& group, const DepthBlocks::Block& block) {
-    const Operand x = rows_of(group, block);
-    const bool is_scaled = problem_.scales && problem_.scaled_axis == ScaledAxis::kK;
-    if (Packer<Encoding>::is_encoded(x) && x.depth_stride == 1 && block.items.size() == 1 && !is_scaled) {
+    const Operand x = left_operand(problem_).at(group.offsets.x).slice(group.rows, block.depth);
+
+    if (Packer<Encoding>::is_encoded(x) && x.depth_stride == 1 && block.items.size() == 1 &&
+        !scales_by(problem_, ScaledAxis::kK)) {
       return {Packer<Encoding>::words_of(x.at(problem_.sums.offsets(block.items.begin).x)), x.line_stride};
     }
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
@@ -195,15 +184,6 @@ class BlockedProduct<Engine>::Worker {
     });
     Engine::adapt_left(left_, x.lines, words_in(block));
     return left_;
-  }
-
-  void look_ahead(const Group& next, const DepthBlocks::Block& block, const Group& current) {
-    ahead_.clear();
-    const Operand x = rows_of(next, block);
-    for_each_item(block, [&](const MatmulOffsets& offsets, int64_t /*first*/, int64_t /*words*/) {
-      ahead_.add(x.at(offsets.x));
-    });
-    ahead_.spread_over(ceil_div(current.rows.size(), kTileRows) * ceil_div(columns_.size(), kTileColumns));
   }
 
   // A tile is summed in its split's part, or else in this worker's memory. Only one that a single block
@@ -216,8 +196,7 @@ class BlockedProduct<Engine>::Worker {
                              : is_plain ? writer_.plain_result(group.offsets.out)
                                         : Matrix<Sum>{};
     const int64_t kept_step = job_.keeps_sums() ? kTileRows * kTileColumns : 0;
-    Sum* kept =
-        kept_ + place * (kGroupRows / kTileRows) * ceil_div(columns_.size(), kTileColumns) * kept_step;
+    Sum* kept = kept_ + place * job_.strips_per_group() * ceil_div(columns_.size(), kTileColumns) * kept_step;
     for (int64_t row = group.rows.begin; row < group.rows.end; row += kTileRows) {
       const Range rows{row, lesser(row + kTileRows, group.rows.end)};
       for (int64_t column = columns_.begin; column < columns_.end;
@@ -226,7 +205,6 @@ class BlockedProduct<Engine>::Worker {
         const bool is_home =
             is_split || (is_plain && columns.size() % kWidth == 0 && rows.size() % Engine::kRowStep == 0);
         const Matrix<Sum> sums = is_home ? home.from(row, column) : Matrix<Sum>{kept, kTileColumns};
-        ahead_.advance();
         if (is_last && !is_split) writer_.template prefetch<kTileRows>(group.offsets.out, rows.end, columns);
         Engine::multiply(left.from(row - group.rows.begin), right_.at(0, column - columns_.begin).data,
                          right_.panel_stride, sums, {rows.size(), round_up(columns.size(), kWidth), words},
@@ -242,7 +220,6 @@ class BlockedProduct<Engine>::Worker {
   Matrix<Word> left_;
   Panels<Word> right_;
   Sum* kept_;  // Tile after tile, in the order of their use.
-  Lookahead ahead_;
   int64_t packed_y_block_ = -1;
 
   // Of the current task.

@@ -22,7 +22,7 @@ struct Strided {
 };
 
 // c = a b or c += a b, for any number of rows and of whole vectors. Unlike multiply_on_vectors it is one
-// function, as a call for each strip would take a third of a tiny product's time.
+// function, as a call for each strip would take much of a tiny product's time.
 template <class Encoding, class Word, class Sum>
 [[gnu::noinline, gnu::flatten]] void multiply_any(const Strided<Word>& a, Matrix<Word> b, Matrix<Sum> c,
                                                   const ProductShape& shape, Update update) {
@@ -47,8 +47,8 @@ struct VectorEngine {
   using Sum = typename Encoding::Sum;
 
   static constexpr int64_t kTileRows = kMicroRows;
-  static constexpr int64_t kTileColumns =
-      256 / sizeof(Sum);                     // Whole panels, and enough work to repay a call.
+  // Whole panels, and enough work to repay a call.
+  static constexpr int64_t kTileColumns = 256 / sizeof(Sum);
   static constexpr int64_t kGroupRows = 48;  // Packed at once: whole tiles, and whole vectors to transpose.
   static constexpr int64_t kRowStep = 1;     // A tile's rows and words are rounded up to multiples of these.
   static constexpr int64_t kWordStep = 1;

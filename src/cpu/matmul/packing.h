@@ -4,6 +4,7 @@
 
 #include "cpu/matmul/encodings.h"
 #include "cpu/matmul/operand.h"
+#include "cpu/matmul/shapes.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -166,7 +167,7 @@ void scale_depth(const MatmulProblem& problem, Range depth, int64_t rows,
                  Matrix<typename Encoding::Word> left) {
   using Sum = typename Encoding::Sum;
   if constexpr (std::is_floating_point_v<Sum>) {
-    if (!problem.scales || problem.scaled_axis != ScaledAxis::kK) return;
+    if (!scales_by(problem, ScaledAxis::kK)) return;
     constexpr int64_t kStep = kLanes<Sum> * Encoding::kPack;
     for (int64_t first = 0; first < depth.size(); first += kStep) {
       Sum factors[kStep];

@@ -27,31 +27,35 @@ struct Partition {
 
   int64_t tasks() const { return products * rows.parts * columns.parts; }
 
-  // Smaller tasks share out more evenly, and larger ones pack each operand less often.
-  Partition balanced(int workers, int64_t packing_cost) const {
+  // Divides the rows, and perhaps the columns further, so that no task has more than `most_sums` elements if
+  // it can be helped. Smaller tasks share out more evenly, and larger ones pack each operand less often.
+  Partition balanced(int workers, int64_t most_sums, int64_t packing_cost) const {
     Partition best = *this;
-    for (Partition next = best; workers > 1 && next.tasks() < int64_t{32} * workers && next.halve();) {
-      if (next.time(workers, packing_cost) < best.time(workers, packing_cost)) best = next;
+    double least = __builtin_inf();
+    for (Partition next = *this;; next.columns.parts = lesser(2 * next.columns.parts, columns.units)) {
+      const int64_t others = products * next.columns.parts;
+      const int64_t fewest =
+          ceil_div(rows.units, greater(most_sums / (rows.unit_size * next.columns.most_size()), 1));
+      const int64_t first_round = ceil_div(others * fewest, workers);
+      for (int64_t rounds = first_round; rounds < first_round + 4; ++rounds) {
+        next.rows.parts = clamped(rounds * workers / others, fewest, rows.units);
+        const double estimate = next.time(workers, packing_cost);
+        if (estimate >= least) continue;
+        best = next;
+        least = estimate;
+      }
+      if (next.columns.parts == columns.units) return best;
     }
-    return best;
   }
 
  private:
-  // Cores differ in speed, so that even tasks that divide evenly end about half a task apart.
+  // Cores differ in speed, so that even tasks that divide evenly do not end together. Rows pack at half the
+  // cost.
   double time(int workers, int64_t packing_cost) const {
     const auto height = static_cast<double>(rows.most_size());
     const auto width = static_cast<double>(columns.most_size());
-    return (static_cast<double>(ceil_div(tasks(), workers)) + 0.3) *
-           (height * width + static_cast<double>(packing_cost) * (height + width));
-  }
-
-  bool halve() {
-    const bool by_rows =
-        rows.parts < rows.units && (rows.most_size() > columns.most_size() || columns.parts == columns.units);
-    Side& side = by_rows ? rows : columns;
-    if (side.parts == side.units) return false;
-    side.parts = lesser(2 * side.parts, side.units);
-    return true;
+    return (static_cast<double>(ceil_div(tasks(), workers)) + (workers > 1 ? 0.25 : 0)) *
+           (height * width + static_cast<double>(packing_cost) * (height / 2 + width));
   }
 };
 

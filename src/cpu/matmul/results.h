@@ -3,10 +3,11 @@
 
 #include "backend/matmul_problem.h"
 #include "cpu/gemm/matrix.h"
-#include "cpu/job.h"
+#include "cpu/matmul/shapes.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/integers.h"
 #include "cpu/simd/partial.h"
+#include "cpu/threads.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -25,8 +26,8 @@ class ResultWriter {
   // Whether the sums are the result as they are, so that a microkernel may store them there.
   bool is_plain() const {
     const bool has_type = kIsInteger ? problem_.out_dtype == DType::kI32 : element_size_ == sizeof(Sum);
-    return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 && !scales_by(ScaledAxis::kM) &&
-           !scales_by(ScaledAxis::kN);
+    return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 &&
+           !scales_by(problem_, ScaledAxis::kM) && !scales_by(problem_, ScaledAxis::kN);
   }
 
   Matrix<Sum> plain_result(int64_t item_offset) const {
@@ -35,7 +36,7 @@ class ResultWriter {
 
   void select(Range columns) {
     first_column_ = columns.begin;
-    if (!scales_by(ScaledAxis::kN)) return;
+    if (!scales_by(problem_, ScaledAxis::kN)) return;
     for (int64_t column = columns.begin; column < columns.begin + round_up(columns.size(), kWidth);
          ++column) {
       factors_[column - columns.begin] =
@@ -67,8 +68,6 @@ class ResultWriter {
   }
 
  private:
-  bool scales_by(ScaledAxis axis) const { return problem_.scales && problem_.scaled_axis == axis; }
-
   template <class Body>
   SEQKERN_HOST_INLINE void with_result_type(Body body) const {
     if constexpr (kIsInteger) {
@@ -119,8 +118,8 @@ class ResultWriter {
                                     const Real* factors) const {
     const int64_t row_stride = problem_.m.stride.out;
     const int64_t stride = problem_.n.stride.out;
-    const bool by_rows = scales_by(ScaledAxis::kM);
-    const bool by_columns = scales_by(ScaledAxis::kN);
+    const bool by_rows = scales_by(problem_, ScaledAxis::kM);
+    const bool by_columns = scales_by(problem_, ScaledAxis::kN);
     Stored* target = item + rows.begin * row_stride;
     if (stride == 1 && row_stride == count && sums.pitch == count && !by_rows && !by_columns) {
       count *= rows.size();

@@ -11,6 +11,10 @@ inline double multiplications(const MatmulProblem& problem) {
          static_cast<double>(problem.sums.count() * greater(problem.k.size, 1));
 }
 
+inline bool scales_by(const MatmulProblem& problem, ScaledAxis axis) {
+  return problem.scales && problem.scaled_axis == axis;
+}
+
 // How many batch items use each matrix of y.
 inline int64_t sharers_of_y(const MatmulProblem& problem) {
   int64_t count = 1;

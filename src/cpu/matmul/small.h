@@ -69,8 +69,7 @@ class SmallProducts {
       const ProductShape& shape = job_.shape_;
       const Operand x = left_operand(problem);
       const Operand y = right_operand(problem);
-      const bool packs_x =
-          !Packer<Encoding>::is_encoded(x) || (problem.scales && problem.scaled_axis == ScaledAxis::kK);
+      const bool packs_x = !Packer<Encoding>::is_encoded(x) || scales_by(problem, ScaledAxis::kK);
       const bool packs_y = !Packer<Encoding>::is_encoded(y) || y.line_stride != 1 || !takes_vectors;
       const bool is_plain = writer_.is_plain() && takes_vectors;
       const char* packed_y = nullptr;

@@ -15,10 +15,10 @@ class Team {
   void reserve(const Job& job, int workers, int64_t tasks, WorkspaceCarver& carver) {
     WorkspaceCarver sizes;
     const Worker worker(job, sizes);
-    workers_ = static_cast<int>(lesser(workers, tasks));
+    share_ = static_cast<int64_t>(sizes.size());
+    workers_ = static_cast<int>(lesser(lesser(workers, tasks), kMostBytes / share_));
     tasks_ = tasks;
     ranges_ = carver.take<TaskRange>(workers_);
-    share_ = static_cast<int64_t>(sizes.size());
     memory_ = carver.take<std::byte>(share_, workers_);
   }
 
@@ -39,6 +39,9 @@ class Team {
   }
 
  private:
+  // With the sums of any splits, a workspace stays under 64 MiB.
+  static constexpr int64_t kMostBytes = 52 << 20;
+
   struct alignas(kCacheLine) TaskRange {
     int64_t next;
     int64_t end;

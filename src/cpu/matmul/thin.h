@@ -143,6 +143,7 @@ class ThinProduct {
   }
 
  private:
+  // Up to 32 pieces, none of them short.
   int64_t split_count() const {
     constexpr int64_t kLeastElements = 1 << 16;
     const int64_t most = problem_.sums.count() * problem_.k.size / ceil_div(kLeastElements, width_);
@@ -158,7 +159,8 @@ class ThinProduct {
         : job_(job),
           problem_(job.problem_),
           writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.width_)),
-          left_(take_staggered<Word>(carver, greater(kWidth, kMostThinRows), job.blocks_.most_words())),
+          left_(take_staggered<Word>(carver, job.rows_ == 1 ? 1 : greater(kWidth, job.rows_),
+                                     job.blocks_.most_words())),
           sums_(take_staggered<Sum>(carver, job.rows_, job.width_)) {}
 
     void run(int64_t task) {

@@ -128,7 +128,7 @@ TEST(CpuMatmul, TheWorkspaceStaysSmallOnAnyNumberOfThreads) {
   const auto dense = [](const Dims& shape) { return Tensor(nullptr, DType::kBF16, shape); };
   const Tensor x = dense({64, 16, 4096, 4096});
   const Tensor y = dense({1, 16, 4096, 4096});
-  for (const int threads : {1, 16, 192}) {
+  for (const int threads : {1, 16, 192, 1024}) {
     const MatmulBackwardPlan plan(Context::cpu({.threads = threads}), {x, x, y, x, y});
     EXPECT_LE(plan.workspace_size(), size_t{64} << 20) << threads;
   }

@@ -33,6 +33,7 @@ LARGE = {
     "shared_y": ((5, 3, 64, 256), (1, 3, 256, 128)),
     "shared_both": ((5, 1, 128, 64), (1, 6, 64, 128)),
     "many_tiny": ((3000, 16, 16), (3000, 16, 16)),
+    "short_rows": ((2000, 3, 5), (2000, 5, 3)),
     "tiny_shared": ((700, 3, 5, 6), (3, 6, 7)),
 }
 
@@ -52,6 +53,17 @@ def test_large(target, name, operands):
 def test_large_int8_weights_stored_by_output(target, name):
     x, (*batch, depth, columns) = LARGE[name]
     Problem.of(x, (*batch, columns, depth), I8, trans_y=True, dtype=I32).check(target)
+
+
+def test_short_rows_stay_inside_the_result(target, dtype):
+    Problem.of(*LARGE["short_rows"], dtype, out_layout="dense").check(target)
+
+
+@pytest.mark.parametrize("name", ["square", "deep", "vector_matrix", "matrix_vector", "shared_y"])
+def test_large_with_scales(target, name):
+    x, y = LARGE[name]
+    scales = np.linspace(-2, 2, y[-1] if len(y) > 1 else x[-2], dtype=F32)
+    Problem.of(x, y, BF16, scale=scales).check(target)
 
 
 @pytest.mark.parametrize("result", QUANTISED_RESULTS, ids=str)

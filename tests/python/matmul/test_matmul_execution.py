@@ -5,7 +5,7 @@ import pytest
 
 import seqkern as sk
 from support.accuracy import BF16, F32, F64, RESULT_TOLERANCE, assert_close, assert_same_results, normal
-from support.matmul_problem import Problem
+from support.matmul_problem import I8, I32, Problem
 
 MIB = 2**20
 
@@ -72,6 +72,16 @@ def test_a_broadcast_operand_and_its_gradient_are_not_expanded(target):
     x, y = target.zeros((128, 2, 2, 512), F32), target.zeros((1, 2, 512, 512), F32)
     _, peak = target.peak_memory(lambda: sk.matmul_backward(sk.matmul(x, y), x, y))
     assert peak < 72 * MIB < 128 * y.nbytes / 2
+
+
+@pytest.mark.targets("cpu", "cuda")
+@pytest.mark.parametrize("columns", [1, 16, 400])
+def test_offsets_past_32_bits(target, columns):
+    """The host's pages are never touched, but for those of the views."""
+    x, out = target.zeros((6, 2**30), I8)[:, :64], target.zeros((6, 2**28), I32)[:, :columns]
+    x[5] = 3
+    sk.matmul(x, target.put(np.ones((64, columns), I8)), out=out)
+    assert out.tolist() == [[0] * columns] * 5 + [[192] * columns]
 
 
 @pytest.mark.targets("cuda")
