@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.25)
 project(seqkern VERSION 0.1.0 LANGUAGES CXX)
 
 option(SEQKERN_BUILD_TESTS "Build the C++ tests" OFF)
+option(SEQKERN_BUILD_FUZZER "Build a libFuzzer program beside the tests; needs Clang" OFF)
 option(SEQKERN_BUILD_PYTHON "Build the Python module" OFF)
 option(SEQKERN_WARNINGS_AS_ERRORS "Fail on compiler warnings" OFF)
 set(SEQKERN_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO for where nvcc and a GPU are found")
@@ -23,7 +24,7 @@ if(SEQKERN_WARNINGS_AS_ERRORS)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()
 
-add_library(seqkern
+add_library(seqkern STATIC
   src/backend/backend.cc
   src/backend/workspace.cc
   src/context.cc
@@ -44,13 +45,22 @@ add_library(seqkern
   src/ops/merge_attention.cc
   src/ops/softmax.cc
   src/ops/softmax_layout.cc)
-add_library(seqkern::seqkern ALIAS seqkern)
 target_compile_features(seqkern PUBLIC cxx_std_20)
 target_include_directories(seqkern PUBLIC include PRIVATE src)
 
+add_subdirectory(src/c_api)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)
 add_subdirectory(src/opencl)
+
+if(BUILD_SHARED_LIBS OR PROJECT_IS_TOP_LEVEL)
+  include(cmake/package.cmake)
+endif()
+if(BUILD_SHARED_LIBS)
+  add_library(seqkern::seqkern ALIAS seqkern_shared)
+else()
+  add_library(seqkern::seqkern ALIAS seqkern)
+endif()
 
 if(SEQKERN_BUILD_PYTHON)
   add_subdirectory(python)

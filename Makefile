@@ -1,6 +1,7 @@
 # Everything is installed into .venv and built under build/. `make test CUDA=ON` insists on the CUDA back end.
 PYTHON ?= python3
 CUDA ?= AUTO
+FUZZ_SECONDS ?= 300
 
 VENV := $(CURDIR)/.venv
 PIP := $(VENV)/bin/pip --disable-pip-version-check
@@ -10,16 +11,16 @@ export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
 
 # Without isolation the build folder stays valid, so that only what has changed is compiled.
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.SEQKERN_CUDA=$(CUDA)
-CXX_FILES = $(shell git ls-files '*.h' '*.cc' '*.cuh' '*.cu' '*.cl')
+CXX_FILES = $(shell git ls-files '*.h' '*.c' '*.cc' '*.cuh' '*.cu' '*.cl')
 
 .NOTPARALLEL:
-.PHONY: run test test-cpp test-neon test-python lint develop configure
+.PHONY: run test test-cpp test-neon test-python test-packages test-sanitized test-large fuzz lint develop configure
 
 run: $(VENV)/ready
 	$(INSTALL) .
 	$(VENV)/bin/seqkern demo
 
-test: test-cpp test-neon test-python
+test: test-cpp test-neon test-python test-packages
 
 test-cpp: configure
 	cmake --workflow --preset test
@@ -33,6 +34,21 @@ endif
 
 test-python: develop
 	$(VENV)/bin/pytest
+
+test-packages: develop
+	tests/packages/python.sh
+
+test-sanitized: $(VENV)/ready
+	cmake --workflow --preset sanitize
+
+test-large: develop
+	$(VENV)/bin/pytest tests/large
+
+fuzz: $(VENV)/ready
+	cmake --preset fuzz
+	cmake --build build/fuzz --target seqkern_fuzzer
+	mkdir -p build/fuzz/corpus
+	cd build/fuzz && tests/cpp/seqkern_fuzzer -max_len=256 -max_total_time=$(FUZZ_SECONDS) corpus
 
 # clang-tidy leaves out the .cu files: clang does not follow the newest CUDA headers.
 lint: develop configure

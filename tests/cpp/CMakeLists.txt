@@ -7,7 +7,14 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
+# The C structs are meant to be filled in part.
+set(c_api_calls c_api/call.cc c_api/operators.cc)
+set(c_api_tests c_api/hardening_test.cc c_api/interface_test.cc)
+set_source_files_properties(${c_api_calls} ${c_api_tests} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
+
 add_executable(seqkern_tests
+  ${c_api_calls}
+  ${c_api_tests}
   core/half_test.cc
   core/philox_test.cc
   core/reshape_test.cc
@@ -27,7 +34,7 @@ add_executable(seqkern_tests
   support/attention_reference.cc)
 target_include_directories(seqkern_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_compile_options(seqkern_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
-target_link_libraries(seqkern_tests PRIVATE seqkern::seqkern GTest::gmock GTest::gtest_main)
+target_link_libraries(seqkern_tests PRIVATE seqkern GTest::gmock GTest::gtest_main)
 
 if(TARGET seqkern_cuda)
   target_sources(seqkern_tests PRIVATE cuda/attention_test.cc cuda/device_case.cc cuda/select_test.cc)
@@ -52,6 +59,20 @@ foreach(isa IN LISTS isas)
     target_sources(seqkern_tests PRIVATE $<TARGET_OBJECTS:seqkern_probe_${isa}>)
   endif()
 endforeach()
+
+# A sanitized or cross-compiled library would need the same of its consumers.
+if(TARGET seqkern_shared AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+  add_test(NAME InstalledLibrary COMMAND ${PROJECT_SOURCE_DIR}/tests/packages/library.sh ${PROJECT_BINARY_DIR})
+endif()
+
+if(SEQKERN_BUILD_FUZZER)
+  # It is steered by the checks and the planning. The kernels stay as they are, between guard pages.
+  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
+  target_compile_options(seqkern PUBLIC -g1 -O1 -fsanitize=fuzzer-no-link ${sanitizers})
+  add_executable(seqkern_fuzzer ${c_api_calls} c_api/fuzzer.cc)
+  target_include_directories(seqkern_fuzzer PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(seqkern_fuzzer PRIVATE seqkern -fsanitize=fuzzer ${sanitizers})
+endif()
 
 include(GoogleTest)
 gtest_discover_tests(seqkern_tests DISCOVERY_MODE PRE_TEST DISCOVERY_TIMEOUT 60)

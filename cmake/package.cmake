@@ -1,0 +1,30 @@
+# The shared library and its package. It hides its dependencies, so a program that links it needs to find none.
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
+# CMake wants a source. All the code comes from the static library.
+file(CONFIGURE OUTPUT empty.cc CONTENT "")
+add_library(seqkern_shared SHARED ${PROJECT_BINARY_DIR}/empty.cc)
+target_link_libraries(seqkern_shared PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,seqkern>)
+target_link_options(seqkern_shared PRIVATE LINKER:--version-script=${exports})
+target_compile_features(seqkern_shared INTERFACE cxx_std_20)
+target_include_directories(seqkern_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+set_target_properties(seqkern_shared PROPERTIES
+  OUTPUT_NAME seqkern
+  EXPORT_NAME seqkern
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${exports})
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/seqkern)
+install(TARGETS seqkern_shared EXPORT seqkern INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY include/seqkern TYPE INCLUDE)
+install(EXPORT seqkern NAMESPACE seqkern:: FILE seqkernConfig.cmake DESTINATION ${package_dir})
+write_basic_package_version_file(seqkernConfigVersion.cmake COMPATIBILITY SameMajorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/seqkernConfigVersion.cmake DESTINATION ${package_dir})
+
+# Its paths are relative to itself, so that the installation can be moved.
+file(RELATIVE_PATH includes_from_libs ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(${CMAKE_CURRENT_LIST_DIR}/seqkern.pc.in seqkern.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/seqkern.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)

@@ -1,0 +1,92 @@
+#include "seqkern/attention.h"
+
+#include "c_api/plan.h"
+
+namespace seqkern::c_api {
+namespace {
+
+AttentionOptions read_options(const Reader& /*read*/, const seqkern_attention_options& given) {
+  return {.scale = optional_number(given.scale),
+          .softcap = given.softcap,
+          .causal = given.causal != 0,
+          .window = {optional_number(given.window_left), optional_number(given.window_right)},
+          .q_offset = optional_number(given.q_offset),
+          .dropout = dropout_of(given.dropout),
+          .deterministic = given.deterministic != 0};
+}
+
+AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_tensors& given) {
+  return {.q = read.tensor("q", given.q),
+          .k = read.tensor("k", given.k),
+          .v = read.tensor("v", given.v),
+          .out = read.tensor("out", given.out),
+          .lse = read.optional_tensor("lse", given.lse),
+          .mask = read.optional_tensor("mask", given.mask),
+          .scale = read.optional_tensor("scale", given.scale),
+          .q_offset = read.optional_tensor("q_offset", given.q_offset),
+          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths)};
+}
+
+AttentionBackwardTensors backward_tensors(const Reader& read,
+                                          const seqkern_attention_backward_tensors& given) {
+  return {.dout = read.tensor("dout", given.dout),
+          .q = read.tensor("q", given.q),
+          .k = read.tensor("k", given.k),
+          .v = read.tensor("v", given.v),
+          .out = read.tensor("out", given.out),
+          .lse = read.tensor("lse", given.lse),
+          .dlse = read.optional_tensor("dlse", given.dlse),
+          .dq = read.optional_tensor("dq", given.dq),
+          .dk = read.optional_tensor("dk", given.dk),
+          .dv = read.optional_tensor("dv", given.dv),
+          .dmask = read.optional_tensor("dmask", given.dmask),
+          .mask = read.optional_tensor("mask", given.mask),
+          .scale = read.optional_tensor("scale", given.scale),
+          .q_offset = read.optional_tensor("q_offset", given.q_offset),
+          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths)};
+}
+
+constexpr Binding kForward{"attention", forward_tensors, read_options};
+constexpr Binding kBackward{"attention_backward", backward_tensors, read_options};
+
+}  // namespace
+}  // namespace seqkern::c_api
+
+using namespace seqkern::c_api;
+
+seqkern_status seqkern_attention_create(const seqkern_context* context,
+                                        const seqkern_attention_tensors* layouts,
+                                        const seqkern_attention_options* options, seqkern_plan** plan) {
+  return kForward.create(context, layouts, options, plan);
+}
+
+seqkern_status seqkern_attention_run(const seqkern_plan* plan, const seqkern_attention_tensors* tensors,
+                                     void* workspace, size_t workspace_size) {
+  return kForward.run(plan, tensors, {workspace, workspace_size});
+}
+
+seqkern_status seqkern_attention_backward_create(const seqkern_context* context,
+                                                 const seqkern_attention_backward_tensors* layouts,
+                                                 const seqkern_attention_options* options,
+                                                 seqkern_plan** plan) {
+  return kBackward.create(context, layouts, options, plan);
+}
+
+seqkern_status seqkern_attention_backward_run(const seqkern_plan* plan,
+                                              const seqkern_attention_backward_tensors* tensors,
+                                              void* workspace, size_t workspace_size) {
+  return kBackward.run(plan, tensors, {workspace, workspace_size});
+}
+
+seqkern_status seqkern_merge_attention(const seqkern_context* context,
+                                       const seqkern_merge_attention_tensors* tensors) {
+  return guarded([&] {
+    const seqkern::Checker check{"merge_attention"};
+    const Reader read{check, required(check, "context", context).context.device()};
+    const auto& given = read.sized("tensors", tensors);
+    const auto outs = read.tensors("outs", given.outs, given.count);
+    const auto lses = read.tensors("lses", given.lses, given.count);
+    merge_attention(context->context,
+                    {outs, lses, read.tensor("out", given.out), read.tensor("lse", given.lse)});
+  });
+}

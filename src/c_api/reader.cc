@@ -1,0 +1,46 @@
+#include "c_api/reader.h"
+
+namespace seqkern::c_api {
+namespace {
+
+static_assert(SEQKERN_MAX_RANK == kMaxRank && SEQKERN_F16 == static_cast<int>(DType::kF16) &&
+              SEQKERN_F64 == static_cast<int>(DType::kF64));
+
+template <class T>
+Scalar<T> scalar_of(T value, const T* address) {
+  return address ? Scalar<T>::at(address) : Scalar<T>(value);
+}
+
+}  // namespace
+
+std::optional<Dropout> dropout_of(const seqkern_dropout* dropout) {
+  if (!dropout) return std::nullopt;
+  return Dropout{scalar_of(dropout->p, dropout->p_address), scalar_of(dropout->seed, dropout->seed_address),
+                 scalar_of(dropout->offset, dropout->offset_address)};
+}
+
+Dims Reader::dims(const char* name, int32_t rank, const int64_t* values) const {
+  check.value(rank >= 0 && rank <= kMaxRank, name, " has rank ", rank, ", expected 0 to ", kMaxRank);
+  return Dims(array(name, values, rank));
+}
+
+Tensor Reader::tensor(const char* name, const seqkern_tensor* given) const {
+  const seqkern_tensor& found = required(check, name, given);
+  check.type(found.dtype >= 0 && found.dtype <= SEQKERN_F64, name, " has dtype ", found.dtype,
+             ", expected one of its constants");
+  return {found.data,
+          {static_cast<DType>(found.dtype), dims(name, found.rank, found.shape),
+           dims(name, found.rank, found.strides), found.on_host != 0 ? Device{} : device}};
+}
+
+std::optional<Tensor> Reader::optional_tensor(const char* name, const seqkern_tensor* given) const {
+  return given ? std::optional(tensor(name, given)) : std::nullopt;
+}
+
+std::vector<ConstTensor> Reader::tensors(const char* name, const seqkern_tensor* first, size_t count) const {
+  std::vector<ConstTensor> found;
+  for (const seqkern_tensor& given : array(name, first, count)) found.emplace_back(tensor(name, &given));
+  return found;
+}
+
+}  // namespace seqkern::c_api

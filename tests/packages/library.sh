@@ -1,0 +1,39 @@
+#!/bin/bash
+# library.sh BUILD: installs that build, moves the installation, and builds and runs the manual's programs on it.
+set -euo pipefail
+checkout=$(realpath "$(dirname "$0")/../..")
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+cmake --install "$1" --prefix "$work/first" > /dev/null
+mv "$work/first" "$work/moved"
+cd "$work"
+
+library=$(find moved -name libseqkern.so)
+readelf --dynamic "$library" | grep 'SONAME.*libseqkern\.so\.[0-9]'
+if nm --dynamic --defined-only --demangle "$library" | grep -v ' seqkern[_:]'; then
+  echo "These symbols should be hidden." >&2
+  exit 1
+fi
+if nm --dynamic --defined-only --demangle "$library" | grep -E ' seqkern::(cpu|cuda|opencl|c_api)::'; then
+  echo "These internals should be hidden." >&2
+  exit 1
+fi
+
+run_with_cmake() {
+  cmake -S "$checkout/tests/packages/consumer" -B "$1" -DLANGUAGE="$1" -DSOURCE="$2" \
+    -DCMAKE_PREFIX_PATH="$work/moved" >&2
+  cmake --build "$1" >&2
+  "$1/consumer"
+}
+
+means=$'0.00\n0.50\n1.00\n1.50\n2.00'
+test "$(run_with_cmake C "$checkout/examples/attention.c")" = "$means"
+
+awk '/^```$/ { inside = 0 } inside; /^```cpp$/ { inside = 1 }' "$checkout/docs/cpp.md" > manual.cc
+test "$(run_with_cmake CXX "$work/manual.cc")" = "1 1"
+
+export PKG_CONFIG_PATH=$work/$(dirname "$library")/pkgconfig
+read -ra flags <<< "$(pkg-config --cflags --libs seqkern)"
+cc -std=c99 -pedantic -Wall -Wextra -Werror "$checkout/examples/attention.c" "${flags[@]}" -o example
+test "$(LD_LIBRARY_PATH=$(dirname "$library") ./example)" = "$means"
