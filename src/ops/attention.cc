@@ -176,8 +176,8 @@ struct Operator<AttentionBackwardTensors> {
   }
 };
 
-template class Plan<AttentionTensors, AttentionOptions>;
-template class Plan<AttentionBackwardTensors, AttentionOptions>;
+template class SEQKERN_API Plan<AttentionTensors, AttentionOptions>;
+template class SEQKERN_API Plan<AttentionBackwardTensors, AttentionOptions>;
 
 void attention(const Context& context, const AttentionTensors& tensors, const AttentionOptions& options) {
   Call<AttentionTensors, AttentionOptions>::run_once(context.backend(), tensors, options);

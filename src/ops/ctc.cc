@@ -191,9 +191,9 @@ struct Operator<CtcDecodeTensors> : CtcOperator<CtcDecodeProblem> {
   }
 };
 
-template class Plan<CtcLossTensors, CtcLossOptions>;
-template class Plan<CtcAlignTensors, CtcAlignOptions>;
-template class Plan<CtcDecodeTensors, CtcDecodeOptions>;
+template class SEQKERN_API Plan<CtcLossTensors, CtcLossOptions>;
+template class SEQKERN_API Plan<CtcAlignTensors, CtcAlignOptions>;
+template class SEQKERN_API Plan<CtcDecodeTensors, CtcDecodeOptions>;
 
 void ctc_loss(const Context& context, const CtcLossTensors& tensors, const CtcLossOptions& options,
               const WorkspaceSource& source) {

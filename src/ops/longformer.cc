@@ -218,8 +218,8 @@ struct Operator<LongformerBackwardTensors> : LongformerOperator<LongformerBackwa
   }
 };
 
-template class Plan<LongformerTensors, LongformerOptions>;
-template class Plan<LongformerBackwardTensors, LongformerOptions>;
+template class SEQKERN_API Plan<LongformerTensors, LongformerOptions>;
+template class SEQKERN_API Plan<LongformerBackwardTensors, LongformerOptions>;
 
 void longformer_attention(const Context& context, const LongformerTensors& tensors,
                           const LongformerOptions& options) {

@@ -200,8 +200,8 @@ class Call<Tensors, MatmulOptions> {
   }
 };
 
-template class Plan<MatmulTensors, MatmulOptions>;
-template class Plan<MatmulBackwardTensors, MatmulOptions>;
+template class SEQKERN_API Plan<MatmulTensors, MatmulOptions>;
+template class SEQKERN_API Plan<MatmulBackwardTensors, MatmulOptions>;
 
 Dims matmul_shape(const Dims& x, const Dims& y, const MatmulOptions& options) {
   return result_shape(Operator<MatmulTensors>::kCheck, x, y, options);

@@ -223,8 +223,8 @@ struct Operator<SoftmaxBackwardTensors> {
   static void fill_empty(const Backend& /*backend*/, const SoftmaxBackwardTensors& /*tensors*/) {}
 };
 
-template class Plan<SoftmaxTensors, SoftmaxOptions>;
-template class Plan<SoftmaxBackwardTensors, SoftmaxOptions>;
+template class SEQKERN_API Plan<SoftmaxTensors, SoftmaxOptions>;
+template class SEQKERN_API Plan<SoftmaxBackwardTensors, SoftmaxOptions>;
 
 void softmax(const Context& context, const SoftmaxTensors& tensors, const SoftmaxOptions& options) {
   Call<SoftmaxTensors, SoftmaxOptions>::run_once(context.backend(), tensors, options);

@@ -20,6 +20,10 @@ if nm --dynamic --defined-only --demangle "$library" | grep -E ' seqkern::(cpu|c
   exit 1
 fi
 
+# A template's instance is hidden unless it is exported by name. C has a function for each plan.
+count() { nm --dynamic --defined-only --demangle "$library" | grep -c "$1"; }
+test "$(count 'seqkern::Plan<.*>::run(')" = "$(count ' seqkern_.*_run$')"
+
 run_with_cmake() {
   cmake -S "$checkout/tests/packages/consumer" -B "$1" -DLANGUAGE="$1" -DSOURCE="$2" \
     -DCMAKE_PREFIX_PATH="$work/moved" >&2
