@@ -11,13 +11,13 @@ typedef struct {
 #endif
 } Inputs;
 
-INLINE void read_batch(real4* y, real4* dy, const Share* share, const Inputs* inputs, int first) {
+INLINE void read_batch(real4* y, real4* dy, const Share* share, const Inputs* inputs, int first, int count) {
   Loaded loaded[BATCH][2];
-  UNROLL for (int i = 0; i < BATCH; ++i) {
+  UNROLL for (int i = 0; i < count; ++i) {
     loaded[i][0] = read(share, &inputs->y, first + i);
     loaded[i][1] = read(share, &inputs->dy, first + i);
   }
-  UNROLL for (int i = 0; i < BATCH; ++i) {
+  UNROLL for (int i = 0; i < count; ++i) {
     y[i] = converted(loaded[i][0]);
     dy[i] = converted(loaded[i][1]);
 #if GENERAL
@@ -45,8 +45,8 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(grad
   real4 dy[BATCH];
   real4 sums = 0;
   int held = -1;  // The first step of the batch in y and dy.
-  for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
-    read_batch(y, dy, &share, &inputs, held = first);
+  ROLLED for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
+    read_batch(y, dy, &share, &inputs, held = first, BATCH);
     UNROLL for (int i = 0; i < BATCH; ++i) sums += plan.log ? dy[i] : dy[i] * y[i];
   }
   const Summary own = {(Rows)(0), sum_by_row(sums)};
@@ -56,9 +56,9 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(grad
   const real gain = factors.logit * factors.before_post_ops * factors.after_post_ops;
   const Cursor result =
       make_cursor(&share, RESULT, plan.result, AS_POINTER(char, result), KNOWN(plan.result_type));
-  for (int first = (share.steps - 1) & -BATCH; first >= 0; first -= BATCH) {
-    if (first != held) read_batch(y, dy, &share, &inputs, first);
-    UNROLL for (int i = 0; i < BATCH; ++i) {
+  ROLLED for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
+    if (KEPT < BATCH || first != held) read_batch(y, dy, &share, &inputs, first, KEPT);
+    UNROLL for (int i = 0; i < KEPT; ++i) {
       if (first + i >= share.steps) break;
       const real4 values = plan.log ? dy[i] - power_of_2(y[i] * LOG2_E) * sum : y[i] * (dy[i] - sum);
       write(values * gain, &share, &result, first + i);

@@ -8,10 +8,10 @@
 #define OPERAND_PARAMETER(name) const global char *name##_buffer, long name##_offset
 #endif
 
-INLINE void read_batch(real4* x, const Share* share, const Cursor* source, int first, real sign) {
+INLINE void read_batch(real4* x, const Share* share, const Cursor* source, int first, int count, real sign) {
   Loaded loaded[BATCH];
-  UNROLL for (int i = 0; i < BATCH; ++i) loaded[i] = read(share, source, first + i);
-  UNROLL for (int i = 0; i < BATCH; ++i) {
+  UNROLL for (int i = 0; i < count; ++i) loaded[i] = read(share, source, first + i);
+  UNROLL for (int i = 0; i < count; ++i) {
     const int step = first + i;
     x[i] = converted(loaded[i]) * sign;
     if (step >= share->whole_end || (step == 0 && share->early))
@@ -65,8 +65,8 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   real4 x[BATCH];
   Summary own = of_nothing();
   int held = -1;  // The first step of the batch in x.
-  for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
-    read_batch(x, &share, &source, held = first, sign);
+  ROLLED for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
+    read_batch(x, &share, &source, held = first, BATCH, sign);
     own = of_both(summarise(x, slope), own, slope);
   }
   const Summary total = total_of(own, slope, &plan, &share, AS_POINTER(Summary, workspace), lines);
@@ -85,9 +85,9 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   const Cursor indices = make_cursor(&share, INDEX, plan.index, 0, DTYPE_U8);
   const DropoutRule rule = AS_DROPOUT(dropout);
 #endif
-  for (int first = (share.steps - 1) & -BATCH; first >= 0; first -= BATCH) {
-    if (first != held) read_batch(x, &share, &source, first, sign);
-    UNROLL for (int i = 0; i < BATCH; ++i) {
+  ROLLED for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
+    if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, sign);
+    UNROLL for (int i = 0; i < KEPT; ++i) {
       const int step = first + i;
       if (step >= share.steps) break;
       const real4 below = x[i] - total.peak;

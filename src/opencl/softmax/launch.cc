@@ -80,7 +80,7 @@ struct Schedule {
     whole = aligned && (gpu::has_whole_columns(problem.geometry, kWidth) ||
                         ((device.is_gpu || !general) && gpu::has_whole_rows(problem.geometry, kWidth)));
     if (general) {
-      batch = device.is_gpu ? 2 : 1;
+      batch = !device.is_gpu || problem.in_f64 ? 1 : whole && !extras.gradient ? 4 : 2;
       tiling = tile(8, 256, 256);
     } else {
       // Large batches outweigh the set-up, but leave too few registers for large groups or single elements.
@@ -92,8 +92,8 @@ struct Schedule {
     // A second launch is worth it to occupy the device, and keeps a work-item's running sums short.
     constexpr int kMostSteps = 2048;
     const int64_t parts_to_occupy =
-        tiling.tiles < device.compute_units && tiling.steps > 2 * batch
-            ? lesser(ceil_div(4 * device.compute_units, tiling.tiles), tiling.steps / batch)
+        tiling.tiles < device.compute_units && tiling.steps > int64_t{2} * batch
+            ? lesser(ceil_div(int64_t{4} * device.compute_units, tiling.tiles), tiling.steps / batch)
             : 1;
     tiling.cut(greater(parts_to_occupy, ceil_div(tiling.steps, kMostSteps)));
   }
@@ -184,7 +184,7 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
   program.define("TYPE", schedule.type).define("GENERAL", schedule.general).define("ACROSS", tiling.across);
   program.define("GROUP", tiling.threads()).define("BATCH", schedule.batch).define("WHOLE", schedule.whole);
   KernelPlan plan = plan_of(problem, extras, tiling);
-  const LocalMemory lines{tiling.threads() * schedule.summary_bytes(tiling.across ? kWidth : 1)};
+  const LocalMemory lines{int64_t{tiling.threads()} * schedule.summary_bytes(tiling.across ? kWidth : 1)};
   const auto launch = [&](const auto&... features) {
     const auto pass = [&] {
       queue.launch(program, "softmax", {tiling.tiles * tiling.parts, tiling.threads()}, plan, problem.source,
@@ -224,12 +224,12 @@ Kernel<Problem> select(const Checker& check, const Problem& problem, const Devic
 }  // namespace
 
 Kernel<SoftmaxProblem> select_kernel(const SoftmaxProblem& problem, const DeviceInfo& device) {
-  return select(Checker("softmax"), problem, device);
+  return select(Checker{"softmax"}, problem, device);
 }
 
 Kernel<SoftmaxBackwardProblem> select_kernel(const SoftmaxBackwardProblem& problem,
                                              const DeviceInfo& device) {
-  return select(Checker("softmax_backward"), problem, device);
+  return select(Checker{"softmax_backward"}, problem, device);
 }
 
 }  // namespace seqkern::opencl

@@ -22,18 +22,37 @@ INLINE real4 smaller(real4 a, real4 b) { return a < b || a != a ? a : b; }
 
 INLINE real4 one_if(truth4 condition) { return condition ? (real4)(1) : (real4)(0); }
 INLINE real4 hard_sigmoid(real4 v) { return smaller(larger(v, 0), 1); }
-real4 logistic(real4 v) { return 1 / (1 + exp(-v)); }
-real4 softplus(real4 v) { return larger(v, 0) + log1p(exp(-fabs(v))); }
+INLINE real logistic(real v) { return 1 / (1 + exp(-v)); }
+INLINE real softplus(real v) { return fmax(v, (real)0) + log1p(exp(-fabs(v))); }
 
-real4 post_op(int kind, real4 v, real4 w, real a, real b) {
+// The functions whose code is too long to repeat for each element of a vector.
+OUT_OF_LINE real long_function(int kind, real v, real a, real b) {
   const real root_of_half = CONSTANT(0.7071067811865476);
   const real root_of_8_over_pi = CONSTANT(1.5957691216057308);
+  switch (kind) {
+    case OVER: return v / a;
+    case ELU: return v > 0 ? v : a * expm1(v);
+    case POWER: return a * pow(v, b);
+    case SWISH: return v * logistic(a * v);
+    case SOFT_RELU: return softplus(a * v) / a;
+    case MISH: return v * tanh(softplus(v));
+    case GELU_TANH: return v * logistic(root_of_8_over_pi * v * (1 + CONSTANT(0.044715) * v * v));
+    case GELU_ERF: return v / 2 * erfc(-v * root_of_half);
+    case LOGISTIC: return logistic(v);
+    case TANH: return tanh(v);
+    case EXP: return exp(v);
+    case LOG: return log(v);
+    default: return sqrt(v);
+  }
+}
+
+// Where a post-op has no operand, w is filled with a.
+INLINE real4 post_op(int kind, real4 v, real4 w, real a, real b) {
   switch (kind) {
     case SUM: return v + a * w;
     case PLUS: return v + w;
     case MINUS: return v - w;
     case TIMES: return v * w;
-    case OVER: return v / w;
     case LARGER: return larger(v, w);
     case SMALLER: return smaller(v, w);
     case GE: return one_if(v >= w);
@@ -43,25 +62,16 @@ real4 post_op(int kind, real4 v, real4 w, real a, real b) {
     case EQ: return one_if(v == w);
     case NE: return one_if(v != w);
     case RELU: return v > 0 ? v : a * v;
-    case ELU: return v > 0 ? v : a * expm1(v);
     case LINEAR: return a * v + b;
     case CLIP: return smaller(larger(v, a), b);
-    case POWER: return a * pow(v, (real4)(b));
-    case SWISH: return v * logistic(a * v);
-    case SOFT_RELU: return softplus(a * v) / a;
     case HARD_SIGMOID: return hard_sigmoid(a * v + b);
     case HARD_SWISH: return v * hard_sigmoid(a * v + b);
-    case MISH: return v * tanh(softplus(v));
-    case GELU_TANH: return v * logistic(root_of_8_over_pi * v * (1 + CONSTANT(0.044715) * v * v));
-    case GELU_ERF: return v / 2 * erfc(-v * root_of_half);
-    case LOGISTIC: return logistic(v);
-    case TANH: return tanh(v);
-    case EXP: return exp(v);
-    case LOG: return log(v);
-    case SQRT: return sqrt(v);
     case SQUARE: return v * v;
     case ABS: return fabs(v);
-    default: return rint(v);
+    case ROUND: return rint(v);
+    default:
+      return (real4)(long_function(kind, v.x, w.x, b), long_function(kind, v.y, w.y, b),
+                     long_function(kind, v.z, w.z, b), long_function(kind, v.w, w.w, b));
   }
 }
 
@@ -74,7 +84,7 @@ INLINE long operand_offset(const Share* share, const global PostOp* op, int step
 
 INLINE real4 apply_post_ops(real4 values, const global Table* table, int count, const local Operand* operands,
                             const Share* share, const Cursor* result, int step) {
-  for (int index = 0; index < count; ++index) {
+  ROLLED for (int index = 0; index < count; ++index) {
     const global PostOp* op = &table->post_ops[index];
     const real a = from_bits(op->alpha);
     real4 w = a;

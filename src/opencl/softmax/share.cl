@@ -16,21 +16,21 @@ typedef struct {
 } Share;
 
 // Of `number` among the dimensions [first, end), whose strides are `pitch` apart from `strides` on.
-long offset_of(ulong number, const global Geometry* geometry, int first, int end, const global long* strides,
-               int pitch) {
+OUT_OF_LINE long offset_of(ulong number, const global Geometry* geometry, int first, int end,
+                           const global long* strides, int pitch) {
   long offset = 0;
-  for (int d = end - 1; d > first; --d) {
+  ROLLED for (int d = end - 1; d > first; --d) {
     offset += number % geometry->dimensions[d].size * strides[d * pitch];
     number /= geometry->dimensions[d].size;
   }
   return offset + number * strides[first * pitch];
 }
 
-bool is_padding(const global Geometry* geometry, ulong row) {
-  for (int limit = 0; limit < geometry->limit_count; ++limit) {
+OUT_OF_LINE bool is_padding(const global Geometry* geometry, ulong row) {
+  ROLLED for (int limit = 0; limit < geometry->limit_count; ++limit) {
     long coordinate = 0;
     ulong rest = row;
-    for (int d = geometry->row_rank - 1; d >= 0; --d) {
+    ROLLED for (int d = geometry->row_rank - 1; d >= 0; --d) {
       const global Dimension* dimension = &geometry->dimensions[d];
       if (dimension->limit == limit) coordinate += rest % dimension->size * dimension->logical_step;
       rest /= dimension->size;
@@ -84,7 +84,7 @@ INLINE Share make_share(const Plan* plan, const global Table* table, const globa
   const long reach = share.row < plan->rows ? plan->part_length : 0;
   share.stored_end = clamp(plan->padded_length - share.first, 0L, reach);
   share.live_end = share.stored_end;
-  if (!WHOLE && share.geometry) {
+  if (GENERAL && !WHOLE && share.geometry) {
     share.live_end = is_padding(share.geometry, share.row) ? 0 : clamp(plan->length - share.first, 0L, reach);
   }
   share.steps = ((share.stored_end - 1) >> share.step_bits) + 1;
@@ -152,7 +152,7 @@ INLINE void write(real4 values, const Share* share, const Cursor* cursor, int st
 INLINE int kept_elements(const Share* share, const Cursor* indices, DropoutRule rule, int step) {
   const ulong first = offset_at(share, indices, step);
   int kept = 0;
-  _Pragma("nounroll") for (int i = 0; i < 4;) {
+  ROLLED for (int i = 0; i < 4;) {
     const ulong index = first + i * indices->element;
     const int word = index % 4;
     const int4 bits = (dropout_words(rule, index - word) > rule.threshold) & (int4)(1, 2, 4, 8);

@@ -5,7 +5,7 @@
 //   ACROSS   as SoftmaxTiling::across
 //   WHOLE    every vector of the source, gradient and result is aligned, in one piece and all live
 //   GROUP    the group's size
-//   BATCH    the vectors of an input that a work-item loads together, and keeps in registers
+//   BATCH    the vectors of an input that a work-item loads together
 
 #if TYPE == DTYPE_F64
 typedef double real;
@@ -50,6 +50,13 @@ typedef int4 truth4;
 #else
 #define power_of_2 exp2
 #endif
+
+// Left to themselves, compilers repeat the rare paths so often that a program takes many seconds.
+#define ROLLED _Pragma("unroll 1")
+#define OUT_OF_LINE __attribute__((noinline))
+
+// The second pass of a general kernel is too long to repeat for a batch, so it reads each vector again.
+#define KEPT (GENERAL ? 1 : BATCH)
 
 #define LOG2_E CONSTANT(1.4426950408889634)
 #define KNOWN(dtype) (GENERAL ? (dtype) : TYPE)
