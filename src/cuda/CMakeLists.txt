@@ -23,7 +23,7 @@ enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake knows this flag from 3.25.2 on.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
-find_package(CUDAToolkit 12.0 REQUIRED GLOBAL)
+find_package(CUDAToolkit 12.1 REQUIRED GLOBAL)
 
 # The runtime is static and finds the driver by itself, so the library loads where there is none.
 target_link_libraries(seqkern PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -13,6 +13,9 @@ namespace seqkern::cuda::softmax {
 
 inline constexpr int kMaxThreads = 256;
 
+// Shared memory has a barrier, from here on a table of summaries, and then the inputs.
+inline constexpr int kTableStart = 16;
+
 // The scales and dropout's probability, as the kernels apply them.
 template <class Real>
 struct Factors {

@@ -1,6 +1,7 @@
 #include "cuda/softmax/select.h"
 
 #include <algorithm>
+#include <bit>
 #include <type_traits>
 
 #include "backend/workspace.h"
@@ -14,8 +15,9 @@ namespace softmax {
 namespace {
 
 constexpr int kWarp = 32;
-constexpr int kMaxCluster = 8;            // The most blocks that every Hopper device can schedule together.
-constexpr int kGoodTileBytes = 64 << 10;  // Three blocks on a multiprocessor: some load while others compute.
+constexpr int kMaxCluster = 8;  // The most blocks that every Hopper device can schedule together.
+// Three blocks fit on a multiprocessor of Hopper, so that some load while others compute.
+constexpr int kGoodTileBytes = 72 << 10;
 
 using Extras = gpu::SoftmaxExtras;
 
@@ -39,14 +41,14 @@ struct Schedule {
   int shared_memory = 0;
 
   Schedule(const SoftmaxCommon& problem, const Extras& extras, const DeviceInfo& device, bool aligned,
-           bool has_clusters)
+           bool on_hopper)
       : format(format_of(problem, extras)) {
     const int width = width_of(format);
     const int64_t source_bytes = extras.post_op_count > 0 ? 16 : width * size_of(problem.source_type);
     const int64_t vector_bytes = source_bytes + (extras.gradient ? width * size_of(extras.gradient_type) : 0);
     // 256 bytes a thread outweigh its set-up, but a row does better still with a whole warp.
     const bool is_short =
-        problem.geometry.shape == SoftmaxShape::kRows && problem.geometry.length <= 256 * width;
+        gpu::has_whole_rows(problem.geometry, width) && problem.geometry.length / width <= 256;
     const int steps = extras.gradient || is_short ? 8 : 16;
     gpu::SoftmaxTiling& tiling = plan.tiling;
     tiling = gpu::tile_softmax(problem.geometry, aligned,
@@ -60,13 +62,14 @@ struct Schedule {
 
     const int64_t step_bytes = tiling.threads() * vector_bytes;
     const int64_t good_steps = kGoodTileBytes / step_bytes;
-    const int64_t wanted_parts = ceil_div(tiling.steps, good_steps);
-    if (has_clusters && tiling.steps > 2) {
-      tiling.cut(clamped(greater(wanted_parts, device.multiprocessors / tiling.tiles), 1, kMaxCluster));
+    const int64_t all_steps = tiling.steps;
+    if (on_hopper && tiling.steps > 2) {
+      tiling.cut(clamped(greater(ceil_div(all_steps, good_steps), device.multiprocessors / tiling.tiles), 1,
+                         kMaxCluster));
       if (tiling.parts > 1) plan.phase = Phase::kCluster;
     }
     if (table_bytes() + tiling.steps * step_bytes > device.shared_memory) {
-      tiling.cut(wanted_parts);
+      tiling.cut(ceil_div(all_steps, static_cast<int64_t>(std::bit_floor<uint64_t>(good_steps))));
       plan.phase = Phase::kSummarise;
     }
     plan.source.staging = table_bytes();
@@ -94,7 +97,7 @@ struct Schedule {
   int table_bytes() const {
     if (plan.phase == Phase::kWhole && plan.warps_per_row == 1) return 0;
     const int64_t lines = plan.warps_per_row + (plan.phase == Phase::kCluster ? plan.tiling.parts : 0);
-    return round_up(lines * plan.tiling.tile_rows() * summary_bytes(), 128);
+    return round_up(kTableStart + lines * plan.tiling.tile_rows() * summary_bytes(), 128);
   }
 };
 
@@ -133,30 +136,36 @@ Kernels kernels_of(DType format) {
   }
 }
 
-void start(const Queue& queue, const void* kernel, int64_t blocks, int threads, int shared_memory,
+// An `early` kernel may start before the one ahead of it ends, and waits for that itself.
+void start(const Queue& queue, const void* kernel, int64_t blocks, int threads, int shared_memory, bool early,
            const SoftmaxCommon& problem, const Plan& plan) {
   if (shared_memory > 48 << 10) {
     check(
         cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.device.shared_memory),
         "reserving shared memory");
   }
-  cudaLaunchAttribute cluster{};
-  cluster.id = cudaLaunchAttributeClusterDimension;
-  cluster.val.clusterDim = {static_cast<unsigned>(plan.tiling.parts), 1, 1};
+  cudaLaunchAttribute attribute{};
+  if (early) {
+    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attribute.val.programmaticStreamSerializationAllowed = 1;
+  } else {
+    attribute.id = cudaLaunchAttributeClusterDimension;
+    attribute.val.clusterDim = {static_cast<unsigned>(plan.tiling.parts), 1, 1};
+  }
   const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
                                   .blockDim = dim3(threads),
                                   .dynamicSmemBytes = static_cast<size_t>(shared_memory),
                                   .stream = queue.stream,
-                                  .attrs = &cluster,
-                                  .numAttrs = plan.phase == Phase::kCluster ? 1U : 0U};
+                                  .attrs = &attribute,
+                                  .numAttrs = early || plan.phase == Phase::kCluster ? 1U : 0U};
   const void* arguments[] = {&problem, &plan};
   check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
 }
 
 // The schedule is that of the addresses at the choice, even if these are better aligned.
-template <class Problem, bool kAligned, bool kHasClusters>
+template <class Problem, bool kAligned, bool kOnHopper>
 void launch(const Queue& queue, const Problem& problem, std::byte* workspace) {
-  Schedule schedule(problem, Extras(problem), queue.device, kAligned, kHasClusters);
+  Schedule schedule(problem, Extras(problem), queue.device, kAligned, kOnHopper);
   Plan& plan = schedule.plan;
   bind(plan, problem, Extras(problem));
   plan.summaries = workspace;
@@ -164,20 +173,22 @@ void launch(const Queue& queue, const Problem& problem, std::byte* workspace) {
   const Kernels kernels = kernels_of<Problem>(schedule.format);
   const auto pass = [&] {
     start(queue, plan.tiling.across ? kernels.across : kernels.along, plan.tiling.tiles * plan.tiling.parts,
-          plan.tiling.threads(), schedule.shared_memory, problem, plan);
+          plan.tiling.threads(), schedule.shared_memory, kOnHopper && plan.phase == Phase::kFinish, problem,
+          plan);
   };
   pass();
   if (plan.phase != Phase::kSummarise) return;
   constexpr int kWarps = 4;
-  start(queue, kernels.merge_parts, ceil_div(schedule.rows(), kWarps), kWarps * kWarp, 0, problem, plan);
+  start(queue, kernels.merge_parts, ceil_div(schedule.rows(), kWarps), kWarps * kWarp, 0, kOnHopper, problem,
+        plan);
   plan.phase = Phase::kFinish;
   pass();
 }
 
-template <class Problem, bool kAligned, bool kHasClusters>
+template <class Problem, bool kAligned, bool kOnHopper>
 Kernel<Problem> offer_for(const Problem& problem, const DeviceInfo& device) {
-  const Schedule schedule(problem, Extras(problem), device, kAligned, kHasClusters);
-  return offer<Problem, launch<Problem, kAligned, kHasClusters>>(schedule.name(), schedule.workspace_size());
+  const Schedule schedule(problem, Extras(problem), device, kAligned, kOnHopper);
+  return offer<Problem, launch<Problem, kAligned, kOnHopper>>(schedule.name(), schedule.workspace_size());
 }
 
 template <class Problem>

@@ -6,6 +6,7 @@
 
 #include "cuda/launch.cuh"
 #include "cuda/softmax/arithmetic.cuh"
+#include "cuda/softmax/neighbours.cuh"
 #include "cuda/softmax/staging.cuh"
 
 namespace seqkern::cuda::softmax {
@@ -56,13 +57,6 @@ struct Merger {
   }
 };
 
-// Every thread calls this first. A block may write to another's shared memory only once that has started.
-__device__ __forceinline__ void announce_start([[maybe_unused]] const Plan& plan) {
-#if __CUDA_ARCH__ >= 900
-  if (plan.phase == Phase::kCluster) asm volatile("barrier.cluster.arrive.relaxed;");
-#endif
-}
-
 template <class F, bool kHasPeak>
 class Totals {
   using Real = typename F::Real;
@@ -77,6 +71,7 @@ class Totals {
 
   // For Phase::kFinish.
   __device__ __forceinline__ void fetch() {
+    await_workspace();
     for (int i = 0; i < F::kRows; ++i) of_row[i] = *in_workspace(entry(i));
   }
 
@@ -88,7 +83,7 @@ class Totals {
     if (plan_.warps_per_row == 1 && plan_.phase == Phase::kWhole) return;
 
     // A line of the table for each warp of a row, and after them one for each block of a cluster.
-    auto* table = reinterpret_cast<Summary<Real>*>(shared_memory());
+    auto* table = reinterpret_cast<Summary<Real>*>(shared_memory() + kTableStart);
     const int rows = F::kRows << tiling.row_lane_bits;
     const int lane_bits = tiling.axis_lane_bits - (__ffs(plan_.warps_per_row) - 1);
     if ((share_.axis_lane & ((1 << lane_bits) - 1)) == 0) {
@@ -118,27 +113,23 @@ class Totals {
   }
 
   // Each block writes to all, so that none has to outlive the others' reads.
-  __device__ __forceinline__ void merge_cluster([[maybe_unused]] Summary<Real>* table,
-                                                [[maybe_unused]] int rows) const {
-#if __CUDA_ARCH__ >= 900
+  __device__ __forceinline__ void merge_cluster(Summary<Real>* table, int rows) const {
     Summary<Real>* of_blocks = table + plan_.warps_per_row * rows;
-    const auto blocks = static_cast<int>(plan_.tiling.parts);
-    asm volatile("barrier.cluster.wait;" ::: "memory");
+    const int blocks = plan_.parts.value();
+    expect_from_cluster(blocks * rows * sizeof(Summary<Real>));
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += blockDim.x) {
       const Summary<Real> total = table[row];
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        *static_cast<Summary<Real>*>(__cluster_map_shared_rank(of_blocks + share_.part * rows + row, block)) =
-            total;
+        send_to_block(block, of_blocks + share_.part * rows + row, total.peak, total.sum);
       }
     }
-    asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += blockDim.x) {
+      await_cluster();
       table[row] = merger_.over_list(of_blocks + row, blocks, rows);
     }
-#endif
   }
 
   const Plan& plan_;
@@ -149,6 +140,8 @@ class Totals {
 // A warp for each row of each tile. It leaves the row's total in place of the first part's summary.
 template <class Real, bool kHasPeak>
 __device__ __forceinline__ void merge_parts(const Plan& plan, Real slope) {
+  announce_start(plan);
+  await_workspace();
   const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarpSize;
   if (row >= plan.tiling.tiles * plan.tiling.tile_rows()) return;
   const int lane = threadIdx.x % kWarpSize;

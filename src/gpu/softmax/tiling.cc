@@ -61,7 +61,7 @@ SoftmaxTiling tile_softmax(const SoftmaxGeometry& geometry, bool aligned, const 
   if (!blocked && !tiling.across && along.stride.result == 1 &&
       !(aligned && has_aligned_results(geometry, goals.width))) {
     // Long rows can spare a few lanes to start on a line of the cache.
-    tiling.most_early = (geometry.length >= 1024 * goals.width ? 8 : 1) * goals.width - 1;
+    tiling.most_early = (geometry.length / goals.width >= 1024 ? 8 : 1) * goals.width - 1;
   }
   const int64_t span = tiling.across ? 1 : blocked ? std::gcd(along.size, goals.width) : goals.width;
   tiling.span_bits = bits_for(span);
