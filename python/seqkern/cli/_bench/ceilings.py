@@ -71,7 +71,9 @@ def copy_of(traffic: int, backend: str) -> Contender:
     def bind(_: Inputs) -> Call:
         import torch
 
-        source = torch.rand(traffic // 8, device=backend)
+        # A CUDA graph copies a third slower unless the size is whole pages. They are within 0.1% of it.
+        count = traffic // 8
+        source = torch.rand(count - count % 1024 if count > 2**20 else count, device=backend)
         return partial(torch.empty_like(source).copy_, source)
 
     return Contender("copy", bind, ("torch",))
