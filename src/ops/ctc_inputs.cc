@@ -119,10 +119,12 @@ CtcTargets reduce_ctc_labels(const CtcLabels& labels, int64_t frames, std::optio
                              : labels.values.rank() == 1 ? LabelFormat::kConcatenated
                              : labels.lengths            ? LabelFormat::kPadded
                                                          : LabelFormat::kNegativePadded;
+  IntegerTable indices = table_of(labels.indices);
+  if (labels.indices) indices.rows = values.columns;  // An empty list has no rows, and not one empty row.
   return {.format = format,
           .values = values,
           .lengths = table_of(labels.lengths),
-          .indices = table_of(labels.indices),
+          .indices = indices,
           .collapse_repeated = false,
           .merge_repeated = true,
           .max_labels = std::min({frames, values.columns, max_labels.value_or(frames)})};

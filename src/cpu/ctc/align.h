@@ -97,8 +97,10 @@ class AlignSolver {
   // Takes positions through a frame, perhaps in place. The last lane of `below` is the label before them.
   [[gnu::flatten]] void step(int64_t frame, Range band, F64 below, const States* before,
                              States* after) const {
+    // A frame that is masked as a whole would otherwise round away all later differences.
+    const double top = lattice_.sums()[frame].top;
     const F64 blank_logit =
-        splat<double>(logit_at<Real>(problem_.logits, frame, lattice_.item(), problem_.blank));
+        splat<double>(logit_at<Real>(problem_.logits, frame, lattice_.item(), problem_.blank) - top);
     for (int64_t first = band.begin; first < band.end; first += kTilePositions) {
       const int64_t count = lesser(kTilePositions, band.end - first);
       const auto* may_skip = lattice_.may_skip() + first;
@@ -110,7 +112,7 @@ class AlignSolver {
         const F64 label = before++->label;
         const F64 to_blank = max(blank, shift_up(below, label));
         const F64 to_label = max(label, load(may_skip + index) < 0 ? to_blank : blank);
-        *after++ = {to_blank + blank_logit, to_label + load(logits + index)};
+        *after++ = {to_blank + blank_logit, to_label + (load(logits + index) - top)};
         below = label;
       }
     }

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+import seqkern as sk
 from support import ctc_reference as reference
 from support.accuracy import BF16, F32, F64, assert_all, assert_close, assert_same_bits, lowest
 from support.ctc_problem import FORMATS, CtcProblem, every_kernel, random_problem
@@ -25,6 +26,12 @@ def test_an_empty_target_costs_its_blanks(target, form):
 @pytest.mark.parametrize(("frames", "counts"), [(0, [0, 2]), (4, []), (0, []), (4, [0, 0])], ids=str)
 def test_sizes_may_be_zero(target, form, frames, counts):
     random_problem(frames, counts, 3, form=form).check(target)
+
+
+def test_sparse_labels_may_be_empty_lists(target):
+    problem, labels = random_problem(9, [0, 0], 5), sk.SparseLabels([], [])
+    problem.assert_sums("loss", target.ctc_loss(problem.logits, labels), problem.expected_loss[0])
+    problem.assert_sums("score", target.ctc_align(problem.logits, labels)[1], problem.expected_alignment[1])
 
 
 def test_logits_without_classes_give_empty_results(target):
@@ -84,6 +91,17 @@ def test_masked_classes_are_avoided(target, hidden):
     problem.logits[np.random.default_rng(1).random(problem.logits.shape) < 0.1] = hidden
     assert (problem.expected_loss[0] < 1000).all()
     problem.check(target)
+
+
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize(("kind", "hidden"), [(F32, -1e30), (F32, lowest(F32)), (F64, lowest(F64))], ids=str)
+def test_a_wholly_masked_frame_counts_as_uniform(target, kind, hidden):
+    problem = random_problem(60, [9, 12], 7, kind)
+    problem.logits[[1, 20, 41]] = 0
+    expected_loss, expected_score = problem.expected_loss[0], problem.expected_alignment[1]
+    problem.logits[[1, 20, 41]] = hidden
+    problem.assert_sums("loss", problem.loss(target)[0], expected_loss)
+    problem.assert_sums("score", problem.align(target)[1], expected_score)
 
 
 @pytest.mark.parametrize("infeasible", ["error", "zero", "inf"])
