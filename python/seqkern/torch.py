@@ -134,7 +134,8 @@ def ctc_loss(
         raise ValueError(f"ctc_loss: reduction is {reduction!r}, expected 'none', 'mean' or 'sum'")
     is_batched = log_probs.dim() != 2
     if not is_batched:
-        log_probs, targets = log_probs.unsqueeze(1), targets.reshape(1, -1)
+        log_probs, targets = log_probs.unsqueeze(1), torch.atleast_2d(targets)
+    targets, input_lengths, target_lengths = (_in_reach(x, log_probs) for x in (targets, input_lengths, target_lengths))
     losses = _ctc.ctc_loss(
         log_probs,
         targets.long() if targets.is_floating_point() else targets,
@@ -146,6 +147,11 @@ def ctc_loss(
         counts = torch.as_tensor(target_lengths).reshape(-1).clamp(min=1)
         return (losses / counts.to(losses.device, non_blocking=losses.is_cuda)).mean()
     return losses if is_batched and reduction == "none" else losses.sum()
+
+
+def _in_reach(values: Any, log_probs: Tensor) -> Any:
+    """PyTorch takes targets and lengths from any device, and our kernels from the host or their own."""
+    return values.to(log_probs.device) if isinstance(values, Tensor) and not values.is_cpu else values
 
 
 class CTCLoss(torch.nn.CTCLoss):

@@ -33,10 +33,14 @@ def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
 
 def ctc_align(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     """Return the path and its score."""
-    if route((logits, *arguments[:4])) == DIRECT:
+    way = route((logits, *arguments[:4]))
+    if way == DIRECT:
         return _native.ctc_align(logits, *arguments)
-    refuse_tangents("ctc_align", (logits,))
-    path, score = _align_op(logits, *map(_integers, arguments[:4]), *arguments[4:])
+    if way == RECORDED:
+        path, score = _RecordedAlignment.apply(logits, *arguments)
+    else:
+        refuse_tangents("ctc_align", (logits,))
+        path, score = _align_op(logits, *map(_integers, arguments[:4]), *arguments[4:])
     return path, score
 
 
@@ -135,6 +139,20 @@ def _differentiate_score(ctx: Any, _dpath: Any, dscore: Tensor) -> tuple[Tensor 
 
 
 _align_op.register_autograd(_differentiate_score, setup_context=_save_path)
+
+
+class _RecordedAlignment(torch.autograd.Function):
+    """The same, without the dispatcher, whose own errors would come before the operator's."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        results = _native.ctc_align(*inputs)
+        _save_path(ctx, inputs, results)
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> tuple[Tensor | None, ...]:
+        return _differentiate_score(ctx, *gradients)
 
 
 @torch.library.custom_op(

@@ -43,9 +43,8 @@ def _forward_with_loss(model: Any, forward: Callable[..., Any], *args: Any, **kw
         lengths = torch.full(logits.shape[:1], logits.size(1), device=logits.device)
     else:
         lengths = model._get_feat_extract_output_lengths(mask.sum(-1)).long()
-    loss = _loss_function(
-        logits, labels, lengths, config.pad_token_id, config.ctc_loss_reduction, config.ctc_zero_infinity
-    )
+    options = (config.pad_token_id, config.ctc_loss_reduction, config.ctc_zero_infinity)
+    loss = _loss_function(logits, labels.clamp(min=-1), lengths, *options, ignore_index=-1)  # Any negative one pads.
     return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
 
 

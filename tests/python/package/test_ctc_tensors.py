@@ -11,6 +11,7 @@ from torch.nn import functional
 import seqkern as sk
 import seqkern.torch
 import seqkern.transformers
+from seqkern.transformers import _ctc
 from support.tensors import GRADIENT_BOUND, assert_within, randn, widened
 
 LABELS = [[1, 2, 2], [], [4, 1]]
@@ -46,6 +47,13 @@ def test_autograd_weighs_each_item_also_under_autocast(device, kind):
 def test_the_score_of_an_alignment_has_a_gradient():
     logits = randn(9, 3, 5, dtype=torch.float64, grad=True)
     assert torch.autograd.gradcheck(lambda x: sk.ctc_align(x, LABELS, LENGTHS, blank=0)[1], logits)
+
+
+@pytest.mark.parametrize("operator", [sk.ctc_loss, sk.ctc_align])
+@pytest.mark.parametrize("bad", [{"blank": 0.5}, {"input_lengths": 9}, {"labels": "ab"}], ids=str)
+def test_a_bad_type_is_named_also_under_autograd(operator, bad):
+    with pytest.raises(TypeError, match=f"^{operator.__name__}: {next(iter(bad))} is of type"):
+        operator(randn(9, 3, 5, grad=True), **{"labels": LABELS, "blank": 0} | bad)
 
 
 def test_a_second_derivative_is_refused():
@@ -129,14 +137,38 @@ def test_the_drop_in_lets_an_infeasible_item_be_infinite_and_refuses_a_bad_reduc
         seqkern.torch.ctc_loss(*arguments, reduction="average")
 
 
-# WavLM has attention code of its own, so only its loss changes.
-@pytest.mark.parametrize(("family", "reduction"), [("Wav2Vec2", "mean"), ("Hubert", "sum"), ("WavLM", "sum")])
-def test_a_patched_ctc_head_has_the_same_loss_and_gradients(device, family, reduction, native_calls):
+def test_the_drop_in_refuses_a_batch_of_targets_for_one_item():
+    with pytest.raises(ValueError, match="ctc_loss: labels has 3 items, expected the 1 of logits"):
+        seqkern.torch.ctc_loss(randn(9, 5), torch.tensor(PADDED), [9], [3])
+
+
+@pytest.mark.usefixtures("cuda")
+def test_the_drop_in_takes_targets_and_lengths_from_another_device():
+    logits = randn(9, 3, 5)
+    arguments = (torch.tensor(values, device="cuda") for values in (PADDED, LENGTHS, COUNTS))
+    assert_within(seqkern.torch.ctc_loss(logits, *arguments, reduction="none"), pytorch_losses(logits), 1e-5)
+
+
+def small_ctc_model(family, reduction):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32}
     convolutions = {"conv_dim": [8], "conv_stride": [5], "conv_kernel": [10], "num_conv_pos_embeddings": 16}
     config = getattr(transformers, f"{family}Config")(**sizes, **convolutions, ctc_loss_reduction=reduction)
     torch.manual_seed(0)
-    plain = getattr(transformers, f"{family}ForCTC")(config).to(device).eval()
+    return getattr(transformers, f"{family}ForCTC")(config).eval()
+
+
+def test_any_negative_label_pads_for_releases_without_a_loss_function(monkeypatch):
+    monkeypatch.setattr(_ctc, "LOSS_MAPPING", {})
+    model, audio = small_ctc_model("Wav2Vec2", "mean"), randn(2, 200)
+    expected = model(audio, labels=torch.tensor([[5, 5, 9], [7, -100, -100]])).loss
+    found = seqkern.transformers.patch(model)(audio, labels=torch.tensor([[5, 5, 9], [7, -1, -100]])).loss
+    assert_within(found, expected, 1e-5)
+
+
+# WavLM has attention code of its own, so only its loss changes.
+@pytest.mark.parametrize(("family", "reduction"), [("Wav2Vec2", "mean"), ("Hubert", "sum"), ("WavLM", "sum")])
+def test_a_patched_ctc_head_has_the_same_loss_and_gradients(device, family, reduction, native_calls):
+    plain = small_ctc_model(family, reduction).to(device)
     patched = copy.deepcopy(seqkern.transformers.patch(seqkern.transformers.patch(copy.deepcopy(plain))))
     assert patched.state_dict().keys() == plain.state_dict().keys()
     assert inspect.signature(patched.forward) == inspect.signature(plain.forward)
