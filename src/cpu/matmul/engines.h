@@ -65,23 +65,25 @@ struct VectorEngine {
 
   SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
                                            const ProductShape& shape, Update update) {
-    constexpr int64_t kPanel = Panels<Word>::kWidth;
-    for (int64_t column = 0; column < shape.columns; column += kPanel, panel += panel_stride) {
-      const ProductShape part{shape.rows, lesser(shape.columns - column, kPanel), shape.depth};
-      if (part.rows == kTileRows && part.columns == kPanel) {
-        multiply_whole(a, panel, c.from(0, column), part.depth, update);
-      } else {
-        multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1}, Matrix<Word>{panel, kPanel},
-                               c.from(0, column), part, update);
-      }
+    const int64_t whole = shape.rows == kTileRows ? shape.columns / kPanel : 0;
+    if (whole > 0) multiply_whole(a, panel, panel_stride, whole, c, shape.depth, update);
+    for (int64_t index = whole; index * kPanel < shape.columns; ++index) {
+      multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1},
+                             Matrix<Word>{panel + index * panel_stride, kPanel}, c.from(0, index * kPanel),
+                             {shape.rows, lesser(shape.columns - index * kPanel, kPanel), shape.depth},
+                             update);
     }
   }
 
  private:
-  [[gnu::noinline, gnu::flatten]] static void multiply_whole(Matrix<Word> a, Word* panel, Matrix<Sum> c,
-                                                             int64_t words, Update update) {
-    microkernel<kTileRows, kPanelVectors, Encoding>(a, Matrix<Word>{panel, Panels<Word>::kWidth}, c, words,
-                                                    update);
+  static constexpr int64_t kPanel = Panels<Word>::kWidth;
+
+  [[gnu::noinline, gnu::flatten]] static void multiply_whole(Matrix<Word> a, Word* panel,
+                                                             int64_t panel_stride, int64_t panels,
+                                                             Matrix<Sum> c, int64_t words, Update update) {
+    for (; panels > 0; --panels, panel += panel_stride, c.data += kPanel) {
+      microkernel<kTileRows, kPanelVectors, Encoding>(a, Matrix<Word>{panel, kPanel}, c, words, update);
+    }
   }
 };
 
