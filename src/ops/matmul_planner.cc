@@ -30,7 +30,8 @@ struct Matrices {
     };
     if (has_columns) columns = next();
     if (has_rows) rows = next();
-    for (Extent* batch = batches; axis > 0; ++batch) *batch = next();
+    const int count = axis;
+    for (int place = 0; place < count; ++place) batches[place] = next();
   }
 
   Matrices transposed(bool swap = true) const {

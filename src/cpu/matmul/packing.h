@@ -46,11 +46,26 @@ class Packer {
     return const_cast<Word*>(reinterpret_cast<const Word*>(operand.data));
   }
 
+  // Converts a floating operand without gaps as one long line, so that it keeps its strides. A vector of
+  // zeros follows it.
+  static void convert_dense(const Operand& source, Word* target) {
+    Encoding::with_type(source.dtype, [&]<class Stored>(Stored) {
+      const auto* first = reinterpret_cast<const Stored*>(source.data);
+      const int64_t count = source.lines * source.depth;
+      int64_t index = 0;
+#pragma GCC unroll 4
+      for (; index + kWidth <= count; index += kWidth) store(target + index, Encoding::along(first + index));
+      if (index < count) {
+        Staged<Stored> staged;
+        read_partial(first + index, 1, count - index, staged);
+        store(target + index, Encoding::along(staged));
+      }
+      store(target + count, Vec<Word>{});
+    });
+  }
+
   // To (line, word). The target needs room for whole vectors of both.
   static void pack_left(const Operand& source, int64_t words, Matrix<Word> target) {
-    if (source.depth_stride == 1 && source.line_stride == source.depth &&
-        target.pitch * kPack == source.depth)
-      return convert_dense(source, target.data);
     if (source.line_stride != 1 || source.depth_stride == 1)
       return read_along(source, source.lines, words, target);
     if (is_in_squares(source, words)) {
@@ -69,10 +84,6 @@ class Packer {
 
   // To (word, line), with the same need for room.
   static void pack_right(const Operand& source, int64_t words, Panels<Word> target) {
-    const bool is_plain =
-        kPack == 1 && target.panel_stride == target.kWidth && target.first.pitch == source.lines;
-    if (is_plain && source.line_stride == 1 && source.depth_stride == source.lines)
-      return convert_dense(source, target.first.data);
     if (source.depth_stride != 1 || source.line_stride == 1) return read_across(source, words, target);
     alignas(kCacheLine) Word memory[kWidth * kStagedWords];
     const Matrix<Word> staged{memory, round_up(lesser(words, kStagedWords), kWidth)};
@@ -99,17 +110,6 @@ class Packer {
     return {lesser(word * kPack, source.depth), lesser((word + words) * kPack, source.depth)};
   }
 
-  // For a source and a target without gaps or padding, whose short lines then need no loop of their own.
-  static void convert_dense(const Operand& source, Word* target) {
-    Encoding::with_type(source.dtype, [&]<class Stored>(Stored) {
-      const auto* first = reinterpret_cast<const Stored*>(source.data);
-      const int64_t words = source.lines * source.depth / kPack;
-#pragma GCC unroll 4
-      for (int64_t word = 0; word < words; word += kWidth)
-        store(target + word, Encoding::along(first + word * kPack));
-    });
-  }
-
   [[gnu::noinline]] static void read_along(const Operand& source, int64_t lines, int64_t words,
                                            Matrix<Word> target) {
     Encoding::with_type(source.dtype, [&]<class Stored>(Stored) {
@@ -120,7 +120,7 @@ class Packer {
         const Stored* first = reader.at(line < source.lines ? line : 0, 0);
         Word* row = target[line];
         int64_t word = 0;
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (; word < whole; word += kWidth) store(row + word, Encoding::along(first + word * kPack));
         for (; word < words; word += kWidth) store(row + word, reader.along_edge(line, word));
       }

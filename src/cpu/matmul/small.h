@@ -38,9 +38,9 @@ class SmallProducts {
     Worker(const SmallProducts& job, WorkspaceCarver& carver)
         : job_(job),
           writer_(job.problem_, carver.take<typename ResultWriter<Sum>::Real>(job.shape_.columns)),
-          left_(take_dense<Word>(carver, round_up(job.shape_.rows, kWidth),
+          left_(take_dense<Word>(carver, round_up(job.shape_.rows, kWidth) + 1,
                                  round_up(job.shape_.depth, kWidth))),
-          right_(take_dense<Word>(carver, left_.pitch, job.shape_.columns)),
+          right_(take_dense<Word>(carver, left_.pitch + 1, job.shape_.columns)),
           sums_(take_dense<Sum>(carver, job.shape_.rows, job.shape_.columns)) {}
 
     void run(int64_t task) {
@@ -53,6 +53,23 @@ class SmallProducts {
     }
 
    private:
+    // How an operand reaches the microkernels.
+    enum class Way { kInPlace, kConverted, kPacked };
+
+    Way way_of_x(const Operand& x) const {
+      if (Encoding::kPack > 1 || scales_by(job_.problem_, ScaledAxis::kK)) return Way::kPacked;
+      if (Packer<Encoding>::is_encoded(x)) return Way::kInPlace;
+      const bool is_dense = (x.depth_stride == 1 && x.line_stride == x.depth) ||
+                            (x.line_stride == 1 && x.depth_stride == x.lines);
+      return is_dense ? Way::kConverted : Way::kPacked;
+    }
+
+    static Way way_of_y(const Operand& y, bool takes_vectors) {
+      if (Encoding::kPack > 1 || y.line_stride != 1) return Way::kPacked;
+      if (Packer<Encoding>::is_encoded(y) && takes_vectors) return Way::kInPlace;
+      return y.depth_stride == y.lines ? Way::kConverted : Way::kPacked;
+    }
+
     // Whether rows that are shorter than a vector follow each other in y and in the result without gaps. Then
     // whole vectors can be read and written, as long as later rows of the same task lie under their ends.
     bool may_overrun() const {
@@ -69,28 +86,34 @@ class SmallProducts {
       const ProductShape& shape = job_.shape_;
       const Operand x = left_operand(problem);
       const Operand y = right_operand(problem);
-      const bool packs_x = !Packer<Encoding>::is_encoded(x) || scales_by(problem, ScaledAxis::kK);
-      const bool packs_y = !Packer<Encoding>::is_encoded(y) || y.line_stride != 1 || !takes_vectors;
+      const Way x_way = way_of_x(x);
+      const Way y_way = way_of_y(y, takes_vectors);
       const bool is_plain = writer_.is_plain() && takes_vectors;
-      const char* packed_y = nullptr;
+      // Short rows overrun here too, which lets the writer take them as one.
+      const Matrix<Sum> sums{sums_.data, y.lines < kWidth ? y.lines : sums_.pitch};
+      Strided<Word> a{left_.data, x.line_stride, x.depth_stride};
+      if (x_way == Way::kPacked) a = {left_.data, left_.pitch, 1};
+      Matrix<Word> b{right_.data, y_way == Way::kPacked ? right_.pitch : y.depth_stride};
+      const char* last_y = nullptr;
       for (int64_t item = items.begin; item < items.end; ++item) {
         const MatmulOffsets offsets = problem.batches.offsets(item);
         const Operand left = x.at(offsets.x);
         const Operand right = y.at(offsets.y);
-        if (packs_x) {
+        if (x_way == Way::kInPlace) a.data = Packer<Encoding>::words_of(left);
+        if (x_way == Way::kConverted) Packer<Encoding>::convert_dense(left, left_.data);
+        if (x_way == Way::kPacked) {
           Packer<Encoding>::pack_left(left, shape.depth, left_);
           scale_depth<Encoding>(problem, {0, x.depth}, x.lines, left_);
         }
-        if (packs_y && right.data != packed_y) {
-          Packer<Encoding>::pack_right(right, shape.depth, {right_});
-          packed_y = right.data;
+        if (right.data != last_y) {
+          if (y_way == Way::kInPlace) b.data = Packer<Encoding>::words_of(right);
+          if (y_way == Way::kConverted) Packer<Encoding>::convert_dense(right, right_.data);
+          if (y_way == Way::kPacked) Packer<Encoding>::pack_right(right, shape.depth, {right_});
+          last_y = right.data;
         }
-        multiply_any<Encoding>(
-            packs_x ? Strided<Word>{left_.data, left_.pitch, 1}
-                    : Strided<Word>{Packer<Encoding>::words_of(left), x.line_stride, x.depth_stride},
-            packs_y ? right_ : Matrix<Word>{Packer<Encoding>::words_of(right), y.depth_stride},
-            is_plain ? writer_.plain_result(offsets.out) : sums_, shape, Update::kAssign);
-        if (!is_plain) writer_.write(sums_, offsets.out, {0, x.lines}, {0, y.lines});
+        multiply_any<Encoding>(a, b, is_plain ? writer_.plain_result(offsets.out) : sums, shape,
+                               Update::kAssign);
+        if (!is_plain) writer_.write(sums, offsets.out, {0, x.lines}, {0, y.lines});
       }
     }
 

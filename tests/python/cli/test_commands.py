@@ -46,6 +46,8 @@ def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
         "softmax",
         "softmax_backward",
         "log_softmax",
+        "matmul",
+        "matmul_backward",
     ):
         for backend in sk.backends():
             assert any(
