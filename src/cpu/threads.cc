@@ -4,6 +4,8 @@
 #include <pthread.h>
 
 #include <algorithm>
+#include <array>
+#include <mutex>
 #include <thread>
 
 #ifdef __x86_64__
@@ -42,9 +44,34 @@ int effective_cpu_threads(const CpuOptions& options) {
 }
 
 namespace cpu {
+namespace {
 
-// OpenMP ends the process when it cannot start a team.
 constexpr int kMostThreads = 1024;
+
+// OpenMP ends the process when it cannot start a team, as under a cap on memory or on processes. So before
+// this thread's team grows, as many threads are started on trial. They are not std::threads, each of which
+// would reserve a malloc arena.
+bool can_have_team(int size) {
+  thread_local int last_size = 1;
+  if (size > last_size) {
+    const auto pass = [](void* gate) -> void* {
+      const std::lock_guard passing(*static_cast<std::mutex*>(gate));
+      return nullptr;
+    };
+    std::array<pthread_t, kMostThreads> threads{};
+    std::mutex gate;
+    int started = 0;
+    gate.lock();
+    while (started < size - 1 && pthread_create(&threads[started], nullptr, pass, &gate) == 0) ++started;
+    gate.unlock();
+    for (int index = 0; index < started; ++index) pthread_join(threads[index], nullptr);
+    if (started < size - 1) return false;
+  }
+  last_size = size;
+  return true;
+}
+
+}  // namespace
 
 Threads::Threads(const CpuOptions& options)
     : count_(std::min(effective_cpu_threads(options), kMostThreads)), parallel_for_(options.parallel_for) {}
@@ -64,7 +91,7 @@ void Threads::launch(int workers, void (*body)(void* closure, int worker), void*
   if (workers > 1 && parallel_for_) {
     parallel_for_(
         workers, [](void* self, int worker) { (*static_cast<decltype(work)*>(self))(worker); }, &work);
-  } else if (workers > 1 && !is_forked_child) {
+  } else if (workers > 1 && !is_forked_child && can_have_team(count_)) {
     // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and starts them anew
     // later.
 #pragma omp parallel num_threads(count_)
