@@ -1,4 +1,4 @@
-"""Attention. docs/operators.md defines what is computed."""
+"""Attention. docs/attention.md defines what is computed."""
 
 from collections.abc import Iterable
 from typing import Any, Generic, Literal, NamedTuple, TypedDict, Unpack, overload

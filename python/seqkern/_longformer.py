@@ -1,4 +1,4 @@
-"""Longformer attention. docs/operators.md defines what is computed."""
+"""Longformer attention. docs/longformer.md defines what is computed."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Required, TypeAlias, TypedDict, Unpack, overload
