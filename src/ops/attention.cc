@@ -180,12 +180,12 @@ template class SEQKERN_API Plan<AttentionTensors, AttentionOptions>;
 template class SEQKERN_API Plan<AttentionBackwardTensors, AttentionOptions>;
 
 void attention(const Context& context, const AttentionTensors& tensors, const AttentionOptions& options) {
-  Call<AttentionTensors, AttentionOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 void attention_backward(const Context& context, const AttentionBackwardTensors& tensors,
                         const AttentionOptions& options) {
-  Call<AttentionBackwardTensors, AttentionOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 }  // namespace seqkern

@@ -228,7 +228,7 @@ void ctc_align(const Context& context, const CtcAlignTensors& tensors, const Ctc
 
 void ctc_greedy_decode(const Context& context, const CtcDecodeTensors& tensors,
                        const CtcDecodeOptions& options) {
-  Call<CtcDecodeTensors, CtcDecodeOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 }  // namespace seqkern

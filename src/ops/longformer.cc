@@ -223,12 +223,12 @@ template class SEQKERN_API Plan<LongformerBackwardTensors, LongformerOptions>;
 
 void longformer_attention(const Context& context, const LongformerTensors& tensors,
                           const LongformerOptions& options) {
-  Call<LongformerTensors, LongformerOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 void longformer_attention_backward(const Context& context, const LongformerBackwardTensors& tensors,
                                    const LongformerOptions& options) {
-  Call<LongformerBackwardTensors, LongformerOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 }  // namespace seqkern

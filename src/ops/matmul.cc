@@ -190,14 +190,6 @@ class Call<Tensors, MatmulOptions> {
       kernel.parts[part].run(backend, *product, static_cast<std::byte*>(workspace));
     }
   }
-
-  static void run_once(const Backend& backend, const Tensors& tensors, const MatmulOptions& options) {
-    const Kernel<Products> kernel = choose_kernel(backend, tensors, options);
-    const auto release = [&backend](std::byte* memory) { backend.release(memory); };
-    const std::unique_ptr<std::byte, decltype(release)> workspace(
-        allocate_workspace(Op::kCheck, backend, kernel.workspace_size), release);
-    run(backend, kernel, tensors, options, workspace.get());
-  }
 };
 
 template class SEQKERN_API Plan<MatmulTensors, MatmulOptions>;
@@ -208,12 +200,12 @@ Dims matmul_shape(const Dims& x, const Dims& y, const MatmulOptions& options) {
 }
 
 void matmul(const Context& context, const MatmulTensors& tensors, const MatmulOptions& options) {
-  Call<MatmulTensors, MatmulOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 void matmul_backward(const Context& context, const MatmulBackwardTensors& tensors,
                      const MatmulOptions& options) {
-  Call<MatmulBackwardTensors, MatmulOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 }  // namespace seqkern

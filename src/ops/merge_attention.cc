@@ -65,7 +65,7 @@ struct Operator<MergeAttentionTensors> {
 };
 
 void merge_attention(const Context& context, const MergeAttentionTensors& tensors) {
-  Call<MergeAttentionTensors, NoOptions>::run_once(context.backend(), tensors, {});
+  run_once(context.backend(), tensors, NoOptions{});
 }
 
 }  // namespace seqkern

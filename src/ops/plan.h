@@ -60,15 +60,17 @@ class Call {
       Op::fill_empty(backend, tensors);
     }
   }
-
-  static void run_once(const Backend& backend, const Tensors& tensors, const Options& options) {
-    const Kernel<Problem> kernel = choose_kernel(backend, tensors, options);
-    const auto release = [&backend](std::byte* memory) { backend.release(memory); };
-    const std::unique_ptr<std::byte, decltype(release)> workspace(
-        allocate_workspace(Op::kCheck, backend, kernel.workspace_size), release);
-    run(backend, kernel, tensors, options, workspace.get());
-  }
 };
+
+// The one-call form.
+template <class Tensors, class Options>
+void run_once(const Backend& backend, const Tensors& tensors, const Options& options) {
+  const auto kernel = Call<Tensors, Options>::choose_kernel(backend, tensors, options);
+  const auto release = [&backend](std::byte* memory) { backend.release(memory); };
+  const std::unique_ptr<std::byte, decltype(release)> workspace(
+      allocate_workspace(Operator<Tensors>::kCheck, backend, kernel.workspace_size), release);
+  Call<Tensors, Options>::run(backend, kernel, tensors, options, workspace.get());
+}
 
 template <class Tensors, class Options>
 struct Plan<Tensors, Options>::State {

@@ -227,12 +227,12 @@ template class SEQKERN_API Plan<SoftmaxTensors, SoftmaxOptions>;
 template class SEQKERN_API Plan<SoftmaxBackwardTensors, SoftmaxOptions>;
 
 void softmax(const Context& context, const SoftmaxTensors& tensors, const SoftmaxOptions& options) {
-  Call<SoftmaxTensors, SoftmaxOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 void softmax_backward(const Context& context, const SoftmaxBackwardTensors& tensors,
                       const SoftmaxOptions& options) {
-  Call<SoftmaxBackwardTensors, SoftmaxOptions>::run_once(context.backend(), tensors, options);
+  run_once(context.backend(), tensors, options);
 }
 
 }  // namespace seqkern
