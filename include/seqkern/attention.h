@@ -1,4 +1,4 @@
-// Scaled dot-product attention. docs/operators.md defines what is computed.
+// Scaled dot-product attention. docs/attention.md defines what is computed.
 #pragma once
 
 #include <cstdint>

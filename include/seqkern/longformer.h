@@ -1,5 +1,5 @@
 // Longformer attention: a sliding window, and global tokens that see and are seen by all.
-// docs/operators.md defines what is computed.
+// docs/longformer.md defines what is computed.
 #pragma once
 
 #include <cstdint>
