@@ -96,7 +96,8 @@ struct Packed {
   SEQKERN_HOST_INLINE static U32 across(const Stored* source, int64_t depth_stride) {
     U32 words{};
     unroll<kPack>([&](int part) {
-      words |= load_widened(reinterpret_cast<const Bits*>(source + part * depth_stride)) << part * 32 / kPack;
+      words |= load_widened(reinterpret_cast<const Bits*>(source + part * depth_stride))
+               << part * static_cast<int>(32 / kPack);
     });
     return words;
   }

@@ -44,7 +44,7 @@ inline MatmulProblem for_streaming(const MatmulProblem& given) {
 }
 
 inline constexpr int64_t kMostThinRows = 4;
-inline constexpr int64_t kMostSmallElements = 64 * 64;
+inline constexpr int64_t kMostSmallElements = 4096;
 
 enum class ProductKind { kSmall, kThin, kBlocked };
 
