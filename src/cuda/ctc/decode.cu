@@ -1,6 +1,4 @@
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
+#include "cuda/ctc/logit_types.cuh"
 #include "cuda/ctc/stages.h"
 #include "cuda/ctc/team.cuh"
 
@@ -69,12 +67,10 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void decode_greedily(const Queue& queue, const CtcDecodeProblem& problem, int32_t* best) {
-  const int team_size =
-      Team::size_for(problem.classes, kInFlight, problem.classes > 4096 ? Team::kSharedBlock : kWarpSize);
-  const DType dtype = problem.logits.dtype;
-  const auto best_class = dtype == DType::kF32   ? best_class_kernel<float>
-                          : dtype == DType::kF16 ? best_class_kernel<__half>
-                                                 : best_class_kernel<__nv_bfloat16>;
+  constexpr int kLongRow = 4096;  // From here on a block's barriers cost little, and there may be few rows.
+  const int team_size = Team::size_for(problem.classes, kInFlight,
+                                       problem.classes >= kLongRow ? Team::kSharedBlock : kWarpSize);
+  const auto best_class = for_logit_type(problem, []<class T>(T) { return best_class_kernel<T>; });
   launch(queue, best_class, Team::grid(problem.frames * problem.batch, team_size),
          static_cast<const CtcInputs&>(problem), best, team_size);
   launch(queue, collapse_kernel, {problem.batch, kThreads}, problem, best);

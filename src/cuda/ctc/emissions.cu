@@ -1,9 +1,9 @@
 // The recursion needs no softmax: a factor common to a frame's emissions changes no occupancy. So it runs on
 // the few logits that an item uses, and the rest are read only once, afterwards.
+#include "cuda/ctc/logit_types.cuh"
 #include "cuda/ctc/scaled.cuh"
 #include "cuda/ctc/stages.h"
 #include "cuda/ctc/team.cuh"
-#include "cuda/element.cuh"
 
 namespace seqkern::cuda {
 namespace {
@@ -11,28 +11,29 @@ namespace {
 constexpr int kInFlight = 4;
 
 // A team to a frame of an item, padding included. The reference is the greatest logit in a slot.
+template <class T>
 __global__ void __launch_bounds__(Team::kSharedBlock)
     emissions_kernel(const __grid_constant__ CtcInputs inputs,
                      const __grid_constant__ gpu::LossWorkspace workspace, int team_size) {
+  __builtin_assume(team_size <= kWarpSize);
   const Team team(team_size);
   const FrameOfItem at(team.row, inputs.batch);
   const gpu::CtcItem item = workspace.items[at.item];
   const bool is_own = at.frame < item.frames;
   const int slots = at.frame < gpu::padded_chunks(item.frames) * gpu::kChunkFrames ? item.slots : 0;
   const int32_t* classes = workspace.slot.classes + at.item * workspace.slot.slots;
-  const ConstFramesView& logits = inputs.logits;
+  const T* logits = static_cast<const T*>(inputs.logits.data) + inputs.logits.offset(at.frame, at.item);
+  // As a stream, so that the logits do not push the emissions out of the cache.
   const auto load = [&](int first, float(&values)[kInFlight]) {
-    int64_t offsets[kInFlight];
+    int indices[kInFlight];
+#pragma unroll
+    for (int index = 0; index < kInFlight; ++index)
+      indices[index] = classes[min(first + index * team.size, slots - 1)];
 #pragma unroll
     for (int index = 0; index < kInFlight; ++index) {
-      const int slot = first + index * team.size;
-      offsets[index] =
-          logits.offset(at.frame, at.item) + (slot < slots ? classes[slot] : 0) * logits.class_stride;
-    }
-#pragma unroll
-    for (int index = 0; index < kInFlight; ++index) {
-      const bool exists = is_own && first + index * team.size < slots;
-      values[index] = exists ? load_element(logits.data, logits.dtype, offsets[index]) : -INFINITY;
+      const T* logit = logits + indices[index] * inputs.logits.class_stride;
+      values[index] =
+          is_own & (first + index * team.size < slots) ? static_cast<float>(__ldcs(logit)) : -INFINITY;
     }
   };
 
@@ -70,8 +71,8 @@ void gather_emissions(const Queue& queue, const CtcLossProblem& problem,
                       const gpu::LossWorkspace& workspace) {
   const int team_size = Team::size_for(workspace.slot.slots, kInFlight, kWarpSize);
   const int64_t rows = problem.batch * workspace.chunks * gpu::kChunkFrames;
-  launch(queue, emissions_kernel, Team::grid(rows, team_size), static_cast<const CtcInputs&>(problem),
-         workspace, team_size);
+  launch(queue, for_logit_type(problem, []<class T>(T) { return emissions_kernel<T>; }),
+         Team::grid(rows, team_size), static_cast<const CtcInputs&>(problem), workspace, team_size);
 }
 
 }  // namespace seqkern::cuda

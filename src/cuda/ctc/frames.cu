@@ -1,10 +1,8 @@
 // The one pass over all logits: each frame's log-sum-exp, and its gradient.
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <numbers>
 
 #include "cuda/attention/scores.cuh"
+#include "cuda/ctc/logit_types.cuh"
 #include "cuda/ctc/scaled.cuh"
 #include "cuda/ctc/stages.h"
 #include "cuda/ctc/team.cuh"
@@ -144,10 +142,7 @@ void launch_holding(const Queue& queue, const CtcInputs& inputs, const gpu::Loss
                     const FramesView& grad) {
   const int team_size =
       Team::size_for(greater(inputs.classes, kDense ? kWarpSize * kHeld<kDense> : 0), kHeld<kDense>);
-  const DType dtype = inputs.logits.dtype;
-  const auto kernel = dtype == DType::kF32   ? frames_kernel<float, kDense>
-                      : dtype == DType::kF16 ? frames_kernel<__half, kDense>
-                                             : frames_kernel<__nv_bfloat16, kDense>;
+  const auto kernel = for_logit_type(inputs, []<class T>(T) { return frames_kernel<T, kDense>; });
   launch(queue, kernel, Team::grid(inputs.frames * inputs.batch, team_size), inputs, workspace, grad,
          team_size);
 }

@@ -20,6 +20,26 @@ __global__ void __launch_bounds__(Team::kLargest)
   if (threadIdx.x == 0) *is_sorted = in_order;
 }
 
+// A single block, in which a thread takes a slice of the items.
+__global__ void __launch_bounds__(kThreads)
+    starts_kernel(const __grid_constant__ CtcTargets targets, int64_t batch, int64_t* starts) {
+  __shared__ int64_t sums[kThreads];
+  const int64_t share = ceil_div(batch, kThreads);
+  const Range slice{threadIdx.x * share, lesser((threadIdx.x + 1) * share, batch)};
+  const auto length_of = [&](int64_t item) {
+    const int64_t length = targets.lengths[item];
+    return length < 0 || length > targets.values.columns ? targets.values.columns + 1 : length;
+  };
+  int64_t sum = 0;
+  for (int64_t item = slice.begin; item < slice.end; ++item) sum += length_of(item);
+  sums[threadIdx.x] = sum;
+  __syncthreads();
+  if (slice.empty()) return;
+  int64_t start = 0;
+  for (unsigned earlier = 0; earlier < threadIdx.x; ++earlier) start += sums[earlier];
+  for (int64_t item = slice.begin; item < slice.end; start += length_of(item++)) starts[item] = start;
+}
+
 // The first sparse entry of this item or a later one.
 __device__ int64_t first_entry(const IntegerTable& indices, int64_t item) {
   Range left{0, indices.rows};
@@ -31,12 +51,12 @@ __device__ int64_t first_entry(const IntegerTable& indices, int64_t item) {
 }
 
 // The columns of `values` that hold the item's labels. Its size is negative if the item is invalid.
-__device__ Range locate(const Team& team, const CtcTargets& targets, const int32_t* is_sorted) {
+__device__ Range locate(const Team& team, const CtcTargets& targets, const gpu::ItemArrays& arrays) {
   constexpr Range kNowhere{0, -1};
   const int64_t item = team.row;
   const int64_t columns = targets.values.columns;
   if (targets.format == LabelFormat::kSparse) {
-    if (!*is_sorted) return kNowhere;
+    if (!*arrays.is_sorted) return kNowhere;
     return {first_entry(targets.indices, item), first_entry(targets.indices, item + 1)};
   }
   if (targets.format == LabelFormat::kNegativePadded) {
@@ -48,14 +68,7 @@ __device__ Range locate(const Team& team, const CtcTargets& targets, const int32
     return {0, team.sum(count)};
   }
   const int64_t length = targets.lengths[item];
-  int64_t begin = 0;
-  if (targets.format == LabelFormat::kConcatenated) {
-    for (int64_t earlier = team.member; earlier < item; earlier += kThreads) {
-      const int64_t skipped = targets.lengths[earlier];
-      begin += skipped < 0 || skipped > columns ? columns + 1 : skipped;
-    }
-    begin = team.sum(begin);
-  }
+  const int64_t begin = targets.format == LabelFormat::kConcatenated ? arrays.starts[item] : 0;
   return length < 0 || length > columns - begin ? kNowhere : Range{begin, begin + length};
 }
 
@@ -93,7 +106,7 @@ __global__ void __launch_bounds__(kThreads)
   const Team team(kThreads);
   const int64_t item = team.row;
   const int64_t frames = inputs.frames_of(item);
-  const Range source = locate(team, targets, arrays.is_sorted);
+  const Range source = locate(team, targets, arrays);
   const bool has_own_row =
       targets.format == LabelFormat::kPadded || targets.format == LabelFormat::kNegativePadded;
   const int64_t row = has_own_row ? item : 0;
@@ -134,6 +147,8 @@ void launch_labels(const Queue& queue, const CtcInputs& inputs, const CtcTargets
                    const gpu::ItemArrays& arrays, const gpu::SlotArrays& slot, FrameCounts* counts) {
   if (targets.format == LabelFormat::kSparse) {
     launch(queue, check_order_kernel, {1, Team::kLargest}, targets, inputs.batch, arrays.is_sorted);
+  } else if (targets.format == LabelFormat::kConcatenated) {
+    launch(queue, starts_kernel, {1, kThreads}, targets, inputs.batch, arrays.starts);
   }
   launch(queue, labels_kernel, {inputs.batch, kThreads}, inputs, targets, arrays, slot, counts);
 }

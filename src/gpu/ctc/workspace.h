@@ -35,12 +35,13 @@ struct alignas(16) Pair {
 struct ItemArrays {
   CtcItem* items;
   int32_t* is_sorted;  // One flag, for sparse labels.
+  int64_t* starts;     // (B), for concatenated labels. Past their end after a bad length.
   int32_t* labels;     // (B, max_labels), after collapsing.
   // (B, T). First each frame's reference, which is one of its logits; then the log-sum-exp less that.
   float* costs;
 
   static ItemArrays take(WorkspaceCarver& carver, const CtcInputs& inputs, const CtcTargets& targets) {
-    return {carver.take<CtcItem>(inputs.batch), carver.take<int32_t>(1),
+    return {carver.take<CtcItem>(inputs.batch), carver.take<int32_t>(1), carver.take<int64_t>(inputs.batch),
             carver.take<int32_t>(inputs.batch, targets.max_labels),
             carver.take<float>(inputs.batch, inputs.frames)};
   }

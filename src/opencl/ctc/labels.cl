@@ -23,6 +23,25 @@ kernel GROUP_OF(GROUP) void check_order(WORKSPACE, HEADS(indices), long entries)
   if (get_local_id(0) == 0) *ARRAY(int, is_sorted) = faults == 0;
 }
 
+INLINE long length_or_too_long(Heads lengths, long item, long columns) {
+  const long length = table_at(lengths, 0, item);
+  return length < 0 || length > columns ? columns + 1 : length;
+}
+
+// A single group.
+kernel GROUP_OF(GROUP) void find_starts(WORKSPACE, HEADS(lengths), long columns) {
+  local long scratch[GROUP + SEGMENTS];
+  const Heads lengths = AS_HEADS(lengths);
+  const Range slice = own_slice((Range){0, plan.batch});
+  long sum = 0;
+  for (long item = slice.begin; item < slice.end; ++item) sum += length_or_too_long(lengths, item, columns);
+  long start = sum_before(sum, scratch).x;
+  for (long item = slice.begin; item < slice.end; ++item) {
+    ARRAY(long, starts)[item] = start;
+    start += length_or_too_long(lengths, item, columns);
+  }
+}
+
 // The first sparse entry of this item or a later one.
 INLINE long first_entry(Heads indices, long entries, long item) {
   long begin = 0;
@@ -37,14 +56,10 @@ INLINE long first_entry(Heads indices, long entries, long item) {
 
 // The columns of `values` that hold the item's labels. It ends before it begins if the item is invalid.
 INLINE Range locate(long item, int format, Heads values, Heads lengths, Heads indices, long columns,
-                    bool is_sorted, local long* scratch) {
-  // Either the labels that are no padding, or those of the items before this one.
+                    long start, bool is_sorted, local long* scratch) {
   long count = 0;
-  const long terms = format == kNegativePadded ? columns : format == kConcatenated ? item : 0;
-  for (long term = get_local_id(0); term < terms; term += GROUP) {
-    const long value =
-        format == kConcatenated ? table_at(lengths, 0, term) : table_at(values, item, term) >= 0;
-    count += value < 0 || value > columns ? columns + 1 : value;
+  for (long column = get_local_id(0); format == kNegativePadded && column < columns; column += GROUP) {
+    count += table_at(values, item, column) >= 0;
   }
   count = group_count(count, GROUP, scratch);
 
@@ -53,7 +68,7 @@ INLINE Range locate(long item, int format, Heads values, Heads lengths, Heads in
     range.end = count;  // A label after the padding draws some padding in, where it is a bad label.
   } else if (format != kSparse) {
     const long length = table_at(lengths, 0, item);
-    if (length >= 0 && length <= columns - count) range = (Range){count, count + length};
+    if (length >= 0 && length <= columns - start) range = (Range){start, start + length};
   } else if (is_sorted) {
     range = (Range){first_entry(indices, columns, item), first_entry(indices, columns, item + 1)};
   }
@@ -77,6 +92,7 @@ kernel GROUP_OF(GROUP) void read_labels(WORKSPACE, HEADS(input_lengths), HEADS(v
   }
   sync_group();
   const Range source = locate(item, format, values, AS_HEADS(lengths), AS_HEADS(indices), columns,
+                              format == kConcatenated ? ARRAY(long, starts)[item] : 0,
                               format == kSparse && *ARRAY(int, is_sorted), scratch);
   const long row = format == kPadded || format == kNegativePadded ? item : 0;
   const Range slice = own_slice(source);

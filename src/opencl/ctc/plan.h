@@ -11,7 +11,7 @@ namespace seqkern::opencl {
 
 struct CtcPlan {
   // Byte offsets of the arrays of gpu/ctc/workspace.h. Decoding keeps each frame's best class in `labels`.
-  int64_t is_sorted = 0, labels = 0, costs = 0;
+  int64_t is_sorted = 0, starts = 0, labels = 0, costs = 0;
   int64_t slot_of_label = 0, slot_classes = 0, some_position = 0;
   int64_t emissions = 0, occupancies = 0, checkpoints = 0, totals = 0, choices = 0;
 
@@ -51,6 +51,7 @@ struct CtcPlan {
  private:
   CtcPlan(const CtcInputs& inputs, const gpu::ItemArrays& arrays) : CtcPlan(inputs) {
     is_sorted = offset(arrays, arrays.is_sorted);
+    starts = offset(arrays, arrays.starts);
     labels = offset(arrays, arrays.labels);
     costs = offset(arrays, arrays.costs);
   }

@@ -72,6 +72,8 @@ class Stages {
   void read_labels(const CtcTargets& targets, FrameCounts* counts) const {
     if (targets.format == LabelFormat::kSparse) {
       launch("check_order", {1, group_}, as_heads(targets.indices), targets.indices.rows);
+    } else if (targets.format == LabelFormat::kConcatenated) {
+      launch("find_starts", {1, group_}, as_heads(targets.lengths), targets.values.columns);
     }
     for_items("read_labels", as_heads(inputs_.input_lengths), as_heads(targets.values),
               as_heads(targets.lengths), as_heads(targets.indices), targets.values.columns,
