@@ -1,4 +1,4 @@
-// The best path, by the Viterbi recursion on raw logits in f64.
+// The best path, by the Viterbi recursion in f64.
 #include "cuda/ctc/stages.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
@@ -32,6 +32,8 @@ struct Alignment {
     return load_element(logits.data, logits.dtype,
                         logits.offset(frame, index) + of_class * logits.class_stride);
   }
+
+  __device__ float maximum(int frame) const { return workspace.maxima[index * problem.frames + frame]; }
 
   // The scores after that span.
   __device__ Scores* checkpoint(int span) const {
@@ -69,11 +71,13 @@ __device__ __forceinline__ void run_span(const Alignment& alignment, int span, i
   const int first_frame = span * alignment.workspace.tiling.span;
   const int frames = alignment.frames_in(span);
   for (int done = 0; done < frames; done += kChunkFrames) {
+    float maxima[kChunkFrames];
     float blank_logits[kChunkFrames];
     float label_logits[kChunkFrames][kThreadPairs];
 #pragma unroll
     for (int step = 0; step < kChunkFrames; ++step) {
       const int frame = first_frame + min(done + step, frames - 1);
+      maxima[step] = alignment.maximum(frame);
       blank_logits[step] = alignment.logit(frame, alignment.problem.blank);
 #pragma unroll
       for (int own = 0; own < kThreadPairs; ++own)
@@ -86,6 +90,7 @@ __device__ __forceinline__ void run_span(const Alignment& alignment, int span, i
       if (done + step >= frames) break;
       last_labels[step % 2][threadIdx.x] = scores[kThreadPairs - 1].label;
       __syncthreads();
+      const double maximum = maxima[step];
       double before = threadIdx.x > 0 ? last_labels[step % 2][threadIdx.x - 1] : -INFINITY;
 #pragma unroll
       for (int own = 0; own < kThreadPairs; ++own) {
@@ -96,7 +101,8 @@ __device__ __forceinline__ void run_span(const Alignment& alignment, int span, i
         consider(before, 1, best.blank, blank_choice);
         consider(old.blank, 1, best.label, label_choice);
         if (differs[own]) consider(before, 2, best.label, label_choice);
-        scores[own] = {best.blank + blank_logits[step], best.label + label_logits[step][own]};
+        scores[own] = {best.blank + (blank_logits[step] - maximum),
+                       best.label + (label_logits[step][own] - maximum)};
         words[own] |= (blank_choice | label_choice << kChoiceBits) << (2 * kChoiceBits * step);
         before = old.label;
       }
@@ -171,8 +177,10 @@ __global__ void __launch_bounds__(kMostAlignThreads)
     int32_t& step = problem.path.at(alignment.index, frame);
     const int of_class = alignment.label(step % 2 == 1 ? step / 2 : -1);
     step = has_path ? of_class : -1;
-    workspace.costs[alignment.index * problem.frames + frame] =
-        has_path ? alignment.logit(frame, of_class) : 0;
+    if (has_path) {
+      workspace.costs[alignment.index * problem.frames + frame] +=
+          alignment.maximum(frame) - alignment.logit(frame, of_class);
+    }
   }
 }
 

@@ -36,16 +36,17 @@ __global__ void __launch_bounds__(kThreads)
   }
   const Scaled total = workspace.totals[team.row];
   const double cost = total_cost(team, workspace.costs + team.row * problem.frames, item.frames);
-  if (!isnan(cost)) {
-    const double loss = cost - total.exponent * std::numbers::ln2 - logf(total.mantissa);
-    store(problem.loss, team, is_zero(total) ? problem.impossible_loss : fmax(loss, 0.0));
-    return;
-  }
-  store(problem.loss, team, NAN);
+  const double loss = cost - total.exponent * std::numbers::ln2 - logf(total.mantissa);
+  // A mask on all of a frame's slots shows in its cost, and not in the total.
+  const bool is_impossible = is_zero(total) || loss > gpu::kGreatestLoss;
+  store(problem.loss, team, isnan(cost) ? NAN : is_impossible ? problem.impossible_loss : fmax(loss, 0.0));
+  if (!isnan(cost) && is_impossible == is_zero(total)) return;  // Else the gradient assumed otherwise.
+
+  const float filler = isnan(cost) ? NAN : 0;
   const FramesView& grad = problem.grad;
   for (int frame = team.member / kWarpSize; grad && frame < item.frames; frame += kThreads / kWarpSize) {
     for (int index = team.member % kWarpSize; index < problem.classes; index += kWarpSize) {
-      store_element(grad.data, grad.dtype, grad.offset(frame, team.row) + index * grad.class_stride, NAN);
+      store_element(grad.data, grad.dtype, grad.offset(frame, team.row) + index * grad.class_stride, filler);
     }
   }
 }

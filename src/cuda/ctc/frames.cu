@@ -44,11 +44,12 @@ struct SoftmaxSum {
 };
 
 // A team to a frame of an item. Each member keeps some logits in registers, and reads any others three times.
-// Only the fields of ItemArrays are used without a gradient.
+// Only the fields of ItemArrays are used without a gradient. With `maxima` to fill, those are the references.
 template <class T, bool kDense>
 __global__ void __launch_bounds__(Team::kLargest)
     frames_kernel(const __grid_constant__ CtcInputs inputs,
-                  const __grid_constant__ gpu::LossWorkspace workspace, FramesView grad, int team_size) {
+                  const __grid_constant__ gpu::LossWorkspace workspace, FramesView grad, float* maxima,
+                  int team_size) {
   __builtin_assume(!kDense || team_size >= kWarpSize);
   const Team team(team_size);
   const FrameOfItem at(team.row, inputs.batch);
@@ -65,7 +66,7 @@ __global__ void __launch_bounds__(Team::kLargest)
 
   // All that does not depend on the logits is asked for now, so that its latency passes with theirs.
   float* cost = workspace.costs + at.item * inputs.frames + at.frame;
-  const float reference = is_own ? *cost : 0;
+  const float reference = is_own && !maxima ? *cost : 0;
   const Scaled total = is_own && grad ? workspace.totals[at.item] : scaled_zero();
   const int32_t* occupancies = workspace.occupancies + workspace.row(at.item, at.frame);
   constexpr int kSectorSlots = 32 / sizeof(int32_t);
@@ -89,7 +90,10 @@ __global__ void __launch_bounds__(Team::kLargest)
 #pragma unroll 4
   for (int index = first_unheld; index < classes; index += team.size) sum.add(logit(index));
   const float excess = sum.excess(team);
-  if (is_own && team.member == 0) *cost = (sum.maximum - reference) + log1pf(excess);
+  if (is_own && team.member == 0) {
+    *cost = (maxima ? 0 : sum.maximum - reference) + log1pf(excess);
+    if (maxima) maxima[cost - workspace.costs] = sum.maximum;
+  }
   if (!grad) return;
 
   T* gradients = static_cast<T*>(grad.data) + grad.offset(at.frame, at.item);
@@ -139,32 +143,32 @@ __global__ void __launch_bounds__(Team::kLargest)
 
 template <bool kDense>
 void launch_holding(const Queue& queue, const CtcInputs& inputs, const gpu::LossWorkspace& workspace,
-                    const FramesView& grad) {
+                    const FramesView& grad, float* maxima) {
   const int team_size =
       Team::size_for(greater(inputs.classes, kDense ? kWarpSize * kHeld<kDense> : 0), kHeld<kDense>);
   const auto kernel = for_logit_type(inputs, []<class T>(T) { return frames_kernel<T, kDense>; });
-  launch(queue, kernel, Team::grid(inputs.frames * inputs.batch, team_size), inputs, workspace, grad,
+  launch(queue, kernel, Team::grid(inputs.frames * inputs.batch, team_size), inputs, workspace, grad, maxima,
          team_size);
 }
 
 void launch_frames(const Queue& queue, const CtcInputs& inputs, const gpu::LossWorkspace& workspace,
-                   const FramesView& grad) {
+                   const FramesView& grad, float* maxima) {
   (gpu::has_dense_rows(inputs, grad) ? launch_holding<true> : launch_holding<false>)(queue, inputs, workspace,
-                                                                                     grad);
+                                                                                     grad, maxima);
 }
 
 }  // namespace
 
 void normalise_frames(const Queue& queue, const CtcLossProblem& problem,
                       const gpu::LossWorkspace& workspace) {
-  launch_frames(queue, problem, workspace, problem.grad);
+  launch_frames(queue, problem, workspace, problem.grad, nullptr);
 }
 
 void normalise_frames(const Queue& queue, const CtcAlignProblem& problem,
                       const gpu::AlignWorkspace& workspace) {
   gpu::LossWorkspace costs_only{};
   static_cast<gpu::ItemArrays&>(costs_only) = workspace;
-  launch_frames(queue, problem, costs_only, {});
+  launch_frames(queue, problem, costs_only, {}, workspace.maxima);
 }
 
 }  // namespace seqkern::cuda

@@ -18,8 +18,8 @@ void run_stages(const Queue& queue, const CtcLossProblem& problem, const gpu::Lo
 
 void run_stages(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace) {
   read_labels(queue, problem, workspace);
-  find_paths(queue, problem, workspace);
   normalise_frames(queue, problem, workspace);
+  find_paths(queue, problem, workspace);
   finish_items(queue, problem, workspace);
 }
 

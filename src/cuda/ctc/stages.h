@@ -23,10 +23,10 @@ void sweep(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWor
 // Moves the labels' shares of each frame's occupancy to their slots.
 void find_occupancies(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 
-// Sets the references and each feasible item's path, which is all -1 if none has a probability.
+// Sets each feasible item's path, which is all -1 if none has a probability, and its classes' costs.
 void find_paths(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace);
 
-// Turns the references into costs, and writes the gradient in the same pass over the logits.
+// One pass over the logits, for the costs and either the gradient or the maxima.
 void normalise_frames(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 void normalise_frames(const Queue& queue, const CtcAlignProblem& problem,
                       const gpu::AlignWorkspace& workspace);

@@ -25,6 +25,9 @@ struct alignas(8) Scaled {
   int32_t exponent;
 };
 
+// A greater loss counts as probability zero. That is about where a Scaled number does.
+inline constexpr int kGreatestLoss = 550'000'000;
+
 template <class Weight>
 struct alignas(16) Pair {
   Weight blank;
@@ -37,7 +40,8 @@ struct ItemArrays {
   int32_t* is_sorted;  // One flag, for sparse labels.
   int64_t* starts;     // (B), for concatenated labels. Past their end after a bad length.
   int32_t* labels;     // (B, max_labels), after collapsing.
-  // (B, T). First each frame's reference, which is one of its logits; then the log-sum-exp less that.
+  // (B, T): the log-sum-exp less a reference, which is one of the frame's logits. The loss keeps the
+  // reference here until then.
   float* costs;
 
   static ItemArrays take(WorkspaceCarver& carver, const CtcInputs& inputs, const CtcTargets& targets) {
@@ -106,6 +110,7 @@ struct AlignWorkspace : ItemArrays {
   PairTiling tiling;
   int pairs;
   int spans;
+  float* maxima;  // (B, T). Logits count from these, or a wholly masked frame would swamp all other terms.
   Pair<double>* checkpoints;  // (B, spans - 1, pairs). OpenCL keeps two floats in place of a double.
   uint32_t* choices;          // (B, a span's chunks, width): four bits for each frame of the chunk.
 
@@ -119,6 +124,7 @@ struct AlignWorkspace : ItemArrays {
             tiling,
             pairs,
             spans,
+            carver.take<float>(problem.batch, problem.frames),
             carver.take<Pair<double>>(problem.batch * (spans - 1), pairs),
             carver.take<uint32_t>(problem.batch * (tiling.span / kChunkFrames), tiling.width)};
   }

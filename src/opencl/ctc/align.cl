@@ -1,4 +1,4 @@
-// The best path, by the Viterbi recursion on raw logits in wide numbers.
+// The best path, by the Viterbi recursion in wide numbers.
 //
 // State 2i is the blank of pair i, and 2i + 1 its label. A choice is how many states back the best path came
 // from: two bits for the blank, then two for the label.
@@ -12,11 +12,13 @@ typedef struct {
   Item item;
   Heads logits;
   const global int* labels;
+  const global float* maxima;
   global float4* checkpoints;  // A pair has the blank's score low, and the label's high.
 } Alignment;
 
 #define ALIGNMENT(index)                                                                               \
   ((Alignment){index, ITEMS[index], AS_HEADS(logits), ARRAY(int, labels) + (index) * (plan.pairs - 1), \
+               ARRAY(float, maxima) + (index)*plan.frames,                                             \
                ARRAY(float4, checkpoints) + (index)*plan.checkpoints_kept * plan.pairs})
 
 INLINE int label_of(Plan plan, Alignment alignment, int pair) {
@@ -28,14 +30,14 @@ INLINE int frames_in(Plan plan, Item item, int span) {
 }
 
 // Takes one pair through a frame, and returns its choices.
-INLINE uint choose(float4* scores, float2 before, bool may_skip, float blank_logit, float label_logit) {
+INLINE uint choose(float4* scores, float2 before, bool may_skip, float2 of_blank, float2 of_label) {
   const float4 old = *scores;
   const bool leaves_before = wide_greater(before, old.lo);
   const bool leaves_blank = wide_greater(old.lo, old.hi);
   const float2 within = leaves_blank ? old.lo : old.hi;
   const bool skips = may_skip && wide_greater(before, within);
-  *scores = (float4)(wide_sum(leaves_before ? before : old.lo, (float2)(blank_logit, 0)),
-                     wide_sum(skips ? before : within, (float2)(label_logit, 0)));
+  *scores = (float4)(wide_sum(leaves_before ? before : old.lo, of_blank),
+                     wide_sum(skips ? before : within, of_label));
   return leaves_before | (skips ? 2 : leaves_blank) << 2;
 }
 
@@ -57,8 +59,10 @@ INLINE void run_span(Plan plan, Alignment alignment, int span, int first, float4
   const int frames = frames_in(plan, alignment.item, span);
   for (int done = 0; done < frames; done += CHUNK_FRAMES) {
     float logits[CHUNK_FRAMES][ALIGN_PAIRS + 1];  // The blank's is the last.
+    float maxima[CHUNK_FRAMES];
     FRAME_LOOP for (int step = 0; step < CHUNK_FRAMES; ++step) {
       const int frame = span * plan.span + min(done + step, frames - 1);
+      maxima[step] = alignment.maxima[frame];
       UNROLL for (int own = 0; own <= ALIGN_PAIRS; ++own) {
         logits[step][own] =
             logit_at(alignment.logits, alignment.index, frame, own < ALIGN_PAIRS ? labels[own] : plan.blank);
@@ -69,11 +73,12 @@ INLINE void run_span(Plan plan, Alignment alignment, int span, int first, float4
       edges[step % 2][place] = scores[ALIGN_PAIRS - 1].hi;
       sync_group();
       if (done + step < frames) {
+        const float2 of_blank = two_sum(logits[step][ALIGN_PAIRS], -maxima[step]);
         float2 before = place > 0 ? edges[step % 2][place - 1] : NO_SCORE;
         UNROLL for (int own = 0; own < ALIGN_PAIRS; ++own) {
           const float2 old_label = scores[own].hi;
           words[own] |=
-              choose(&scores[own], before, may_skip[own], logits[step][ALIGN_PAIRS], logits[step][own])
+              choose(&scores[own], before, may_skip[own], of_blank, two_sum(logits[step][own], -maxima[step]))
               << 4 * step;
           before = old_label;
         }
@@ -147,7 +152,7 @@ kernel void trace_path(WORKSPACE, HEADS(logits), HEADS(path)) {
     global int* step = class_at(path, index, frame);
     const int of_class = label_of(plan, alignment, *step % 2 == 1 ? *step / 2 : -1);
     *step = has_path ? of_class : -1;
-    ARRAY(float, costs)
-    [index * plan.frames + frame] = has_path ? logit_at(alignment.logits, index, frame, of_class) : 0;
+    const float shortfall = alignment.maxima[frame] - logit_at(alignment.logits, index, frame, of_class);
+    if (has_path) ARRAY(float, costs)[index * plan.frames + frame] += shortfall;
   }
 }

@@ -29,18 +29,24 @@ kernel GROUP_OF(GROUP) void finish_loss(WORKSPACE, BUFFER(losses), long stride, 
   const Item item = ITEMS[index];
   const float2 cost = total_cost(ARRAY(float, costs) + index * plan.frames, item.frames, scratch);
   const bool is_undefined = isnan(cost.x);
+  const Scaled total = item.status == kFeasible ? ARRAY(Scaled, totals)[index] : SCALED_ZERO;
+  const float loss = fmax(wide_sum(cost, -wide_log(total)).x, 0.0f);
+  // A mask on all of a frame's slots shows in its cost, and not in the total.
+  const bool is_impossible = is_zero(total) || loss > GREATEST_LOSS;
   if (get_local_id(0) == 0) {
-    float loss = item.status == kInfeasible ? infeasible_loss : NAN;
-    if (item.status == kFeasible && !is_undefined) {
-      const Scaled total = ARRAY(Scaled, totals)[index];
-      loss = is_zero(total) ? impossible_loss : fmax(wide_sum(cost, -wide_log(total)).x, 0.0f);
-    }
-    AS_POINTER(float, losses)[index * stride] = loss;
+    const float unless_nan = item.status == kInfeasible ? infeasible_loss
+                             : is_impossible            ? impossible_loss
+                                                        : loss;
+    AS_POINTER(float, losses)[index * stride] = item.status == kInvalid || is_undefined ? NAN : unless_nan;
   }
+
+  // The gradient was written before either was known.
   const Heads grad = AS_HEADS(grad);
-  const long spoiled = is_undefined && grad_buffer ? item.frames * plan.classes : 0;
+  const long spoiled =
+      (is_undefined || is_impossible != is_zero(total)) && grad_buffer ? item.frames * plan.classes : 0;
   for (long cell = get_local_id(0); cell < spoiled; cell += GROUP) {
-    store(NAN, grad.data, offset_of(grad, index, cell / plan.classes, cell % plan.classes), grad.dtype);
+    store(is_undefined ? NAN : 0.0f, grad.data,
+          offset_of(grad, index, cell / plan.classes, cell % plan.classes), grad.dtype);
   }
 }
 

@@ -16,7 +16,8 @@ INLINE float add_term(float2* sums, float logit, float maximum) {
   return term;
 }
 
-// A team to a frame of an item. Each member keeps HELD logits, and reads any others three times.
+// A team to a frame of an item. Each member keeps HELD logits, and reads any others three times. For an
+// alignment, which has no slots, the references are the maxima.
 kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits), HEADS(grad)) {
   local float2 scratch[GROUP];
   const Heads logits = AS_HEADS(logits);
@@ -37,7 +38,7 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
 
   // Asked for now, so that their latency passes with that of the logits.
   global float* cost = ARRAY(float, costs) + mate.item * plan.frames + mate.frame;
-  const float reference = is_own ? *cost : 0;
+  const float reference = is_own && plan.slots > 0 ? *cost : 0;
   const Scaled total = is_own && grad_buffer ? ARRAY(Scaled, totals)[mate.item] : SCALED_ZERO;
 
   float held[HELD];
@@ -57,7 +58,10 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
       add_term(&sums, LOGIT(index), maximum);
   sums = group_sum2(sums, team, scratch);
   const float excess = (sums.x - 1) + sums.y;
-  if (is_own && mate.member == 0) *cost = (maximum - reference) + log1p(excess);
+  if (is_own && mate.member == 0) {
+    *cost = (plan.slots > 0 ? maximum - reference : 0) + log1p(excess);
+    if (plan.slots == 0) ARRAY(float, maxima)[mate.item * plan.frames + mate.frame] = maximum;
+  }
 
   const bool has_paths = !is_zero(total);
   const float normaliser = 1 / (1 + excess);

@@ -3,7 +3,7 @@
 typedef struct {
   long is_sorted, starts, labels, costs;
   long slot_of_label, slot_classes, some_position;
-  long emissions, occupancies, checkpoints, totals, choices;
+  long emissions, occupancies, checkpoints, totals, choices, maxima;
   long frames, batch, classes, blank;
   int pairs, slots, chunks, directions, checkpoints_kept;
   int width, span, tiles;

@@ -64,6 +64,7 @@ class Stages {
         .define("SMALL_GROUP", small_group(queue_.device()))
         .define("CHUNK_FRAMES", gpu::kChunkFrames)
         .define("OCCUPANCY_BITS", gpu::LossWorkspace::kOccupancyBits)
+        .define("GREATEST_LOSS", gpu::kGreatestLoss)
         .define("ITEM_PAIRS", kItemPairs)
         .define("ALIGN_PAIRS", gpu::AlignWorkspace::kThreadPairs)
         .define("IN_FLIGHT", kInFlight);
@@ -132,12 +133,13 @@ void run_stages(const Queue& queue, const CtcAlignProblem& problem, const gpu::A
   const Stages stages(queue, problem, CtcPlan(problem, arrays), arrays.items);
   const int group = arrays.tiling.width / gpu::AlignWorkspace::kThreadPairs;
   stages.read_labels(problem.targets, nullptr);
+  stages.normalise_frames({});
   for (int span = 0; span + 1 < arrays.spans; ++span) {
     stages.launch("checkpoint_scores", {problem.batch * arrays.tiling.tiles, group}, as_heads(problem.logits),
                   span);
   }
   stages.launch("trace_path", {problem.batch, group}, as_heads(problem.logits), as_heads(problem.path));
-  stages.normalise_frames({});
+
   stages.for_items("finish_score", problem.score.data, problem.score.stride, as_heads(problem.path));
 }
 

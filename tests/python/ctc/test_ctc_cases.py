@@ -114,6 +114,16 @@ def test_an_item_whose_paths_all_have_probability_zero_has_no_gradient(target, i
     problem.check(target)
 
 
+@pytest.mark.parametrize("hidden", [-1e9, lowest(F32)], ids=str)
+def test_a_mask_on_all_classes_of_an_item_counts_as_probability_zero(target, hidden):
+    problem = replace(random_problem(12, [0, 0], 5), labels=[[0, 1], [0, 2]], infeasible="zero")
+    problem.logits[1:3, :, [0, 1, 4]] = hidden
+    loss, grad = problem.loss(target)
+    assert loss[0] == 0
+    assert not grad[:, 0].any()
+    assert_close("grad", grad[:, 1], problem.expected_loss[1][:, 1], 1e-4)
+
+
 @pytest.mark.parametrize(("where", "value"), [(0, np.nan), (36, np.nan), (5, np.inf), (slice(None), -np.inf)], ids=str)
 def test_a_frame_without_a_softmax_spoils_only_its_item(target, where, value):
     problem = random_problem(20, [4, 4, 4], 37, input_lengths=[20, 15, 20], infeasible="zero")
