@@ -6,7 +6,7 @@ namespace seqkern::cuda {
 namespace {
 
 constexpr int kInFlight = 8;
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 
 // Greater for a greater logit, NaN above all, and then for an earlier class.
 __device__ __forceinline__ unsigned long long rank_of(float logit, int index) {
@@ -17,7 +17,7 @@ __device__ __forceinline__ unsigned long long rank_of(float logit, int index) {
 
 // A team to a frame of an item.
 template <class T>
-__global__ void __launch_bounds__(Team::kSharedBlock)
+__global__ void __launch_bounds__(kThreads)
     best_class_kernel(const __grid_constant__ CtcInputs inputs, int32_t* best, int team_size) {
   const Team team(team_size);
   const FrameOfItem at(team.row, inputs.batch);
@@ -68,8 +68,8 @@ __global__ void __launch_bounds__(kThreads)
 
 void decode_greedily(const Queue& queue, const CtcDecodeProblem& problem, int32_t* best) {
   constexpr int kLongRow = 4096;  // From here on a block's barriers cost little, and there may be few rows.
-  const int team_size = Team::size_for(problem.classes, kInFlight,
-                                       problem.classes >= kLongRow ? Team::kSharedBlock : kWarpSize);
+  const int team_size =
+      Team::size_for(problem.classes, kInFlight, problem.classes >= kLongRow ? kThreads : kWarpSize);
   const auto best_class = for_logit_type(problem, []<class T>(T) { return best_class_kernel<T>; });
   launch(queue, best_class, Team::grid(problem.frames * problem.batch, team_size),
          static_cast<const CtcInputs&>(problem), best, team_size);

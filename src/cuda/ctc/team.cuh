@@ -12,7 +12,8 @@ namespace seqkern::cuda {
 // Every thread of the block takes part in each collective, and all members get their team's result.
 class Team {
  public:
-  static constexpr int kSharedBlock = 256;  // The threads of a block with several teams.
+  // The threads of a block with several teams. It is small, as its registers stay taken until all have ended.
+  static constexpr int kSharedBlock = 64;
   static constexpr int kLargest = 1024;
 
   // A team in which each member has `share` of `elements`, or as near to that as teams go.
