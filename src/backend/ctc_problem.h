@@ -147,7 +147,7 @@ struct CtcLossProblem : CtcInputs {
   FrameCounts* counts = nullptr;
 };
 
-// So that all back ends break ties alike, they sum the logits in f64 (the CPU less their frame's greatest):
+// So that all back ends break ties alike, they sum the logits, less their frame's greatest, in f64:
 //   best[t][s] = max(best[t-1][s], best[t-1][s-1], best[t-1][s-2] where allowed) + logit[t][class of s].
 // A later candidate wins only if it is greater. The path ends in the last blank, unless the last label's
 // state is greater. Its score is the sum of its frames' log-softmax.

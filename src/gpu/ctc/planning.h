@@ -47,7 +47,7 @@ size_t checked_workspace_size(const char* backend, Problem problem, GroupSizes g
                              ", expected float32, float16 or bfloat16");
   }
   WorkspaceCarver sizes;
-  const HostTables tables(problem, sizes);
+  [[maybe_unused]] const HostTables tables(problem, sizes);
   take_arrays(sizes, problem, groups);
   return sizes.size();
 }

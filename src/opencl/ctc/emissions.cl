@@ -5,8 +5,9 @@
 INLINE void load_slots(float* values, Heads logits, Teammate mate, const global int* classes, int first,
                        int step, int slots) {
   int indices[IN_FLIGHT];
-  UNROLL for (int own = 0; own < IN_FLIGHT; ++own) indices[own] =
-      first + own * step < slots ? classes[first + own * step] : -1;
+  UNROLL for (int own = 0; own < IN_FLIGHT; ++own) {
+    indices[own] = first + own * step < slots ? classes[first + own * step] : -1;
+  }
   UNROLL for (int own = 0; own < IN_FLIGHT; ++own) {
     values[own] = indices[own] >= 0 ? logit_at(logits, mate.item, mate.frame, indices[own]) : -INFINITY;
   }
@@ -40,8 +41,8 @@ kernel GROUP_OF(GROUP) void gather_emissions(WORKSPACE, int team, HEADS(logits))
     UNROLL for (int own = 0; own < IN_FLIGHT; ++own) {
       const int slot = first + own * team;
       if (slot >= slots) break;
-      ARRAY(Scaled, emissions)
-      [row + slot] = !is_own && slot == 0 ? SCALED_ONE : scaled_exp(values[own], reference);
+      const Scaled emission = !is_own && slot == 0 ? SCALED_ONE : scaled_exp(values[own], reference);
+      ARRAY(Scaled, emissions)[row + slot] = emission;
       if (plan.directions == 2) ARRAY(int, occupancies)[row + slot] = slot == 0 ? 1 << OCCUPANCY_BITS : 0;
     }
     if (first >= IN_FLIGHT * team) {

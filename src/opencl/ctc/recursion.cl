@@ -50,8 +50,9 @@ INLINE int4 states_of(Lattice lattice, long checkpoint, int pair) {
 // The greatest exponent in `count` pairs of a checkpoint.
 INLINE int top_exponent(Lattice lattice, long checkpoint, int first, int count) {
   int2 top = ZERO_EXPONENT;
-  UNROLL for (int index = 0; index < count; ++index) top =
-      max(top, states_of(lattice, checkpoint, first + index).yw);
+  UNROLL for (int index = 0; index < count; ++index) {
+    top = max(top, states_of(lattice, checkpoint, first + index).yw);
+  }
   return max(top.x, top.y);
 }
 
@@ -71,8 +72,9 @@ INLINE OwnPairs load_pairs(Lattice lattice, long checkpoint, int first) {
 INLINE void fetch(Emissions* chunk, const OwnPairs* own, const global Scaled* row, int step) {
   UNROLL for (int frame = 0; frame < CHUNK_FRAMES; ++frame, row += step) {
     chunk[frame].blank = row[0];
-    UNROLL for (int index = 0; index < ITEM_PAIRS; ++index) chunk[frame].labels[index] =
-        row[own->slots[index]];
+    UNROLL for (int index = 0; index < ITEM_PAIRS; ++index) {
+      chunk[frame].labels[index] = row[own->slots[index]];
+    }
   }
 }
 
@@ -188,8 +190,9 @@ kernel GROUP_OF(SMALL_GROUP) void find_occupancies(WORKSPACE, int merge, int til
   global int* occupancies = ARRAY(int, occupancies) + first_row;
   FRAME_LOOP for (int frame = CHUNK_FRAMES - 1; frame >= 0; --frame) {
     Emissions reversed = emissions[frame];
-    UNROLL for (int index = 0; index < ITEM_PAIRS; ++index) reversed.labels[index] =
-        emissions[frame].labels[ITEM_PAIRS - 1 - index];
+    UNROLL for (int index = 0; index < ITEM_PAIRS; ++index) {
+      reversed.labels[index] = emissions[frame].labels[ITEM_PAIRS - 1 - index];
+    }
     Scaled unused[ITEM_PAIRS];
     advance(&backward, reversed, edges[(frame + 1) % 2], SMALL_GROUP - 1 - place, unused);
     int own_taken = 0;

@@ -11,8 +11,9 @@
 namespace seqkern::opencl {
 namespace {
 
-constexpr int kItemPairs = 2;  // The pairs that a work-item of the loss holds.
-constexpr int kInFlight = 4;   // The loads of a work-item that shares a row.
+constexpr int kItemPairs = 2;        // The pairs that a work-item of the loss holds.
+constexpr int kInFlight = 4;         // The loads of a work-item that shares a row.
+constexpr int kMostTeamSlots = 128;  // More would take a team past 32 members, which can do without barriers.
 
 // Group sizes. Both are powers of two.
 int large_group(const DeviceInfo& device) {
@@ -113,7 +114,7 @@ void run_stages(const Queue& queue, const CtcLossProblem& problem, const gpu::Lo
 
   stages.read_labels(problem.targets, problem.counts);
   stages.for_frames(stages.program("ctc/ctc.cl"), "gather_emissions", frames,
-                    lesser(arrays.slot.slots, 32 * kInFlight), kInFlight);
+                    lesser(arrays.slot.slots, kMostTeamSlots), kInFlight);
   for (int span = 0; span < ceil_div(frames, tiling.span); ++span) {
     stages.launch("sweep", {problem.batch * arrays.directions * tiling.tiles, tiling.width / kItemPairs},
                   merge, span);

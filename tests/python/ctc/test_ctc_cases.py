@@ -93,9 +93,10 @@ def test_masked_classes_are_avoided(target, hidden):
     problem.check(target)
 
 
-@pytest.mark.targets("cpu")
 @pytest.mark.parametrize(("kind", "hidden"), [(F32, -1e30), (F32, lowest(F32)), (F64, lowest(F64))], ids=str)
 def test_a_wholly_masked_frame_counts_as_uniform(target, kind, hidden):
+    if kind not in target.dtypes:
+        pytest.skip(f"{target.name} has no {kind}")
     problem = random_problem(60, [9, 12], 7, kind)
     problem.logits[[1, 20, 41]] = 0
     expected_loss, expected_score = problem.expected_loss[0], problem.expected_alignment[1]
