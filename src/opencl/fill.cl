@@ -4,7 +4,7 @@ typedef struct {
 
 // `double_bits` is the value as an f64, which a device without doubles can store all the same.
 kernel void fill(HEADS(tensor), Shape shape, long count, float value, ulong double_bits) {
-  const long index = get_global_id(0);
+  const long index = global_item();
   if (index >= count) return;
   const Heads tensor = AS_HEADS(tensor);
   const long row = index / shape.size[3];

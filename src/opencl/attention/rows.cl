@@ -3,7 +3,7 @@
 
 // The scales of q's channels as floats, and zeros after them.
 kernel void widen_scales(VECTOR(scales), int channels, BUFFER(widened)) {
-  const int channel = get_global_id(0);
+  const int channel = global_item();
   AS_POINTER(float, widened)[channel] = channel < channels ? vector_real(AS_VECTOR(scales), channel) : 0;
 }
 
@@ -16,7 +16,7 @@ INLINE long row_offset(Heads view, long row, long heads, long tokens) {
 kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS(lse), HEADS(dlse), long rows,
                                                   long heads, long tokens, int channels, BUFFER(terms)) {
   local float scratch[GROUP_SIZE];
-  const long row = min((long)get_global_id(0) / ROW_LANES, rows - 1);
+  const long row = min(global_item() / ROW_LANES, rows - 1);
   const Heads dout = AS_HEADS(dout);
   const Heads out = AS_HEADS(out);
   const long dout_row = row_offset(dout, row, heads, tokens);
@@ -27,7 +27,7 @@ kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS
            load(out.data, out_row + channel * out.channel_stride, out.dtype);
   }
   sum = group_sum(sum, ROW_LANES, scratch);
-  if (get_global_id(0) != row * ROW_LANES) return;
+  if (global_item() != row * ROW_LANES) return;
   const Heads lse = AS_HEADS(lse);
   const Heads dlse = AS_HEADS(dlse);
   if (dlse.data) sum -= ELEMENT(float, dlse.data, row_offset(dlse, row, heads, tokens));
@@ -42,8 +42,8 @@ INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximu
 kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   const Walk walk = AS_WALK;
   const Results results = AS_RESULTS;
-  const long line = get_global_id(0) / (sweep.width + 1);
-  const int channel = get_global_id(0) - line * (sweep.width + 1);
+  const long line = global_item() / (sweep.width + 1);
+  const int channel = global_item() - line * (sweep.width + 1);
   if (line >= sweep.matrices * rows) return;
   const Matrix matrix = matrix_at(&walk, line / rows);
   const long rank = line % rows;
@@ -76,7 +76,7 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
 kernel void merge_parts(HEADS(out0), HEADS(lse0), HEADS(out1), HEADS(lse1), HEADS(out2), HEADS(lse2),
                         HEADS(out3), HEADS(lse3), HEADS(out), HEADS(lse), long rows, long heads, long tokens,
                         long channels) {
-  const long row = get_global_id(0) / ROW_LANES;
+  const long row = global_item() / ROW_LANES;
   if (row >= rows) return;
   const Heads outs[4] = {AS_HEADS(out0), AS_HEADS(out1), AS_HEADS(out2), AS_HEADS(out3)};
   const Heads lses[4] = {AS_HEADS(lse0), AS_HEADS(lse1), AS_HEADS(lse2), AS_HEADS(lse3)};
@@ -97,7 +97,7 @@ kernel void merge_parts(HEADS(out0), HEADS(lse0), HEADS(out1), HEADS(lse1), HEAD
   const Heads out = AS_HEADS(out);
   const long out_row = row_offset(out, row, heads, tokens);
   const float normaliser = total == 0 ? 0 : 1 / total;
-  for (long channel = get_global_id(0) % ROW_LANES; channel < channels; channel += ROW_LANES) {
+  for (long channel = global_item() % ROW_LANES; channel < channels; channel += ROW_LANES) {
     float sum = 0;
     UNROLL for (int part = 0; part < 4; ++part) {
       if (own[part] != -INFINITY)
@@ -107,6 +107,6 @@ kernel void merge_parts(HEADS(out0), HEADS(lse0), HEADS(out1), HEADS(lse1), HEAD
     store(sum * normaliser, out.data, out_row + channel * out.channel_stride, out.dtype);
   }
   const Heads lse = AS_HEADS(lse);
-  if (get_global_id(0) % ROW_LANES == 0)
+  if (global_item() % ROW_LANES == 0)
     ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)) = maximum + log(total);
 }

@@ -61,7 +61,7 @@ INLINE void multiply_directly(int most_rows, const global Bits* x, const global 
   const int item = get_local_id(0);
   const int lanes = 1 << work->lane_bits;
   const int lane = item & (lanes - 1);
-  long index = get_global_id(0) >> work->lane_bits;
+  long index = global_item() >> work->lane_bits;
   const bool writes = index < work->groups && lane == 0;
   index = min(index, work->groups - 1);
 

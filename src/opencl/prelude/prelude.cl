@@ -9,6 +9,9 @@
 
 INLINE void sync_group(void) { barrier(CLK_LOCAL_MEM_FENCE); }
 
+// NVIDIA's compilers may compute get_global_id in 32 bits.
+INLINE long global_item(void) { return (long)get_group_id(0) * get_local_size(0) + get_local_id(0); }
+
 // clang-format off
 #include "prelude/elements.cl"
 #include "prelude/arguments.cl"
