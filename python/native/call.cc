@@ -79,7 +79,7 @@ ArrayView Call::view_pyopencl(const Named& array, const ArrayType& type) {
   }
   if (!pyopencl_)
     check_.fail<ValueError>(array.name, " is a pyopencl array, expected one only if the first array is");
-  return {pyopencl_->view(array)};
+  return pyopencl_->view(array);
 }
 
 ArrayView Call::view(const Named& array) {
@@ -113,7 +113,7 @@ std::optional<ConstTensor> Call::optional_input(const char* name, nb::handle arr
 ConstTensor Call::small_array(const Named& array) {
   const ArrayType* type = find_array_type(array.value);
   if (type && type->is_pyopencl && !pyopencl_) {
-    owners_.push_back(array.value.attr("get")());
+    owners_.push_back(pyopencl_to_host(array));
     return view_numpy({check_, array.name, owners_.back()}).tensor;
   }
   const Tensor tensor = view(array).tensor;

@@ -14,16 +14,25 @@ Dims to_dims(nb::handle sequence) {
   return Dims(values);
 }
 
+nb::object required_queue(const Named& array) {
+  nb::object queue = array.value.attr("queue");
+  array.check.value(!queue.is_none(), array.name, " has no queue, expected a pyopencl array with one");
+  return queue;
+}
+
 }  // namespace
 
-OpenClArrays::OpenClArrays(const Named& first) : queue_object_(first.value.attr("queue")) {
-  first.check.value(!queue_object_.is_none(), first.name,
-                    " has no queue, expected a pyopencl array with one");
+nb::object pyopencl_to_host(const Named& array) {
+  required_queue(array);
+  return helper("to_host")(array.value);
+}
+
+OpenClArrays::OpenClArrays(const Named& first) : queue_object_(required_queue(first)) {
   queue_ = reinterpret_cast<OpenClQueue>(nb::cast<intptr_t>(queue_object_.attr("int_ptr")));
   device_ = {DeviceType::kOpenCl, opencl_device_of(queue_)};
 }
 
-Tensor OpenClArrays::view(const Named& array) {
+ArrayView OpenClArrays::view(const Named& array) {
   const nb::object facts = helper("describe")(array.value);
   const DType dtype = known_dtype(
       array, facts[0].is_none() ? std::nullopt : std::optional(static_cast<DType>(nb::cast<int>(facts[0]))));
@@ -36,7 +45,8 @@ Tensor OpenClArrays::view(const Named& array) {
   spans_queues_ |= nb::cast<bool>(helper("join")(array.value, queue_object_));
   const auto memory = reinterpret_cast<OpenClMemory>(nb::cast<intptr_t>(facts[3]));
   auto* start = static_cast<std::byte*>(buffers_.emplace_back(OpenClBuffer::wrap(queue_, memory)).data());
-  return {start ? start + nb::cast<int64_t>(facts[4]) : nullptr, {dtype, shape, strides, device_}};
+  return {{start ? start + nb::cast<int64_t>(facts[4]) : nullptr, {dtype, shape, strides, device_}},
+          nb::cast<bool>(facts[5])};
 }
 
 void OpenClArrays::mark_outputs() const { helper("mark")(outputs_, queue_object_); }

@@ -8,6 +8,9 @@
 
 namespace seqkern::python {
 
+// A NumPy copy of a pyopencl array.
+nb::object pyopencl_to_host(const Named& array);
+
 class OpenClArrays {
  public:
   explicit OpenClArrays(const Named& first);
@@ -19,7 +22,7 @@ class OpenClArrays {
   bool spans_queues() const { return spans_queues_; }
 
   // The tensor's address is valid for as long as this object lives.
-  Tensor view(const Named& array);
+  ArrayView view(const Named& array);
 
   void add_output(nb::handle array) { outputs_.append(array); }
 

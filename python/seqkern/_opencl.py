@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
@@ -11,11 +12,21 @@ from seqkern._libraries import NUMPY_DTYPES, Dims
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
 
-def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int]:
-    """Return the type's index, the shape, the strides in bytes, the cl_mem if there is one, and the offset in it."""
+def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool]:
+    """Return the type's index, shape, strides in bytes, cl_mem if any, offset in it, and whether it is writable."""
     data = array.base_data
     memory = 0 if data is None else data.int_ptr if isinstance(data, cl.MemoryObjectHolder) else None
-    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset)
+    is_writable = not (memory and data.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY)
+    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset), is_writable
+
+
+def to_host(array: Any) -> Any:
+    """Return a NumPy copy of an array with any strides. pyopencl's own `get` takes only C and Fortran order."""
+    if array.flags.forc:
+        return array.get()
+    memory = np.empty(array.base_data.size, np.uint8)
+    cl.enqueue_copy(array.queue, memory, array.base_data, wait_for=array.events)
+    return np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides)
 
 
 def join(array: Any, queue: Any) -> bool:

@@ -9,18 +9,22 @@
 
 namespace seqkern::opencl {
 
+// The widest load or store of any kernel.
+inline constexpr size_t kKernelAlignment = 16;
+
 struct Location {
   cl_mem memory = nullptr;  // Null for an address that stands for nothing.
   int64_t offset = 0;
-  int64_t size = 0;  // Of the whole buffer.
-  cl_context context = nullptr;
 };
 
 // Counted: a buffer keeps its address until it has been forgotten as often as it was given one. A sub-buffer
 // lies inside its parent, so that overlaps are found.
 void* give_address(cl_mem memory);
-void forget_address(const void* address) noexcept;
+void forget_address(const void* address, size_t size) noexcept;
 
 Location locate(const void* address);
+
+// Whether the bytes [begin, end) from `address` are inside one buffer or sub-buffer of `context`.
+bool is_inside_buffer(cl_context context, const void* address, int64_t begin, int64_t end);
 
 }  // namespace seqkern::opencl

@@ -1,12 +1,16 @@
 #include "opencl/api.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 
 #include <new>
 #include <optional>
 
 namespace seqkern::opencl {
 namespace {
+
+// A driver's threads do not survive a fork, and a child that gives them work waits forever.
+bool lost_driver = false;
 
 std::optional<Api> load() {
   void* library = dlopen("libOpenCL.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -17,6 +21,7 @@ std::optional<Api> load() {
   if (!found.name) return std::nullopt;
   SEQKERN_OPENCL_FUNCTIONS(SEQKERN_LOAD)
 #undef SEQKERN_LOAD
+  pthread_atfork(nullptr, nullptr, [] { lost_driver = true; });
   return found;
 }
 
@@ -51,7 +56,14 @@ const char* status_name(cl_int status) {
 
 bool has_loader() { return loaded().has_value(); }
 
+bool is_forked_child() { return lost_driver; }
+
 const Api& api() {
+  if (lost_driver) {
+    kCheck.fail<BackendError>(
+        "this process was forked after the devices were listed, expected one that was spawned or forked "
+        "earlier");
+  }
   const std::optional<Api>& found = loaded();
   if (!found) kCheck.fail<BackendError>("this machine has no OpenCL loader, expected libOpenCL.so.1");
   return *found;

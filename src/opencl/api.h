@@ -33,7 +33,10 @@ inline constexpr Checker kCheck{"opencl"};
 
 bool has_loader();
 
-// A BackendError without a loader.
+// Whether the loader was opened by a parent process.
+bool is_forked_child();
+
+// A BackendError without a loader, and in such a child.
 const Api& api();
 
 // Throws std::bad_alloc for exhausted memory, and BackendError for any other failure.
@@ -57,11 +60,16 @@ T ask(Query query, About... about) {
 }
 
 struct Release {
-  void operator()(cl_program program) const { api().ReleaseProgram(program); }
-  void operator()(cl_kernel kernel) const { api().ReleaseKernel(kernel); }
-  void operator()(cl_event event) const { api().ReleaseEvent(event); }
-  void operator()(cl_command_queue queue) const { api().ReleaseCommandQueue(queue); }
-  void operator()(cl_mem memory) const { api().ReleaseMemObject(memory); }
+  void operator()(cl_program program) const { call(&Api::ReleaseProgram, program); }
+  void operator()(cl_kernel kernel) const { call(&Api::ReleaseKernel, kernel); }
+  void operator()(cl_event event) const { call(&Api::ReleaseEvent, event); }
+  void operator()(cl_command_queue queue) const { call(&Api::ReleaseCommandQueue, queue); }
+  void operator()(cl_mem memory) const { call(&Api::ReleaseMemObject, memory); }
+
+ private:
+  static void call(auto release, auto handle) {
+    if (!is_forked_child()) (api().*release)(handle);
+  }
 };
 
 template <class Handle>

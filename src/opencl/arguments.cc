@@ -28,11 +28,10 @@ void ArgumentList::add_bytes(const void* value, size_t size) {
   ++count_;
 }
 
-void ArgumentList::check_scalar(const void* address, int64_t size) {
+void ArgumentList::check_scalar(const void* address, int64_t size) const {
   if (!address) return;
-  const Location location = locate(address);
-  kCheck.value(location.offset + size <= location.size && location.offset % size == 0,
-               "a scalar is at address ", address, ", expected an aligned one inside an OpenClBuffer");
+  kCheck.value(is_inside_buffer(context_, address, 0, size) && locate(address).offset % size == 0,
+               "a scale or a value of dropout is not an aligned element of a buffer of the queue's context");
 }
 
 }  // namespace seqkern::opencl

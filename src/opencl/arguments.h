@@ -17,6 +17,7 @@
 #include "core/views.h"
 #include "seqkern/dropout.h"
 
+struct _cl_context;
 struct _cl_kernel;
 
 namespace seqkern::opencl {
@@ -27,7 +28,8 @@ struct LocalMemory {
 
 class ArgumentList {
  public:
-  ArgumentList(_cl_kernel* kernel, const char* kernel_name) : kernel_(kernel), kernel_name_(kernel_name) {}
+  ArgumentList(_cl_context* context, _cl_kernel* kernel, const char* kernel_name)
+      : context_(context), kernel_(kernel), kernel_name_(kernel_name) {}
 
   template <class T>
   void add(const T& value) {
@@ -63,8 +65,9 @@ class ArgumentList {
   // Returns the address's offset in the buffer. That of an empty tensor may stand for none, and gives null.
   int64_t add_buffer(const void* address);
   void add_bytes(const void* value, size_t size);
-  static void check_scalar(const void* address, int64_t size);
+  void check_scalar(const void* address, int64_t size) const;
 
+  _cl_context* context_;
   _cl_kernel* kernel_;
   const char* kernel_name_;
   unsigned count_ = 0;

@@ -3,6 +3,7 @@
 #include <list>
 #include <mutex>
 
+#include "opencl/addresses.h"
 #include "opencl/attention/select.h"
 #include "opencl/ctc/select.h"
 #include "opencl/fill.h"
@@ -53,7 +54,7 @@ class OpenClBackend final : public Backend {
   const Queue& queue() const { return queue_; }
 
   Device device() const override { return {DeviceType::kOpenCl, queue_.device().index}; }
-  size_t kernel_alignment() const override { return 16; }
+  size_t kernel_alignment() const override { return kKernelAlignment; }
   bool holds(const void* data, const Layout& layout) const override { return queue_.holds(data, layout); }
 
   std::byte* allocate(size_t bytes) const override { return workspaces_.take(queue_.handle(), bytes); }

@@ -52,7 +52,7 @@ OpenClBuffer& OpenClBuffer::operator=(OpenClBuffer other) noexcept {
 
 OpenClBuffer::~OpenClBuffer() {
   if (!memory_) return;
-  opencl::forget_address(data_);
+  opencl::forget_address(data_, size_);
   opencl::Release{}(memory_);
 }
 

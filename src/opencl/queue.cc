@@ -48,7 +48,7 @@ void Queue::enqueue(const Program& program, const char* kernel_name, Grid grid,
   ProgramCache::Entry& entry = programs_->find(program, device_.has_ptx, kernel_name);
   const std::lock_guard lock(entry.mutex);
   const cl_kernel kernel = entry.kernel.get();
-  ArgumentList arguments(kernel, kernel_name);
+  ArgumentList arguments(programs_->context(), kernel, kernel_name);
   add_arguments(arguments);
   // A GPU's driver checks this itself, and counts bytes of its own into the figure.
   if (!device_.is_gpu) {
@@ -101,14 +101,13 @@ void Queue::read(void* destination, const void* source, size_t bytes) const {
 }
 
 bool Queue::holds(const void* data, const Layout& layout) const {
-  const Location location = locate(data);
-  int64_t begin = location.offset;
-  int64_t end = begin + size_of(layout.dtype);
+  int64_t begin = 0;
+  int64_t end = size_of(layout.dtype);
   for (int axis = 0; axis < layout.rank(); ++axis) {
     const int64_t reach = (layout.size(axis) - 1) * layout.strides[axis] * size_of(layout.dtype);
     (reach < 0 ? begin : end) += reach;
   }
-  return location.context == programs_->context() && begin >= 0 && end <= location.size;
+  return is_inside_buffer(programs_->context(), data, begin, end);
 }
 
 }  // namespace seqkern::opencl

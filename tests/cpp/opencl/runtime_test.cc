@@ -2,11 +2,13 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <vector>
 
 #include "opencl/api.h"
 #include "opencl/queue.h"
 #include "seqkern/seqkern.h"
+#include "seqkern/seqkern_c.h"
 
 namespace seqkern::test {
 namespace {
@@ -80,6 +82,39 @@ TEST_F(OpenCl, APlanRunsAtOffsetsOfTheCallersBuffer) {
         plan.run(tensors, {on_host, sizeof(on_host)});
       },
       ThrowsMessage<ValueError>(HasSubstr("the workspace is not inside a buffer")));
+}
+
+TEST_F(OpenCl, TheCInterfaceRunsOnTheCallersQueueAndBuffer) {
+  const auto owner = opencl::ask<cl_context>(api().GetCommandQueueInfo, queue(), CL_QUEUE_CONTEXT);
+  std::vector<float> values{0, std::log(3.0F), 9, 9};
+  const size_t bytes = values.size() * sizeof(float);
+  const opencl::Owned<cl_mem> memory(
+      api().CreateBuffer(owner, CL_MEM_COPY_HOST_PTR, bytes, values.data(), nullptr));
+  seqkern_context* context = nullptr;
+  seqkern_opencl_buffer* buffer = nullptr;
+  ASSERT_EQ(seqkern_context_create_opencl(queue(), &context), SEQKERN_OK);
+  ASSERT_EQ(seqkern_opencl_buffer_create(queue(), memory.get(), &buffer), SEQKERN_OK);
+
+  auto* data = static_cast<float*>(seqkern_opencl_buffer_data(buffer));
+  const seqkern_tensor x{data, SEQKERN_F32, 1, 0, {2}, {1}};
+  const seqkern_tensor out{data + 2, SEQKERN_F32, 1, 0, {2}, {1}};
+  seqkern_softmax_tensors tensors{};
+  tensors.struct_size = sizeof(tensors);
+  tensors.x = &x;
+  tensors.out = &out;
+  seqkern_plan* plan = nullptr;
+  ASSERT_EQ(seqkern_softmax_create(context, &tensors, nullptr, &plan), SEQKERN_OK) << seqkern_last_error();
+  seqkern_context_destroy(context);
+  EXPECT_EQ(seqkern_softmax_run(plan, &tensors, nullptr, 0), SEQKERN_OK) << seqkern_last_error();
+  seqkern_opencl_buffer_destroy(buffer);
+  EXPECT_EQ(seqkern_softmax_run(plan, &tensors, nullptr, 0), SEQKERN_VALUE_ERROR);
+  seqkern_plan_destroy(plan);
+
+  ASSERT_EQ(
+      api().EnqueueReadBuffer(queue(), memory.get(), CL_TRUE, 0, bytes, values.data(), 0, nullptr, nullptr),
+      CL_SUCCESS);
+  EXPECT_NEAR(values[2], 0.25, 1e-6);
+  EXPECT_NEAR(values[3], 0.75, 1e-6);
 }
 
 TEST_F(OpenCl, ATensorOutsideItsBufferIsRefused) {

@@ -1,5 +1,6 @@
 """pyopencl arrays, their queues, and the choice of a device."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -11,6 +12,7 @@ import seqkern as sk
 from support.accuracy import F32, RESULT_TOLERANCE, assert_close
 from support.attention_problem import random_qkv
 from support.attention_reference import Attention
+from support.layouts import blank
 from support.opencl import pyopencl_arrays
 
 pytestmark = pytest.mark.skipif("opencl" not in sk.backends(), reason="no OpenCL device, or a build without OpenCL")
@@ -57,6 +59,8 @@ def test_small_arguments_may_be_on_either_side(queue, qkv):
     lengths = np.array([100, 7])
     assert_attention(sk.attention(*qkv, kv_lengths=lengths).get(), kv_lengths=lengths)
     assert_attention(sk.attention(*QKV, kv_lengths=cl_array.to_device(queue, lengths)), kv_lengths=lengths)
+    strided = cl_array.to_device(queue, lengths.repeat(2))[1::2]
+    assert_attention(sk.attention(*QKV, kv_lengths=strided), kv_lengths=lengths)
 
 
 def test_an_overlap_through_a_sub_buffer_is_found(queue, qkv):
@@ -70,7 +74,12 @@ def test_bad_arrays_are_named(queue, qkv):
     q, k, v = qkv
     foreign = cl_array.to_device(cl.CommandQueue(cl.Context([queue.device])), QKV[1])
     too_long = cl_array.Array(queue, k.shape, F32, data=k.data, offset=4)
+    past_its_part = cl_array.Array(queue, q.shape, F32, data=cl_array.empty_like(q).data.get_sub_region(0, 128))
+    read_only = cl_array.Array(queue, q.shape, F32, data=cl.Buffer(queue.context, cl.mem_flags.READ_ONLY, q.nbytes))
     for arguments, options, error, message in (
+        (qkv, {"out": past_its_part}, ValueError, "out is not inside a buffer"),
+        (qkv, {"out": read_only}, ValueError, "out is read-only"),
+        (QKV, {"kv_lengths": q.with_queue(None)}, ValueError, "kv_lengths has no queue"),
         ((q.with_queue(None), k, v), {}, ValueError, "q has no queue"),
         ((q, QKV[1], v), {}, ValueError, "k is on cpu, expected opencl:0"),
         ((QKV[0], k, v), {}, ValueError, "k is a pyopencl array"),
@@ -82,6 +91,38 @@ def test_bad_arrays_are_named(queue, qkv):
         with pytest.raises(error, match=f"^attention: {message}"):
             sk.attention(*arguments, **options)
     assert_attention(sk.attention(*qkv).get())
+
+
+def test_a_scalar_of_another_context_is_refused(queue, qkv):
+    p = cl_array.to_device(cl.CommandQueue(cl.Context([queue.device])), np.float32([0.5]))
+    with pytest.raises(ValueError, match="a buffer of the queue's context"):
+        sk.attention(*qkv, dropout=sk.Dropout(p, seed=1))
+
+
+def test_host_memory_in_a_buffer_must_be_aligned(queue, qkv):
+    def on_host_memory(array):
+        buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+        return cl_array.Array(queue, array.shape, F32, data=buffer)
+
+    assert_attention(sk.attention(on_host_memory(QKV[0].copy()), *qkv[1:]).get())
+    with pytest.raises(ValueError, match=r"CL_MEM_USE_HOST_PTR\), expected a multiple of 16"):
+        sk.attention(on_host_memory(blank(QKV[0].shape, F32, "misaligned")), *qkv[1:])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_forked_child_is_refused_and_does_not_hang():
+    def in_child():
+        with pytest.raises(RuntimeError, match="this process was forked"):
+            sk.attention(*QKV, backend="opencl")
+        assert_attention(sk.attention(*QKV))
+
+    assert_attention(sk.attention(*QKV, backend="opencl"))
+    child = multiprocessing.get_context("fork").Process(target=in_child)
+    child.start()
+    child.join(timeout=60)
+    exit_code = child.exitcode
+    child.kill()
+    assert exit_code == 0
 
 
 def test_a_result_larger_than_the_device_allows_is_named(queue, qkv):

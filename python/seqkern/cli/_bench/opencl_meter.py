@@ -14,6 +14,7 @@ from pyopencl.tools import ImmediateAllocator, MemoryPool
 
 import seqkern as sk
 from seqkern._libraries import is_pyopencl
+from seqkern._opencl import to_host
 from seqkern.cli._problems import Call, Contender, Inputs
 
 _MOST_CALLS_IN_A_SAMPLE = 64
@@ -52,11 +53,7 @@ def _host_memory(array: Any) -> tuple[Any, Any, tuple[int, ...]]:
 def _to_host(result: Any) -> Any:
     if isinstance(result, tuple | list):
         return tuple(map(_to_host, result))
-    if not is_pyopencl(result):
-        return result
-    memory = np.empty(result.base_data.size, np.uint8)
-    cl.enqueue_copy(result.queue, memory, result.base_data)
-    return np.ndarray(result.shape, result.dtype, memory, result.offset, result.strides)
+    return to_host(result) if is_pyopencl(result) else result
 
 
 class OpenClMeter:
