@@ -43,6 +43,12 @@ def dtype(request, target):
 
 
 @pytest.fixture
+def opencl_only_on_gpus(target):
+    if target.name.startswith("opencl") and not sk.opencl_devices()[0].is_gpu:
+        pytest.skip("too slow for OpenCL on a processor")
+
+
+@pytest.fixture
 def restore_threads():
     count = sk.get_num_threads()
     yield

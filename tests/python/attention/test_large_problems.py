@@ -10,13 +10,11 @@ from support.attention_problem import Problem, random_qkv
 from support.attention_reference import Attention
 from support.targets import BEST_CPU
 
-pytestmark = pytest.mark.targets(BEST_CPU, "cuda")
-also_opencl = pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
+pytestmark = pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
 
 
 @pytest.mark.parametrize("causal", [False, True], ids=["full", "causal"])
 @pytest.mark.parametrize("channels", [64, 128, 256])
-@also_opencl
 def test_many_more_tiles_than_processors(target, channels, causal):
     # A persistent kernel carries its state from one tile to the next. The batch repeats five items, of unequal work.
     copies, lengths = 40, [140, 0, 131, 7, 128]
@@ -33,7 +31,6 @@ def test_many_more_tiles_than_processors(target, channels, causal):
 
 
 @pytest.mark.parametrize("window", [None, (700, 130)], ids=["full", "window"])
-@also_opencl
 def test_long_sequences(target, window):
     Problem(*random_qkv(F16, batch=1, heads=1, queries=1100, keys=1300, channels=128), window=window).check(target)
 
@@ -55,6 +52,7 @@ def test_elements_more_than_2_to_the_31_apart(target, axis):
     problem.compare({"out": out, "lse": lse, "dq": gradients.q, "dk": gradients.k, "dv": gradients.v})
 
 
+@pytest.mark.usefixtures("opencl_only_on_gpus")
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 def test_more_than_65535_items_or_heads(target, axis):
     sizes = {"batch": 1, "heads": 1, axis: 65536 + 3}
@@ -75,6 +73,7 @@ def test_a_mask_of_more_than_2_to_the_32_elements(target):
     assert_same_bits("the hidden rows", np.abs(out[:, :, :-tail]), np.zeros_like(out[:, :, :-tail]))
 
 
+@pytest.mark.targets(BEST_CPU, "cuda")  # OpenCL cannot tell the memory in use.
 def test_32768_tokens_need_no_score_matrix(target):
     tokens, tail = 32768, 24
     problem = Problem(*random_qkv(BF16, batch=1, heads=1, queries=tokens, keys=tokens, channels=32), causal=True)

@@ -19,7 +19,6 @@ SHAPES = {
 }
 shapes = pytest.mark.parametrize("shape", SHAPES)
 types = pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-fastest_cpu_and_cuda = pytest.mark.targets(BEST_CPU, "cuda")
 also_opencl = pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
 
 
@@ -96,7 +95,8 @@ def test_a_batch_whose_workspace_needs_64_bit_sizes(target):
 
 
 # On Hopper each block then has many works of uneven lengths, and the global rows run at the same time.
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl-full")
+@pytest.mark.usefixtures("opencl_only_on_gpus")
 @pytest.mark.parametrize(
     ("window", "channels", "dtype"),
     [(0, 64, BF16), (37, 40, F16), (100, 64, BF16), (256, 64, F16), (2000, 64, BF16), (100, 128, F16)],
@@ -117,7 +117,8 @@ def test_many_long_heads(target, window, channels, dtype):
             one.compare({name: extreme(found.astype(F32), axis=1, keepdims=True)})
 
 
-@fastest_cpu_and_cuda
+@also_opencl
+@pytest.mark.usefixtures("opencl_only_on_gpus")
 @pytest.mark.parametrize("axis", ["batch", "heads"])
 def test_more_than_65535_items_or_heads(target, axis):
     inputs = random_inputs(F16, **{"batch": 1, "heads": 1, axis: 65536 + 3}, tokens=2, channels=2, twins=())
@@ -125,7 +126,7 @@ def test_more_than_65535_items_or_heads(target, axis):
     LongformerProblem(**inputs, window=1, is_global=is_global).check(target)
 
 
-@fastest_cpu_and_cuda
+@also_opencl
 def test_33000_tokens_need_no_score_matrix(target):
     tokens, window, tail = 33000, 64, 300
     positions = [0, 1, 20000, tokens - 1]

@@ -9,6 +9,19 @@ import seqkern as sk
 from support.layouts import byte_offset
 
 
+class BufferStandIn(np.ndarray):
+    """Gives a huge buffer NumPy's views. What is assigned to one, in contiguous rows, goes to the buffer."""
+
+    def __array_finalize__(self, parent):
+        self.memory = getattr(parent, "memory", None)
+
+    def __setitem__(self, key, values):
+        view = np.asarray(self)[key]
+        for row in np.ndindex(view.shape[:-1]):
+            source, offset = np.ascontiguousarray(values[row]), byte_offset(view[row])
+            pyopencl_arrays().cl.enqueue_copy(self.memory.queue, self.memory.base_data, source, dst_offset=offset)
+
+
 class PyopenclArrays:
     def __init__(self):
         self.cl = pytest.importorskip("pyopencl")
@@ -23,6 +36,20 @@ class PyopenclArrays:
         buffer = self.cl.Buffer(self.context, self.cl.mem_flags.READ_WRITE, size)
         self.cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0xFF), 0, size)
         return buffer
+
+    def zeros(self, shape, dtype):
+        array = np.zeros(shape, dtype).view(BufferStandIn)
+        size, device, flags = array.nbytes, sk.opencl_devices()[0], self.cl.mem_flags
+        if size > device.max_buffer:
+            pytest.skip(f"{device.name} allows no buffer of {size} bytes")
+        if device.is_gpu:
+            buffer = self.cl.Buffer(self.context, flags.READ_WRITE, size)
+            for offset in range(0, size, 2**30):  # NVIDIA's driver cannot fill 2 GiB at once.
+                self.cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), offset, min(2**30, size - offset))
+        else:  # Most of these pages are never touched.
+            buffer = self.cl.Buffer(self.context, flags.USE_HOST_PTR, hostbuf=np.zeros(size, np.uint8))
+        array.memory = self.array(self.queue, (size,), np.uint8, data=buffer)
+        return array
 
     def upload(self, memory):
         flags = self.cl.mem_flags.READ_WRITE | self.cl.mem_flags.COPY_HOST_PTR

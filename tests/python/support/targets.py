@@ -10,7 +10,7 @@ import pytest
 import seqkern as sk
 from support.accuracy import BF16, F16, F32, FLOATS
 from support.layouts import byte_offset, memory_of, owner
-from support.opencl import pyopencl_arrays
+from support.opencl import BufferStandIn, pyopencl_arrays
 
 
 class HostArray(np.ndarray):
@@ -246,9 +246,17 @@ class OpenClTarget(DeviceTarget):
     def soil(self, sizes):
         """The allocator fills every new buffer."""
 
+    def run(self, operator, *args, **options):
+        def resolve(value):
+            return pyopencl_arrays().view(value.memory, value) if isinstance(value, BufferStandIn) else value
+
+        return super().run(operator, *map(resolve, args), **{name: resolve(value) for name, value in options.items()})
+
+    def zeros(self, shape, dtype):
+        return pyopencl_arrays().zeros(shape, dtype)
+
     def put(self, array):
-        library = pyopencl_arrays()
-        return library.view(library.upload(memory_of(array)), array)
+        return array
 
 
 TARGETS = [
