@@ -68,7 +68,8 @@ void check_scale(const Checker& check, const std::optional<ConstTensor>& scales,
   // The scale is applied in the accumulator's type, and must be a number there.
   const double largest =
       result.dtype == DType::kF64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-  check.value(std::abs(scale) <= largest, "scale is ", scale, ", expected a finite number");
+  check.value(std::abs(scale) <= largest, "scale is ", scale, ", expected a finite number in the range of ",
+              result.dtype == DType::kF64 ? DType::kF64 : DType::kF32);
   check.value(result.dtype != DType::kI32 || (scale == 1 && !scales),
               "a scale is given for an int32 result, expected none: that result is the exact sum");
   if (!scales) return;

@@ -88,11 +88,16 @@ def _(
     for name, operand in (("x", x), ("y", y)):
         if operand.dim() == 0:
             raise ValueError(f"matmul: {name} is a scalar, expected rank 1 or more")
+    shapes = f"matmul: x has shape {tuple(x.shape)} and y {tuple(y.shape)}"
     if x.size(-2 if trans_x and x.dim() > 1 else -1) != y.size(-1 if trans_y or y.dim() == 1 else -2):
-        raise ValueError(f"matmul: x has shape {tuple(x.shape)} and y {tuple(y.shape)}, expected equal inner sizes")
+        raise ValueError(f"{shapes}, expected equal inner sizes")
+    try:
+        batches = torch.broadcast_shapes(x.shape[:-2], y.shape[:-2])
+    except RuntimeError as error:
+        raise ValueError(f"{shapes}, expected batch sizes that broadcast") from error
     rows = [x.size(-1 if trans_x else -2)] if x.dim() > 1 else []
     columns = [y.size(-2 if trans_y else -1)] if y.dim() > 1 else []
-    shape = (*torch.broadcast_shapes(x.shape[:-2], y.shape[:-2]), *rows, *columns)
+    shape = (*batches, *rows, *columns)
     usual = x.dtype if x.is_floating_point() else torch.float32
     return x.new_empty(shape, dtype=usual if dtype is None else DTYPES[dtype])
 
@@ -139,7 +144,8 @@ def _product_gradients(ctx: Any, dout: Tensor, x: Tensor, y: Tensor, scales: Any
     if needed[2]:
         # The saved result would not do, as it is lost where a scale is zero.
         wide = DTYPES.index(accumulator_of(x.dtype))
-        dscales = (_forward(x, y, None, *ctx.options, wide) * dout).sum_to_size(scales.shape).to(scales)
+        terms = _forward(x, y, None, *ctx.options, wide) * dout
+        dscales = torch.atleast_1d(terms).sum_to_size(scales.shape).to(scales)
     return dx, dy, dscales
 
 

@@ -28,6 +28,14 @@ def test_gradcheck(shapes, swaps):
     assert torch.autograd.gradgradcheck(product, (x, y, scale), fast_mode=True)
 
 
+@pytest.mark.parametrize("scale_shape", [(), (1,)], ids=str)
+@pytest.mark.parametrize("shapes", SHAPES, ids=str)
+def test_one_scale_for_all_has_a_gradient_of_its_shape(shapes, scale_shape):
+    x, y, scale = leaves(*shapes, scale_shape, dtype=torch.float64)
+    sk.matmul(x, y, scale=scale).sum().backward()
+    torch.testing.assert_close(scale.grad, (x @ y).sum().reshape(scale_shape))
+
+
 def check_against_torch(function, tensors, operands):
     x, y, scale = wide = widened(*tensors)
     found, expected = function(*tensors), x @ y * scale
@@ -107,3 +115,5 @@ def test_meta_tensors_get_the_results_shape_and_type():
     assert (result.shape, result.dtype) == ((2, 5, 3, 6), torch.float32)
     with pytest.raises(ValueError, match="expected equal inner sizes"):
         sk.matmul(x, y, trans_y=True)
+    with pytest.raises(ValueError, match=r"\(2, 3, 4\) and y \(5, 4, 6\), expected batch sizes that broadcast"):
+        sk.matmul(x[:, 0], y)
