@@ -65,15 +65,17 @@ def fastest_product(meter: Meter, backend: str, dtype: str, budget: float) -> tu
     return min(runners, key=lambda runner: runner.timing.median), 2 * size**3
 
 
-def copy_of(traffic: int, backend: str) -> Contender:
-    """Return a copy that moves this many bytes, half in and half out, on as many threads as the others."""
+def copies_of(traffic: int, backend: str) -> list[Contender]:
+    """Return copies that move this many bytes, half in and half out, on as many threads as the others."""
 
-    def bind(_: Inputs) -> Call:
+    def bind(by_kernel: bool, _: Inputs) -> Call:
         import torch
 
-        # A CUDA graph copies a third slower unless the size is whole pages. They are within 0.1% of it.
-        count = traffic // 8
-        source = torch.rand(count - count % 1024 if count > 2**20 else count, device=backend)
-        return partial(torch.empty_like(source).copy_, source)
+        source = torch.rand(traffic // 8, device=backend)
+        out = torch.empty_like(source)
+        return partial(torch.neg, source, out=out) if by_kernel else partial(out.copy_, source)
 
-    return Contender("copy", bind, ("torch",))
+    copies = [Contender("copy", partial(bind, False), ("torch",))]
+    if backend == "cuda":  # In a graph the driver's copy is at times a third slower.
+        copies.append(Contender("copy by a kernel", partial(bind, True), ("torch",)))
+    return copies

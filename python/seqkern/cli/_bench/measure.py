@@ -5,7 +5,7 @@ from importlib.util import find_spec
 
 import seqkern as sk
 from seqkern.cli._bench.arrays import peer_backend
-from seqkern.cli._bench.ceilings import copy_of, fastest_product, product_type
+from seqkern.cli._bench.ceilings import copies_of, fastest_product, product_type
 from seqkern.cli._bench.cpu_meter import CpuMeter
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
 from seqkern.cli._bench.results import Result
@@ -101,12 +101,12 @@ class Bench:
         return None if any_differs and not peers else peers + yardsticks
 
     def _ceilings(self, row: Row, input_sets: list[Inputs]) -> dict[Runner, int]:
-        """Return the row's ceiling with its work, if it has one. It joins the race, as a machine's speed drifts."""
+        """Return the row's ceilings with their work, if it has any. They join the race, as a machine's speed drifts."""
         if not row.work:
             return {}
         if row.unit == "B":
-            copy = copy_of(row.work, row.backend)
-            return {Runner(copy, self._meter, input_sets): row.work} if is_installed(copy) else {}
+            copies = filter(is_installed, copies_of(row.work, row.backend))
+            return {Runner(copy, self._meter, input_sets): row.work for copy in copies}
         dtype = product_type(row.backend, row.dtype)
         if dtype not in self._products:
             self._products[dtype] = fastest_product(self._meter, row.backend, dtype, 2 * self._budget)
