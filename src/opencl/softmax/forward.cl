@@ -10,6 +10,12 @@
 
 INLINE void read_batch(real4* x, const Share* share, const Cursor* source, int first, int count, real sign) {
   Loaded loaded[BATCH];
+  if (!WHOLE && !GENERAL && is_packed(share, source, first) && first + count <= source->packed_end) {
+    // Between a ragged row's ends, no vector needs a test of its own.
+    UNROLL for (int i = 0; i < count; ++i) loaded[i] = read_packed(source, first + i);
+    UNROLL for (int i = 0; i < count; ++i) x[i] = converted(loaded[i]) * sign;
+    return;
+  }
   UNROLL for (int i = 0; i < count; ++i) loaded[i] = read(share, source, first + i);
   UNROLL for (int i = 0; i < count; ++i) {
     const int step = first + i;

@@ -128,11 +128,13 @@ INLINE bool is_packed(const Share* share, const Cursor* cursor, int step) {
   return step < cursor->packed_end && (step > 0 || share->early == 0);
 }
 
+INLINE Loaded read_packed(const Cursor* cursor, int step) {
+  return load_unconverted(cursor->data, cursor->start + step * cursor->advance, cursor->dtype);
+}
+
 // Elements that are not live read as 0.
 INLINE Loaded read(const Share* share, const Cursor* cursor, int step) {
-  if (is_packed(share, cursor, step)) {
-    return load_unconverted(cursor->data, cursor->start + step * cursor->advance, cursor->dtype);
-  }
+  if (is_packed(share, cursor, step)) return read_packed(cursor, step);
   if (WHOLE || step >= share->steps) return 0;
   return gather_unconverted(cursor->data, cursor->dtype, offset_at(share, cursor, step), cursor->element,
                             live(share, step));
