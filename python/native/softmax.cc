@@ -114,13 +114,20 @@ SoftmaxOptions read_options(Call& call, Fields fields, SoftmaxScales& scales, bo
               fields[kBlocked].is_none() ? std::nullopt : std::optional(to_blocked(check, fields[kBlocked]))};
 }
 
-// The caller's `out`, or a new array in the order of `like`. `dtype` is None or the number of a DType.
-Result make_result(Call& call, const Layout& like, nb::handle dtype, nb::handle out, bool is_read) {
+// `given` is None or the number of a DType.
+std::optional<DType> to_result_type(const Checker& check, nb::handle given, bool takes_bytes) {
+  if (given.is_none()) return std::nullopt;
+  const auto dtype = static_cast<DType>(nb::cast<uint8_t>(given));
+  check.type(is_floating(dtype) || (takes_bytes && (dtype == DType::kI8 || dtype == DType::kU8)), "dtype is ",
+             dtype, ", expected float64, float32, float16",
+             takes_bytes ? ", bfloat16, int8 or uint8" : " or bfloat16");
+  return dtype;
+}
+
+// The caller's `out`, or a new array in the order of `like`.
+Result make_result(Call& call, const Layout& like, std::optional<DType> wanted, nb::handle out,
+                   bool is_read) {
   const Checker& check = call.check();
-  const std::optional<DType> wanted =
-      dtype.is_none() ? std::nullopt : std::optional(static_cast<DType>(nb::cast<uint8_t>(dtype)));
-  check.type(!wanted || is_floating(*wanted) || *wanted == DType::kI8 || *wanted == DType::kU8, "dtype is ",
-             wanted.value_or(like.dtype), ", expected float64, float32, float16, bfloat16, int8 or uint8");
   if (out.is_none()) {
     check.value(!is_read, "out is None, expected an array whose contents the Sum post-op can add");
     Layout layout = like.dense_like(like.shape);
@@ -143,7 +150,8 @@ nb::object run_forward(nb::handle x, const nb::tuple& tuple, nb::handle out) {
     options.post_ops.push_back(to_post_op(call, post_op, tensors.operands));
   }
   const bool has_sum = std::ranges::count(options.post_ops, PostOp::kSum, &PostOp::kind) > 0;
-  const Result result = make_result(call, tensors.x, fields[kDtype], out, has_sum);
+  const Result result =
+      make_result(call, tensors.x, to_result_type(call.check(), fields[kDtype], true), out, has_sum);
   tensors.out = *result.tensor;
   const nb::object mask = options.dropout ? nb::object(fields[kDropout].attr("mask")) : nb::none();
   if (!mask.is_none()) tensors.mask = call.result("dropout's mask", mask).tensor;
@@ -156,7 +164,8 @@ nb::object run_backward(nb::handle dy, nb::handle y, const nb::tuple& tuple, nb:
   Call call("softmax_backward", fields[kBackend]);
   SoftmaxBackwardTensors tensors{.dy = call.input("dy", dy), .y = call.input("y", y), .dx = {}};
   const SoftmaxOptions options = read_options(call, fields, tensors.scales, false);
-  const Result result = make_result(call, tensors.dy, fields[kDtype], out, false);
+  const Result result =
+      make_result(call, tensors.dy, to_result_type(call.check(), fields[kDtype], false), out, false);
   tensors.dx = *result.tensor;
   call.run(softmax_backward, tensors, options);
   return result.array;

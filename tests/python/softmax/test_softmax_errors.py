@@ -92,7 +92,8 @@ def test_bad_forward_arguments(target, bad, error, pattern):
     ({"y": ones(2, 4)}, ValueError, r"y has shape \(2, 4\), expected \(2, 3\)"),
     ({"y": ones(2, 3, dtype=U8)}, TypeError, "y has type uint8"),
     ({"dy": ones(2, 3, dtype=U8)}, TypeError, "dy has type uint8"),
-    ({"dtype": U8}, TypeError, "out has type uint8"),
+    ({"dtype": U8}, TypeError, "dtype is uint8, expected float64, float32, float16 or bfloat16"),
+    ({"out": ones(2, 3, dtype=U8)}, TypeError, "out has type uint8"),
     ({"dropout": sk.Dropout(0.5, 1, mask=ones(2, 3, dtype=U8))}, ValueError, "dropout has a mask"),
 )
 def test_bad_backward_arguments(target, bad, error, pattern):
