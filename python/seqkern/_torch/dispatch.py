@@ -75,8 +75,8 @@ def autocast(value: Any, *, keep_float32: bool = False) -> Any:
     return value.to(torch.get_autocast_dtype(device))
 
 
-def copy_into(operator: str, out: Any, result: Tensor, name: str = "out") -> Any:
-    """Serve `out=` through a functional operator, in a way that autograd and tracing can follow."""
+def check_fits(operator: str, name: str, out: Any, result: Tensor) -> None:
+    """Raise unless `out` is a tensor that can take the result as it is."""
     if not isinstance(out, Tensor):
         raise TypeError(f"{operator}: {name} is of type {type(out).__name__}, expected a tensor like the first input")
     if out.dtype != result.dtype:
@@ -85,6 +85,11 @@ def copy_into(operator: str, out: Any, result: Tensor, name: str = "out") -> Any
         raise ValueError(f"{operator}: {name} has shape {tuple(out.shape)}, expected {tuple(result.shape)}")
     if out.device != result.device:
         raise ValueError(f"{operator}: {name} is on {out.device}, expected {result.device}")
+
+
+def copy_into(operator: str, out: Any, result: Tensor) -> Any:
+    """Serve `out=` through a functional operator, in a way that autograd and tracing can follow."""
+    check_fits(operator, "out", out, result)
     return out.copy_(result)
 
 

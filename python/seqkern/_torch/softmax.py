@@ -10,7 +10,7 @@ from torch.autograd.graph import increment_version
 
 from seqkern import _native
 from seqkern._softmax_options import Binary, Sum
-from seqkern._torch.dispatch import DIRECT, RECORDED, copy_into, refuse_tangents, route
+from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, refuse_tangents, route
 from seqkern._torch.softmax_options import (
     POST_OPS_SCHEMA,
     SCHEMA,
@@ -22,6 +22,9 @@ from seqkern._torch.softmax_options import (
 )
 from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense_like
 from seqkern._types import Options
+
+_GRADIENT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
+_RESULT_TYPES = (*_GRADIENT_TYPES, torch.int8, torch.uint8)
 
 
 def softmax(x: Any, given: Options, out: Any) -> Any:
@@ -39,26 +42,35 @@ def softmax(x: Any, given: Options, out: Any) -> Any:
         _note_writes(out, mask)
         return result
 
-    options = _with_result_type(SoftmaxOptions(*given), out)
+    options = _with_result_type(SoftmaxOptions(*given), out, _RESULT_TYPES)
     needs_gradient = torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in values)
     if post_ops and needs_gradient:
         raise ValueError("softmax: post_ops are given with a tensor that requires a gradient, expected only one")
     if needs_gradient and out is not None:
         x = x.clone()  # The backward may need it, and it may be out.
-    if way == RECORDED:
+    # The native call writes the mask, which has to wait if `out` may yet be refused.
+    if way == RECORDED and (out is None or mask is None):
         result = _native.softmax(x, options, None)
         _note_writes(mask)
         result = _Recorded.apply(x, *flatten(options), (result,))
+        return result if out is None else copy_into("softmax", out, result)
+    refuse_tangents("softmax", values)
+    return _dispatch(x, options, out, mask)
+
+
+def _dispatch(x: Tensor, options: SoftmaxOptions, out: Any, mask: Any) -> Any:
+    if post_ops := options.post_ops:
+        old = out if any(isinstance(post_op, Sum) for post_op in post_ops) else None
+        result, kept = _post_ops_op(x, old, *flatten_post_ops(post_ops), *flatten(options), mask is not None)
     else:
-        refuse_tangents("softmax", values)
-        if post_ops:
-            old = out if any(isinstance(post_op, Sum) for post_op in post_ops) else None
-            result, kept = _post_ops_op(x, old, *flatten_post_ops(post_ops), *flatten(options), mask is not None)
-        else:
-            result, kept = _forward_op(x, *flatten(options), mask is not None)
-        if mask is not None:
-            copy_into("softmax", mask, kept, "dropout's mask")
-    return result if out is None else copy_into("softmax", out, result)
+        result, kept = _forward_op(x, *flatten(options), mask is not None)
+    if mask is not None:
+        check_fits("softmax", "dropout's mask", mask, kept)
+    if out is not None:
+        result = copy_into("softmax", out, result)
+    if mask is not None:
+        mask.copy_(kept)
+    return result
 
 
 def softmax_backward(dy: Any, y: Any, given: Options, out: Any) -> Any:
@@ -72,7 +84,7 @@ def _backward(dy: Tensor, y: Any, options: SoftmaxOptions, out: Any = None) -> A
         dx = _native.softmax_backward(dy, y, options, out)
         _note_writes(out)
         return dx
-    dx = _backward_op(dy, as_tensor(y), *flatten(_with_result_type(options, out)))
+    dx = _backward_op(dy, as_tensor(y), *flatten(_with_result_type(options, out, _GRADIENT_TYPES)))
     return dx if out is None else copy_into("softmax_backward", out, dx)
 
 
@@ -87,8 +99,8 @@ def _note_writes(*arrays: Any) -> None:
             increment_version(array)
 
 
-def _with_result_type(options: SoftmaxOptions, out: Any) -> SoftmaxOptions:
-    if options.dtype is not None or not isinstance(out, Tensor) or out.dtype not in DTYPES:
+def _with_result_type(options: SoftmaxOptions, out: Any, allowed: tuple[torch.dtype, ...]) -> SoftmaxOptions:
+    if options.dtype is not None or not isinstance(out, Tensor) or out.dtype not in allowed:
         return options
     return SoftmaxOptions(*options[:8], DTYPES.index(out.dtype), *options[9:])
 
@@ -154,15 +166,14 @@ def _is_scaled(options: SoftmaxOptions) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    """Keep the result where it is the softmax itself. Otherwise keep x, from which one pass gives that again."""
+    """Keep the result where it is the softmax itself, and enough. Otherwise keep x, from which one pass gives that."""
     x, *flat = inputs[:-1]
     options = unflatten(flat)
-    is_plain = options.dropout is None and not _is_scaled(options)
+    keeps_y = options.dropout is None and not _is_scaled(options) and not ctx.needs_input_grad[1]
     tensors = [value if isinstance(value, Tensor) else None for value in flat]
     ctx.numbers = [value if tensor is None else None for value, tensor in zip(flat, tensors, strict=True)]
     ctx.x_dtype = x.dtype
-    needs_x = not is_plain or isinstance(options.logit_scale, Tensor)
-    ctx.save_for_backward(x if needs_x else None, output[0] if is_plain else None, *tensors)
+    ctx.save_for_backward(None if keeps_y else x, output[0] if keeps_y else None, *tensors)
 
 
 def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
@@ -175,13 +186,13 @@ def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
     unscaled = options._replace(src_scale=1.0, dst_scale=1.0, dtype=wide)
     dx = dlogit = dsrc = ddst = None
     if y is None and (needs_dx or needs_dlogit):
-        # Scales may be what keeps the result inside a narrow type's range.
-        dtype = wide if _is_scaled(options) else DTYPES.index(common)
+        # Scales may be what keeps the result inside a narrow type's range, and dlogit's terms nearly cancel.
+        dtype = wide if _is_scaled(options) or needs_dlogit else DTYPES.index(common)
         y = softmax(x, unscaled._replace(dropout=None, dtype=dtype), None)
     if needs_dx:
         dx = _backward(dy, y, options._replace(dtype=DTYPES.index(ctx.x_dtype)))
     if needs_dlogit:
-        dlogit = _dot(_backward(dy, y, options._replace(logit_scale=1.0, dtype=wide)), x)
+        dlogit = _dot(_backward(dy, y, options._replace(logit_scale=1.0, dtype=wide)), _centred(x, unscaled))
     if needs_dsrc or needs_ddst:
         total = _dot(softmax(x, unscaled, None), dy)
         src, dst = (_like(total, scale) for scale in (options.src_scale, options.dst_scale))
@@ -192,6 +203,16 @@ def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
         for gradient, scale, needed in zip((dlogit, dsrc, ddst), scales, ctx.needs_input_grad[1:4], strict=True)
     ]
     return dx, *dscales, *[None] * (len(saved) - 2)
+
+
+def _centred(x: Tensor, options: SoftmaxOptions) -> Any:
+    """Shift each row so that its likeliest values are near 0.
+
+    A row's gradient sums to 0 but for rounding, which an offset such as a mask's -1e9 would magnify.
+    """
+    sign = torch.ones_like(options.logit_scale).copysign(options.logit_scale.detach())
+    shifted = softmax(x, options._replace(log=True, logit_scale=sign, dropout=None), None)
+    return shifted * _like(shifted, sign)
 
 
 def _like(number: Tensor, scale: Any) -> Any:

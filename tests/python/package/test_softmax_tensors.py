@@ -69,6 +69,31 @@ def test_the_temperature_of_masked_logits_has_a_finite_gradient(device):
     assert_within(scale.grad, wide_scale.grad, GRADIENT_BOUND[torch.float32])
 
 
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+@pytest.mark.parametrize("value", [0.7, -0.7, 0.0])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_offsets_of_rows_do_not_reach_the_temperatures_gradient(device, dtype, value, log):
+    x, dy = randn(4, 50, device=device, dtype=dtype), randn(4, 50, device=device, dtype=dtype, seed=1)
+    x[0], x[1] = torch.finfo(dtype).min, -1e9
+    x[2] += 100
+    scale = torch.tensor(value, device=device, requires_grad=True)
+    sk.softmax(x, log=log, logit_scale=scale).backward(dy)
+    wide_x, wide_dy, wide_scale = widened(x[2:], dy[2:], scale)
+    plain_softmax(wide_x, log=log, logit_scale=wide_scale).backward(wide_dy)
+    assert_within(scale.grad, wide_scale.grad, GRADIENT_BOUND[torch.float32])
+
+
+@pytest.mark.parametrize("name", ["logit_scale", "src_scale", "dst_scale"])
+def test_the_backward_uses_the_numpy_scale_that_the_forward_saw(device, name):
+    x, dy, scale = randn(4, 9, device=device, grad=True), randn(4, 9, device=device, seed=1), np.array([2.0])
+    out = sk.softmax(x, **{name: scale})
+    scale[0] = 5
+    out.backward(dy)
+    wide_x, wide_dy = widened(x, dy)
+    plain_softmax(wide_x, **{name: 2}).backward(wide_dy)
+    assert_within(x.grad, wide_x.grad, GRADIENT_BOUND[torch.float32])
+
+
 def test_an_integer_x_may_have_a_scale_with_a_gradient(device):
     x, scale = (randn(3, 8, device=device) * 30).to(torch.int8), torch.tensor(0.02, device=device, requires_grad=True)
     wide_x, wide_scale = widened(x, scale)
@@ -101,6 +126,29 @@ def test_in_place_under_autograd(device, options):
         return hidden
 
     assert torch.autograd.gradcheck(function, randn(3, 4, device=device, dtype=torch.float64, grad=True))
+
+
+@pytest.mark.parametrize(
+    ("out_type", "mask_type", "pattern"),
+    [(torch.int32, torch.uint8, "out has type torch.int32"), (torch.float32, torch.bool, "mask has type torch.bool")],
+)
+def test_an_error_under_autograd_leaves_out_and_the_mask_alone(device, out_type, mask_type, pattern):
+    out, mask = (torch.zeros(3, 4, dtype=dtype, device=device) for dtype in (out_type, mask_type))
+    with pytest.raises(TypeError, match=pattern):
+        sk.softmax(randn(3, 4, device=device, grad=True), out=out, dropout=sk.Dropout(0.25, 1, mask=mask))
+    assert not out.any()
+    assert not mask.any()
+
+
+def test_out_and_the_mask_together_under_autograd(device):
+    x, out = randn(4, 30, device=device, grad=True), torch.empty(4, 30, device=device)
+    mask = torch.zeros_like(out, dtype=torch.uint8)
+    sk.softmax(x, dropout=sk.Dropout(0.25, 3, 1, mask), out=out)
+    out.square().sum().backward()
+    (wide_x,) = widened(x)
+    plain_softmax(wide_x, dropout=DROPOUT).square().sum().backward()
+    assert_within(x.grad, wide_x.grad, GRADIENT_BOUND[torch.float32])
+    assert np.array_equal(mask.cpu(), kept_elements(DROPOUT, x.shape))
 
 
 def test_autograd_hears_of_what_is_overwritten(device):
