@@ -1,5 +1,6 @@
 """How each array library makes a new array and names its stream. The native module asks once per array type."""
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,6 +19,8 @@ DTYPE_NAMES = (
 )
 NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
+_CACHE_LINE = 64
+_ALIGNING_PAYS_FROM = 1 << 20  # Bytes.
 
 Dims = tuple[int, ...]
 
@@ -77,10 +80,20 @@ def table_of(operator: str, name: str, rows: Any) -> Any:
     return table if table.size else table.astype(bool)
 
 
+def aligned_bytes(count: int) -> Any:
+    """Make a uint8 array that starts on a cache line."""
+    memory = np.empty(count + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:count]
+
+
 def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
     dtype = NUMPY_DTYPES[dtype_index]
     size = dtype.itemsize
-    return np.ndarray(shape, dtype, None, 0, [stride * size for stride in strides])
+    steps, total = [stride * size for stride in strides], size * math.prod(shape)
+    if total < _ALIGNING_PAYS_FROM:
+        return np.ndarray(shape, dtype, None, 0, steps)
+    # NumPy aligns to 16 bytes, so wide vectors would be stored across two cache lines.
+    return np.ndarray(shape, dtype, aligned_bytes(total), 0, steps)
 
 
 def _empty_cupy(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:

@@ -174,6 +174,15 @@ def test_an_impossible_result_is_a_memory_error(x, expand):
         sk.attention(expand(x[:, :, :1], (2, 3, 2**48, 8)), x, x)
 
 
+@pytest.mark.parametrize("rows", [512, 513, 515])
+def test_a_large_numpy_result_starts_on_a_cache_line(rows):
+    out = sk.softmax(np.zeros((512, rows), np.float32).T)
+    assert out.ctypes.data % 64 == 0
+    assert out.flags.f_contiguous
+    assert out.flags.writeable
+    assert (out == 1 / 512).all()
+
+
 def test_other_threads_run_during_a_call():
     q = np.ones((1, 1, 4096, 64), np.float32)
     out = np.zeros_like(q)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 import seqkern as sk
+from seqkern._libraries import aligned_bytes
 from seqkern.cli._accuracy import DTYPES
 
-_CACHE_LINE = 64
 _random = np.random.default_rng(0)
 
 
@@ -39,8 +39,7 @@ def random_array(shape: tuple[int, ...], dtype: str, backend: str) -> Any:
 
         return torch.randn(shape, dtype=getattr(torch, DTYPES[dtype].name), device="cuda")
     size = int(np.prod(shape)) * DTYPES[dtype].itemsize
-    memory = np.empty(size + _CACHE_LINE, np.uint8)
-    array = memory[-memory.ctypes.data % _CACHE_LINE :][:size].view(DTYPES[dtype]).reshape(shape)
+    array = aligned_bytes(size).view(DTYPES[dtype]).reshape(shape)
     array[...] = _random.standard_normal(shape, np.float32)
     return array
 
