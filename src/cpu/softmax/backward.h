@@ -86,7 +86,8 @@ class SoftmaxBackward {
           return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
       };
-      map_rows(tile, dx, dx.data != kept && result_.streams(), values, next_dy_, next_y_);
+      map_rows(tile, dx, dx.data != kept && result_.streams(), values, next_dy_, next_y_,
+               result_.upcoming(tile).ahead());
     });
     if (dx.data == kept) result_.write(tile, dx);
   }
@@ -135,7 +136,8 @@ class SoftmaxBackward {
           return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));
         };
       };
-      map_lines<false>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs());
+      map_lines<false>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs(),
+                       result_.upcoming(tile).ahead().in_pairs());
     });
   }
 

@@ -2,17 +2,19 @@
 //
 // A Pass is made from (problem, tiling, carver), and has:
 //
-//   kStatistics, kKeptTiles                how many numbers describe a row, and how many matrices it keeps of
-//   a tile prepare()                              fetches the scales measure(tile, next, kept, statistics)
-//   reads a tile; `next` is the one that will be read after it combine(parts, count, total)           turns
-//   the statistics of parts of the rows into those of the whole emit(tile, kept, statistics, total)    writes
-//   the tile's result clear_padding(group)
+//   kStatistics, kKeptTiles                how many numbers describe a row, and how many matrices a tile has
+//   prepare()                              fetches the scales
+//   measure(tile, next, kept, statistics)  reads a tile; `next` is the one that will be read after it
+//   combine(parts, count, total)           turns the statistics of parts of the rows into those of the whole
+//   emit(tile, kept, statistics, total)    writes the tile's result
+//   clear_padding(group)                   zeroes the result's padding
 //
 // Statistics are kStatistics arrays of Tiling::padded_rows numbers.
 #pragma once
 
 #include "cpu/job.h"
 #include "cpu/simd/stream.h"
+#include "cpu/softmax/shares.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -43,17 +45,21 @@ class SoftmaxJob {
         threads_(threads),
         tiling_(problem.geometry),
         statistics_size_(Pass::kStatistics * tiling_.padded_rows) {
-    // A task is long enough that its first tile, which nothing has fetched ahead, hardly counts.
-    constexpr int64_t kTaskElements = 1 << 16;
+    // A few microseconds, which is how long the last task keeps the other threads waiting.
+    constexpr int64_t kTaskElements = 1 << 14;
     constexpr double kOperationsPerElement = 6;
     const double elements =
         static_cast<double>(problem.geometry.rows) * static_cast<double>(problem.geometry.length);
-    const int workers = threads.workers_for(tiling_.groups * tiling_.spans, kOperationsPerElement * elements);
+    workers_ = threads.workers_for(tiling_.groups * tiling_.spans, kOperationsPerElement * elements);
     task_groups_ = clamped(kTaskElements / (tiling_.tiles * tiling_.tile_size), 1,
-                           ceil_div(tiling_.groups, 4 * workers));
+                           ceil_div(tiling_.groups, 4 * workers_));
     if (is_split())
       span_statistics_ = carver.take<Real>(tiling_.groups, (tiling_.spans + 1) * statistics_size_);
-    crew_.reserve(*this, workers, carver);
+    shares_.reserve(workers_, carver);
+    WorkspaceCarver sizes;
+    const Worker worker(*this, sizes);
+    const auto scratch_bytes = static_cast<int64_t>(sizes.size());
+    scratch_ = {carver.take<std::byte>(scratch_bytes, workers_), scratch_bytes};
   }
 
   void run() {
@@ -68,10 +74,6 @@ class SoftmaxJob {
 
   class Worker {
    public:
-    struct Scope {
-      ~Scope() { finish_streaming(); }
-    };
-
     Worker(const SoftmaxJob& job, WorkspaceCarver& carver)
         : job_(job),
           tiling_(job.tiling_),
@@ -99,7 +101,7 @@ class SoftmaxJob {
       Group next = tiling_.group(groups.begin);
       for (int64_t number = groups.begin; number < groups.end; ++number) {
         const Group group = next;
-        if (number + 1 < groups.end) next = tiling_.group(number + 1);
+        if (number + 1 < tiling_.groups) next = tiling_.group(number + 1);
         if (tiling_.geometry.has_padding()) pass_.clear_padding(group);
         if (group.rows == 0) continue;
         const int64_t tiles = tiling_.tiles;
@@ -150,7 +152,14 @@ class SoftmaxJob {
 
   void run_step(Step step, int64_t tasks) {
     step_ = step;
-    crew_.run(*this, threads_, tasks);
+    shares_.deal(tasks);
+    threads_.run(workers_, 0, [this](int index, TaskQueue& /*queue*/) {
+      WorkspaceCarver carver(scratch_[index]);
+      Worker worker(*this, carver);
+      worker.prepare();
+      shares_.draw(index, [&](int64_t task) { worker.run(task); });
+      finish_streaming();
+    });
   }
 
   const Problem& problem_;
@@ -159,7 +168,9 @@ class SoftmaxJob {
   int64_t statistics_size_;
   int64_t task_groups_;
   Real* span_statistics_ = nullptr;
-  Crew<Worker> crew_;
+  int workers_;
+  TaskShares shares_;
+  Matrix<std::byte> scratch_{};  // Of each worker.
   Step step_ = Step::kWhole;
 };
 

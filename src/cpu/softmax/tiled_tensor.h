@@ -15,6 +15,9 @@ struct Upcoming {
 
   Upcoming in_pairs() const { return {address, line_bytes, 2 * element_bytes}; }
 
+  // For memory that the sweep itself is about to reach.
+  Upcoming ahead() const { return {address + 2048, line_bytes, element_bytes}; }
+
   // GCC takes a function that only prefetches to have no effect, and drops calls that it has not inlined.
   SEQKERN_HOST_INLINE void fetch(int64_t line, int64_t index) const {
     // NOLINTNEXTLINE(performance-no-int-to-ptr): the address may lie outside the tensor

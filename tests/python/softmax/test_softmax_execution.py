@@ -82,12 +82,12 @@ def test_more_than_2_to_the_32_elements(target):
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.parametrize("layout", ["dense", "misaligned", "odd_rows"])
+@pytest.mark.parametrize("layout", ["new", "dense", "misaligned", "odd_rows"])
 @pytest.mark.parametrize(("shape", "axis"), [((40, 64), 1), ((2, 20000), 1), ((2, 9, 600), 1)], ids=str)
 def test_results_too_large_for_the_cache(target, shape, axis, layout):
     few, copies = random_values(shape), 5_000_000 // math.prod(shape)
     x = np.concatenate([few] * copies)
-    out = blank(x.shape, F32, layout)
+    out = None if layout == "new" else blank(x.shape, F32, layout)
     expected = sk.softmax(few, axis)
     assert_all("out", sk.softmax(x, axis, out=out).reshape(copies, *shape) == expected)
     expected = sk.softmax_backward(few, few, axis)
