@@ -17,6 +17,8 @@ from torch.nn import Parameter
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from seqkern._torch.tensors import number_or_tensor
+
 # The ways of a call. The last costs ten times as much as a small call does.
 DIRECT = 0  # To the native module.
 RECORDED = 1  # The same, but autograd needs to hear of it.
@@ -97,6 +99,12 @@ def snapshot(tensor: Tensor) -> Tensor:
     """Copy a tensor that its owner may change before the backward."""
     copy: Tensor = _opaque_clone(tensor.detach()) if route((tensor,)) == DISPATCHED else tensor.detach().clone()
     return copy
+
+
+def flatten_scale(scale: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:
+    """As `number_or_tensor`, but copy another library's array, whose changes autograd would not notice."""
+    number, tensor = number_or_tensor(scale, real=real)
+    return number, tensor if tensor is None or isinstance(scale, Tensor) else snapshot(tensor)
 
 
 @torch.library.custom_op("seqkern::opaque_clone", mutates_args=())

@@ -1,5 +1,6 @@
 """matmul on PyTorch tensors: autograd, autocast and torch.compile."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -34,6 +35,14 @@ def test_one_scale_for_all_has_a_gradient_of_its_shape(shapes, scale_shape):
     x, y, scale = leaves(*shapes, scale_shape, dtype=torch.float64)
     sk.matmul(x, y, scale=scale).sum().backward()
     torch.testing.assert_close(scale.grad, (x @ y).sum().reshape(scale_shape))
+
+
+def test_the_backward_uses_a_numpy_scale_as_the_forward_read_it():
+    (x,), scale = leaves((2, 3)), np.ones(4, np.float32)
+    out = sk.matmul(x, torch.ones(3, 4), scale=scale)
+    scale *= 5
+    out.sum().backward()
+    assert (x.grad == 4).all()
 
 
 def check_against_torch(function, tensors, operands):
