@@ -32,6 +32,9 @@ struct Partition {
   Partition balanced(int workers, int64_t most_sums, int64_t packing_cost) const {
     Partition best = *this;
     double least = __builtin_inf();
+    // Shorter rows of the result stream to memory less well, so each halving must gain more than this.
+    constexpr double kNarrowingCost = 1.03;
+    double penalty = 1;
     for (Partition next = *this;; next.columns.parts = lesser(2 * next.columns.parts, columns.units)) {
       const int64_t others = products * next.columns.parts;
       const int64_t fewest =
@@ -39,12 +42,13 @@ struct Partition {
       const int64_t first_round = ceil_div(others * fewest, workers);
       for (int64_t rounds = first_round; rounds < first_round + 4; ++rounds) {
         next.rows.parts = clamped(rounds * workers / others, fewest, rows.units);
-        const double estimate = next.time(workers, packing_cost);
+        const double estimate = penalty * next.time(workers, packing_cost);
         if (estimate >= least) continue;
         best = next;
         least = estimate;
       }
       if (next.columns.parts == columns.units) return best;
+      penalty *= kNarrowingCost;
     }
   }
 
