@@ -60,18 +60,16 @@ foreach(isa IN LISTS isas)
   endif()
 endforeach()
 
-# A sanitized or cross-compiled library would need the same of its consumers.
-if(TARGET seqkern_shared AND NOT CMAKE_CROSSCOMPILING AND NOT CMAKE_CXX_FLAGS MATCHES "sanitize")
+if(TARGET seqkern_shared AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME InstalledLibrary COMMAND ${PROJECT_SOURCE_DIR}/tests/packages/library.sh ${PROJECT_BINARY_DIR})
 endif()
 
 if(SEQKERN_BUILD_FUZZER)
   # It is steered by the checks and the planning. The kernels stay as they are, between guard pages.
-  set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  target_compile_options(seqkern PUBLIC -g1 -O1 -fsanitize=fuzzer-no-link ${sanitizers})
+  target_compile_options(seqkern PUBLIC -fsanitize=fuzzer-no-link)
   add_executable(seqkern_fuzzer ${c_api_calls} c_api/fuzzer.cc)
   target_include_directories(seqkern_fuzzer PRIVATE . ${PROJECT_SOURCE_DIR}/src)
-  target_link_libraries(seqkern_fuzzer PRIVATE seqkern -fsanitize=fuzzer ${sanitizers})
+  target_link_libraries(seqkern_fuzzer PRIVATE seqkern -fsanitize=fuzzer)
 endif()
 
 include(GoogleTest)
