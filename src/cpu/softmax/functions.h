@@ -83,7 +83,7 @@ template <class V>
   const V found =
       multiply_add(__builtin_convertvector(exponent + (is_tiny & -64), V), splat(1 / kLog2E<T>), series * s);
   const V outside = x == 0 ? splat(-kInfinity<T>) : x < 0 ? splat(T{__builtin_nanf("")}) : x;
-  return (x > 0) & (x < kInfinity<T>) ? found : outside;
+  return ((x > 0) & (x < kInfinity<T>)) ? found : outside;
 }
 
 // ln(1 + x) for finite x.
@@ -105,7 +105,7 @@ SEQKERN_HOST_INLINE V raised(V x, Element<V> power) {
   if (power == 0) return V{} + 1;
   const V magnitude = exponential(logarithm(absolute(x)) * power);
   if (round_to_even(splat(power))[0] != power)
-    return (x < 0) & (x > -kInfinity<Element<V>>) ? splat(Element<V>{__builtin_nanf("")}) : magnitude;
+    return ((x < 0) & (x > -kInfinity<Element<V>>)) ? splat(Element<V>{__builtin_nanf("")}) : magnitude;
   const bool is_odd = round_to_even(splat(power / 2))[0] != power / 2;
   return is_odd ? with_sign_of(x, absolute(magnitude)) : magnitude;
 }
