@@ -7,9 +7,9 @@ import torch
 
 from seqkern import _native
 from seqkern._torch.attention_like import AttentionLike, Flat
-from seqkern._torch.dispatch import autocast
+from seqkern._torch.dispatch import autocast, flatten_small
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
-from seqkern._torch.tensors import accumulator_of, as_tensor, number_or_tensor
+from seqkern._torch.tensors import accumulator_of, as_tensor
 from seqkern._types import Options
 
 
@@ -22,12 +22,12 @@ class _Attention(AttentionLike):
 
     def flatten(self, options: Options) -> Flat:
         mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend = options
-        scale, scales = number_or_tensor(scale, real=True)
+        scale, scales = flatten_small(scale, real=True)
         left, right = window if isinstance(window, (list, tuple, range)) else (window, window)
-        length, lengths = number_or_tensor(kv_lengths)
+        length, lengths = flatten_small(kv_lengths)
         if length is not None:
             raise TypeError("attention: kv_lengths is a number, expected a list or an array")
-        visibility = (bool(causal), left, right, *number_or_tensor(q_offset), lengths)
+        visibility = (bool(causal), left, right, *flatten_small(q_offset), lengths)
         return as_tensor(mask), scales, scale, softcap, *visibility, backend, *flatten_dropout(self.name, dropout)
 
     def unflatten(self, flat: Flat) -> Options:

@@ -101,7 +101,7 @@ def snapshot(tensor: Tensor) -> Tensor:
     return copy
 
 
-def flatten_scale(scale: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:
+def flatten_small(scale: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:
     """As `number_or_tensor`, but copy another library's array, whose changes autograd would not notice."""
     number, tensor = number_or_tensor(scale, real=real)
     return number, tensor if tensor is None or isinstance(scale, Tensor) else snapshot(tensor)

@@ -7,10 +7,16 @@ import torch
 
 from seqkern import _native
 from seqkern._torch.attention_like import AttentionLike, Flat
-from seqkern._torch.dispatch import autocast
+from seqkern._torch.dispatch import autocast, flatten_small
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
 from seqkern._torch.tensors import as_tensor
 from seqkern._types import Options
+
+
+def _flatten_roles(roles: Any) -> Any:
+    if isinstance(roles, (list, tuple)):
+        return torch.tensor(roles, device="cpu")
+    return flatten_small(roles)[1] if hasattr(roles, "__dlpack__") else roles
 
 
 class _Longformer(AttentionLike):
@@ -21,11 +27,8 @@ class _Longformer(AttentionLike):
     differentiable = 4
 
     def flatten(self, options: Options) -> Flat:
-        *arrays, window, compact, scale, dropout, backend = options
-        tensors = [
-            torch.tensor(array, device="cpu") if isinstance(array, (list, tuple)) else as_tensor(array)
-            for array in arrays
-        ]
+        *twins, mask, is_global, window, compact, scale, dropout, backend = options
+        tensors = *map(as_tensor, twins), _flatten_roles(mask), _flatten_roles(is_global)
         return *tensors, window, bool(compact), scale, backend, *flatten_dropout(self.name, dropout)
 
     def unflatten(self, flat: Flat) -> Options:

@@ -8,7 +8,7 @@ from torch._C import _is_any_autocast_enabled
 from torch.autograd.graph import increment_version
 
 from seqkern import _native
-from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, flatten_scale, refuse_tangents, route
+from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, flatten_small, refuse_tangents, route
 from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense_like
 
 
@@ -62,7 +62,7 @@ def _operand(operator: str, name: str, value: Any) -> Tensor:
 
 
 def _flatten(scale: Any) -> tuple[Tensor | None, Any]:
-    number, vector = flatten_scale(scale, real=True)
+    number, vector = flatten_small(scale, real=True)
     return vector, number if vector is None else 1.0
 
 

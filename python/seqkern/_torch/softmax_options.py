@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqkern._dropout import Dropout
 from seqkern._softmax_options import Binary, Blocked, Eltwise, PostOp, Sum
-from seqkern._torch.dispatch import flatten_scale
+from seqkern._torch.dispatch import flatten_small
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
 from seqkern._torch.tensors import number_or_tensor
 
@@ -37,7 +37,7 @@ class SoftmaxOptions(NamedTuple):
 
 def flatten(options: SoftmaxOptions) -> tuple[Any, ...]:
     """Return the arguments of SCHEMA, which leave out the post-ops and dropout's mask."""
-    scales = [flatten_scale(scale) for scale in (options.logit_scale, options.src_scale, options.dst_scale)]
+    scales = [flatten_small(scale) for scale in (options.logit_scale, options.src_scale, options.dst_scale)]
     blocked, dropout = options.blocked, options.dropout
     return (
         *[tensor for _, tensor in scales],

@@ -1,3 +1,4 @@
+import functools
 import math
 
 import ml_dtypes
@@ -173,3 +174,20 @@ def test_reversed_and_bfloat16_numpy_arrays_beside_a_tensor():
     expected = sk.attention(q, k, v, kv_lengths=[6, 3])
     assert torch.equal(found, expected)
     assert torch.equal(*(torch.autograd.grad(out.sum(), q)[0] for out in (found, expected)))
+
+
+@pytest.mark.parametrize(
+    ("operator", "name", "values"),
+    [
+        (sk.attention, "scale", [1.0, 2.0]),
+        (sk.attention, "kv_lengths", [3]),
+        (functools.partial(sk.attention, causal=True), "q_offset", [1]),
+        (functools.partial(sk.longformer_attention, window=0), "is_global", [[0, 1, 0, 1]]),
+        (functools.partial(sk.longformer_attention, window=1), "mask", [[1, 1, 1, 0]]),
+    ],
+)
+def test_the_backward_uses_small_numpy_arguments_as_the_forward_read_them(operator, name, values):
+    x, array = torch.arange(8.0).sin().reshape(1, 1, 4, 2).requires_grad_(), np.array(values)
+    found, expected = (operator(x, x, x, **{name: given}).sum() for given in (array, values))
+    array[...] = 0
+    assert torch.equal(*(torch.autograd.grad(total, x)[0] for total in (found, expected)))
