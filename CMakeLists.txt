@@ -57,8 +57,7 @@ add_subdirectory(src/opencl)
 
 if(SEQKERN_SANITIZE)
   set(sanitizers -fsanitize=address,undefined -fno-sanitize-recover=all)
-  # GCC's guesses about uninitialised values go wrong in instrumented code.
-  set(instrumented -g1 -O1 ${sanitizers} $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
+  set(instrumented -g1 -O1 ${sanitizers})
   target_compile_options(seqkern PUBLIC ${instrumented})
   target_link_options(seqkern PUBLIC ${sanitizers})
   foreach(isa IN LISTS SEQKERN_SANITIZED_ISAS)

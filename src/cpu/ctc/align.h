@@ -87,7 +87,9 @@ class AlignSolver {
  private:
   static double score_of(const States* row, State state) {
     const States& states = row[state.position / kWidth];
-    return (state.is_label ? states.label : states.blank)[state.position % kWidth];
+    // Not one subscript on a conditional: under its sanitizers, GCC 12 then reads an uninitialised temporary.
+    const auto lane = state.position % kWidth;
+    return state.is_label ? states.label[lane] : states.blank[lane];
   }
 
   static State better(const States* row, State first, State second) {

@@ -36,7 +36,7 @@ class BlockedProduct {
       : problem_(for_tiles(given)),
         threads_(threads),
         sharers_(sharers_of_y(problem_)),
-        groups_per_item_(ceil_div(problem_.m.size, kGroupRows)),
+        strips_per_item_(ceil_div(problem_.m.size, kTileRows)),
         blocks_(problem_, Engine::kDepthWords * kPack, kPack),
         splits_(problem_, split_count(), round_up(problem_.m.size, Engine::kRowStep), carver) {
     const int workers = threads.workers_for(INT64_MAX, multiplications(problem_) / (kPack * kPack));
@@ -61,8 +61,6 @@ class BlockedProduct {
 
   int64_t most_words() const { return round_up(blocks_.most_words(), Engine::kWordStep); }
 
-  int64_t strips_per_group() const { return ceil_div(lesser(problem_.m.size, kGroupRows), kTileRows); }
-
   // Whether sums wait in a worker's memory from one block to the next.
   bool keeps_sums() const { return blocks_.count() > 1 && splits_.count() == 1; }
 
@@ -76,7 +74,7 @@ class BlockedProduct {
     const int64_t panels = ceil_div(problem_.n.size, kPanel);
     const int64_t most_sums = keeps_sums() ? lesser(kMostSumBytes, share) / int64_t{sizeof(Sum)} : INT64_MAX;
     const Partition coarsest{problem_.batches.count() / sharers_ * splits_.count(),
-                             {sharers_ * groups_per_item_, strips_per_group() * kTileRows, 1},
+                             {sharers_ * strips_per_item_, kTileRows, 1},
                              {panels, kPanel, ceil_div(panels, most_panels)}};
     return coarsest.balanced(workers, most_sums, Engine::kPackingCost);
   }
@@ -84,7 +82,7 @@ class BlockedProduct {
   MatmulProblem problem_;
   const Threads& threads_;
   int64_t sharers_;
-  int64_t groups_per_item_;
+  int64_t strips_per_item_;  // A strip is the rows of a tile.
   DepthBlocks blocks_;
   Splits<Sum> splits_;
   Partition partition_;
@@ -103,15 +101,14 @@ class BlockedProduct<Engine>::Worker {
         left_(take_staggered<Word>(carver, kGroupRows, job.most_words() + kWidth)) {
     const int64_t panel_size = (job.most_words() + kWidth + 1) * kPanel;
     right_ = {{carver.take<Word>(panel_size, job.partition_.columns.most_units()), kPanel}, panel_size};
-    kept_ = job.keeps_sums()
-                ? carver.take<Sum>(job.partition_.rows.most_units() * job.strips_per_group() * kTileRows,
-                                   round_up(job.partition_.columns.most_size(), kTileColumns))
-                : carver.take<Sum>(kTileRows, kTileColumns);
+    kept_ = job.keeps_sums() ? carver.take<Sum>(job.partition_.rows.most_size(),
+                                                round_up(job.partition_.columns.most_size(), kTileColumns))
+                             : carver.take<Sum>(kTileRows, kTileColumns);
   }
 
   void run(int64_t task) {
     const Partition& partition = job_.partition_;
-    const Range groups = partition.rows.part(task % partition.rows.parts);
+    const Range strips = partition.rows.part(task % partition.rows.parts);
     const int64_t y_block = task / partition.rows.parts;
     const Range panels = partition.columns.part(y_block % partition.columns.parts);
     const int64_t product = y_block / partition.columns.parts;
@@ -124,10 +121,11 @@ class BlockedProduct<Engine>::Worker {
     for (int64_t index = blocks.begin; index < blocks.end; ++index) {
       const DepthBlocks::Block block = job_.blocks_[index];
       if (blocks.size() > 1 || y_block != packed_y_block_) pack_right(block);
-      for (int64_t place = groups.begin; place < groups.end; ++place) {
-        const Group group = group_at(place);
-        multiply(group, place - groups.begin, pack_left(group, block), words_in(block),
+      for (int64_t place = strips.begin; place < strips.end;) {
+        const Group group = first_group_of({place, strips.end});
+        multiply(group, place - strips.begin, pack_left(group, block), words_in(block),
                  index == blocks.begin ? Update::kAssign : Update::kAdd, index + 1 == blocks.end);
+        place += ceil_div(group.rows.size(), kTileRows);
       }
     }
     packed_y_block_ = y_block;
@@ -141,10 +139,11 @@ class BlockedProduct<Engine>::Worker {
     Range rows;
   };
 
-  Group group_at(int64_t place) const {
-    const int64_t item = first_item_ + place / job_.groups_per_item_;
-    const int64_t row = place % job_.groups_per_item_ * kGroupRows;
-    return {item, problem_.batches.offsets(item), {row, lesser(row + kGroupRows, problem_.m.size)}};
+  Group first_group_of(Range strips) const {
+    const int64_t item = first_item_ + strips.begin / job_.strips_per_item_;
+    const int64_t row = strips.begin % job_.strips_per_item_ * kTileRows;
+    const int64_t rows = lesser(strips.size() * kTileRows, kGroupRows);
+    return {item, problem_.batches.offsets(item), {row, lesser(row + rows, problem_.m.size)}};
   }
 
   static int64_t words_in(const DepthBlocks::Block& block) {
@@ -196,7 +195,7 @@ class BlockedProduct<Engine>::Worker {
                              : is_plain ? writer_.plain_result(group.offsets.out)
                                         : Matrix<Sum>{};
     const int64_t kept_step = job_.keeps_sums() ? kTileRows * kTileColumns : 0;
-    Sum* kept = kept_ + place * job_.strips_per_group() * ceil_div(columns_.size(), kTileColumns) * kept_step;
+    Sum* kept = kept_ + place * ceil_div(columns_.size(), kTileColumns) * kept_step;
     for (int64_t row = group.rows.begin; row < group.rows.end; row += kTileRows) {
       const Range rows{row, lesser(row + kTileRows, group.rows.end)};
       for (int64_t column = columns_.begin; column < columns_.end;
