@@ -8,6 +8,8 @@ import os
 
 # The references are small products, on which BLAS threads would only spin against the kernels and other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# JAX would take three quarters of a GPU from the tests that follow.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 import pytest
 

@@ -126,7 +126,7 @@ def test_more_than_65535_items_or_heads(target, axis):
     LongformerProblem(**inputs, window=1, is_global=is_global).check(target)
 
 
-@also_opencl
+@pytest.mark.targets(BEST_CPU, "cuda")  # OpenCL cannot tell the memory in use.
 def test_33000_tokens_need_no_score_matrix(target):
     tokens, window, tail = 33000, 64, 300
     positions = [0, 1, 20000, tokens - 1]

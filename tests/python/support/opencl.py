@@ -42,12 +42,9 @@ class PyopenclArrays:
         size, device, flags = array.nbytes, sk.opencl_devices()[0], self.cl.mem_flags
         if size > device.max_buffer:
             pytest.skip(f"{device.name} allows no buffer of {size} bytes")
-        if device.is_gpu:
-            buffer = self.cl.Buffer(self.context, flags.READ_WRITE, size)
-            for offset in range(0, size, 2**30):  # NVIDIA's driver cannot fill 2 GiB at once.
-                self.cl.enqueue_fill_buffer(self.queue, buffer, np.uint8(0), offset, min(2**30, size - offset))
-        else:  # Most of these pages are never touched.
-            buffer = self.cl.Buffer(self.context, flags.USE_HOST_PTR, hostbuf=np.zeros(size, np.uint8))
+        # NVIDIA's driver fails to fill a buffer this large. On a processor, most of these pages are never touched.
+        source = flags.COPY_HOST_PTR if device.is_gpu else flags.USE_HOST_PTR
+        buffer = self.cl.Buffer(self.context, source, hostbuf=np.zeros(size, np.uint8))
         array.memory = self.array(self.queue, (size,), np.uint8, data=buffer)
         return array
 
