@@ -6,6 +6,7 @@
 #pragma once
 
 #include "cpu/matmul/engines.h"
+#include "cpu/matmul/lookahead.h"
 #include "cpu/matmul/partition.h"
 #include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
@@ -121,6 +122,11 @@ class BlockedProduct<Engine>::Worker {
     for (int64_t index = blocks.begin; index < blocks.end; ++index) {
       const DepthBlocks::Block block = job_.blocks_[index];
       if (blocks.size() > 1 || y_block != packed_y_block_) pack_right(block);
+      if (index + 1 < blocks.end) {
+        const DepthBlocks::Block next = job_.blocks_[index + 1];
+        next_right_.follow(right_block(next).at(problem_.sums.offsets(next.items.begin).y),
+                           strips.size() * ceil_div(columns_.size(), kTileColumns));
+      }
       for (int64_t place = strips.begin; place < strips.end;) {
         const Group group = first_group_of({place, strips.end});
         multiply(group, place - strips.begin, pack_left(group, block), words_in(block),
@@ -161,9 +167,12 @@ class BlockedProduct<Engine>::Worker {
     }
   }
 
+  Operand right_block(const DepthBlocks::Block& block) const {
+    return right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
+  }
+
   void pack_right(const DepthBlocks::Block& block) {
-    const Operand y =
-        right_operand(problem_).at(problem_.batches.offsets(first_item_).y).slice(columns_, block.depth);
+    const Operand y = right_block(block);
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
       Packer<Encoding>::pack_right(y.at(offsets.y), words, right_.from(first));
     });
@@ -205,6 +214,7 @@ class BlockedProduct<Engine>::Worker {
             is_split || (is_plain && columns.size() % kWidth == 0 && rows.size() % Engine::kRowStep == 0);
         const Matrix<Sum> sums = is_home ? home.from(row, column) : Matrix<Sum>{kept, kTileColumns};
         if (is_last && !is_split) writer_.template prefetch<kTileRows>(group.offsets.out, rows.end, columns);
+        next_right_.advance();
         Engine::multiply(left.from(row - group.rows.begin), right_.at(0, column - columns_.begin).data,
                          right_.panel_stride, sums, {rows.size(), round_up(columns.size(), kWidth), words},
                          update);
@@ -220,6 +230,7 @@ class BlockedProduct<Engine>::Worker {
   Panels<Word> right_;
   Sum* kept_;  // Tile after tile, in the order of their use.
   int64_t packed_y_block_ = -1;
+  Lookahead next_right_;
 
   // Of the current task.
   Range columns_;
