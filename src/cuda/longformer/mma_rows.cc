@@ -66,7 +66,8 @@ constexpr int kFewestEarlySplits = 4;
 
 // Whether a pass starts beside the Hopper kernel of the ordinary rows. Short heads are not worth their slots.
 bool starts_early(Pass kind, CudaPath path, const AttentionInputs& inputs) {
-  return kind == Pass::kDecode && path == CudaPath::kHopper && inputs.k_len >= kFewestEarlySplits * 256;
+  return kind == Pass::kDecode && path == CudaPath::kHopper &&
+         inputs.k_len >= int64_t{kFewestEarlySplits} * 256;
 }
 
 // A pass whose rows are the global tokens: one wave of blocks, with slots for the results of each.

@@ -26,9 +26,22 @@ void store(unsigned char* to, int32_t dtype, int64_t value) {
   }
 }
 
-constexpr std::initializer_list<int64_t> kOddNumbers{
-    0, 1, -1, 2, 3, -7, 64, 255, 1 << 16, INT32_MAX, int64_t{1} << 31, int64_t{1} << 32, int64_t{1} << 45, int64_t{1} << 59,
-    INT64_MAX, INT64_MIN};
+constexpr std::initializer_list<int64_t> kOddNumbers{0,
+                                                     1,
+                                                     -1,
+                                                     2,
+                                                     3,
+                                                     -7,
+                                                     64,
+                                                     255,
+                                                     1 << 16,
+                                                     INT32_MAX,
+                                                     int64_t{1} << 31,
+                                                     int64_t{1} << 32,
+                                                     int64_t{1} << 45,
+                                                     int64_t{1} << 59,
+                                                     INT64_MAX,
+                                                     INT64_MIN};
 
 void damage(Call& call) {
   Choices& choices = call.choices;
@@ -46,7 +59,8 @@ void damage(Call& call) {
       for (Operand& other : call.operands) {
         seqkern_tensor& view = other.view;
         std::ranges::replace(view.shape, old_size, number);
-        if (number < 0 || seqkern_tensor_dense(nullptr, view.dtype, view.rank, view.shape, &view) != SEQKERN_OK)
+        if (number < 0 ||
+            seqkern_tensor_dense(nullptr, view.dtype, view.rank, view.shape, &view) != SEQKERN_OK)
           std::ranges::fill(view.strides, 0);
       }
   }
@@ -98,7 +112,8 @@ void Operand::allocate(bool at_end) {
     for (int axis = view.rank - 1; axis >= 0; rest /= view.shape[axis--]) {
       offset += rest % view.shape[axis] * view.strides[axis];
     }
-    store(origin + offset * element_size(view), view.dtype, value ? value(index) : (index * index * 7 + index) % 23 - 11);
+    store(origin + offset * element_size(view), view.dtype,
+          value ? value(index) : (index * index * 7 + index) % 23 - 11);
   }
 }
 
@@ -140,7 +155,8 @@ const seqkern_tensor* Call::output(const char* name, int32_t dtype, const Shape&
 
 seqkern_status try_damaged_call(Choices& choices) {
   const std::vector<CpuIsa> isas = supported_cpu_isas();
-  const ContextHandle context = cpu_context(1, cpu_isa_name(isas[choices.between(0, std::ssize(isas) - 1)]).data());
+  const ContextHandle context =
+      cpu_context(1, cpu_isa_name(isas[choices.between(0, std::ssize(isas) - 1)]).data());
   Call call(static_cast<int>(choices.between(0, Call::kOperators - 1)), choices, 40);
   for (int64_t count = choices.between(1, 3); count > 0; --count) damage(call);
 

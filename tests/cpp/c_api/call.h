@@ -38,13 +38,13 @@ class Call {
   static const char* name_of(int operation);
 
   // A valid call without memory, with no size above `largest`.
-  Call(int operation, Choices& choices, int64_t largest);
+  Call(int operation, Choices& source, int64_t largest);
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
 
   void allocate();
   PlanHandle plan(const ContextHandle& context);  // Null if it is refused.
-  seqkern_status status = SEQKERN_OK;  // Of that.
+  seqkern_status status = SEQKERN_OK;             // Of that.
   std::function<seqkern_status(const seqkern_plan*, void* workspace, size_t size)> run;
 
   std::deque<Operand> operands;
@@ -62,7 +62,8 @@ class Call {
   }
 
   template <class Tensors, class Options>
-  void bind(seqkern_status (*create_plan)(const seqkern_context*, const Tensors*, const Options*, seqkern_plan**),
+  void bind(seqkern_status (*create_plan)(const seqkern_context*, const Tensors*, const Options*,
+                                          seqkern_plan**),
             seqkern_status (*run_plan)(const seqkern_plan*, const Tensors*, void*, size_t), Tensors tensors,
             const Options& options) {
     tensors.struct_size = sizeof(Tensors);
@@ -82,8 +83,8 @@ class Call {
   std::function<seqkern_status(const seqkern_context*, seqkern_plan**)> create_;
 };
 
-// Damages a valid call's layouts and integers in a few places, plans it, and runs it if it is accepted and small.
-// Returns the last status.
+// Damages a valid call's layouts and integers in a few places, plans it, and runs it if it is accepted and
+// small. Returns the last status.
 seqkern_status try_damaged_call(Choices& choices);
 
 }  // namespace seqkern::test

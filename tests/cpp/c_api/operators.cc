@@ -7,7 +7,8 @@ namespace seqkern::test {
 namespace {
 
 int32_t floating(Call& call) {
-  return call.choices.one_of<int32_t>({SEQKERN_F32, SEQKERN_F32, SEQKERN_BF16, SEQKERN_BF16, SEQKERN_F16, SEQKERN_F64});
+  return call.choices.one_of<int32_t>(
+      {SEQKERN_F32, SEQKERN_F32, SEQKERN_BF16, SEQKERN_BF16, SEQKERN_F16, SEQKERN_F64});
 }
 
 int32_t accumulator(int32_t dtype) { return dtype == SEQKERN_F64 ? dtype : SEQKERN_F32; }
@@ -58,8 +59,8 @@ void add_results(Call& call, Tensors& tensors, const Shape& shape) {
 template <class Tensors, auto kCreate, auto kRun>
 void attention(Call& call) {
   const int32_t dtype = floating(call);
-  const auto [batch, heads, group, queries, keys, channels, values] =
-      std::array{call.size(2), call.size(2), call.size(2), call.size(), call.size(), call.size(), call.size()};
+  const auto [batch, heads, group, queries, keys, channels, values] = std::array{
+      call.size(2), call.size(2), call.size(2), call.size(), call.size(), call.size(), call.size()};
   Tensors tensors{.q = call.input("q", dtype, {batch, heads * group, queries, channels}),
                   .k = call.input("k", dtype, {batch, heads, keys, channels}),
                   .v = call.input("v", dtype, {batch, heads, keys, values})};
@@ -86,9 +87,12 @@ void longformer(Call& call) {
   const int32_t dtype = floating(call);
   const Shape shape{call.size(2), call.size(2), call.size(), call.size()};
   const Shape tokens{shape[0], shape[2]};
-  Tensors tensors{.q = call.input("q", dtype, shape), .k = call.input("k", dtype, shape), .v = call.input("v", dtype, shape)};
+  Tensors tensors{.q = call.input("q", dtype, shape),
+                  .k = call.input("k", dtype, shape),
+                  .v = call.input("v", dtype, shape)};
   const auto every = [](int64_t step) { return [step](int64_t index) { return index % step == 0; }; };
-  if (!call.choices.one_in(4)) tensors.is_global = call.input("is_global", SEQKERN_BOOL, tokens, every(call.size()));
+  if (!call.choices.one_in(4))
+    tensors.is_global = call.input("is_global", SEQKERN_BOOL, tokens, every(call.size()));
   if (flag(call)) tensors.mask = call.input("mask", SEQKERN_I64, tokens, below(7));
   if (flag(call)) tensors.global_q = call.input("global_q", dtype, shape);
   if (flag(call)) tensors.global_k = call.input("global_k", dtype, shape);
@@ -126,11 +130,13 @@ void softmax(Call& call) {
   const Shape logical{call.size(3), call.size(), call.size()};
   seqkern_softmax_options options = SEQKERN_SOFTMAX_OPTIONS;
   const Shape shape = softmax_layout(call, logical, options);
-  seqkern_softmax_tensors tensors{.x = call.input("x", any_type(), shape), .out = call.output("out", any_type(), shape)};
+  seqkern_softmax_tensors tensors{.x = call.input("x", any_type(), shape),
+                                  .out = call.output("out", any_type(), shape)};
   if (options.dropout && flag(call)) tensors.mask = call.output("mask", SEQKERN_U8, shape);
   if (flag(call)) {
     options.post_op_count = 2;
-    options.post_ops = call.keep(std::array<seqkern_post_op, 2>{{{SEQKERN_POST_OP_MUL}, {SEQKERN_POST_OP_TANH}}})->data();
+    options.post_ops =
+        call.keep(std::array<seqkern_post_op, 2>{{{SEQKERN_POST_OP_MUL}, {SEQKERN_POST_OP_TANH}}})->data();
     tensors.operand_count = 1;
     const int32_t dtype = any_type();
     tensors.operands = call.input("operand", dtype, broadcast(call, logical));
@@ -142,8 +148,10 @@ void softmax_backward(Call& call) {
   seqkern_softmax_options options = SEQKERN_SOFTMAX_OPTIONS;
   const Shape shape = softmax_layout(call, {call.size(3), call.size(), call.size()}, options);
   call.bind(seqkern_softmax_backward_create, seqkern_softmax_backward_run,
-            {.dy = call.input("dy", floating(call), shape), .y = call.input("y", floating(call), shape),
-             .dx = call.output("dx", floating(call), shape)}, options);
+            {.dy = call.input("dy", floating(call), shape),
+             .y = call.input("y", floating(call), shape),
+             .dx = call.output("dx", floating(call), shape)},
+            options);
 }
 
 template <class Tensors, auto kCreate, auto kRun>
@@ -157,8 +165,9 @@ void matmul(Call& call) {
   const Shape x = broadcast(call, batch);
   const Shape y = broadcast(call, batch);
   const Shape shape{std::max(x[0], y[0]), std::max(x[1], y[1]), m, n};
-  Tensors tensors{.x = call.input("x", dtype, {x[0], x[1], options.trans_x ? k : m, options.trans_x ? m : k}),
-                  .y = call.input("y", dtype, {y[0], y[1], options.trans_y ? n : k, options.trans_y ? k : n})};
+  Tensors tensors{
+      .x = call.input("x", dtype, {x[0], x[1], options.trans_x ? k : m, options.trans_x ? m : k}),
+      .y = call.input("y", dtype, {y[0], y[1], options.trans_y ? n : k, options.trans_y ? k : n})};
   if (flag(call)) tensors.scale = call.input("scale", SEQKERN_F32, {n});
   if constexpr (kBackward) {
     tensors.dout = call.input("dout", dtype, shape);
@@ -174,17 +183,20 @@ template <class Tensors>
 Tensors ctc_inputs(Call& call) {
   const auto [frames, batch, classes] = std::array{call.size(), call.size(3), call.size() + 1};
   Tensors tensors{.logits = call.input("logits", floating(call), {frames, batch, classes})};
-  if (flag(call)) tensors.input_lengths = call.input("input_lengths", SEQKERN_I64, {batch}, below(frames + 1));
+  if (flag(call))
+    tensors.input_lengths = call.input("input_lengths", SEQKERN_I64, {batch}, below(frames + 1));
   if constexpr (requires { tensors.label_lengths; }) {
     const int64_t count = call.size(frames);
     const int64_t form = call.choices.between(0, 3);
-    tensors.labels = call.input("labels", SEQKERN_I32, form < 2 ? Shape{batch, count} : Shape{batch * count}, below(classes - 1));
+    tensors.labels = call.input("labels", SEQKERN_I32, form < 2 ? Shape{batch, count} : Shape{batch * count},
+                                below(classes - 1));
     if (form == 1 || form == 2) {
-      tensors.label_lengths = call.input("label_lengths", SEQKERN_I32, {batch}, [count](int64_t) { return count; });
+      tensors.label_lengths =
+          call.input("label_lengths", SEQKERN_I32, {batch}, [count](int64_t) { return count; });
     } else if (form == 3) {
-      tensors.label_indices = call.input("label_indices", SEQKERN_I64, {batch * count, 2}, [count](int64_t index) {
-        return index % 2 == 0 ? index / 2 / count : index / 2 % count;
-      });
+      tensors.label_indices = call.input(
+          "label_indices", SEQKERN_I64, {batch * count, 2},
+          [count](int64_t index) { return index % 2 == 0 ? index / 2 / count : index / 2 % count; });
     }
   }
   return tensors;
@@ -211,7 +223,8 @@ void ctc_greedy_decode(Call& call) {
   const int64_t* sizes = tensors.logits->shape;
   tensors.labels = call.output("labels", SEQKERN_I32, {sizes[1], sizes[0]});
   tensors.lengths = call.output("lengths", SEQKERN_I32, {sizes[1]});
-  call.bind(seqkern_ctc_greedy_decode_create, seqkern_ctc_greedy_decode_run, tensors, SEQKERN_CTC_GREEDY_DECODE_OPTIONS);
+  call.bind(seqkern_ctc_greedy_decode_create, seqkern_ctc_greedy_decode_run, tensors,
+            SEQKERN_CTC_GREEDY_DECODE_OPTIONS);
 }
 
 struct Builder {
@@ -219,14 +232,24 @@ struct Builder {
   void (*build)(Call&);
 };
 
-#define SEQKERN_BUILDER(name, builder) Builder{#name, builder<seqkern_##name##_tensors, seqkern_##name##_create, seqkern_##name##_run>} // NOLINT(bugprone-macro-parentheses)
+#define SEQKERN_BUILDER(name, builder)                                                        \
+  Builder {                                                                                   \
+#name, builder < seqkern_##name##_tensors, seqkern_##name##_create, seqkern_##name##_run> \
+  }  // NOLINT(bugprone-macro-parentheses)
 
 constexpr std::array<Builder, Call::kOperators> kBuilders{
-    SEQKERN_BUILDER(attention, attention), SEQKERN_BUILDER(attention_backward, attention),
-    SEQKERN_BUILDER(longformer_attention, longformer), SEQKERN_BUILDER(longformer_attention_backward, longformer),
-    SEQKERN_BUILDER(matmul, matmul), SEQKERN_BUILDER(matmul_backward, matmul),
-    Builder{"softmax", softmax}, Builder{"softmax_backward", softmax_backward}, Builder{"ctc_loss", ctc_loss},
-    Builder{"ctc_align", ctc_align}, Builder{"ctc_greedy_decode", ctc_greedy_decode},};
+    SEQKERN_BUILDER(attention, attention),
+    SEQKERN_BUILDER(attention_backward, attention),
+    SEQKERN_BUILDER(longformer_attention, longformer),
+    SEQKERN_BUILDER(longformer_attention_backward, longformer),
+    SEQKERN_BUILDER(matmul, matmul),
+    SEQKERN_BUILDER(matmul_backward, matmul),
+    Builder{"softmax", softmax},
+    Builder{"softmax_backward", softmax_backward},
+    Builder{"ctc_loss", ctc_loss},
+    Builder{"ctc_align", ctc_align},
+    Builder{"ctc_greedy_decode", ctc_greedy_decode},
+};
 
 }  // namespace
 
