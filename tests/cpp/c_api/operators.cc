@@ -232,10 +232,10 @@ struct Builder {
   void (*build)(Call&);
 };
 
-#define SEQKERN_BUILDER(name, builder)                                                        \
-  Builder {                                                                                   \
-#name, builder < seqkern_##name##_tensors, seqkern_##name##_create, seqkern_##name##_run> \
-  }  // NOLINT(bugprone-macro-parentheses)
+// NOLINTBEGIN(bugprone-macro-parentheses): a template's name cannot have them.
+#define SEQKERN_BUILDER(name, builder) \
+  Builder { #name, builder < seqkern_##name##_tensors, seqkern_##name##_create, seqkern_##name##_run> }
+// NOLINTEND(bugprone-macro-parentheses)
 
 constexpr std::array<Builder, Call::kOperators> kBuilders{
     SEQKERN_BUILDER(attention, attention),
