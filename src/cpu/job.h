@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/workspace.h"
+#include "core/integers.h"
 #include "cpu/isa.h"
 #include "cpu/threads.h"
 
@@ -25,23 +26,34 @@ Kernel<Problem> kernel_of(const char* name, const Problem& problem, const Thread
 template <class Worker>
 class Crew {
  public:
+  // Takes fewer workers if their memory would pass `most_bytes`.
   template <class Job>
-  void reserve(const Job& job, int workers, WorkspaceCarver& carver) {
+  void reserve(const Job& job, int workers, WorkspaceCarver& carver, int64_t most_bytes = INT64_MAX) {
     WorkspaceCarver sizes;
     const Worker worker(job, sizes);
-    workers_ = workers;
     share_ = static_cast<int64_t>(sizes.size());
-    memory_ = carver.take<std::byte>(share_, workers);
+    workers_ = static_cast<int>(lesser(workers, greater(most_bytes / greater(share_, 1), 1)));
+    memory_ = carver.take<std::byte>(share_, workers_);
   }
+
+  int size() const { return workers_; }
 
   template <class Job>
   void run(const Job& job, const Threads& threads, int64_t tasks) const {
+    start(job, threads, tasks, [](Worker& worker, int /*index*/, TaskQueue& queue) {
+      worker.prepare();
+      for (int64_t task = 0; queue.pop(task);) worker.run(task);
+    });
+  }
+
+  // For a job that deals its tasks itself: calls body(worker, index, queue) once for each worker.
+  template <class Job, class Body>
+  void start(const Job& job, const Threads& threads, int64_t tasks, Body body) const {
     threads.run(workers_, tasks, [&](int index, TaskQueue& queue) {
       [[maybe_unused]] const typename Worker::Scope scope;
       WorkspaceCarver carver(memory_ + index * share_);
       Worker worker(job, carver);
-      worker.prepare();
-      for (int64_t task = 0; queue.pop(task);) worker.run(task);
+      body(worker, index, queue);
     });
   }
 

@@ -13,27 +13,21 @@ class Team {
  public:
   template <class Job>
   void reserve(const Job& job, int workers, int64_t tasks, WorkspaceCarver& carver) {
-    WorkspaceCarver sizes;
-    const Worker worker(job, sizes);
-    share_ = static_cast<int64_t>(sizes.size());
-    workers_ = static_cast<int>(lesser(lesser(workers, tasks), kMostBytes / share_));
+    crew_.reserve(job, static_cast<int>(lesser(workers, tasks)), carver, kMostBytes);
     tasks_ = tasks;
-    ranges_ = carver.take<TaskRange>(workers_);
-    memory_ = carver.take<std::byte>(share_, workers_);
+    ranges_ = carver.take<TaskRange>(crew_.size());
   }
 
   template <class Job>
   void run(const Job& job, const Threads& threads) const {
+    const int workers = crew_.size();
     const auto begin = [&](int index) {
-      return index * (tasks_ / workers_) + lesser(index, tasks_ % workers_);
+      return index * (tasks_ / workers) + lesser(index, tasks_ % workers);
     };
-    for (int index = 0; index < workers_; ++index) ranges_[index] = {begin(index), begin(index + 1)};
-    threads.run(workers_, 0, [&](int index, TaskQueue& /*unused*/) {
-      [[maybe_unused]] const typename Worker::Scope scope;
-      WorkspaceCarver carver(memory_ + index * share_);
-      Worker worker(job, carver);
-      for (int other = 0; other < workers_; ++other) {
-        for (int64_t task = 0; ranges_[(index + other) % workers_].pop(task);) worker.run(task);
+    for (int index = 0; index < workers; ++index) ranges_[index] = {begin(index), begin(index + 1)};
+    crew_.start(job, threads, 0, [&](Worker& worker, int index, TaskQueue& /*unused*/) {
+      for (int other = 0; other < workers; ++other) {
+        for (int64_t task = 0; ranges_[(index + other) % workers].pop(task);) worker.run(task);
       }
     });
   }
@@ -54,11 +48,9 @@ class Team {
     }
   };
 
-  int workers_ = 0;
+  Crew<Worker> crew_;
   int64_t tasks_ = 0;
-  int64_t share_ = 0;
   TaskRange* ranges_ = nullptr;
-  std::byte* memory_ = nullptr;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA
