@@ -27,7 +27,6 @@ if(SEQKERN_WARNINGS_AS_ERRORS)
 endif()
 
 add_library(seqkern STATIC
-  src/backend/backend.cc
   src/backend/workspace.cc
   src/context.cc
   src/core/overlap.cc

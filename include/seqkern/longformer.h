@@ -32,8 +32,8 @@ struct LongformerTensors {
   std::optional<Tensor> lse = {};             ///< (B, H, S), f32 (f64 for f64)
   std::optional<ConstTensor> is_global = {};  ///< (B, S), boolean or integer
   std::optional<ConstTensor> mask = {};  ///< (B, S). Padding is false or 0, or negative in a floating type.
-  std::optional<ConstTensor> global_q =
-      {};  ///< These three serve the global rows, and default to q, k and v.
+  /// These three serve the global rows, and default to q, k and v.
+  std::optional<ConstTensor> global_q = {};
   std::optional<ConstTensor> global_k = {};
   std::optional<ConstTensor> global_v = {};
 };

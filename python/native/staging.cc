@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "core/overlap.h"
-#include "core/same_elements.h"
 
 namespace seqkern::python {
 namespace {

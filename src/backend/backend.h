@@ -45,28 +45,17 @@ class Backend {
   virtual void fill(const Tensor& tensor, float value) const = 0;
 
   // Each throws BackendError for a problem that it cannot serve.
-  virtual Kernel<AttentionProblem> select(const AttentionProblem&) const { lacks("attention"); }
-  virtual Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem&) const {
-    lacks("attention_backward");
-  }
-  virtual Kernel<MergeAttentionProblem> select(const MergeAttentionProblem&) const {
-    lacks("merge_attention");
-  }
-  virtual Kernel<LongformerProblem> select(const LongformerProblem&) const { lacks("longformer_attention"); }
-  virtual Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem&) const {
-    lacks("longformer_attention_backward");
-  }
-  virtual Kernel<CtcLossProblem> select(const CtcLossProblem&) const { lacks("ctc_loss"); }
-  virtual Kernel<CtcAlignProblem> select(const CtcAlignProblem&) const { lacks("ctc_align"); }
-  virtual Kernel<CtcDecodeProblem> select(const CtcDecodeProblem&) const { lacks("ctc_greedy_decode"); }
-  virtual Kernel<SoftmaxProblem> select(const SoftmaxProblem&) const { lacks("softmax"); }
-  virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const {
-    lacks("softmax_backward");
-  }
-  virtual Kernel<MatmulProblem> select(const MatmulProblem&) const { lacks("matmul"); }
-
- private:
-  [[noreturn]] void lacks(const char* operator_name) const;
+  virtual Kernel<AttentionProblem> select(const AttentionProblem&) const = 0;
+  virtual Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem&) const = 0;
+  virtual Kernel<MergeAttentionProblem> select(const MergeAttentionProblem&) const = 0;
+  virtual Kernel<LongformerProblem> select(const LongformerProblem&) const = 0;
+  virtual Kernel<LongformerBackwardProblem> select(const LongformerBackwardProblem&) const = 0;
+  virtual Kernel<CtcLossProblem> select(const CtcLossProblem&) const = 0;
+  virtual Kernel<CtcAlignProblem> select(const CtcAlignProblem&) const = 0;
+  virtual Kernel<CtcDecodeProblem> select(const CtcDecodeProblem&) const = 0;
+  virtual Kernel<SoftmaxProblem> select(const SoftmaxProblem&) const = 0;
+  virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const = 0;
+  virtual Kernel<MatmulProblem> select(const MatmulProblem&) const = 0;
 };
 
 }  // namespace seqkern

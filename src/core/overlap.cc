@@ -1,6 +1,6 @@
 #include "core/overlap.h"
 
-#include <algorithm>
+#include <array>
 #include <cstdlib>
 
 #include "core/integers.h"
@@ -111,6 +111,15 @@ bool may_overlap(const ConstTensor& a, const ConstTensor& b) {
   offsets.merge_equal_strides();
   const int64_t distance = in_b.highest - in_a.lowest;
   return offsets.may_hit(distance - size_of(a.dtype) + 1, distance + size_of(b.dtype) - 1);
+}
+
+bool are_same_elements(const ConstTensor& a, const ConstTensor& b) {
+  if (a.data != b.data || a.device != b.device || a.shape != b.shape || size_of(a.dtype) != size_of(b.dtype))
+    return false;
+  for (int axis = 0; axis < a.rank(); ++axis) {
+    if (a.size(axis) > 1 && a.strides[axis] != b.strides[axis]) return false;
+  }
+  return true;
 }
 
 }  // namespace seqkern

@@ -1,4 +1,4 @@
-// Whether strided views share memory. Both functions expect layouts whose extent fits in 62 bits.
+// Whether strided views share memory. Their extents must fit in 62 bits.
 #pragma once
 
 #include "seqkern/tensor.h"
@@ -11,5 +11,8 @@ bool may_overlap_itself(const Layout& layout);
 // False only if the tensors share no byte. Interleaved views, such as the slices of a packed q, k and v, are
 // told apart.
 bool may_overlap(const ConstTensor& a, const ConstTensor& b);
+
+// Whether each index names the same bytes in both tensors, as it must for an operator to run in place.
+bool are_same_elements(const ConstTensor& a, const ConstTensor& b);
 
 }  // namespace seqkern

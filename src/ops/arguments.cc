@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "core/overlap.h"
-#include "core/same_elements.h"
 
 namespace seqkern {
 namespace {
