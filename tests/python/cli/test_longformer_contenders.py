@@ -6,21 +6,28 @@ import pytest
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE, relative_error
 from seqkern.cli._operators.attention.problem import Shape
 from seqkern.cli._operators.longformer import contenders, model
-from seqkern.cli._operators.longformer.problem import WINDOW, Problem
+from seqkern.cli._operators.longformer.problem import Problem
 
 pytest.importorskip("transformers")
 
 
-@pytest.mark.parametrize("tokens", [100, 700])
-def test_the_work_counts_each_visible_pair_once(tokens):
-    problem = Problem("cpu", Shape(2, 3, tokens, 8), "f32")
+patterns = pytest.mark.parametrize(
+    "pattern", [{}, {"window": 32, "globals": 64, "padded": True}, {"window": 8, "globals": 0}], ids=str
+)
+
+
+@patterns
+@pytest.mark.parametrize("tokens", [150, 700])
+def test_the_work_counts_each_visible_pair_once(tokens, pattern):
+    problem = Problem("cpu", Shape(2, 3, tokens, 8), "f32", **pattern)
     places, is_global = np.arange(tokens), problem.is_global[0]
-    visible = (abs(places - places[:, None]) <= WINDOW) | is_global | is_global[:, None]
-    assert problem.flops == 2 * 3 * visible.sum() * 4 * 8
+    visible = (abs(places - places[:, None]) <= problem.window) | is_global | is_global[:, None]
+    assert problem.flops == 3 * (visible & problem.mask[:, None] & problem.mask[..., None]).sum() * 4 * 8
 
 
-def test_the_transformers_layer_agrees_on_every_call():
-    problem = Problem("cpu", Shape(2, 3, 1024, 8), "f32")
+@patterns
+def test_the_transformers_layer_agrees_on_every_call(pattern):
+    problem = Problem("cpu", Shape(2, 3, 1024, 8), "f32", **pattern)
     inputs = problem.make_inputs()
     ours, peer = contenders.ours(problem).bind(inputs), contenders.transformers_layer(problem).bind(inputs)
     for _ in range(2):

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import seqkern as sk
+from seqkern import _torch
 from seqkern._libraries import aligned_bytes
 from seqkern.cli._accuracy import DTYPES
 
@@ -45,9 +46,5 @@ def random_array(shape: tuple[int, ...], dtype: str, backend: str) -> Any:
 
 
 def as_tensor(array: Any) -> Any:
-    """Return a tensor on the same memory."""
-    import torch
-
-    if not isinstance(array, np.ndarray):
-        return array
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
+    """Return a tensor on the same memory. PyTorch is imported only now."""
+    return _torch.tensors.as_tensor(array)

@@ -8,6 +8,7 @@ import numpy as np
 
 import seqkern as sk
 from seqkern.cli._bench.arrays import as_tensor, random_array
+from seqkern.cli._bench.contenders import TORCH
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
 from seqkern.cli._problems import Call, Contender, Inputs
@@ -35,10 +36,10 @@ def _numpy_product(inputs: Inputs) -> Call:
 
 
 def _products(backend: str, dtype: str) -> list[Contender]:
-    products = [Contender("torch", _torch_product, ("torch",))]
+    products = [Contender("torch", _torch_product, TORCH)]
     if backend == "cpu" and dtype == "f32":
         products += [
-            Contender("oneDNN", _onednn_product, ("torch",)),
+            Contender("oneDNN", _onednn_product, TORCH),
             Contender("ORT", _ort_product, ONNX_RUNTIME),
         ]
         if sk.get_num_threads() == len(os.sched_getaffinity(0)):  # NumPy takes every core.
@@ -75,7 +76,7 @@ def copies_of(traffic: int, backend: str) -> list[Contender]:
         out = torch.empty_like(source)
         return partial(torch.neg, source, out=out) if by_kernel else partial(out.copy_, source)
 
-    copies = [Contender("copy", partial(bind, False), ("torch",))]
+    copies = [Contender("copy", partial(bind, False), TORCH)]
     if backend == "cuda":  # In a graph the driver's copy is at times a third slower.
-        copies.append(Contender("copy by a kernel", partial(bind, True), ("torch",)))
+        copies.append(Contender("copy by a kernel", partial(bind, True), TORCH))
     return copies

@@ -44,6 +44,16 @@ def only_sdpa_kernel(name: str) -> AbstractContextManager[Any]:
     return attention.sdpa_kernel(getattr(attention.SDPBackend, _SDPA_KERNELS[name]))
 
 
+def bind_flash_window(inputs: Inputs, left: int, right: int) -> Call:
+    """Bind PyTorch's FlashAttention-2 with a sliding window, for which scaled_dot_product_attention has no argument."""
+    import torch
+
+    q, k, v = (inputs[name].transpose(1, 2) for name in "qkv")
+    arguments = (q, k, v, None, None, q.size(1), k.size(1), 0.0, False, False)
+    run = partial(torch.ops.aten._flash_attention_forward, *arguments, window_size_left=left, window_size_right=right)
+    return lambda: run()[0].transpose(1, 2)
+
+
 def widened(peer: Contender) -> Contender:
     """Give the peer f32 copies of the inputs, made outside the timing."""
 

@@ -30,24 +30,15 @@ kernel void spin(global uint* state, long steps) {
 
 def _host_memory(array: Any) -> tuple[Any, Any, tuple[int, ...]]:
     """Return the bytes that a NumPy array or a tensor spans, its type, and its strides in bytes."""
-    if isinstance(array, np.ndarray):
-        span = (
-            1 + sum((size - 1) * step for size, step in zip(array.shape, array.strides, strict=True)) // array.itemsize
-        )
-        return (
-            np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)).view(np.uint8),
-            array.dtype,
-            array.strides,
-        )
+    is_numpy = isinstance(array, np.ndarray)
+    strides = array.strides if is_numpy else tuple(step * array.itemsize for step in array.stride())
+    span = 1 + sum((size - 1) * step for size, step in zip(array.shape, strides, strict=True)) // array.itemsize
+    if is_numpy:
+        return np.lib.stride_tricks.as_strided(array, (span,), (array.itemsize,)).view(np.uint8), array.dtype, strides
     import torch
 
-    span = 1 + sum((size - 1) * step for size, step in zip(array.shape, array.stride(), strict=True))
     memory = array.detach().as_strided((span,), (1,)).view(torch.uint8).cpu().numpy()
-    return (
-        memory,
-        np.dtype(str(array.dtype).removeprefix("torch.")),
-        tuple(step * array.itemsize for step in array.stride()),
-    )
+    return memory, np.dtype(str(array.dtype).removeprefix("torch.")), strides
 
 
 def _to_host(result: Any) -> Any:

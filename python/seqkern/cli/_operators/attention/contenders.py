@@ -11,7 +11,7 @@ import numpy as np
 import seqkern as sk
 from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import as_tensor
-from seqkern.cli._bench.contenders import TORCH, bind_torch, only_sdpa_kernel
+from seqkern.cli._bench.contenders import TORCH, bind_flash_window, bind_torch, only_sdpa_kernel
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._operators.attention.problem import Problem
 from seqkern.cli._problems import Call, Contender, Inputs
@@ -30,7 +30,8 @@ def ours(problem: Problem) -> Contender:
     """Call seqkern: through autograd on tensors, and with the explicit backward on other arrays."""
 
     def bind(inputs: Inputs) -> Call:
-        options = _given(mask=inputs.get("mask"), causal=problem.causal, softcap=problem.softcap)
+        window = problem.window and (problem.window - 1, 0)
+        options = _given(mask=inputs.get("mask"), causal=problem.causal, window=window, softcap=problem.softcap)
         q, k, v = (inputs[name] for name in "qkv")
         if is_tensor(q):
             return bind_torch(partial(sk.attention, **options), inputs)
@@ -57,13 +58,18 @@ def ampere_path() -> Iterator[None]:
 
 
 def sdpa(problem: Problem) -> Contender:
-    """Call PyTorch's scaled_dot_product_attention."""
+    """Call PyTorch's scaled_dot_product_attention, which needs a mask for a window."""
 
     def bind(inputs: Inputs) -> Call:
+        import torch
         from torch.nn.functional import scaled_dot_product_attention
 
-        grouped = inputs["q"].shape[1] != inputs["k"].shape[1]
-        options = _given(attn_mask=_mask(inputs), is_causal=problem.causal, enable_gqa=grouped)
+        q, mask = as_tensor(inputs["q"]), _mask(inputs)
+        if problem.window:
+            hidden = q.new_full((q.shape[2], q.shape[2]), -torch.inf)
+            mask = hidden.triu(1) + hidden.tril(-problem.window)
+        grouped = q.shape[1] != inputs["k"].shape[1]
+        options = _given(attn_mask=mask, is_causal=problem.causal and not problem.window, enable_gqa=grouped)
         return bind_torch(partial(scaled_dot_product_attention, **options), inputs)
 
     return Contender("torch SDPA", bind, TORCH)
@@ -72,6 +78,11 @@ def sdpa(problem: Problem) -> Contender:
 def sdpa_kernel(problem: Problem, name: str) -> Contender:
     """Call scaled_dot_product_attention, held to one of its CUDA kernels."""
     return replace(sdpa(problem), name=name, settings=partial(only_sdpa_kernel, name))
+
+
+def flash_window(window: int) -> Contender:
+    """Call FlashAttention-2, the one kernel in PyTorch that skips what a window hides without being compiled."""
+    return Contender("FlashAttention-2", partial(bind_flash_window, left=window - 1, right=0), TORCH)
 
 
 def unfused(problem: Problem) -> Contender:

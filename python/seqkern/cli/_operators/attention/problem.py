@@ -10,6 +10,11 @@ from seqkern.cli._bench.arrays import as_tensor, random_array
 from seqkern.cli._problems import Inputs
 
 
+def flops_of(pairs: int, channels: int, train: bool) -> int:
+    """Count 4 D for each visible pair of a query and a key, and 3.5 times that with the backward."""
+    return pairs * channels * (14 if train else 4)
+
+
 @dataclass(frozen=True)
 class Shape:
     """Sizes and layout. `kv_heads` and `queries` default to `heads` and `keys`."""
@@ -41,22 +46,25 @@ class Shape:
 
 @dataclass(frozen=True)
 class Problem:
-    """`mask` is an additive (Tq, Tk) one, and `train` adds the backward to the forward."""
+    """`mask` is an additive (Tq, Tk) one, `window` counts a query's own key, and `train` adds the backward."""
 
     backend: str
     shape: Shape
     dtype: str
     causal: bool = False
+    window: int | None = None
     softcap: float | None = None
     mask: bool = False
     train: bool = False
 
     @property
     def flops(self) -> int:
-        """4 D for each visible pair of a query and a key, and 3.5 times that with the backward."""
+        """The operations on the visible pairs."""
         batch, heads, queries, channels = self.shape.q
-        pairs = queries * self.shape.keys - (queries * (queries - 1) // 2 if self.causal else 0)
-        return batch * heads * pairs * channels * (14 if self.train else 4)
+        keys = self.shape.keys
+        ends = range(keys - queries + 1, keys + 1)
+        pairs = sum(min(end, self.window or keys) for end in ends) if self.causal else queries * keys
+        return flops_of(batch * heads * pairs, channels, self.train)
 
     @property
     def traffic(self) -> int:

@@ -11,12 +11,11 @@ from seqkern.cli._operators.attention import contenders
 from seqkern.cli._operators.attention.problem import Problem, Shape
 from seqkern.cli._problems import Contender, Goal, Row
 
-CAP = 30.0
-
 # A case's name is these words, joined by hyphens. The others ("forward", "decode", "tiny", "ampere") set no option.
 OPTIONS: dict[str, dict[str, Any]] = {
     "causal": {"causal": True},
-    "cap": {"softcap": CAP},
+    "window": {"causal": True, "window": 512},
+    "cap": {"softcap": 30.0},
     "mask": {"mask": True},
     "train": {"train": True},
 }
@@ -28,6 +27,9 @@ CPU_EXTRAS = (
     ("forward", Shape(1, 4, 650, 256)),
     ("train-causal", Shape(2, 5, 777, 80)),
     ("decode", Shape(3, 14, 1501, 64, kv_heads=2, queries=1)),
+    ("forward", Shape(8, 12, 197, 64)),  # ViT-B/16
+    ("forward", Shape(2, 8, 77, 40, queries=4096)),  # Stable Diffusion's cross attention
+    ("window", Shape(1, 4, 1536, 256, kv_heads=1)),  # Gemma 3 1B
 )
 
 CUDA_SHAPES = (Shape(4, 16, 4096, 128), Shape(1, 16, 16384, 128), Shape(4, 32, 4096, 64), Shape(32, 12, 512, 64))
@@ -40,6 +42,9 @@ CUDA_EXTRAS = (
     ("train-causal", Shape(2, 32, 4096, 128, kv_heads=8), "bf16"),
     ("train", Shape(4, 8, 4096, 256), "bf16"),
     ("decode", Shape(7, 28, 9001, 64, kv_heads=4, queries=1), "bf16"),
+    ("train", Shape(128, 16, 197, 64), "bf16"),  # ViT-L/16
+    ("forward", Shape(16, 10, 77, 64, queries=4096), "f16"),  # SDXL's cross attention
+    ("window", Shape(8, 4, 8192, 256, kv_heads=1), "bf16"),  # Gemma 3 1B
 )
 
 OPENCL_EXTRAS = (
@@ -50,6 +55,8 @@ OPENCL_EXTRAS = (
     ("train", Shape(4, 16, 2048, 128), "f32"),
     ("train-causal", Shape(4, 32, 2048, 64), "f32"),
     ("decode", Shape(1, 32, 32768, 128, kv_heads=8, queries=1), "f32"),
+    ("forward", Shape(64, 12, 197, 64), "f32"),  # ViT-B/16
+    ("forward", Shape(8, 20, 1500, 64, queries=100), "f32"),  # Whisper's cross attention
 )
 
 
@@ -61,6 +68,8 @@ def _cpu_peers(problem: Problem, case: str) -> list[Contender]:
         # Where the CPU lacks this type's products, the peers emulate them so slowly that a user would convert.
         native = [] if problem.softcap else [contenders.folded(sdpa) if case == "decode" else sdpa]
         return [*native, *map(widened, _cpu_peers(replace(problem, dtype="f32"), case))]
+    if problem.window:
+        return [sdpa]
     # On the CPU, ONNX Runtime has neither bf16 nor a backward.
     has_ort = problem.dtype == "f32" and not problem.train
     ort = [contenders.ort_attention(problem), contenders.ort_multi_head(problem)] if has_ort else []
@@ -77,6 +86,8 @@ def _cuda_peers(problem: Problem, case: str) -> list[Contender]:
         return [flash]
     if problem.dtype == "f32":
         return [contenders.folded(efficient) if case == "decode" else efficient]
+    if problem.window:
+        return [contenders.flash_window(problem.window)]
     if problem.softcap:
         return [contenders.flex(problem)]
     if case == "decode":

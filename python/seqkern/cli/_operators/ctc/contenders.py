@@ -6,12 +6,12 @@ from typing import Any
 
 import seqkern as sk
 from seqkern.cli._bench.arrays import as_tensor
-from seqkern.cli._bench.contenders import TORCH
+from seqkern.cli._bench.contenders import TORCH, bind_torch
 from seqkern.cli._problems import Call, Contender, Inputs
 
 
 def _loss(inputs: Inputs) -> Call:
-    return partial(sk.ctc_loss, inputs["logits"], inputs["labels"], blank=0, infeasible="inf", return_grad=True)
+    return partial(sk.ctc_loss, **inputs, blank=0, infeasible="inf", return_grad=True)
 
 
 def _align(inputs: Inputs) -> Call:
@@ -27,13 +27,7 @@ def _with_autograd(inputs: Inputs, losses_of: Callable[[Any], Any]) -> Call:
 
     logits = as_tensor(inputs["logits"])
     ones = torch.ones(logits.size(1), device=logits.device)
-
-    def step() -> tuple[Any, ...]:
-        leaf = logits.detach().requires_grad_()
-        losses = losses_of(leaf)
-        return losses.detach(), *torch.autograd.grad(losses, leaf, ones)
-
-    return step
+    return bind_torch(losses_of, {"logits": logits, "dout": ones}, ["logits"])
 
 
 def _autograd(inputs: Inputs) -> Call:
@@ -47,6 +41,8 @@ def _pytorch(inputs: Inputs, *, cudnn: bool = False) -> Call:
     batch, count = labels.shape
     input_lengths: Any = [len(inputs["logits"])] * batch
     label_lengths: Any = [count] * batch
+    if "input_lengths" in inputs:
+        input_lengths, label_lengths = inputs["input_lengths"].tolist(), inputs["label_lengths"].tolist()
     # PyTorch takes cuDNN's kernels for concatenated int32 labels on the host, of which an item has fewer than 256.
     labels = labels.flatten().int().cpu() if cudnn else labels.long()
 

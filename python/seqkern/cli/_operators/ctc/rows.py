@@ -14,7 +14,7 @@ from seqkern.cli._problems import Goal, Inputs, Row
 
 
 class Shape(NamedTuple):
-    """Every item has all the frames and labels."""
+    """The sizes of the longest item."""
 
     frames: int
     batch: int
@@ -24,18 +24,34 @@ class Shape(NamedTuple):
 
 CPU_SHAPES = (Shape(500, 32, 32, 150), Shape(400, 32, 1024, 80), Shape(200, 16, 5000, 40))
 GPU_SHAPES = (Shape(500, 32, 32, 150), Shape(400, 64, 1024, 80), Shape(200, 64, 5000, 40), Shape(3000, 8, 32, 900))
-ODD_SHAPES = (Shape(733, 13, 29, 211), Shape(3000, 1, 32, 900))
 AN_HOUR = Shape(180_000, 1, 32, 50_000)
 
+EXTRAS = (
+    ("loss-batch-first", Shape(733, 13, 29, 211)),
+    ("loss-batch-first", Shape(3000, 1, 32, 900)),
+    ("loss-ragged", Shape(375, 24, 500, 90)),  # A Conformer on LibriSpeech, with 500 word pieces
+    ("loss-ragged", Shape(150, 16, 4233, 25)),  # One on AISHELL's characters
+    ("loss", Shape(26, 512, 37, 8)),  # A CRNN that reads words in pictures
+)
 
-def _make_inputs(backend: str, shape: Shape, dtype: str, batch_first: bool) -> Inputs:
+
+def _lengths(longest: int, batch: int) -> np.ndarray:
+    """Return the lengths of a ragged batch: from a third of the longest to all of it, in no order."""
+    return np.random.default_rng(0).permutation(np.linspace(longest // 3, longest, batch, dtype=np.int32))
+
+
+def _make_inputs(backend: str, case: str, shape: Shape, dtype: str) -> Inputs:
     frames, batch, classes, count = shape
-    logits = random_array((batch, frames, classes) if batch_first else (frames, batch, classes), dtype, backend)
-    labels = np.random.default_rng(0).integers(1, classes, (batch, count), np.int32)
-    return {
-        "logits": logits.swapaxes(0, 1) if batch_first else logits,
-        "labels": labels if isinstance(logits, np.ndarray) else as_tensor(labels).to(logits.device),
-    }
+    if case.endswith("batch-first"):
+        logits = random_array((batch, frames, classes), dtype, backend).swapaxes(0, 1)
+    else:
+        logits = random_array((frames, batch, classes), dtype, backend)
+    integers = {"labels": np.random.default_rng(0).integers(1, classes, (batch, count), np.int32)}
+    if case.endswith("ragged"):
+        integers |= {"input_lengths": _lengths(frames, batch), "label_lengths": _lengths(count, batch)}
+    if not isinstance(logits, np.ndarray):
+        integers = {name: as_tensor(array).to(logits.device) for name, array in integers.items()}
+    return {"logits": logits, **integers}
 
 
 def _error_of_pytorch(shape: Shape) -> float:
@@ -44,18 +60,21 @@ def _error_of_pytorch(shape: Shape) -> float:
 
 
 def _row(backend: str, case: str, shape: Shape, dtype: str = "f32", goals: tuple[float, float] | None = None) -> Row:
-    kind = case.removesuffix("-batch-first")
+    kind, _, variant = case.partition("-")
     has_gradient = kind in ("loss", "autograd")
-    peers = [contenders.PYTORCH] + [contenders.CUDNN] * (backend != "cpu" and shape.labels < 256)
+    suits_cudnn = backend != "cpu" and shape.labels < 256 and variant != "ragged"
+    peers = [contenders.PYTORCH] + [contenders.CUDNN] * suits_cudnn
+    all_frames = shape.frames * shape.batch
+    frames_read = int(_lengths(shape.frames, shape.batch).sum()) if variant == "ragged" else all_frames
     return Row(
         operator="ctc",
         backend=backend,
         case=case,
         shape="x".join(map(str, shape)),
         dtype=dtype,
-        work=math.prod(shape[:3]) * DTYPES[dtype].itemsize * (1 + has_gradient),
+        work=(frames_read + all_frames * has_gradient) * shape.classes * DTYPES[dtype].itemsize,
         unit="B",
-        make_inputs=partial(_make_inputs, backend, shape, dtype, batch_first=kind != case),
+        make_inputs=partial(_make_inputs, backend, case, shape, dtype),
         ours=contenders.OURS[kind],
         peers=peers if has_gradient else [],
         tolerance=GRADIENT_TOLERANCE[dtype] + _error_of_pytorch(shape),
@@ -75,7 +94,7 @@ def benchmarks() -> Iterator[Row]:
         for shape in shapes:
             yield row("loss", shape, goals=(floor, 6 if backend == "cuda" and shape.classes == 5000 else target))
         yield row("loss", shapes[1], "bf16")
-        yield from (row("loss-batch-first", shape) for shape in ODD_SHAPES)
+        yield from (row(case, shape) for case, shape in EXTRAS)
         yield row("align", shapes[0])
         yield row("decode", shapes[1])
         if backend != "opencl":

@@ -7,7 +7,7 @@ from typing import Any
 from seqkern.cli._accuracy import DTYPES
 from seqkern.cli._bench.arrays import as_tensor
 from seqkern.cli._operators.longformer.contenders import TRANSFORMERS
-from seqkern.cli._operators.longformer.problem import WINDOW, Problem
+from seqkern.cli._operators.longformer.problem import Problem
 from seqkern.cli._problems import Call, Contender, Inputs
 
 LAYERS = 12
@@ -27,7 +27,7 @@ def make_inputs(problem: Problem) -> Inputs:
         "intermediate_size": 4 * heads * channels,
         "num_attention_heads": heads,
         "num_hidden_layers": LAYERS,
-        "attention_window": 2 * WINDOW,
+        "attention_window": 2 * problem.window,
         "max_position_embeddings": tokens + 2,  # Positions are counted from after the id of padding.
     }
     dtype = getattr(torch, DTYPES[problem.dtype].name)

@@ -16,33 +16,52 @@ LENGTHS = (4096, 8192, 16384, 32768, 65536)
 CUDA_SHAPES = (Shape(8, 12, 4096, 64), Shape(2, 12, 16384, 64))
 CUDA_EXTRAS = (Shape(8, 12, 4001, 64, packed=True), Shape(8, 8, 4096, 96), Shape(8, 6, 4096, 128))
 
+# Other patterns: LED's, a long question before documents of unequal lengths, and ModernBERT's local layers.
+CPU_PATTERNS = (
+    Problem("cpu", Shape(1, 12, 2048, 64), "f32", window=512, globals=1),
+    Problem("cpu", Shape(2, 12, 1024, 64), "f32", window=128, globals=64, padded=True),
+    Problem("cpu", Shape(1, 12, 4096, 64), "f32", window=64, globals=0),
+)
+CUDA_PATTERNS = (
+    Problem("cuda", Shape(2, 16, 7001, 64), "bf16", window=512, globals=1),
+    Problem("cuda", Shape(8, 12, 2048, 64), "bf16", window=128, globals=64, padded=True),
+    Problem("cuda", Shape(8, 12, 8192, 64), "bf16", window=64, globals=0),
+)
 
-def _peers(problem: Problem) -> list[Contender]:
-    if problem.backend == "cuda":
+
+def _peers(problem: Problem, has_goals: bool) -> list[Contender]:
+    if problem.backend == "cpu":
+        layer = contenders.transformers_layer(problem)
+        return [layer] if product_type("cpu", problem.dtype) == problem.dtype else [layer, widened(layer)]
+    if problem.backend == "cuda" and has_goals:
         return [contenders.flex_and_sdpa(problem, kernel) for kernel in ("cuDNN", "FlashAttention-2")]
-    if problem.backend == "opencl":
-        return [contenders.as_many_pairs(problem), contenders.masked_sdpa(problem)]
-    layer = contenders.transformers_layer(problem)
-    return [layer] if product_type("cpu", problem.dtype) == problem.dtype else [layer, widened(layer)]
+    if not problem.globals:
+        return [contenders.flash_window(problem)]
+    kernel = "mem-efficient" if problem.dtype == "f32" else "FlashAttention-2"
+    return [contenders.as_many_pairs(problem, kernel), contenders.masked_sdpa(problem)]
 
 
 def _row(case: str, problem: Problem, floor: Goal | None = None, target: Goal | None = None) -> Row:
-    """Only rows with goals have peers: one takes only some lengths, and the other compiles anew for each shape."""
+    """Only rows with goals get peers here: one takes only some lengths, and another compiles anew for each shape."""
     return Row(
         operator="longformer",
         backend=problem.backend,
         case=f"train-{case}".removesuffix("-forward") if problem.train else case,
-        shape=str(problem.shape),
+        shape=str(problem),
         dtype=problem.dtype,
         work=problem.flops,
         unit="FLOP",
         make_inputs=problem.make_inputs,
         ours=contenders.ours(problem),
-        peers=_peers(problem) if floor else [],
+        peers=_peers(problem, has_goals=True) if floor else [],
         tolerance=(GRADIENT_TOLERANCE if problem.train else RESULT_TOLERANCE)[problem.dtype],
         floor=floor,
         target=target,
     )
+
+
+def _pattern_row(problem: Problem) -> Row:
+    return replace(_row("forward", problem), peers=_peers(problem, has_goals=False))
 
 
 def _model_row(problem: Problem) -> Row:
@@ -65,6 +84,7 @@ def benchmarks() -> Iterator[Row]:
         yield _row("forward", replace(base, dtype=dtype), Goal(4), Goal(8))
     yield _row("forward", replace(base, train=True))
     yield _row("forward", replace(base, shape=Shape(2, 5, 3001, 80, packed=True)))
+    yield from map(_pattern_row, CPU_PATTERNS)
     yield from (_row("length", replace(base, shape=Shape(1, 12, tokens, 64))) for tokens in LENGTHS)
     yield _model_row(base)
 
@@ -74,8 +94,10 @@ def benchmarks() -> Iterator[Row]:
         yield from (_row("forward", on_cuda(shape)) for shape in CUDA_EXTRAS)
         yield from (_row("length", on_cuda(Shape(2, 12, tokens, 64))) for tokens in LENGTHS)
         yield _model_row(on_cuda(Shape(4, 12, 4096, 64)))
+    yield from map(_pattern_row, CUDA_PATTERNS)
 
     on_opencl = partial(Problem, "opencl", dtype="f32")
     yield from (_row("forward", on_opencl(shape), Goal(0.35), Goal(0.6)) for shape in CUDA_SHAPES)
     yield _row("forward", on_opencl(CUDA_EXTRAS[-1]))
     yield _row("forward", on_opencl(CUDA_SHAPES[0], train=True))
+    yield from (_pattern_row(replace(problem, backend="opencl", dtype="f32")) for problem in CUDA_PATTERNS[:2])

@@ -28,6 +28,9 @@ CPU_EXTRAS = (
     ("deep", ((80, 65536), (65536, 96))),
     ("tiny", ((20000, 5, 7), (20000, 7, 3))),
     ("train-broadcast", ((12, 1, 100, 80), (1, 10, 80, 300))),
+    ("linear-T", ((4, 197, 768), (768, 3072))),  # ViT-B/16's feed-forward layer
+    ("batched", ((96, 197, 197), (96, 197, 64))),  # Its attention weights and values
+    ("few-rows-T", ((4, 512), (512, 32128))),  # T5-small's vocabulary, with four beams
 )
 
 GPU_BATCHED = ((384, 512, 64), (384, 64, 512))
@@ -41,6 +44,9 @@ GPU_EXTRAS = (
     ("train-tiny", GPU_TINY, "bf16"),
     ("tiny", ((200000, 5, 7), (200000, 7, 3)), "f32"),
     ("train-broadcast", ((12, 1, 100, 80), (1, 10, 80, 300)), "f16"),
+    ("train-linear-T", ((64, 197, 768), (768, 3072)), "bf16"),  # ViT-B/16's feed-forward layer
+    ("batched", ((768, 197, 197), (768, 197, 64)), "f16"),  # Its attention weights and values
+    ("few-rows-T", ((16, 4096), (4096, 32000)), "bf16"),  # Llama 2's vocabulary
 )
 
 

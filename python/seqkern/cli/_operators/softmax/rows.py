@@ -1,6 +1,7 @@
 """Softmax's rows of the benchmark table, with their floors and targets."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE, relative_error
 from seqkern.cli._operators.softmax import contenders
@@ -20,6 +21,9 @@ CPU_EXTRAS = (
     ("forward", Shape((1, 4000037))),
     ("forward", Shape((4, 21, 50176), 1)),
     ("backward", Shape((32, 256, 1024), 1)),
+    ("forward", Shape((8, 151936))),  # Sampling from Qwen's vocabulary
+    ("log-backward", Shape((256, 32000))),  # Llama 2's loss
+    ("forward", Shape((32768, 8))),  # Mixtral's router
 )
 
 GPU_SHORT = Shape((2**20, 128))
@@ -34,6 +38,12 @@ GPU_EXTRAS = (
     ("forward", Shape((128, 512, 1024), 1, block=16)),
     ("backward", GPU_INNER),
     ("backward", GPU_VERY_LONG),
+)
+# The same three models. These rows do without torch.compile, which takes seconds for each shape.
+GPU_EAGER_EXTRAS = (
+    ("forward", Shape((32, 151936))),
+    ("log-backward", Shape((4096, 32000))),
+    ("forward", Shape((262144, 8))),
 )
 
 
@@ -85,6 +95,9 @@ def _gpu_rows(backend: str, dtype: str, shares: dict[Shape, tuple[float, float]]
     dropout_goals = (Goal(2), Goal(3)) if backend == "cuda" else ()
     yield _row(backend, "dropout", GPU_LONG[0], dtype, *dropout_goals)
     yield from (_row(backend, case, shape, dtype) for case, shape in GPU_EXTRAS)
+    for case, shape in GPU_EAGER_EXTRAS:
+        row = _row(backend, case, shape, dtype)
+        yield replace(row, peers=row.peers[:1])
 
 
 def benchmarks() -> Iterator[Row]:
