@@ -9,9 +9,6 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-template <class T>
-inline constexpr T kNotANumber = __builtin_nanf("");
-
 // Calls body(row) with a typed pointer to a frame's first class.
 template <class Real, class Void, class Body>
 SEQKERN_HOST_INLINE void with_frame(const BasicFramesView<Void>& view, int64_t frame, int64_t item,
@@ -86,11 +83,11 @@ class FrameBuffer {
     Real* values = values_;
     const int64_t classes = classes_;
     V tops[2] = {splat(-kInfinity<Real>), splat(-kInfinity<Real>)};
-    auto has_nan = V{} != V{};
+    BitsOf<V> has_nan{};
     const auto keep = [&](int64_t index, V logits, V& top) {
       store(values + index, logits);
       top = max(top, logits);
-      has_nan |= logits != logits;  // NOLINT(misc-redundant-expression): tests for NaN
+      has_nan |= is_nan(logits);
     };
     unroll<2>([&](int half) { store(values + classes + half * kWidth, tops[0]); });
     with_frame<Real>(logits_, frame, item, [&](const auto* row) {
@@ -116,7 +113,7 @@ class FrameBuffer {
 
   // The first class of the frame that was read whose logit is `top`.
   int64_t find(Real top) const {
-    const auto matches = [top](auto logits) { return (logits == top) | (logits != logits); };  // NOLINT: NaN
+    const auto matches = [top](auto logits) { return (logits == top) | is_nan(logits); };
     int64_t index = 0;
     while (!any(matches(load(values_ + index)))) index += kWidth;
     while (!matches(values_[index])) ++index;
@@ -183,13 +180,7 @@ class FrameBuffer {
         for (int64_t index = 0; index < last; index += kWidth) store_as(row + index, vector_at(index));
         return store_as(row + last, vector_at(last));
       }
-      for (int64_t index = 0; index < classes; index += kWidth) {
-        Stored lanes[kWidth];
-        store_as(lanes, vector_at(index));
-        for (int64_t lane = 0; lane < lesser(classes - index, kWidth); ++lane) {
-          row[(index + lane) * stride] = lanes[lane];
-        }
-      }
+      write_elements<Real>(row, stride, classes, vector_at);
     });
   }
 

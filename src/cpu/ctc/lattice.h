@@ -31,7 +31,7 @@ SEQKERN_HOST_INLINE V shift_down(V vector, V above) {
 template <class Real, class State>
 class Lattice {
  public:
-  using Flag = Element<decltype(Vec<State>{} < 0)>;
+  using Flag = Element<BitsOf<Vec<State>>>;
   static constexpr int64_t kWidth = kLanes<State>;
 
   Lattice(const CtcInputs& inputs, const CtcTargets& targets, WorkspaceCarver& carver)

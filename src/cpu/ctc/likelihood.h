@@ -9,7 +9,7 @@ namespace seqkern::cpu::SEQKERN_ISA {
 template <class Real>
 struct Likelihood {
   using V = Vec<Real>;
-  using Exponents = decltype(V{} < 0);
+  using Exponents = BitsOf<V>;
   using Exponent = Element<Exponents>;
 
   static constexpr bool kIsFloat = sizeof(Real) == 4;

@@ -48,7 +48,7 @@ SEQKERN_HOST_INLINE Vec<Real> load_as(const Stored* source, int64_t stride, int6
 SEQKERN_HOST_INLINE U32 round_to_bfloat16(F32 floats) {
   const auto words = bits_as<U32>(floats);
   const U32 rounded = (words + 0x7fff + (words >> 16 & 1)) & 0xffff0000;
-  return floats == floats ? rounded : splat(0x7fc00000U);  // NOLINT(misc-redundant-expression): tests for NaN
+  return is_nan(floats) ? splat(0x7fc00000U) : rounded;
 }
 
 template <class Stored, class V>
@@ -109,22 +109,26 @@ void read_row(const View& view, const void* source, int64_t count, Real* target,
   });
 }
 
-// Writes `count` channels of a tensor's row. vector_at(i) gives those from i on.
+// Converts `count` elements. vector_at(i) gives those from i on, for each multiple i of the lanes.
+template <class Real, class Stored, class VectorAt>
+SEQKERN_HOST_INLINE void write_elements(Stored* target, int64_t stride, int64_t count, VectorAt& vector_at) {
+  const int64_t whole = stride == 1 ? round_down(count, kLanes<Real>) : 0;
+  int64_t index = 0;
+  for (; index < whole; index += kLanes<Real>) store_as(target + index, vector_at(index));
+  for (; index < count; index += kLanes<Real>) {
+    Stored lanes[kLanes<Real>];
+    store_as(lanes, vector_at(index));
+    for (int64_t lane = 0; lane < lesser(count - index, kLanes<Real>); ++lane) {
+      target[(index + lane) * stride] = lanes[lane];
+    }
+  }
+}
+
+// Writes `count` channels of a tensor's row.
 template <class Real, class View, class VectorAt>
 SEQKERN_HOST_INLINE void write_row(const View& view, void* row, int64_t count, VectorAt vector_at) {
   with_stored_type<Real>(view.dtype, [&]<class Stored>(Stored) {
-    auto* target = static_cast<Stored*>(row);
-    const int64_t stride = view.channel_stride;
-    const int64_t whole = stride == 1 ? round_down(count, kLanes<Real>) : 0;
-    int64_t index = 0;
-    for (; index < whole; index += kLanes<Real>) store_as(target + index, vector_at(index));
-    for (; index < count; index += kLanes<Real>) {
-      Stored lanes[kLanes<Real>];
-      store_as(lanes, vector_at(index));
-      for (int64_t lane = 0; lane < lesser(count - index, kLanes<Real>); ++lane) {
-        target[(index + lane) * stride] = lanes[lane];
-      }
-    }
+    write_elements<Real>(static_cast<Stored*>(row), view.channel_stride, count, vector_at);
   });
 }
 

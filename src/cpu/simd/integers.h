@@ -1,6 +1,12 @@
 // Products of 8-bit integers, and conversions to and from them. Sums are modulo 2^32.
 //
 // A pair is a 32-bit word with two 16-bit integers, and a quad one with four bytes. The first is the lowest.
+//
+//   load_pairs(source)             widens bytes, with neighbours as pairs
+//   load_pairs(first, second)      the same, with element i of `first` paired with element i of `second`
+//   multiply_pairs(a, b)           the sum of both products of each lane's pairs, as load_pairs gives them
+//   add_quad_products(a, b, sums)  adds the four products of each lane's quads; a's bytes are LeftQuadByte,
+//                                  and b's are signed. Only AVX-512 and NEON have it.
 #pragma once
 
 #include "cpu/simd/shuffle.h"
@@ -58,10 +64,9 @@ SEQKERN_HOST_INLINE U32 load_pairs(const Byte* first, const Byte* second) {
 
 #else
 
-// The sum of both products of each lane's pairs, which were widened from bytes.
 SEQKERN_HOST_INLINE U32 multiply_pairs(U32 a, U32 b) {
   // The product of a signed byte and any other fits in 16 bits.
-  const auto products = bits_as<I32>(bits_as<Vec<uint16_t> >(a) * bits_as<Vec<uint16_t> >(b));
+  const auto products = bits_as<I32>(bits_as<Vec<uint16_t>>(a) * bits_as<Vec<uint16_t>>(b));
 #ifdef SEQKERN_SIMD_NEON
   return bits_as<U32>(vpaddlq_s16(vreinterpretq_s16_s32(products)));
 #else
@@ -69,15 +74,13 @@ SEQKERN_HOST_INLINE U32 multiply_pairs(U32 a, U32 b) {
 #endif
 }
 
-// Neighbours as pairs.
 template <class Byte>
 SEQKERN_HOST_INLINE U32 load_pairs(const Byte* source) {
-  Vec<Byte, kLanes<int16_t> > bytes;
+  Vec<Byte, kLanes<int16_t>> bytes;
   __builtin_memcpy(&bytes, source, sizeof(bytes));
   return bits_as<U32>(__builtin_convertvector(bytes, Vec<int16_t>));
 }
 
-// Element i of `first` paired with element i of `second`.
 template <class Byte>
 SEQKERN_HOST_INLINE U32 load_pairs(const Byte* first, const Byte* second) {
   return (load_widened(first) & 0xffff) | load_widened(second) << 16;
@@ -98,8 +101,8 @@ SEQKERN_HOST_INLINE U32 add_quad_products(U32 a, U32 b, U32 sums) {
 template <class Byte>
 SEQKERN_HOST_INLINE void store_saturated(Byte* target, F32 floats) {
   constexpr float kLowest = std::is_signed_v<Byte> ? -128 : 0;
-  constexpr float kRounder = 0x1.8p23F;        // Adding it leaves the nearest integer in the lowest bits.
-  floats = floats == floats ? floats : F32{};  // NOLINT(misc-redundant-expression): tests for NaN
+  constexpr float kRounder = 0x1.8p23F;  // Adding it leaves the nearest integer in the lowest bits.
+  floats = is_nan(floats) ? F32{} : floats;
   const auto words = bits_as<U32>(min(max(floats, splat(kLowest)), splat(kLowest + 255)) + kRounder);
 #ifdef SEQKERN_SIMD_AVX2
   const __m256i lowest = _mm256_shuffle_epi8(bits_as<__m256i>(words), _mm256_set1_epi32(0x0c080400));

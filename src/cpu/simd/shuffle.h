@@ -32,6 +32,17 @@ SEQKERN_HOST_INLINE V zip_quads(V a, V b) {
   return shuffle<kSource>(a, b, LaneIndices<V>{});
 }
 
+// Transposes each 16 bytes of four vectors of 32-bit elements.
+template <class V>
+SEQKERN_HOST_INLINE void transpose_quads(V* four) {
+  const V zipped[4] = {zip_quads<false>(four[0], four[2]), zip_quads<true>(four[0], four[2]),
+                       zip_quads<false>(four[1], four[3]), zip_quads<true>(four[1], four[3])};
+  four[0] = zip_quads<false>(zipped[0], zipped[2]);
+  four[1] = zip_quads<true>(zipped[0], zipped[2]);
+  four[2] = zip_quads<false>(zipped[1], zipped[3]);
+  four[3] = zip_quads<true>(zipped[1], zipped[3]);
+}
+
 // Finishes a transposition whose squares of side kRun are transposed already.
 template <int kRun, class V, int kCount>
 SEQKERN_HOST_INLINE void transpose_squares(V (&rows)[kCount]) {
@@ -50,36 +61,34 @@ SEQKERN_HOST_INLINE void transpose_squares(V (&rows)[kCount]) {
 template <class V, int kCount>
 SEQKERN_HOST_INLINE void transpose(V (&rows)[kCount]) {
   if constexpr (sizeof(Element<V>) == 4) {
-    unroll<kCount / 4>([&](int quad) {
-      V* four = rows + 4 * quad;
-      const V zipped[4] = {zip_quads<false>(four[0], four[2]), zip_quads<true>(four[0], four[2]),
-                           zip_quads<false>(four[1], four[3]), zip_quads<true>(four[1], four[3])};
-      four[0] = zip_quads<false>(zipped[0], zipped[2]);
-      four[1] = zip_quads<true>(zipped[0], zipped[2]);
-      four[2] = zip_quads<false>(zipped[1], zipped[3]);
-      four[3] = zip_quads<true>(zipped[1], zipped[3]);
-    });
+    unroll<kCount / 4>([&](int quad) { transpose_quads(rows + 4 * quad); });
     transpose_squares<4>(rows);
   } else {
     transpose_squares<1>(rows);
   }
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i]. Overwrites the vectors.
-template <class V, int kRun = kLanes<Element<V>> / 2>
-SEQKERN_HOST_INLINE V sum_each(V* vectors) {
+// Lane i of the result combines the lanes of vectors[i]. Overwrites the vectors.
+template <class V, class Combine, int kRun = kLanes<Element<V>> / 2>
+SEQKERN_HOST_INLINE V reduce_each(V* vectors, Combine combine) {
   if constexpr (kRun == 0) {
     return vectors[0];
   } else {
     unroll<kRun>([&](int index) {
       const V a = vectors[index];
       const V b = vectors[index + kRun];
-      vectors[index] = alternate_runs<kRun, false>(a, b) + alternate_runs<kRun, true>(a, b);
+      vectors[index] = combine(alternate_runs<kRun, false>(a, b), alternate_runs<kRun, true>(a, b));
     });
-    return sum_each<V, kRun / 2>(vectors);
+    return reduce_each<V, Combine, kRun / 2>(vectors, combine);
   }
 }
 
+template <class V>
+SEQKERN_HOST_INLINE V sum_each(V* vectors) {
+  return reduce_each(vectors, [](V a, V b) { return a + b; });
+}
+
+// Combines the first 2 * kRun lanes.
 template <int kRun, class V, class Combine>
 SEQKERN_HOST_INLINE Element<V> reduce_lanes(V vector, Combine combine) {
   if constexpr (kRun == 0) {

@@ -43,6 +43,10 @@ using Vec = typename VectorOf<T, kCount>::Type;
 template <class V>
 using Element = std::remove_cvref_t<decltype(std::declval<V>()[0])>;
 
+// Signed integers as wide as V's elements: what a comparison gives.
+template <class V>
+using BitsOf = decltype(V{} < 0);
+
 using F32 = Vec<float>;
 using F64 = Vec<double>;
 using U32 = Vec<uint32_t>;
@@ -50,6 +54,15 @@ using I32 = Vec<int32_t>;
 
 template <class T>
 inline constexpr T kInfinity = __builtin_inff();
+
+template <class T>
+inline constexpr T kNotANumber = __builtin_nanf("");
+
+// Of a number, or of each lane.
+template <class V>
+SEQKERN_HOST_INLINE auto is_nan(V x) {
+  return x != x;  // NOLINT(misc-redundant-expression)
+}
 
 template <class T>
 SEQKERN_HOST_INLINE Vec<T> load(const T* source) {

@@ -69,14 +69,9 @@ class TileDropout {
         blocks[part] = words(rule, low, low < offsets ? high + 1 : high);
       });
       unroll<kGenerators>([&](int part) {
-        const U32* word = blocks[part].word;
-        const U32 zipped[4] = {zip_quads<false>(word[0], word[2]), zip_quads<true>(word[0], word[2]),
-                               zip_quads<false>(word[1], word[3]), zip_quads<true>(word[1], word[3])};
-        Real* target = kept + done + 4 * kWords * part;
-        unroll<2>([&](int half) {
-          put(rule, zip_quads<false>(zipped[half], zipped[half + 2]), target + 2 * kWords * half);
-          put(rule, zip_quads<true>(zipped[half], zipped[half + 2]), target + (2 * half + 1) * kWords);
-        });
+        U32* word = blocks[part].word;
+        transpose_quads(word);
+        unroll<4>([&](int k) { put(rule, word[k], kept + done + (4 * part + k) * kWords); });
       });
     }
   }

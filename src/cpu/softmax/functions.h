@@ -6,9 +6,6 @@
 namespace seqkern::cpu::SEQKERN_ISA {
 
 template <class V>
-using BitsOf = decltype(V{} < 0);
-
-template <class V>
 SEQKERN_HOST_INLINE V absolute(V x) {
   return bits_as<V>(bits_as<BitsOf<V>>(x) & ~bits_as<BitsOf<V>>(-V{}));
 }
@@ -82,7 +79,7 @@ template <class V>
   });
   const V found =
       multiply_add(__builtin_convertvector(exponent + (is_tiny & -64), V), splat(1 / kLog2E<T>), series * s);
-  const V outside = x == 0 ? splat(-kInfinity<T>) : x < 0 ? splat(T{__builtin_nanf("")}) : x;
+  const V outside = x == 0 ? splat(-kInfinity<T>) : x < 0 ? splat(kNotANumber<T>) : x;
   return ((x > 0) & (x < kInfinity<T>)) ? found : outside;
 }
 
@@ -105,7 +102,7 @@ SEQKERN_HOST_INLINE V raised(V x, Element<V> power) {
   if (power == 0) return V{} + 1;
   const V magnitude = exponential(logarithm(absolute(x)) * power);
   if (round_to_even(splat(power))[0] != power)
-    return ((x < 0) & (x > -kInfinity<Element<V>>)) ? splat(Element<V>{__builtin_nanf("")}) : magnitude;
+    return ((x < 0) & (x > -kInfinity<Element<V>>)) ? splat(kNotANumber<Element<V>>) : magnitude;
   const bool is_odd = round_to_even(splat(power / 2))[0] != power / 2;
   return is_odd ? with_sign_of(x, absolute(magnitude)) : magnitude;
 }

@@ -29,7 +29,7 @@ struct CompensatedSum {
     const V corrected = term - excess;
     const V next = sum + corrected;
     excess = next - sum - corrected;
-    excess = excess == excess ? excess : V{};  // NOLINT(misc-redundant-expression): an infinite sum stays so
+    excess = is_nan(excess) ? V{} : excess;  // An infinite sum stays so.
     sum = next;
   }
 };

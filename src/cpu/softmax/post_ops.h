@@ -24,10 +24,8 @@ void apply_binary(const SoftmaxPostOp& post_op, const Tile& tile, Matrix<Real> v
     case PostOp::kSub: return apply([](V v, V w) { return v - w; });
     case PostOp::kMul: return apply([](V v, V w) { return v * w; });
     case PostOp::kDiv: return apply([](V v, V w) { return v / w; });
-    // NOLINTBEGIN(misc-redundant-expression): tests for NaN
-    case PostOp::kMax: return apply([](V v, V w) { return v == v ? max(v, w) : v; });
-    case PostOp::kMin: return apply([](V v, V w) { return v == v ? min(v, w) : v; });
-    // NOLINTEND(misc-redundant-expression)
+    case PostOp::kMax: return apply([](V v, V w) { return is_nan(v) ? v : max(v, w); });
+    case PostOp::kMin: return apply([](V v, V w) { return is_nan(v) ? v : min(v, w); });
     case PostOp::kGe: return compare([](V v, V w) { return v >= w; });
     case PostOp::kGt: return compare([](V v, V w) { return v > w; });
     case PostOp::kLe: return compare([](V v, V w) { return v <= w; });

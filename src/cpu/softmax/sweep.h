@@ -87,21 +87,6 @@ SEQKERN_HOST_INLINE void make_batch(const Fold& fold, int64_t line, int64_t inde
   }
 }
 
-// Lane i of the result combines the lanes of vectors[i]. Overwrites the vectors.
-template <class Combine, int kRun, class V>
-SEQKERN_HOST_INLINE V combine_each(V* vectors) {
-  if constexpr (kRun == 0) {
-    return vectors[0];
-  } else {
-    unroll<kRun>([&](int index) {
-      const V a = vectors[index];
-      const V b = vectors[index + kRun];
-      vectors[index] = Combine::combine(alternate_runs<kRun, false>(a, b), alternate_runs<kRun, true>(a, b));
-    });
-    return combine_each<Combine, kRun / 2>(vectors);
-  }
-}
-
 inline constexpr int kBatch = 4;
 
 template <class Fold, class V>
@@ -170,7 +155,7 @@ template <class Real, class Fold, class Body, class... Memory>
       }
       partial[line - first] = total;
     }
-    store(results + first, combine_each<Fold, kStep / 2>(partial));
+    store(results + first, reduce_each(partial, [](V a, V b) { return Fold::combine(a, b); }));
   }
 }
 
