@@ -42,6 +42,7 @@ endfunction()
 
 seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/backward_stages.cc
+  attention/dense_copy.cu
   attention/gradient_sums.cu
   attention/merge.cu
   attention/mma/backward.cc
@@ -58,6 +59,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/query_terms.cu
   attention/mma/split_merge.cu
   attention/select.cc
+  attention/small_inputs.cc
   backend.cc
   ctc/align.cu
   ctc/decode.cu
@@ -68,7 +70,6 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   ctc/occupancies.cu
   ctc/select.cc
   ctc/sweep.cu
-  dense_copy.cu
   fill.cu
   longformer/gathered_rows.cu
   longformer/kernels_bf16.cu
@@ -90,7 +91,6 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   matmul/tiny.cu
   parcels.cu
   runtime.cc
-  small_inputs.cc
   softmax/select.cc
   softmax/short_rows.cu
   softmax/slabs.cu)

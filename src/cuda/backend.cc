@@ -6,13 +6,13 @@
 
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/select.h"
+#include "cuda/attention/small_inputs.h"
 #include "cuda/candidate.h"
 #include "cuda/ctc/select.h"
 #include "cuda/fill.h"
 #include "cuda/longformer/select.h"
 #include "cuda/matmul/select.h"
 #include "cuda/runtime.h"
-#include "cuda/small_inputs.h"
 #include "cuda/softmax/select.h"
 
 namespace seqkern::cuda {

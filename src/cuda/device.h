@@ -6,6 +6,8 @@
 
 namespace seqkern::cuda {
 
+inline constexpr int kWarpSize = 32;
+
 struct DeviceInfo {
   int index;
   int capability;  // Ten times the compute capability.

@@ -7,7 +7,8 @@
 namespace seqkern::cuda {
 
 // `lanes` is a power of two.
-__device__ __forceinline__ float sum_over_lanes(float value, int lanes) {
+template <class T>
+__device__ __forceinline__ T sum_over_lanes(T value, int lanes) {
   for (int distance = 1; distance < lanes; distance *= 2)
     value += __shfl_xor_sync(kAllLanes, value, distance);
   return value;

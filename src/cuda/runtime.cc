@@ -1,9 +1,11 @@
 #include "cuda/runtime.h"
 
+#include <array>
 #include <new>
 #include <vector>
 
 #include "core/checker.h"
+#include "core/integers.h"
 #include "cuda/backend.h"
 
 namespace seqkern {
@@ -43,6 +45,16 @@ const Machine& machine() {
   return found;
 }
 
+// The same limit for every launch of the kernel, since other threads may be launching it too.
+void allow_all_shared_memory(const DeviceInfo& device, const void* kernel) {
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "reading a kernel's attributes");
+  const int limit = device.shared_memory - static_cast<int>(attributes.sharedSizeBytes);
+  if (attributes.maxDynamicSharedSizeBytes == limit) return;
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, limit),
+        "reserving shared memory");
+}
+
 }  // namespace
 
 void check(cudaError_t status, const char* action) {
@@ -75,6 +87,31 @@ DeviceScope::DeviceScope(int device) : device_(device_info(device).index) {
 
 DeviceScope::~DeviceScope() {
   if (previous_ != device_) cudaSetDevice(previous_);
+}
+
+void launch_untyped(const Queue& queue, const void* kernel, const Grid& grid,
+                    std::initializer_list<const void*> arguments) {
+  if (grid.blocks == 0) return;
+  constexpr size_t kSharedWithoutAsking = 48 << 10;
+  if (grid.shared_memory > kSharedWithoutAsking) allow_all_shared_memory(queue.device, kernel);
+  std::array<cudaLaunchAttribute, 2> attributes{};
+  cudaLaunchConfig_t config{.gridDim = dim3(lesser(grid.blocks, kMaxBlocks)),
+                            .blockDim = dim3(grid.threads),
+                            .dynamicSmemBytes = grid.shared_memory,
+                            .stream = queue.stream,
+                            .attrs = attributes.data(),
+                            .numAttrs = 0};
+  const auto add = [&](cudaLaunchAttributeID id) -> cudaLaunchAttributeValue& {
+    attributes[config.numAttrs].id = id;
+    return attributes[config.numAttrs++].val;
+  };
+  if (grid.cluster_size > 0) {
+    add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
+  }
+  if (grid.early) {
+    add(cudaLaunchAttributeProgrammaticStreamSerialization).programmaticStreamSerializationAllowed = 1;
+  }
+  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments.begin())), "launching a kernel");
 }
 
 std::byte* allocate(int device, CudaStream stream, size_t bytes) {

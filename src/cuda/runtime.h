@@ -3,6 +3,10 @@
 
 #include <cuda_runtime_api.h>
 
+#include <cstddef>
+#include <cstdint>
+#include <initializer_list>
+
 #include "cuda/device.h"
 
 namespace seqkern::cuda {
@@ -25,5 +29,21 @@ class DeviceScope {
   int device_;
   int previous_ = 0;
 };
+
+// A kernel that may have more work than this strides over it.
+inline constexpr int64_t kMaxBlocks = INT32_MAX;
+
+struct Grid {
+  int64_t blocks;
+  int threads;
+  size_t shared_memory = 0;
+  // These two need Hopper.
+  int cluster_size = 0;  // In blocks, or 0 without clusters.
+  bool early = false;    // It may start before the kernel ahead of it ends: see ptx/dependent_launch.cuh.
+};
+
+// Takes the addresses of the kernel's arguments. launch.cuh has the form that checks their types.
+void launch_untyped(const Queue& queue, const void* kernel, const Grid& grid,
+                    std::initializer_list<const void*> arguments);
 
 }  // namespace seqkern::cuda

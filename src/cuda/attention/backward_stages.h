@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "backend/attention_problem.h"
+#include "cuda/attention/dense_copy.h"
 #include "cuda/candidate.h"
-#include "cuda/dense_copy.h"
 
 namespace seqkern::cuda {
 

@@ -11,17 +11,10 @@
 #include "backend/attention_problem.h"
 #include "core/philox.h"
 #include "cuda/element.cuh"
+#include "cuda/exponential.cuh"
 #include "cuda/launch.cuh"
 
 namespace seqkern::cuda {
-
-inline constexpr float kLog2e = 1.4426950408889634F;
-
-__device__ __forceinline__ float fast_exp2(float x) {
-  float result;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
-  return result;
-}
 
 // The hardware's tanh promises 11 good bits, which is enough for bf16 alone. Hopper's has 16.
 template <class T>

@@ -8,7 +8,7 @@
 #include "cuda/attention/merge.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
-#include "cuda/small_inputs.h"
+#include "cuda/attention/small_inputs.h"
 
 namespace seqkern::cuda {
 namespace {

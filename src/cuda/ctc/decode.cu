@@ -71,8 +71,7 @@ void decode_greedily(const Queue& queue, const CtcDecodeProblem& problem, int32_
   const int team_size =
       Team::size_for(problem.classes, kInFlight, problem.classes >= kLongRow ? kThreads : kWarpSize);
   const auto best_class = for_logit_type(problem, []<class T>(T) { return best_class_kernel<T>; });
-  launch(queue, best_class, Team::grid(problem.frames * problem.batch, team_size),
-         static_cast<const CtcInputs&>(problem), best, team_size);
+  launch(queue, best_class, Team::grid(problem.frames * problem.batch, team_size), problem, best, team_size);
   launch(queue, collapse_kernel, {problem.batch, kThreads}, problem, best);
 }
 

@@ -72,7 +72,7 @@ void gather_emissions(const Queue& queue, const CtcLossProblem& problem,
   const int team_size = Team::size_for(workspace.slot.slots, kInFlight, kWarpSize);
   const int64_t rows = problem.batch * workspace.chunks * gpu::kChunkFrames;
   launch(queue, for_logit_type(problem, []<class T>(T) { return emissions_kernel<T>; }),
-         Team::grid(rows, team_size), static_cast<const CtcInputs&>(problem), workspace, team_size);
+         Team::grid(rows, team_size), problem, workspace, team_size);
 }
 
 }  // namespace seqkern::cuda

@@ -73,8 +73,7 @@ void finish_items(const Queue& queue, const CtcLossProblem& problem, const gpu::
 }
 
 void finish_items(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace) {
-  launch(queue, score_kernel, {problem.batch, kThreads}, problem,
-         static_cast<const gpu::ItemArrays&>(workspace));
+  launch(queue, score_kernel, {problem.batch, kThreads}, problem, workspace);
 }
 
 }  // namespace seqkern::cuda

@@ -1,11 +1,9 @@
 // The one pass over all logits: each frame's log-sum-exp, and its gradient.
-#include <numbers>
-
-#include "cuda/attention/scores.cuh"
 #include "cuda/ctc/logit_types.cuh"
 #include "cuda/ctc/scaled.cuh"
 #include "cuda/ctc/stages.h"
 #include "cuda/ctc/team.cuh"
+#include "cuda/exponential.cuh"
 
 namespace seqkern::cuda {
 namespace {
@@ -23,9 +21,7 @@ struct SoftmaxSum {
   float ones = 0;
   float rest = 0;
 
-  __device__ float term(float logit) const {
-    return fast_exp2((logit - maximum) * std::numbers::log2e_v<float>);
-  }
+  __device__ float term(float logit) const { return fast_exp2((logit - maximum) * kLog2e); }
 
   __device__ float add(float logit) {
     const float value = term(logit);

@@ -4,6 +4,7 @@
 // 2^18, so it is normalised only between chunks.
 #pragma once
 
+#include "cuda/exponential.cuh"
 #include "gpu/ctc/workspace.h"
 
 namespace seqkern::cuda {
@@ -41,7 +42,6 @@ __device__ __forceinline__ Scaled normalised(Scaled value) {
 // exp(logit - reference), for a reference that is no less than the logit. NaN gives zero. The difference and
 // its product with log2(e) are each kept in two floats, so large logits cost no accuracy.
 __device__ __forceinline__ Scaled scaled_exp(float logit, float reference) {
-  constexpr float kLog2e = 1.44269502F;
   constexpr float kLog2eRest = 1.92596299e-8F;
   const float difference = logit - reference;
   if (!(difference > kZeroExponent / 2 * 1.25F)) return scaled_zero();

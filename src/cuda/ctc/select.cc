@@ -32,9 +32,7 @@ void launch_ctc(const Queue& queue, const Problem& problem, std::byte* workspace
   Problem on_device = problem;
   WorkspaceCarver carver(workspace);
   const gpu::HostTables tables(on_device, carver);
-  const auto bits = [&](int64_t index) { return uint64_t{static_cast<uint32_t>(tables[index])}; };
-  send_words(queue, reinterpret_cast<uint64_t*>(tables.destination()), ceil_div(tables.count(), 2),
-             [&](int64_t word) { return bits(2 * word) | bits(2 * word + 1) << 32; });
+  send_values(queue, tables.destination(), tables.count(), [&](int64_t index) { return tables[index]; });
   run_stages(queue, on_device, gpu::take_arrays(carver, problem, kAlignGroups));
 }
 

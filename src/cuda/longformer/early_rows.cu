@@ -18,9 +18,11 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 void launch_early_forward(const Queue& queue, const mma::Variant& variant,
                           const mma::ForwardParameters& parameters, const TokenPass& pass) {
   const auto launch_shape = [&]<class Shape>(Shape) {
-    ptx::launch_early(queue, early_kernel<Shape>,
-                      {parameters.work.blocks(), variant.threads(), variant.shared_memory()}, parameters,
-                      pass);
+    const Grid grid{.blocks = parameters.work.blocks(),
+                    .threads = variant.threads(),
+                    .shared_memory = variant.shared_memory(),
+                    .early = true};
+    launch(queue, early_kernel<Shape>, grid, parameters, pass);
   };
   if (variant.format == mma::Format::kF16) {
     mma::with_shape<mma::Pass::kDecode, mma::Format::kF16, kMostChannels>(variant.channels, launch_shape);

@@ -68,7 +68,7 @@ bool send_if_on_host(const Queue& queue, TokenView& view, const TokenRoles& alon
                      const TokenIndex& index, uint32_t* bits) {
   if (!view || !view.first_item.on_host) return false;
   const int64_t pairs = index.words / 2;
-  send_words(queue, reinterpret_cast<uint64_t*>(bits), batch * pairs, [&](int64_t pair) {
+  send_values(queue, reinterpret_cast<uint64_t*>(bits), batch * pairs, [&](int64_t pair) {
     const int64_t first = pair % pairs * 64;
     uint64_t word = 0;
     for (int64_t token = first; token < lesser(first + 64, index.length); ++token) {

@@ -1,3 +1,4 @@
+#include "cuda/lanes.cuh"
 #include "cuda/matmul/families.h"
 #include "cuda/matmul/product.cuh"
 
@@ -26,7 +27,7 @@ __global__ void __launch_bounds__(kThreads) add_parts_kernel(const __grid_consta
   for (int part = exists ? lane : count; part < count; part += lanes) {
     sum += sums[part * parts.results];
   }
-  for (int distance = 1; distance < lanes; distance *= 2) sum += __shfl_xor_sync(kAllLanes, sum, distance);
+  sum = sum_over_lanes(sum, lanes);
   if (!exists || lane != 0) return;
   const MatmulLoops& loops = parts.loops;
   LoopOffsets at = offsets_in(loops, loops.columns, take_place(index, parts.columns));

@@ -1,4 +1,3 @@
-#include <bit>
 #include <cfloat>
 
 #include "backend/workspace.h"
@@ -49,15 +48,12 @@ void send_scales(const Queue& queue, MatmulProblem& problem, std::byte* workspac
   const int64_t count = count_to_send(problem);
   if (count == 0) return;
   const VectorView scales = problem.scales;
+  auto* converted = reinterpret_cast<float*>(workspace);
   if (scales.on_host) {
-    const auto bits = [&](int64_t index) -> uint64_t {
-      return index < count ? std::bit_cast<uint32_t>(static_cast<float>(scales.real(index))) : 0;
-    };
-    send_words(queue, reinterpret_cast<uint64_t*>(workspace), ceil_div(count, 2),
-               [&](int64_t word) { return bits(2 * word) | bits(2 * word + 1) << 32; });
+    send_values(queue, converted, count,
+                [&](int64_t index) { return static_cast<float>(scales.real(index)); });
   } else {
-    launch(queue, convert_kernel, {ceil_div(count, kThreads), kThreads}, scales, count,
-           reinterpret_cast<float*>(workspace));
+    launch(queue, convert_kernel, {ceil_div(count, kThreads), kThreads}, scales, count, converted);
   }
   problem.scales = {workspace, DType::kF32, false, scales.stride == 0 ? 0 : 1};
 }

@@ -44,14 +44,6 @@ struct OperandTile {
   }
 };
 
-// Unless `wanted`, it reads nothing and writes zero.
-__device__ __forceinline__ void copy_word_async(void* shared, const void* global, bool wanted) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(
-                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(wanted ? 4 : 0)
-               : "memory");
-}
-
 // Each thread copies a single term, or vector of terms, of several lines. So a step costs it one offset.
 template <class T, int kSide, int64_t LoopOffsets::*kOperand>
 class TileLoader {
@@ -92,7 +84,7 @@ class TileLoader {
     } else if (sizeof(T) == 4 || width_ == Tile::kWord) {
 #pragma unroll
       for (int line = 0; line < kSide; line += kLinesAtOnce * Tile::kWord) {
-        copy_word_async(to + line * pitch, starts[line] + offset_, exists_);
+        ptx::copy_async<sizeof(uint32_t)>(to + line * pitch, starts[line] + offset_, exists_);
       }
     } else if constexpr (sizeof(T) < 4) {
       // No asynchronous copy is this narrow.

@@ -8,7 +8,7 @@
 
 namespace seqkern::cuda::ptx {
 
-// Copies 8 or 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros. What is read
+// Copies 4, 8 or 16 bytes to shared memory. Unless `wanted`, it reads nothing and writes zeros. What is read
 // only once is the first to leave L2.
 template <int kBytes, bool kOnce = false>
 __device__ __forceinline__ void copy_async(void* shared, const void* global, bool wanted) {
@@ -17,7 +17,9 @@ __device__ __forceinline__ void copy_async(void* shared, const void* global, boo
   asm volatile("{.reg .pred skip; setp.eq.u32 skip, %2, 0; cp.async." copy ";}" ::"r"(to), "l"(global), \
                "r"(uint32_t{wanted}), "l"(policy)                                                       \
                : "memory")
-  if constexpr (kBytes == 8) {
+  if constexpr (kBytes == 4) {
+    SEQKERN_COPY("ca.shared.global [%0], [%1], 4, skip", 0L);
+  } else if constexpr (kBytes == 8) {
     SEQKERN_COPY("ca.shared.global [%0], [%1], 8, skip", 0L);
   } else if constexpr (kOnce) {
     uint64_t policy;

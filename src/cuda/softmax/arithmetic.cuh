@@ -1,17 +1,11 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
+
+#include "cuda/exponential.cuh"
 
 namespace seqkern::cuda::softmax {
-
-inline constexpr double kLog2E = 1.4426950408889634;
-
-__device__ __forceinline__ double power_of_2(double exponent) { return exp2(exponent); }
-__device__ __forceinline__ float power_of_2(float exponent) {
-  float power;
-  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(exponent));
-  return power;
-}
 
 __device__ __forceinline__ float quick_divide(float a, float b) { return __fdividef(a, b); }
 __device__ __forceinline__ double quick_divide(double a, double b) { return a / b; }
@@ -29,7 +23,7 @@ struct LogitScale {
                          : 1),
         size(scale == 0 ? 1 : fabs(scale)) {}
 
-  __device__ __forceinline__ Real slope() const { return size * static_cast<Real>(kLog2E); }
+  __device__ __forceinline__ Real slope() const { return size * std::numbers::log2e_v<Real>; }
   __device__ __forceinline__ Real below(Real peak, Real x) const { return fma(x, sign, -peak); }
 };
 
@@ -46,7 +40,7 @@ template <class Values, class SumOf, class Real>
 __device__ __forceinline__ Values gradient_of(const Values& y, Values dy, SumOf sum_of, Real gain, bool log) {
   constexpr int kWidth = sizeof(Values) / sizeof(Real);
   if (log) {
-    for (int i = 0; i < kWidth; ++i) dy[i] -= power_of_2(y[i] * static_cast<Real>(kLog2E)) * sum_of(i);
+    for (int i = 0; i < kWidth; ++i) dy[i] -= fast_exp2(y[i] * std::numbers::log2e_v<Real>) * sum_of(i);
   } else {
     for (int i = 0; i < kWidth; ++i) dy[i] = y[i] * (dy[i] - sum_of(i));
   }

@@ -28,7 +28,7 @@ struct QuickPowers {
   }
 
   __device__ __forceinline__ typename F::Values of(typename F::Values x) const {
-    for (int i = 0; i < F::kWidth; ++i) x[i] = power_of_2(fma(x[i], factor, terms[i % F::kRows]));
+    for (int i = 0; i < F::kWidth; ++i) x[i] = fast_exp2(fma(x[i], factor, terms[i % F::kRows]));
     return x;
   }
 };
@@ -89,7 +89,7 @@ __device__ __forceinline__ void summarise(const Share<F>& share, const Staged<F>
   const auto add_exactly = [&](int step, unsigned live) {
     auto terms = x[step];
     for (int i = 0; i < F::kWidth; ++i)
-      terms[i] = power_of_2(scale.below(rows[i % F::kRows].peak, terms[i]) * scale.slope());
+      terms[i] = fast_exp2(scale.below(rows[i % F::kRows].peak, terms[i]) * scale.slope());
     terms = F::select(live, terms, 0);
     if (log) {
       for (int i = 0; i < F::kWidth; ++i) {
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
         values[i] = fma(values[i], scale.size, normaliser[i % F::kRows]) * gain;
     } else {
       for (int i = 0; i < F::kWidth; ++i)
-        values[i] = power_of_2(values[i] * scale.slope()) * normaliser[i % F::kRows];
+        values[i] = fast_exp2(values[i] * scale.slope()) * normaliser[i % F::kRows];
     }
     return values;
   };

@@ -76,7 +76,7 @@ __device__ __forceinline__ void normalise(const PlainArguments& arguments, Each 
     float ones[kRows] = {};  // The terms of the peak and its equals are counted apart.
     each([&](int row, float& x) {
       x -= peaks[row];
-      const float term = power_of_2(x * scale.slope());
+      const float term = fast_exp2(x * scale.slope());
       const float one = term == 1;
       ones[row] += one;
       sums[row] += term - one;
@@ -88,7 +88,7 @@ __device__ __forceinline__ void normalise(const PlainArguments& arguments, Each 
     }
     each([&](int row, float& x) { x = fmaf(x, scale.size, sums[row]) * arguments.gain; });
   } else {
-    each([&](int row, float& x) { sums[row] += x = power_of_2((x - peaks[row]) * scale.slope()); });
+    each([&](int row, float& x) { sums[row] += x = fast_exp2((x - peaks[row]) * scale.slope()); });
     sum_over_row(sums, arguments.lane_bits);
     for (float& sum : sums) sum = normaliser_of(sum - 1, arguments.gain, false, arguments.inf_as_zero);
     each([&](int row, float& x) { x *= sums[row]; });

@@ -67,7 +67,7 @@ struct Plan {
 
 static_assert(sizeof(SoftmaxProblem) + sizeof(Plan) <= 4096, "the limit on a kernel's parameters");
 
-// The kernels of one format, for cudaLaunchKernelExC. Each takes a problem and a plan.
+// The kernels of one format, for launch_untyped. Each takes a problem and a plan.
 struct Kernels {
   const void* along;
   const void* across;

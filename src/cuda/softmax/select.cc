@@ -14,7 +14,6 @@ namespace seqkern::cuda {
 namespace softmax {
 namespace {
 
-constexpr int kWarp = 32;
 constexpr int kMaxCluster = 8;  // The most blocks that every Hopper device can schedule together.
 // Three blocks fit on a multiprocessor of Hopper, so that some load while others compute.
 constexpr int kGoodTileBytes = 72 << 10;
@@ -38,7 +37,7 @@ DType format_of(const SoftmaxCommon& problem, const Extras& extras) {
 struct Schedule {
   DType format;
   Plan plan;
-  int shared_memory = 0;
+  size_t shared_memory = 0;
 
   Schedule(const SoftmaxCommon& problem, const Extras& extras, const DeviceInfo& device, bool aligned,
            bool on_hopper)
@@ -57,7 +56,7 @@ struct Schedule {
                                 .threads = kMaxThreads / 2,
                                 .max_threads = kMaxThreads,
                                 .busy_threads = int64_t{device.multiprocessors} * 512});
-    const int lanes_in_warp = tiling.rows_first ? std::max(kWarp >> tiling.row_lane_bits, 1) : kWarp;
+    const int lanes_in_warp = tiling.rows_first ? std::max(kWarpSize >> tiling.row_lane_bits, 1) : kWarpSize;
     plan.warps_per_row = std::max((1 << tiling.axis_lane_bits) / lanes_in_warp, 1);
 
     const int64_t step_bytes = tiling.threads() * vector_bytes;
@@ -136,32 +135,6 @@ Kernels kernels_of(DType format) {
   }
 }
 
-// An `early` kernel may start before the one ahead of it ends, and waits for that itself.
-void start(const Queue& queue, const void* kernel, int64_t blocks, int threads, int shared_memory, bool early,
-           const SoftmaxCommon& problem, const Plan& plan) {
-  if (shared_memory > 48 << 10) {
-    check(
-        cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, queue.device.shared_memory),
-        "reserving shared memory");
-  }
-  cudaLaunchAttribute attribute{};
-  if (early) {
-    attribute.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attribute.val.programmaticStreamSerializationAllowed = 1;
-  } else {
-    attribute.id = cudaLaunchAttributeClusterDimension;
-    attribute.val.clusterDim = {static_cast<unsigned>(plan.tiling.parts), 1, 1};
-  }
-  const cudaLaunchConfig_t config{.gridDim = dim3(blocks),
-                                  .blockDim = dim3(threads),
-                                  .dynamicSmemBytes = static_cast<size_t>(shared_memory),
-                                  .stream = queue.stream,
-                                  .attrs = &attribute,
-                                  .numAttrs = early || plan.phase == Phase::kCluster ? 1U : 0U};
-  const void* arguments[] = {&problem, &plan};
-  check(cudaLaunchKernelExC(&config, kernel, const_cast<void**>(arguments)), "launching a kernel");
-}
-
 // The schedule is that of the addresses at the choice, even if these are better aligned.
 template <class Problem, bool kAligned, bool kOnHopper>
 void launch(const Queue& queue, const Problem& problem, std::byte* workspace) {
@@ -171,18 +144,21 @@ void launch(const Queue& queue, const Problem& problem, std::byte* workspace) {
   plan.summaries = workspace;
 
   const Kernels kernels = kernels_of<Problem>(schedule.format);
-  const auto pass = [&] {
-    start(queue, plan.tiling.across ? kernels.across : kernels.along, plan.tiling.tiles * plan.tiling.parts,
-          plan.tiling.threads(), schedule.shared_memory, kOnHopper && plan.phase == Phase::kFinish, problem,
-          plan);
-  };
-  pass();
+  const gpu::SoftmaxTiling& tiling = plan.tiling;
+  const void* kernel = tiling.across ? kernels.across : kernels.along;
+  Grid grid{tiling.tiles * tiling.parts, tiling.threads(), schedule.shared_memory};
+  if (plan.phase == Phase::kCluster) grid.cluster_size = static_cast<int>(tiling.parts);
+  launch_untyped(queue, kernel, grid, {&problem, &plan});
   if (plan.phase != Phase::kSummarise) return;
+
   constexpr int kWarps = 4;
-  start(queue, kernels.merge_parts, ceil_div(schedule.rows(), kWarps), kWarps * kWarp, 0, kOnHopper, problem,
-        plan);
+  launch_untyped(
+      queue, kernels.merge_parts,
+      {.blocks = ceil_div(schedule.rows(), kWarps), .threads = kWarps * kWarpSize, .early = kOnHopper},
+      {&problem, &plan});
   plan.phase = Phase::kFinish;
-  pass();
+  grid.early = kOnHopper;
+  launch_untyped(queue, kernel, grid, {&problem, &plan});
 }
 
 template <class Problem, bool kAligned, bool kOnHopper>

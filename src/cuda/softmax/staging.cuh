@@ -72,12 +72,7 @@ class Staged {
       for (int step = 0; step < steps; ++step, from += distance) ptx::copy_async<8>(slot(step), from, true);
     } else if (skip == 0 && bytes() == 4) {
 #pragma unroll 2
-      for (int step = 0; step < steps; ++step, from += distance) {
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(
-                         static_cast<uint32_t>(__cvta_generic_to_shared(slot(step)))),
-                     "l"(from)
-                     : "memory");
-      }
+      for (int step = 0; step < steps; ++step, from += distance) ptx::copy_async<4>(slot(step), from, true);
     } else if (!F::kAcross && bytes() == 16) {
 #pragma unroll 2
       for (int step = 0; step < steps; ++step, from += distance) {

@@ -30,7 +30,7 @@ struct Merger {
 
   __device__ __forceinline__ Summary<Real> of_both(const Summary<Real>& a, const Summary<Real>& b) const {
     if constexpr (!kHasPeak) return {a.peak, a.sum + b.sum};
-    const Real weight = power_of_2(-fabs(a.peak - b.peak) * slope);
+    const Real weight = fast_exp2(-fabs(a.peak - b.peak) * slope);
     const bool first_leads = a.peak >= b.peak;
     return {fmax(a.peak, b.peak),
             fma((first_leads ? b.sum : a.sum) + 1, weight, first_leads ? a.sum : b.sum)};

@@ -2,9 +2,9 @@
 #include <optional>
 #include <span>
 
+#include "cuda/attention/dense_copy.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
-#include "cuda/dense_copy.h"
 #include "cuda/runtime.h"
 
 namespace seqkern::cuda {

@@ -2,7 +2,7 @@
 // issues the copies, and the other two warpgroups multiply 64 rows each. The two blocks of a cluster need the
 // same columns of y, so each fetches half of them for both.
 #include "cuda/attention/hopper/ring.cuh"
-#include "cuda/launch_clusters.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/matmul/hopper/products.cuh"
 #include "cuda/matmul/hopper/writer.cuh"
 
@@ -138,10 +138,10 @@ void launch_width(const Queue& queue, const Parameters& parameters) {
   static_assert(sizeof(Storage<kWidth>) <= 227 << 10);
   const int cluster_size = parameters.schedule.cluster_size;
   const int64_t clusters = lesser(parameters.schedule.count, queue.device.multiprocessors / cluster_size);
-  launch_clusters(
+  launch(
       queue,
       is_floating(parameters.product.x_dtype) ? hopper_kernel<float, kWidth> : hopper_kernel<int32_t, kWidth>,
-      {clusters * cluster_size, kThreads, sizeof(Storage<kWidth>)}, cluster_size, parameters);
+      {clusters * cluster_size, kThreads, sizeof(Storage<kWidth>), cluster_size}, parameters);
 }
 
 }  // namespace

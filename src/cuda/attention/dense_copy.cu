@@ -1,4 +1,4 @@
-#include "cuda/dense_copy.h"
+#include "cuda/attention/dense_copy.h"
 #include "cuda/element.cuh"
 #include "cuda/launch.cuh"
 
@@ -50,7 +50,7 @@ DenseCopy::DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, cons
 
 void DenseCopy::write(const Queue& queue, const VectorView& channel_scale) const {
   const int64_t blocks = shape_.batch * shape_.heads * ceil_div(shape_.tokens, kTokensPerBlock);
-  launch(queue, copy_kernel, {blocks, kThreads}, source_, shape_, channel_scale, static_cast<void*>(memory_));
+  launch(queue, copy_kernel, {blocks, kThreads}, source_, shape_, channel_scale, memory_);
 }
 
 }  // namespace seqkern::cuda

@@ -1,4 +1,4 @@
-#include "cuda/small_inputs.h"
+#include "cuda/attention/small_inputs.h"
 
 #include <bit>
 
@@ -11,7 +11,7 @@ namespace {
 // Every value takes a word, as an i64 or an f64.
 void send(const Queue& queue, VectorView& vector, int64_t count, uint64_t* destination) {
   const bool floating = is_floating(vector.dtype);
-  send_words(queue, destination, count, [&](int64_t index) {
+  send_values(queue, destination, count, [&](int64_t index) {
     return floating ? std::bit_cast<uint64_t>(vector.real(index))
                     : static_cast<uint64_t>(vector.integer(index));
   });
