@@ -183,7 +183,7 @@ class Decode {
       V highest = splat(references_[row]);
       for (int64_t key = 0; key < padded; key += kWidth) {
         V vector = load(scores + key);
-        if (rules_.has_cap()) vector = rules_.uncap(rules_.cap_tanh(vector));
+        if (rules_.has_cap()) vector = rules_.capped(vector);
         if (problem_.mask) vector = rules_.biased(vector, load(bias + key));
         if (seen.size() != padded) vector = hide(vector, seen, tile.begin + key);
         store(scores + key, vector);

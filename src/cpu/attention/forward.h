@@ -89,7 +89,10 @@ class TiledForward {
         keys_.load(list, tile);
         values_.load(list, tile);
         values_.prepare_weighting();
-        for (int64_t index = 0; index < panels; ++index) attend(panels_[index], list, tile);
+        for (int64_t index = 0; index < panels; ++index) {
+          scores_.expect_next(panels_, panels, index, tile);
+          attend(panels_[index], list, tile);
+        }
       }
     }
 

@@ -21,6 +21,16 @@ class MaskTile {
         key_count_(inputs.k_len),
         bias_(take_dense<Real>(carver, inputs.mask ? Tiles::kTileKeys : 0, Tiles::kPanelRows)) {}
 
+  // Starts to fetch what the next call of load will read. Any sooner, and rows that lie a power of two apart
+  // would push each other out of the cache.
+  void expect(const Rows& rows, int64_t first_key) const {
+    if (mask_.token_stride == 0 || first_key >= key_count_) return;
+    const int64_t keys =
+        Tiles::kTileKeys + kCacheLine / mask_.element_size - 1;  // A row may start in mid-line.
+    ahead_.follow(kMaskStream, mask_, rows.row_in(mask_, 0, first_key), rows.queries().size(),
+                  lesser(keys, key_count_ - first_key));
+  }
+
   MaskEffect load(const Rows& rows, Range keys, int64_t width) {
     const int64_t present = lesser(keys.end, key_count_) - keys.begin;
     is_shared_ = mask_.token_stride == 0 &&
@@ -29,9 +39,6 @@ class MaskTile {
       read_row(mask_, rows.row_in(mask_, 0, keys.begin), present, bias_.data, round_up(keys.size(), kWidth));
       return effect_of_shared_row(present);
     }
-    // The panel's own next tile is the one that is sure to follow, after the other panels of its block.
-    ahead_.follow(kMaskStream, mask_, rows.row_in(mask_, 0, keys.end), rows.queries().size(),
-                  lesser(Tiles::kTileKeys, key_count_ - keys.end));
     bool any_visible = false;
     with_mask_type<Real>(mask_.dtype, [&]<class Stored>(Stored) {
       for (int64_t row = 0; row < width; row += kWidth)
@@ -40,9 +47,11 @@ class MaskTile {
     return any_visible ? MaskEffect::kSome : MaskEffect::kHidesAll;
   }
 
-  // What to add to the scores of the tile's key number `key`, from row `lane` on.
-  Vec<Real> bias(int64_t key, int64_t lane) const {
-    return is_shared_ ? splat(bias_.data[key]) : SEQKERN_ISA::load(&bias_(key, lane));
+  // Gives what to add to the scores of the tile's key number `key`, from row `lane` on.
+  auto bias() const {
+    return [bias = bias_.data, is_shared = is_shared_](int64_t key, int64_t lane) {
+      return is_shared ? splat(bias[key]) : SEQKERN_ISA::load(bias + key * Tiles::kPanelRows + lane);
+    };
   }
 
  private:

@@ -83,8 +83,7 @@ class OnlineSoftmax {
       const auto weight = [&](int part) -> V& { return four[part / kPack][part % kPack]; };
       // Subtracting comes first, as a score near the lowest number would overflow when multiplied.
       unroll<4>([&](int part) {
-        weight(part) =
-            exp2<kWeightAccuracy<Tiles>>((load(scores + (key + part) * kRows + lane) - reference) * factor);
+        weight(part) = weight_exp2<Tiles>((load(scores + (key + part) * kRows + lane) - reference) * factor);
       });
       sum += (weight(0) + weight(1)) + (weight(2) + weight(3));
       if constexpr (kDropout)

@@ -129,7 +129,7 @@ class ScoreGradients {
           const int64_t at = (key + part) * kRows + lane;
           // No weight is above 1. Huge scores can make it seem so, when the lse has rounded another way.
           const V exponent = min(V{}, multiply_add(load(weights + at), scale, minus_lse));
-          const V weight = exp2<kWeightAccuracy<Tiles>>(exponent * kLog2E<Real>);
+          const V weight = weight_exp2<Tiles>(exponent * kLog2E<Real>);
           const V kept = kHasFactors && dropout ? load(dropout + at) : splat(Real{1});
           const V slope = kHasFactors && slopes ? load(slopes + at) : splat(Real{1});
           store(gradients + at, weight * (load(gradients + at) * kept - delta) * slope);

@@ -36,13 +36,25 @@ class ScoreRules {
   bool has_cap() const { return cap_ != 0; }
   Vec<Real> scaled(Vec<Real> products) const { return products * scale_; }
 
-  // A capped score is uncap(cap_tanh(product)), and its slope is 1 - cap_tanh(product)^2.
-  Vec<Real> cap_tanh(Vec<Real> products) const { return tanh_base2(products * to_tanh_); }
+  // A capped score is uncap(tanh), and its slope is 1 - tanh^2. This turns products into their tanh.
+  template <int kCount>
+  void to_cap_tanh(Vec<Real> (&products)[kCount]) const {
+    unroll<kCount>([&](int k) { products[k] *= to_tanh_; });
+    mostly_small_tanh_base2(products);
+  }
+
   Vec<Real> uncap(Vec<Real> tanh) const { return tanh * cap_; }
+
+  Vec<Real> capped(Vec<Real> products) const {
+    Vec<Real> one[] = {products};
+    to_cap_tanh(one);
+    return uncap(one[0]);
+  }
 
   // A bias of -inf hides a key whatever its score, also one that overflowed.
   static Vec<Real> biased(Vec<Real> scores, Vec<Real> bias) {
-    return bias == -kInfinity<Real> ? bias : scores + bias;
+    using Bits = BitsOf<Vec<Real>>;  // Comparing integers leaves the multipliers free.
+    return (bits_as<Bits>(bias) == bits_as<Bits>(splat(-kInfinity<Real>)) ? Vec<Real>{} : scores) + bias;
   }
 
  private:

@@ -61,6 +61,12 @@ class Scores {
       transpose(packed_.from(kRows), panel.width, channels_.words, panel.remainders_by_channel);
   }
 
+  // Says what comes after panels[index], when a block of panels passes over the tiles of keys.
+  template <class AnyPanel>
+  void expect_next(const AnyPanel* panels, int64_t count, int64_t index, Range tile) const {
+    index + 1 < count ? mask_.expect(panels[index + 1], tile.begin) : mask_.expect(panels[0], tile.end);
+  }
+
   // Fills tile(). Returns false, with nothing done, if the mask hides all of these keys from the panel.
   bool compute(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile, Range keys) {
     const MaskEffect effect =
@@ -121,18 +127,28 @@ class Scores {
   [[gnu::flatten, gnu::noinline]] void modify(const Panel& panel, Range keys) const {
     const ScoreRules<Real> rules = rules_;  // A copy, which the stores below cannot change.
     const bool is_scaled = kPack > 1 && scales_tile();
+    Real* tile = tile_.data;
+    Real* slopes = slopes_.data;
+    const auto bias = mask_.bias();
     for (int64_t lane = 0; lane < panel.width; lane += kWidth) {
-      for (int64_t key = 0; key < keys.size(); ++key) {
-        Vec<Real> scores = load(&tile_(key, lane));
+      for (int64_t key = 0; key < keys.size(); key += 4) {
+        const auto at = [&](int part) { return (key + part) * kRows + lane; };
+        Vec<Real> four[4];
+        unroll<4>([&](int part) { four[part] = load(tile + at(part)); });
         if constexpr (kCap) {
-          const Vec<Real> tanh = rules.cap_tanh(scores);
-          if (slopes_.data) store(&slopes_(key, lane), multiply_add(-tanh, tanh, splat(Real{1})));
-          scores = rules.uncap(tanh);
+          rules.to_cap_tanh(four);
+          if (slopes) {
+            unroll<4>([&](int part) {
+              store(slopes + at(part), multiply_add(-four[part], four[part], splat(Real{1})));
+            });
+          }
+          unroll<4>([&](int part) { four[part] = rules.uncap(four[part]); });
         } else if (is_scaled) {
-          scores = rules.scaled(scores);
+          unroll<4>([&](int part) { four[part] = rules.scaled(four[part]); });
         }
-        if constexpr (kMask) scores = rules.biased(scores, mask_.bias(key, lane));
-        store(&tile_(key, lane), scores);
+        if constexpr (kMask)
+          unroll<4>([&](int part) { four[part] = rules.biased(four[part], bias(key + part, lane)); });
+        unroll<4>([&](int part) { store(tile + at(part), four[part]); });
       }
     }
   }
@@ -174,8 +190,14 @@ class Scores {
   Matrix<Word> packed_;
 };
 
-// Weights that are about to be rounded to bf16 need no more.
-template <class Tiles>
-inline constexpr Accuracy kWeightAccuracy = Tiles::kPack > 1 ? Accuracy::kBFloat16 : Accuracy::kFull;
+// Weights that are about to be rounded to bf16 need not be more accurate than that.
+template <class Tiles, class V>
+SEQKERN_HOST_INLINE V weight_exp2(V x) {
+  if constexpr (Tiles::kPack > 1) {
+    return rough_exp2(x);
+  } else {
+    return exp2(x);
+  }
+}
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -37,7 +37,7 @@ struct Likelihood {
     const V whole = __builtin_convertvector(exponent, V);
     const V rest = multiply_add(whole, splat(-kLn2High), below) + multiply_add(whole, splat(-kLn2Low), lost);
     const V fraction = power > kNoFractionBelow ? rest * kLog2E<Real> : V{};
-    return {multiply_add(exp2_slope<Accuracy::kFull>(fraction), fraction, splat(Real{1})), exponent};
+    return {multiply_add(exp2_slope(fraction), fraction, splat(Real{1})), exponent};
   }
 
   // The number over 2^reference, which is no less than its own exponent.

@@ -6,10 +6,15 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// Tiles 0 to 3 hold up to 2 x 2 sums, 4 and 5 the left operand, 6 and 7 the right one.
-template <int kRows, int kColumns, class Step, class Word, class Real>
+struct Idle {
+  void operator()() const {}
+};
+
+// Tiles 0 to 3 hold up to 2 x 2 sums, 4 and 5 the left operand, 6 and 7 the right one. meanwhile() is called
+// after each product of two tiles, for work on the vector registers that runs beside it.
+template <int kRows, int kColumns, class Step, class Word, class Real, class Meanwhile = Idle>
 SEQKERN_HOST_INLINE void tile_microkernel(Matrix<Word> a, Matrix<Word> b, Matrix<Real> c, int64_t depth,
-                                          Update update) {
+                                          Update update, Meanwhile meanwhile = {}) {
   const auto for_each_sum = [](auto body) {
     body.template operator()<0, 0>();
     if constexpr (kColumns > 1) body.template operator()<0, 1>();
@@ -25,6 +30,7 @@ SEQKERN_HOST_INLINE void tile_microkernel(Matrix<Word> a, Matrix<Word> b, Matrix
       if constexpr (kColumn == 0) tile_load<4 + kRow>(&a(kRow * kTileSide, step), a.pitch);
       if constexpr (kRow == 0) Step::template load_right<6 + kColumn>(&b(step, kColumn * kTileSide), b.pitch);
       Step::template accumulate<2 * kRow + kColumn, 4 + kRow, 6 + kColumn>();
+      meanwhile();
     });
   }
   for_each_sum([&]<int kRow, int kColumn>() {

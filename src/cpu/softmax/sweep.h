@@ -49,7 +49,7 @@ struct AddingPowers : Adding {
   static void prepare(V (&terms)[kCount]) {
     PowerOfTwo<V> parts[kCount];
     unroll<kCount>([&](int k) { parts[k] = split_power(terms[k]); });
-    unroll<kCount>([&](int k) { terms[k] = exp2_slope<Accuracy::kFull>(parts[k].fraction); });
+    unroll<kCount>([&](int k) { terms[k] = exp2_slope(parts[k].fraction); });
     unroll<kCount>(
         [&](int k) { terms[k] = multiply_add(terms[k], parts[k].fraction, splat(Element<V>{1})); });
     unroll<kCount>([&](int k) { terms[k] = scale_by(terms[k], parts[k].whole); });

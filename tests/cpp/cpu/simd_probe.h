@@ -15,6 +15,7 @@ struct SimdProbe {
   void (*exp2_f64)(double* numbers);
   void (*tanh_f32)(float* numbers);
   void (*tanh_f64)(double* numbers);
+  void (*mostly_small_tanh)(float* numbers);
   void (*widen)(DType dtype, const void* source, float* target);
   void (*narrow)(DType dtype, const float* source, void* target);
 };

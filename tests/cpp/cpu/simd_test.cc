@@ -73,6 +73,20 @@ TEST_P(Simd, Exp2) {
 TEST_P(Simd, Tanh) {
   expect_tanh(probe().tanh_f32, 1e-6);
   expect_tanh(probe().tanh_f64, 2e-15);
+  expect_tanh(probe().mostly_small_tanh, 1e-6);
+}
+
+// The backward of attention groups the scores differently from the forward, and must find the same ones.
+TEST_P(Simd, SmallTanhDoesNotDependOnItsNeighbours) {
+  for (const float neighbour : {5.0F, NAN}) {
+    std::vector<float> alone(kCount);
+    for (int64_t at = 0; at < kCount; ++at) alone[at] = 2 * static_cast<float>(at) / kCount;
+    std::vector<float> mixed = alone;
+    for (int64_t at = 0; at < kCount; at += 3) mixed[at] = neighbour;
+    probe().mostly_small_tanh(alone.data());
+    probe().mostly_small_tanh(mixed.data());
+    for (int64_t at = 1; at < kCount; at += 3) ASSERT_EQ(mixed[at], alone[at]) << at;
+  }
 }
 
 template <class Half>
