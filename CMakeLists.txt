@@ -38,6 +38,7 @@ add_library(seqkern STATIC
   src/ops/arguments.cc
   src/ops/attention.cc
   src/ops/attention_checks.cc
+  src/ops/checks.cc
   src/ops/ctc.cc
   src/ops/ctc_inputs.cc
   src/ops/longformer.cc

@@ -1,9 +1,11 @@
 #include "backend/workspace.h"
 
-#include <new>
+#include "core/out_of_memory.h"
 
 namespace seqkern {
 
-void WorkspaceCarver::throw_too_large() { throw std::bad_alloc(); }
+void WorkspaceCarver::throw_too_large() {
+  throw OutOfMemory("the call needs a workspace of more than 2^62 bytes");
+}
 
 }  // namespace seqkern

@@ -46,37 +46,13 @@ AttentionBackwardTensors backward_tensors(const Reader& read,
           .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths)};
 }
 
-constexpr Binding kForward{"attention", forward_tensors, read_options};
-constexpr Binding kBackward{"attention_backward", backward_tensors, read_options};
-
 }  // namespace
 }  // namespace seqkern::c_api
 
 using namespace seqkern::c_api;
 
-seqkern_status seqkern_attention_create(const seqkern_context* context,
-                                        const seqkern_attention_tensors* layouts,
-                                        const seqkern_attention_options* options, seqkern_plan** plan) {
-  return kForward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_attention_run(const seqkern_plan* plan, const seqkern_attention_tensors* tensors,
-                                     void* workspace, size_t workspace_size) {
-  return kForward.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_attention_backward_create(const seqkern_context* context,
-                                                 const seqkern_attention_backward_tensors* layouts,
-                                                 const seqkern_attention_options* options,
-                                                 seqkern_plan** plan) {
-  return kBackward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_attention_backward_run(const seqkern_plan* plan,
-                                              const seqkern_attention_backward_tensors* tensors,
-                                              void* workspace, size_t workspace_size) {
-  return kBackward.run(plan, tensors, {workspace, workspace_size});
-}
+SEQKERN_DEFINE_CREATE_AND_RUN(attention, seqkern_attention_options, forward_tensors, read_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(attention_backward, seqkern_attention_options, backward_tensors, read_options)
 
 seqkern_status seqkern_merge_attention(const seqkern_context* context,
                                        const seqkern_merge_attention_tensors* tensors) {

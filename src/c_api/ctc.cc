@@ -51,46 +51,12 @@ CtcDecodeTensors decode_tensors(const Reader& read, const seqkern_ctc_greedy_dec
           .input_lengths = read.optional_tensor("input_lengths", given.input_lengths)};
 }
 
-constexpr Binding kLoss{"ctc_loss", loss_tensors, loss_options};
-constexpr Binding kAlign{"ctc_align", align_tensors, align_options};
-constexpr Binding kDecode{"ctc_greedy_decode", decode_tensors, decode_options};
-
 }  // namespace
 }  // namespace seqkern::c_api
 
 using namespace seqkern::c_api;
 
-seqkern_status seqkern_ctc_loss_create(const seqkern_context* context,
-                                       const seqkern_ctc_loss_tensors* layouts,
-                                       const seqkern_ctc_loss_options* options, seqkern_plan** plan) {
-  return kLoss.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_ctc_loss_run(const seqkern_plan* plan, const seqkern_ctc_loss_tensors* tensors,
-                                    void* workspace, size_t workspace_size) {
-  return kLoss.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_ctc_align_create(const seqkern_context* context,
-                                        const seqkern_ctc_align_tensors* layouts,
-                                        const seqkern_ctc_align_options* options, seqkern_plan** plan) {
-  return kAlign.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_ctc_align_run(const seqkern_plan* plan, const seqkern_ctc_align_tensors* tensors,
-                                     void* workspace, size_t workspace_size) {
-  return kAlign.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_ctc_greedy_decode_create(const seqkern_context* context,
-                                                const seqkern_ctc_greedy_decode_tensors* layouts,
-                                                const seqkern_ctc_greedy_decode_options* options,
-                                                seqkern_plan** plan) {
-  return kDecode.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_ctc_greedy_decode_run(const seqkern_plan* plan,
-                                             const seqkern_ctc_greedy_decode_tensors* tensors,
-                                             void* workspace, size_t workspace_size) {
-  return kDecode.run(plan, tensors, {workspace, workspace_size});
-}
+SEQKERN_DEFINE_CREATE_AND_RUN(ctc_loss, seqkern_ctc_loss_options, loss_tensors, loss_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(ctc_align, seqkern_ctc_align_options, align_tensors, align_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(ctc_greedy_decode, seqkern_ctc_greedy_decode_options, decode_tensors,
+                              decode_options)

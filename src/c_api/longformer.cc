@@ -48,35 +48,11 @@ LongformerBackwardTensors backward_tensors(const Reader& read,
           .global_v = read.optional_tensor("global_v", given.global_v)};
 }
 
-constexpr Binding kForward{"longformer_attention", forward_tensors, read_options};
-constexpr Binding kBackward{"longformer_attention_backward", backward_tensors, read_options};
-
 }  // namespace
 }  // namespace seqkern::c_api
 
 using namespace seqkern::c_api;
 
-seqkern_status seqkern_longformer_attention_create(const seqkern_context* context,
-                                                   const seqkern_longformer_attention_tensors* layouts,
-                                                   const seqkern_longformer_options* options,
-                                                   seqkern_plan** plan) {
-  return kForward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_longformer_attention_run(const seqkern_plan* plan,
-                                                const seqkern_longformer_attention_tensors* tensors,
-                                                void* workspace, size_t workspace_size) {
-  return kForward.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_longformer_attention_backward_create(
-    const seqkern_context* context, const seqkern_longformer_attention_backward_tensors* layouts,
-    const seqkern_longformer_options* options, seqkern_plan** plan) {
-  return kBackward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_longformer_attention_backward_run(
-    const seqkern_plan* plan, const seqkern_longformer_attention_backward_tensors* tensors, void* workspace,
-    size_t workspace_size) {
-  return kBackward.run(plan, tensors, {workspace, workspace_size});
-}
+SEQKERN_DEFINE_CREATE_AND_RUN(longformer_attention, seqkern_longformer_options, forward_tensors, read_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(longformer_attention_backward, seqkern_longformer_options, backward_tensors,
+                              read_options)

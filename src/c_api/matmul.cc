@@ -25,32 +25,10 @@ MatmulBackwardTensors backward_tensors(const Reader& read, const seqkern_matmul_
           .scale = read.optional_tensor("scale", given.scale)};
 }
 
-constexpr Binding kForward{"matmul", forward_tensors, read_options};
-constexpr Binding kBackward{"matmul_backward", backward_tensors, read_options};
-
 }  // namespace
 }  // namespace seqkern::c_api
 
 using namespace seqkern::c_api;
 
-seqkern_status seqkern_matmul_create(const seqkern_context* context, const seqkern_matmul_tensors* layouts,
-                                     const seqkern_matmul_options* options, seqkern_plan** plan) {
-  return kForward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_matmul_run(const seqkern_plan* plan, const seqkern_matmul_tensors* tensors,
-                                  void* workspace, size_t workspace_size) {
-  return kForward.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_matmul_backward_create(const seqkern_context* context,
-                                              const seqkern_matmul_backward_tensors* layouts,
-                                              const seqkern_matmul_options* options, seqkern_plan** plan) {
-  return kBackward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_matmul_backward_run(const seqkern_plan* plan,
-                                           const seqkern_matmul_backward_tensors* tensors, void* workspace,
-                                           size_t workspace_size) {
-  return kBackward.run(plan, tensors, {workspace, workspace_size});
-}
+SEQKERN_DEFINE_CREATE_AND_RUN(matmul, seqkern_matmul_options, forward_tensors, read_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(matmul_backward, seqkern_matmul_options, backward_tensors, read_options)

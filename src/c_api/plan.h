@@ -18,42 +18,53 @@ struct seqkern_plan {
 
 namespace seqkern::c_api {
 
-template <class Tensors, class CTensors, class Options, class COptions>
+template <auto kReadTensors, auto kReadOptions, class CTensors, class COptions>
 struct Binding {
-  const char* name;
-  Tensors (*read_tensors)(const Reader&, const CTensors&);
-  Options (*read_options)(const Reader&, const COptions&);
+  using Tensors = decltype(kReadTensors(Reader{}, CTensors{}));
+  using Options = decltype(kReadOptions(Reader{}, COptions{}));
 
-  seqkern_status create(const seqkern_context* handle, const CTensors* layouts, const COptions* options,
-                        seqkern_plan** result) const {
-    return create_handle({name}, "plan", result, [&] {
-      const Context& context = required({name}, "context", handle).context;
-      const Reader read{{name}, context.device()};
+  static seqkern_status create(const Checker& check, const seqkern_context* handle, const CTensors* layouts,
+                               const COptions* options, seqkern_plan** result) {
+    return create_handle(check, "plan", result, [&] {
+      const Context& context = required(check, "context", handle).context;
+      const Reader read{check, context.device()};
       const Plan<Tensors, Options> plan(
-          context, read_tensors(read, read.sized("tensors", layouts)),
-          options ? read_options(read, read.sized("options", options)) : Options{});
-      return seqkern_plan{plan,
-                          name,
-                          read.device,
-                          plan.workspace_size(),
-                          plan.workspace_alignment(),
-                          std::string(plan.kernel_name())};
+          context, kReadTensors(read, read.sized("tensors", layouts)),
+          options ? kReadOptions(read, read.sized("options", options)) : Options{});
+      return seqkern_plan{.plan = plan,
+                          .operator_name = check.who,
+                          .device = read.device,
+                          .workspace_size = plan.workspace_size(),
+                          .workspace_alignment = plan.workspace_alignment(),
+                          .kernel_name = std::string(plan.kernel_name())};
     });
   }
 
-  seqkern_status run(const seqkern_plan* handle, const CTensors* tensors, Workspace workspace) const {
+  static seqkern_status run(const Checker& check, const seqkern_plan* handle, const CTensors* tensors,
+                            Workspace workspace) {
     return guarded([&] {
-      const Reader read{{name}, required({name}, "plan", handle).device};
+      const Reader read{check, required(check, "plan", handle).device};
       const auto* plan = std::any_cast<Plan<Tensors, Options>>(&handle->plan);
       if (!plan)
-        read.check.fail<ValueError>("plan was made for ", handle->operator_name, ", expected ", name);
-      plan->run(read_tensors(read, read.sized("tensors", tensors)), workspace);
+        check.fail<ValueError>("plan was made for ", handle->operator_name, ", expected ", check.who);
+      plan->run(kReadTensors(read, read.sized("tensors", tensors)), workspace);
     });
   }
 };
 
-template <class Tensors, class CTensors, class Options, class COptions>
-Binding(const char*, Tensors (*)(const Reader&, const CTensors&), Options (*)(const Reader&, const COptions&))
-    -> Binding<Tensors, CTensors, Options, COptions>;
-
 }  // namespace seqkern::c_api
+
+// Defines seqkern_<name>_create and seqkern_<name>_run, from the functions that read the operator's two
+// structs.
+#define SEQKERN_DEFINE_CREATE_AND_RUN(name, COptions, read_tensors, read_options)                          \
+  using name##_binding = Binding<read_tensors, read_options, seqkern_##name##_tensors, COptions>;          \
+  extern "C" seqkern_status seqkern_##name##_create(const seqkern_context* context,                        \
+                                                    const seqkern_##name##_tensors* layouts,               \
+                                                    const COptions* options, seqkern_plan** plan) {        \
+    return name##_binding::create({#name}, context, layouts, options, plan);                               \
+  }                                                                                                        \
+  extern "C" seqkern_status seqkern_##name##_run(const seqkern_plan* plan,                                 \
+                                                 const seqkern_##name##_tensors* tensors, void* workspace, \
+                                                 size_t workspace_size) {                                  \
+    return name##_binding::run({#name}, plan, tensors, {workspace, workspace_size});                       \
+  }

@@ -52,32 +52,10 @@ SoftmaxBackwardTensors backward_tensors(const Reader& read, const seqkern_softma
           .scales = scales_of(read, given)};
 }
 
-constexpr Binding kForward{"softmax", forward_tensors, read_options};
-constexpr Binding kBackward{"softmax_backward", backward_tensors, read_options};
-
 }  // namespace
 }  // namespace seqkern::c_api
 
 using namespace seqkern::c_api;
 
-seqkern_status seqkern_softmax_create(const seqkern_context* context, const seqkern_softmax_tensors* layouts,
-                                      const seqkern_softmax_options* options, seqkern_plan** plan) {
-  return kForward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_softmax_run(const seqkern_plan* plan, const seqkern_softmax_tensors* tensors,
-                                   void* workspace, size_t workspace_size) {
-  return kForward.run(plan, tensors, {workspace, workspace_size});
-}
-
-seqkern_status seqkern_softmax_backward_create(const seqkern_context* context,
-                                               const seqkern_softmax_backward_tensors* layouts,
-                                               const seqkern_softmax_options* options, seqkern_plan** plan) {
-  return kBackward.create(context, layouts, options, plan);
-}
-
-seqkern_status seqkern_softmax_backward_run(const seqkern_plan* plan,
-                                            const seqkern_softmax_backward_tensors* tensors, void* workspace,
-                                            size_t workspace_size) {
-  return kBackward.run(plan, tensors, {workspace, workspace_size});
-}
+SEQKERN_DEFINE_CREATE_AND_RUN(softmax, seqkern_softmax_options, forward_tensors, read_options)
+SEQKERN_DEFINE_CREATE_AND_RUN(softmax_backward, seqkern_softmax_options, backward_tensors, read_options)

@@ -1,11 +1,12 @@
 #include "ops/arguments.h"
 
+#include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <new>
 #include <sstream>
 #include <string_view>
 
+#include "core/out_of_memory.h"
 #include "core/overlap.h"
 
 namespace seqkern {
@@ -22,7 +23,7 @@ bool is_addressable(const Layout& layout) {
     if (layout.size(axis) <= 1) continue;
     const auto size = static_cast<double>(layout.size(axis));
     elements *= size;
-    extent += (size - 1) * __builtin_fabs(static_cast<double>(layout.strides[axis]));
+    extent += (size - 1) * std::abs(static_cast<double>(layout.strides[axis]));
   }
   return elements < kMaxExtent && extent * static_cast<double>(size_of(layout.dtype)) < kMaxExtent;
 }
@@ -54,24 +55,6 @@ uintptr_t alignment_of(const void* address, size_t most) {
   return uintptr_t{1} << __builtin_ctzll(reinterpret_cast<uintptr_t>(address) | most);
 }
 
-class OutOfMemory : public std::bad_alloc {
- public:
-  // NOLINTNEXTLINE(bugprone-throw-keyword-missing)
-  explicit OutOfMemory(const std::string& message) : message_(message) {}
-  const char* what() const noexcept override { return message_.what(); }
-
- private:
-  std::runtime_error message_;  // Unlike a string, it is copied without allocating.
-};
-
-}  // namespace
-
-void check_layouts(const Checker& check, Arguments arguments, Device device) {
-  for (const Argument& argument : arguments) {
-    if (argument.layout) check_layout(check, argument, device);
-  }
-}
-
 void check_addresses(const Checker& check, Arguments arguments) {
   for (const Argument& argument : arguments) {
     if (!argument.layout || argument.layout->empty()) continue;
@@ -98,6 +81,19 @@ void check_held(const Checker& check, Arguments arguments, const Backend& backen
     check.value(backend.holds(argument.data, *argument.layout), argument.name,
                 " is not inside a buffer of the queue's context on ", device);
   }
+}
+
+}  // namespace
+
+void check_layouts(const Checker& check, Arguments arguments, Device device) {
+  for (const Argument& argument : arguments) {
+    if (argument.layout) check_layout(check, argument, device);
+  }
+}
+
+void check_memory(const Checker& check, Arguments arguments, const Backend& backend) {
+  check_addresses(check, arguments);
+  check_held(check, arguments, backend);
 }
 
 void check_as_planned(const Checker& check, Arguments arguments, Arguments planned, size_t kernel_alignment) {
@@ -134,26 +130,25 @@ void check_workspace(const Checker& check, Arguments arguments, Workspace worksp
   }
 }
 
-std::byte* allocate_workspace(const Checker& check, const Backend& backend, size_t bytes) {
+CallWorkspace::CallWorkspace(const Checker& check, Arguments arguments, const Backend& backend, size_t bytes,
+                             const WorkspaceSource& source) {
+  if (bytes == 0) return;
+  if (source) {
+    const Workspace given = source(bytes);
+    check_workspace(check, arguments, given, bytes, backend);
+    data_ = static_cast<std::byte*>(given.data);
+    return;
+  }
   try {
-    return bytes > 0 ? backend.allocate(bytes) : nullptr;
+    data_ = backend.allocate(bytes);
+    owner_ = &backend;
   } catch (const std::bad_alloc&) {
     check.fail<OutOfMemory>("cannot allocate a workspace of ", bytes, " bytes on ", backend.device());
   }
 }
 
-void check_shape(const Checker& check, const char* name, const Layout& found, const Dims& shape,
-                 const char* why) {
-  check.value(found.shape == shape, name, " has shape ", found.shape, ", expected ", shape, ", ", why);
-}
-
-void check_dtype(const Checker& check, const char* name, const Layout& found, DType dtype, const char* why) {
-  check.type(found.dtype == dtype, name, " has type ", found.dtype, ", expected ", dtype, ", ", why);
-}
-
-void check_floating(const Checker& check, const char* name, const Layout& found) {
-  check.type(is_floating(found.dtype), name, " has type ", found.dtype,
-             ", expected float64, float32, float16 or bfloat16");
+CallWorkspace::~CallWorkspace() {
+  if (owner_) owner_->release(data_);
 }
 
 void trace(const Checker& check, Arguments arguments, const char* kernel_name) {

@@ -6,6 +6,7 @@
 
 #include "backend/backend.h"
 #include "core/checker.h"
+#include "seqkern/ctc.h"
 #include "seqkern/plan.h"
 #include "seqkern/tensor.h"
 
@@ -50,25 +51,31 @@ using Arguments = std::span<const Argument>;
 // Sizes, strides and devices. Addresses play no part.
 void check_layouts(const Checker& check, Arguments arguments, Device device);
 
-// Null and misaligned addresses, and outputs that overlap another tensor.
-void check_addresses(const Checker& check, Arguments arguments);
-
-// Tensors that reach outside the back end's memory, where it can tell.
-void check_held(const Checker& check, Arguments arguments, const Backend& backend);
+// Null and misaligned addresses, outputs that overlap another tensor, and, where the back end can tell,
+// tensors that reach outside its memory.
+void check_memory(const Checker& check, Arguments arguments, const Backend& backend);
 
 // That a run's tensors and workspace are what its plan was made for.
 void check_as_planned(const Checker& check, Arguments arguments, Arguments planned, size_t kernel_alignment);
 void check_workspace(const Checker& check, Arguments arguments, Workspace workspace, size_t needed,
                      const Backend& backend);
 
-// Null for no bytes. Its std::bad_alloc names the operator and the size.
-std::byte* allocate_workspace(const Checker& check, const Backend& backend, size_t bytes);
+// The workspace of a one-call form: from the caller's source if there is one, and otherwise from the back
+// end.
+class CallWorkspace {
+ public:
+  CallWorkspace(const Checker& check, Arguments arguments, const Backend& backend, size_t bytes,
+                const WorkspaceSource& source = {});
+  CallWorkspace(const CallWorkspace&) = delete;
+  CallWorkspace& operator=(const CallWorkspace&) = delete;
+  ~CallWorkspace();
 
-// `why` ends the message, as in "expected float32, as q".
-void check_shape(const Checker& check, const char* name, const Layout& found, const Dims& shape,
-                 const char* why);
-void check_dtype(const Checker& check, const char* name, const Layout& found, DType dtype, const char* why);
-void check_floating(const Checker& check, const char* name, const Layout& found);
+  std::byte* data() const { return data_; }  // Null for no bytes.
+
+ private:
+  const Backend* owner_ = nullptr;
+  std::byte* data_ = nullptr;
+};
 
 // Prints the call to stderr under SEQKERN_VERBOSE=1.
 void trace(const Checker& check, Arguments arguments, const char* kernel_name);

@@ -6,6 +6,9 @@
 #include <cmath>
 #include <limits>
 
+#include "ops/plan.h"
+#include "ops/reduction.h"
+
 namespace seqkern {
 namespace {
 
@@ -24,9 +27,8 @@ BasicHeadsView<Void> mask_view(const std::optional<BasicTensor<Void>>& mask) {
   return mask ? heads_view(with_address(*mask), 4 - mask->rank()) : BasicHeadsView<Void>{};
 }
 
-VectorView vector_view(const std::optional<ConstTensor>& vector) {
-  if (!vector) return {};
-  return {with_address(*vector).data, vector->dtype, vector->device == Device{}, vector->strides[0]};
+VectorView optional_vector(const std::optional<ConstTensor>& vector) {
+  return vector ? vector_view(*vector, vector->strides[0]) : VectorView{};
 }
 
 // Kernels divide by the cap, and the quotient must stay in the normal range. Beyond these limits the weights
@@ -58,17 +60,41 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .v = view(tensors.v),
       .mask = mask_view(tensors.mask),
       .scale = options.scale.value_or(default_scale),
-      .channel_scale = vector_view(tensors.scale),
+      .channel_scale = optional_vector(tensors.scale),
       .softcap = usable_softcap(options.softcap, q.dtype),
       .visibility = {.left = options.window.left.value_or(KeyVisibility::kUnlimited),
                      .right = options.causal ? 0 : options.window.right.value_or(KeyVisibility::kUnlimited),
                      .q_offset = options.q_offset.value_or(k.size(2) - q.size(2)),
-                     .q_offsets = vector_view(tensors.q_offset),
-                     .kv_lengths = vector_view(tensors.kv_lengths)},
-      .has_dropout = dropout.p.address != nullptr || dropout.p.value != 0,
+                     .q_offsets = optional_vector(tensors.q_offset),
+                     .kv_lengths = optional_vector(tensors.kv_lengths)},
+      .has_dropout = may_drop(dropout),
       .dropout = dropout,
   };
 }
+
+template <class AnyProblem>
+struct AttentionOperator : OperatorDefaults<AnyProblem> {
+  static auto inputs_and(const auto& tensors, const auto&... others) {
+    return std::to_array<Argument>({{"q", Argument::kInput, tensors.q},
+                                    {"k", Argument::kInput, tensors.k},
+                                    {"v", Argument::kInput, tensors.v},
+                                    {"mask", Argument::kInput, tensors.mask},
+                                    {"scale", Argument::kSmallInput, tensors.scale},
+                                    {"q_offset", Argument::kSmallInput, tensors.q_offset},
+                                    {"kv_lengths", Argument::kSmallInput, tensors.kv_lengths},
+                                    others...});
+  }
+
+  static AnyProblem reduce(const auto& tensors, const AttentionOptions& options) {
+    return reduce_attention(tensors, options);
+  }
+
+  static void check_values(const Checker& check, const AnyProblem& problem, Device device) {
+    check_host_values(check, problem, device);
+  }
+
+  static bool is_empty(const AnyProblem& problem) { return has_no_scores(problem); }
+};
 
 }  // namespace
 
@@ -99,34 +125,17 @@ void fill(const Backend& backend, const std::optional<Tensor>& tensor, float val
 }
 
 template <>
-struct Operator<AttentionTensors> {
-  using Problem = AttentionProblem;
+struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
   static constexpr Checker kCheck{"attention"};
 
   static auto arguments(const AttentionTensors& tensors) {
-    return std::to_array<Argument>({{"q", Argument::kInput, tensors.q},
-                                    {"k", Argument::kInput, tensors.k},
-                                    {"v", Argument::kInput, tensors.v},
-                                    {"mask", Argument::kInput, tensors.mask},
-                                    {"scale", Argument::kSmallInput, tensors.scale},
-                                    {"q_offset", Argument::kSmallInput, tensors.q_offset},
-                                    {"kv_lengths", Argument::kSmallInput, tensors.kv_lengths},
-                                    {"out", Argument::kOutput, tensors.out},
-                                    {"lse", Argument::kOutput, tensors.lse}});
+    return inputs_and(tensors, Argument("out", Argument::kOutput, tensors.out),
+                      Argument("lse", Argument::kOutput, tensors.lse));
   }
 
   static void check(const AttentionTensors& tensors, const AttentionOptions& options) {
     check_attention(kCheck, tensors, options);
   }
-
-  static Problem reduce(const AttentionTensors& tensors, const AttentionOptions& options) {
-    return reduce_attention(tensors, options);
-  }
-
-  static void check_values(const Problem& problem, Device device) {
-    check_host_values(kCheck, problem, device);
-  }
-  static bool is_empty(const Problem& problem) { return has_no_scores(problem); }
 
   static void fill_empty(const Backend& backend, const AttentionTensors& tensors) {
     fill(backend, tensors.out, 0);
@@ -135,40 +144,21 @@ struct Operator<AttentionTensors> {
 };
 
 template <>
-struct Operator<AttentionBackwardTensors> {
-  using Problem = AttentionBackwardProblem;
+struct Operator<AttentionBackwardTensors> : AttentionOperator<AttentionBackwardProblem> {
   static constexpr Checker kCheck{"attention_backward"};
 
   static auto arguments(const AttentionBackwardTensors& tensors) {
-    return std::to_array<Argument>({{"dout", Argument::kInput, tensors.dout},
-                                    {"q", Argument::kInput, tensors.q},
-                                    {"k", Argument::kInput, tensors.k},
-                                    {"v", Argument::kInput, tensors.v},
-                                    {"out", Argument::kInput, tensors.out},
-                                    {"lse", Argument::kInput, tensors.lse},
-                                    {"dlse", Argument::kInput, tensors.dlse},
-                                    {"mask", Argument::kInput, tensors.mask},
-                                    {"scale", Argument::kSmallInput, tensors.scale},
-                                    {"q_offset", Argument::kSmallInput, tensors.q_offset},
-                                    {"kv_lengths", Argument::kSmallInput, tensors.kv_lengths},
-                                    {"dq", Argument::kOutput, tensors.dq},
-                                    {"dk", Argument::kOutput, tensors.dk},
-                                    {"dv", Argument::kOutput, tensors.dv},
-                                    {"dmask", Argument::kOutput, tensors.dmask}});
+    return inputs_and(
+        tensors, Argument("dout", Argument::kInput, tensors.dout),
+        Argument("out", Argument::kInput, tensors.out), Argument("lse", Argument::kInput, tensors.lse),
+        Argument("dlse", Argument::kInput, tensors.dlse), Argument("dq", Argument::kOutput, tensors.dq),
+        Argument("dk", Argument::kOutput, tensors.dk), Argument("dv", Argument::kOutput, tensors.dv),
+        Argument("dmask", Argument::kOutput, tensors.dmask));
   }
 
   static void check(const AttentionBackwardTensors& tensors, const AttentionOptions& options) {
     check_attention(kCheck, tensors, options);
   }
-
-  static Problem reduce(const AttentionBackwardTensors& tensors, const AttentionOptions& options) {
-    return reduce_attention(tensors, options);
-  }
-
-  static void check_values(const Problem& problem, Device device) {
-    check_host_values(kCheck, problem, device);
-  }
-  static bool is_empty(const Problem& problem) { return has_no_scores(problem); }
 
   static void fill_empty(const Backend& backend, const AttentionBackwardTensors& tensors) {
     for (const auto& gradient : {tensors.dq, tensors.dk, tensors.dv, tensors.dmask})

@@ -1,8 +1,11 @@
 // Attention's checks and defaults, which Longformer attention builds on.
 #pragma once
 
+#include <optional>
+
 #include "backend/attention_problem.h"
-#include "ops/plan.h"
+#include "backend/backend.h"
+#include "core/checker.h"
 #include "seqkern/attention.h"
 
 namespace seqkern {
@@ -10,8 +13,6 @@ namespace seqkern {
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options);
 void check_attention(const Checker& check, const AttentionBackwardTensors& tensors,
                      const AttentionOptions& options);
-void check_gradient(const Checker& check, const char* name, const std::optional<Tensor>& found,
-                    const Layout& input);
 void check_host_values(const Checker& check, const AttentionInputs& inputs, Device device);
 
 AttentionProblem reduce_attention(const AttentionTensors& tensors, const AttentionOptions& options);

@@ -1,9 +1,6 @@
 // What attention refuses, and its messages.
-#include <cmath>
-#include <limits>
-
-#include "core/philox.h"
 #include "ops/attention.h"
+#include "ops/checks.h"
 
 namespace seqkern {
 namespace {
@@ -37,11 +34,8 @@ void check_mask(const Checker& check, const Layout& mask, const Layout& q, const
   check.type(mask.dtype == DType::kBool || mask.dtype == q.dtype || mask.dtype == DType::kF32,
              "mask has type ", mask.dtype, ", expected bool, float32 or q's ", q.dtype);
   const Dims scores{q.size(0), q.size(1), q.size(2), k.size(2)};
-  bool broadcasts = mask.rank() <= 4;
-  for (int axis = 0; broadcasts && axis < mask.rank(); ++axis) {
-    broadcasts = mask.size(axis) == 1 || mask.size(axis) == scores[4 - mask.rank() + axis];
-  }
-  check.value(broadcasts, "mask has shape ", mask.shape, ", expected one that broadcasts to ", scores);
+  check.value(broadcasts_to(mask.shape, scores), "mask has shape ", mask.shape,
+              ", expected one that broadcasts to ", scores);
 }
 
 void check_per_item(const Checker& check, const char* name, const Layout& found, int64_t batch) {
@@ -50,11 +44,7 @@ void check_per_item(const Checker& check, const char* name, const Layout& found,
 }
 
 void check_options(const Checker& check, const AttentionOptions& options, DType dtype) {
-  // The scale is applied in the accumulator's type, and must be a number there.
-  const double largest =
-      dtype == DType::kF64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-  const double scale = options.scale.value_or(1);
-  check.value(std::abs(scale) <= largest, "scale is ", scale, ", expected a finite number");
+  check_scale_range(check, options.scale.value_or(1), dtype);
   check.value(options.softcap >= 0, "softcap is ", options.softcap,
               ", expected a positive number, or 0 for no cap");
   for (const auto& side : {options.window.left, options.window.right}) {
@@ -93,13 +83,6 @@ void check_like_lse(const Checker& check, const char* name, const Layout& found,
 
 }  // namespace
 
-void check_gradient(const Checker& check, const char* name, const std::optional<Tensor>& found,
-                    const Layout& input) {
-  if (!found) return;
-  check_dtype(check, name, *found, input.dtype, "as its input");
-  check_shape(check, name, *found, input.shape, "as its input");
-}
-
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options) {
   check_inputs(check, tensors, options);
   check_like_out(check, "out", tensors.out, tensors.q, tensors.v);
@@ -131,11 +114,7 @@ void check_host_values(const Checker& check, const AttentionInputs& inputs, Devi
     check.value(inputs.visibility.has_valid_length(item, inputs.k_len), "kv_lengths[", item, "] is ",
                 lengths.integer(item), ", expected 0 to ", inputs.k_len);
   }
-  const Scalar<float>& p = inputs.dropout.p;
-  if (!p.address || device == Device{}) {
-    const DropoutRule rule({.p = p});
-    check.value(rule.valid(), "dropout's p is ", rule.p, ", expected 0 to 1");
-  }
+  check_probability(check, inputs.dropout.p, device);
 }
 
 }  // namespace seqkern

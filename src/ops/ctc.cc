@@ -6,8 +6,10 @@
 #include <limits>
 #include <vector>
 
-#include "backend/workspace.h"
+#include "core/integers.h"
+#include "ops/checks.h"
 #include "ops/ctc_inputs.h"
+#include "ops/plan.h"
 
 namespace seqkern {
 namespace {
@@ -43,41 +45,11 @@ ClassesView classes_view(const Tensor& tensor) {
 }
 
 template <class AnyProblem>
-struct CtcOperator {
-  using Problem = AnyProblem;
-
-  static bool is_empty(const Problem& problem) { return problem.batch == 0; }
-  static void fill_empty(const Backend& /*backend*/, const auto& /*tensors*/) {}
+struct CtcOperator : OperatorDefaults<AnyProblem> {
+  static bool is_empty(const CtcInputs& problem) { return problem.batch == 0; }
 };
 
 bool must_be_feasible(const CtcLossProblem& problem) { return std::isnan(problem.infeasible_loss); }
-
-// The workspace of a one-call form.
-class Memory {
- public:
-  Memory(const Checker& check, Arguments arguments, const Backend& backend, const WorkspaceSource& source,
-         size_t bytes)
-      : owner_(source ? nullptr : &backend) {
-    if (owner_) {
-      data_ = allocate_workspace(check, backend, bytes);
-    } else if (bytes > 0) {
-      const Workspace given = source(bytes);
-      check_workspace(check, arguments, given, bytes, backend);
-      data_ = static_cast<std::byte*>(given.data);
-    }
-  }
-  ~Memory() {
-    if (owner_ && data_) owner_->release(data_);
-  }
-  Memory(const Memory&) = delete;
-  Memory& operator=(const Memory&) = delete;
-
-  std::byte* data() const { return data_; }
-
- private:
-  const Backend* owner_;
-  std::byte* data_ = nullptr;
-};
 
 // Unlike a plan, which goes by the layouts, it reads the labels before it chooses a kernel.
 template <class Tensors, class Options, class Run>
@@ -86,11 +58,10 @@ void run_with_labels(const Backend& backend, const Tensors& tensors, const Optio
   const auto arguments = Op::arguments(tensors);
   check_layouts(Op::kCheck, arguments, backend.device());
   Op::check(tensors, options);
-  check_addresses(Op::kCheck, arguments);
-  check_held(Op::kCheck, arguments, backend);
+  check_memory(Op::kCheck, arguments, backend);
   auto problem = Op::reduce(tensors, options);
-  problem.targets.max_labels = Op::check_values(problem, backend.device());
-  if (Op::is_empty(problem)) return trace(Op::kCheck, arguments, "empty");
+  problem.targets.max_labels = Op::check_values(Op::kCheck, problem, backend.device());
+  if (Op::is_empty(problem)) return trace(Op::kCheck, arguments, kEmptyKernelName);
   const auto kernel = backend.select(problem);
   trace(Op::kCheck, arguments, kernel.name);
   run(Op::kCheck, arguments, kernel, problem);
@@ -112,9 +83,7 @@ struct Operator<CtcLossTensors> : CtcOperator<CtcLossProblem> {
     check_ctc_inputs(kCheck, logits, tensors.input_lengths, options.blank);
     check_ctc_labels(kCheck, tensors.labels, logits.size(1), options.max_labels);
     check_real_per_item(kCheck, "loss", tensors.loss, logits);
-    if (!tensors.grad) return;
-    check_dtype(kCheck, "grad", *tensors.grad, logits.dtype, "as logits");
-    check_shape(kCheck, "grad", *tensors.grad, logits.shape, "as logits");
+    check_like(kCheck, "grad", tensors.grad, logits, "as logits");
   }
 
   static Problem reduce(const CtcLossTensors& tensors, const CtcLossOptions& options) {
@@ -131,8 +100,8 @@ struct Operator<CtcLossTensors> : CtcOperator<CtcLossProblem> {
             tensors.grad ? frames_view(*tensors.grad) : FramesView{}};
   }
 
-  static int64_t check_values(const Problem& problem, Device /*device*/) {
-    return check_label_values(kCheck, problem, problem.targets, must_be_feasible(problem));
+  static int64_t check_values(const Checker& check, const Problem& problem, Device /*device*/) {
+    return check_label_values(check, problem, problem.targets, must_be_feasible(problem));
   }
 };
 
@@ -158,8 +127,8 @@ struct Operator<CtcAlignTensors> : CtcOperator<CtcAlignProblem> {
             classes_view(tensors.path), per_item(tensors.score)};
   }
 
-  static int64_t check_values(const Problem& problem, Device /*device*/) {
-    return check_label_values(kCheck, problem, problem.targets, /*must_be_feasible=*/false);
+  static int64_t check_values(const Checker& check, const Problem& problem, Device /*device*/) {
+    return check_label_values(check, problem, problem.targets, /*must_be_feasible=*/false);
   }
 };
 
@@ -186,8 +155,8 @@ struct Operator<CtcDecodeTensors> : CtcOperator<CtcDecodeProblem> {
             classes_view(tensors.labels), per_item<int32_t>(tensors.lengths)};
   }
 
-  static void check_values(const Problem& problem, Device /*device*/) {
-    check_input_lengths(kCheck, problem);
+  static void check_values(const Checker& check, const Problem& problem, Device /*device*/) {
+    check_input_lengths(check, problem);
   }
 };
 
@@ -204,10 +173,9 @@ void ctc_loss(const Context& context, const CtcLossTensors& tensors, const CtcLo
     const bool reports = must_be_feasible(problem) && !is_on_host(problem, problem.targets);
     std::vector<FrameCounts> counts(reports ? problem.batch : 0);
     const size_t counts_bytes = counts.size() * sizeof(FrameCounts);
-    WorkspaceCarver kernel_part;
-    kernel_part.take<std::byte>(static_cast<int64_t>(kernel.workspace_size));
-    const Memory memory(check, arguments, backend, source, kernel_part.size() + counts_bytes);
-    if (reports) problem.counts = reinterpret_cast<FrameCounts*>(memory.data() + kernel_part.size());
+    const size_t counts_offset = round_up(kernel.workspace_size, kWorkspaceAlignment);
+    const CallWorkspace memory(check, arguments, backend, counts_offset + counts_bytes, source);
+    if (reports) problem.counts = reinterpret_cast<FrameCounts*>(memory.data() + counts_offset);
     kernel.run(backend, problem, memory.data());
     if (!reports || !backend.read(counts.data(), problem.counts, counts_bytes)) return;
     for (int64_t item = 0; item < problem.batch; ++item) check_feasible(check, item, counts[item]);
@@ -220,7 +188,7 @@ void ctc_align(const Context& context, const CtcAlignTensors& tensors, const Ctc
   const Backend& backend = context.backend();
   const auto run = [&](const Checker& check, Arguments arguments, const Kernel<CtcAlignProblem>& kernel,
                        const CtcAlignProblem& problem) {
-    const Memory memory(check, arguments, backend, source, kernel.workspace_size);
+    const CallWorkspace memory(check, arguments, backend, kernel.workspace_size, source);
     kernel.run(backend, problem, memory.data());
   };
   run_with_labels(backend, tensors, options, run);

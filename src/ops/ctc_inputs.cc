@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "backend/ctc_labels.h"
+#include "ops/checks.h"
 
 namespace seqkern {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "backend/ctc_problem.h"
 #include "core/checker.h"
-#include "ops/plan.h"
+#include "ops/reduction.h"
 #include "seqkern/ctc.h"
 
 namespace seqkern {

@@ -5,6 +5,9 @@
 
 #include "backend/longformer_problem.h"
 #include "ops/attention.h"
+#include "ops/checks.h"
+#include "ops/plan.h"
+#include "ops/reduction.h"
 
 namespace seqkern {
 namespace {
@@ -39,13 +42,6 @@ Problem reduce_global_part(const Tensors& tensors, Part part, const LongformerOp
   return problem;
 }
 
-void check_like_q(const Checker& check, const char* name, const std::optional<ConstTensor>& found,
-                  const Layout& q) {
-  if (!found) return;
-  check_dtype(check, name, *found, q.dtype, "as q");
-  check_shape(check, name, *found, q.shape, "as q");
-}
-
 void check_compact_global_q(const Checker& check, const std::optional<ConstTensor>& found, const Layout& q) {
   if (!found)
     check.fail<ValueError>("compact_global_q is set without global_q, expected the global tokens' queries");
@@ -61,16 +57,16 @@ void check_inputs(const Checker& check, const Tensors& tensors, const Longformer
   check.value(options.window >= 0, "window is ", options.window, ", expected 0 or more");
   check_floating(check, "q", q);
   check.value(q.rank() == 4, "q has shape ", q.shape, ", expected rank 4: (batch, heads, tokens, channels)");
-  check_like_q(check, "k", tensors.k, q);
-  check_like_q(check, "v", tensors.v, q);
+  check_like(check, "k", tensors.k, q, "as q");
+  check_like(check, "v", tensors.v, q, "as q");
   check_attention(check, ordinary_part(tensors), ordinary_options(options));
   if (options.compact_global_q) {
     check_compact_global_q(check, tensors.global_q, q);
   } else {
-    check_like_q(check, "global_q", tensors.global_q, q);
+    check_like(check, "global_q", tensors.global_q, q, "as q");
   }
-  check_like_q(check, "global_k", tensors.global_k, q);
-  check_like_q(check, "global_v", tensors.global_v, q);
+  check_like(check, "global_k", tensors.global_k, q, "as q");
+  check_like(check, "global_v", tensors.global_v, q, "as q");
   if (tensors.is_global) {
     check.type(!is_floating(tensors.is_global->dtype), "is_global has type ", tensors.is_global->dtype,
                ", expected bool or an integer type");
@@ -81,9 +77,8 @@ void check_inputs(const Checker& check, const Tensors& tensors, const Longformer
 
 TokenView token_view(const std::optional<ConstTensor>& tensor) {
   if (!tensor) return {};
-  return {{with_address(*tensor).data, tensor->dtype, tensor->device == Device{}, tensor->strides[1]},
-          tensor->size(0) > 1 ? tensor->strides[0] * size_of(tensor->dtype) : 0,
-          is_floating(tensor->dtype)};
+  return {vector_view(*tensor, tensor->strides[1]),
+          tensor->size(0) > 1 ? tensor->strides[0] * size_of(tensor->dtype) : 0, is_floating(tensor->dtype)};
 }
 
 template <class Tensors>
@@ -114,28 +109,9 @@ void check_host_roles(const Checker& check, const AttentionInputs& inputs, Token
   }
 }
 
-// What the forward's and the backward's operators have in common.
-template <class AnyProblem, const Checker& kChecker>
-struct LongformerOperator {
-  using Problem = AnyProblem;
-  static constexpr Checker kCheck = kChecker;
-
-  static void check_values(const Problem& problem, Device device) {
-    check_host_values(kCheck, problem.ordinary, device);
-    check_host_roles(kCheck, problem.ordinary, problem.roles);
-  }
-
-  static bool is_empty(const Problem& problem) { return has_no_scores(problem.ordinary); }
-};
-
-constexpr Checker kForwardChecker{"longformer_attention"};
-constexpr Checker kBackwardChecker{"longformer_attention_backward"};
-
-}  // namespace
-
-template <>
-struct Operator<LongformerTensors> : LongformerOperator<LongformerProblem, kForwardChecker> {
-  static auto arguments(const LongformerTensors& tensors) {
+template <class AnyProblem>
+struct LongformerOperator : OperatorDefaults<AnyProblem> {
+  static auto inputs_and(const auto& tensors, const auto&... others) {
     return std::to_array<Argument>({{"q", Argument::kInput, tensors.q},
                                     {"k", Argument::kInput, tensors.k},
                                     {"v", Argument::kInput, tensors.v},
@@ -144,8 +120,26 @@ struct Operator<LongformerTensors> : LongformerOperator<LongformerProblem, kForw
                                     {"global_q", Argument::kInput, tensors.global_q},
                                     {"global_k", Argument::kInput, tensors.global_k},
                                     {"global_v", Argument::kInput, tensors.global_v},
-                                    {"out", Argument::kOutput, tensors.out},
-                                    {"lse", Argument::kOutput, tensors.lse}});
+                                    others...});
+  }
+
+  static void check_values(const Checker& check, const AnyProblem& problem, Device device) {
+    check_host_values(check, problem.ordinary, device);
+    check_host_roles(check, problem.ordinary, problem.roles);
+  }
+
+  static bool is_empty(const AnyProblem& problem) { return has_no_scores(problem.ordinary); }
+};
+
+}  // namespace
+
+template <>
+struct Operator<LongformerTensors> : LongformerOperator<LongformerProblem> {
+  static constexpr Checker kCheck{"longformer_attention"};
+
+  static auto arguments(const LongformerTensors& tensors) {
+    return inputs_and(tensors, Argument("out", Argument::kOutput, tensors.out),
+                      Argument("lse", Argument::kOutput, tensors.lse));
   }
 
   static void check(const LongformerTensors& tensors, const LongformerOptions& options) {
@@ -157,32 +151,21 @@ struct Operator<LongformerTensors> : LongformerOperator<LongformerProblem, kForw
             reduce_global_part<AttentionProblem>(tensors, ordinary_part(tensors), options),
             roles_of(tensors, options)};
   }
-
-  // Without scores the results have no elements either.
-  static void fill_empty(const Backend& /*backend*/, const LongformerTensors& /*tensors*/) {}
 };
 
 template <>
-struct Operator<LongformerBackwardTensors> : LongformerOperator<LongformerBackwardProblem, kBackwardChecker> {
+struct Operator<LongformerBackwardTensors> : LongformerOperator<LongformerBackwardProblem> {
+  static constexpr Checker kCheck{"longformer_attention_backward"};
+
   static auto arguments(const LongformerBackwardTensors& tensors) {
-    return std::to_array<Argument>({{"dout", Argument::kInput, tensors.dout},
-                                    {"q", Argument::kInput, tensors.q},
-                                    {"k", Argument::kInput, tensors.k},
-                                    {"v", Argument::kInput, tensors.v},
-                                    {"out", Argument::kInput, tensors.out},
-                                    {"lse", Argument::kInput, tensors.lse},
-                                    {"dlse", Argument::kInput, tensors.dlse},
-                                    {"is_global", Argument::kSmallInput, tensors.is_global},
-                                    {"mask", Argument::kSmallInput, tensors.mask},
-                                    {"global_q", Argument::kInput, tensors.global_q},
-                                    {"global_k", Argument::kInput, tensors.global_k},
-                                    {"global_v", Argument::kInput, tensors.global_v},
-                                    {"dq", Argument::kOutput, tensors.dq},
-                                    {"dk", Argument::kOutput, tensors.dk},
-                                    {"dv", Argument::kOutput, tensors.dv},
-                                    {"dglobal_q", Argument::kOutput, tensors.dglobal_q},
-                                    {"dglobal_k", Argument::kOutput, tensors.dglobal_k},
-                                    {"dglobal_v", Argument::kOutput, tensors.dglobal_v}});
+    return inputs_and(
+        tensors, Argument("dout", Argument::kInput, tensors.dout),
+        Argument("out", Argument::kInput, tensors.out), Argument("lse", Argument::kInput, tensors.lse),
+        Argument("dlse", Argument::kInput, tensors.dlse), Argument("dq", Argument::kOutput, tensors.dq),
+        Argument("dk", Argument::kOutput, tensors.dk), Argument("dv", Argument::kOutput, tensors.dv),
+        Argument("dglobal_q", Argument::kOutput, tensors.dglobal_q),
+        Argument("dglobal_k", Argument::kOutput, tensors.dglobal_k),
+        Argument("dglobal_v", Argument::kOutput, tensors.dglobal_v));
   }
 
   static void check(const LongformerBackwardTensors& tensors, const LongformerOptions& options) {
@@ -205,6 +188,7 @@ struct Operator<LongformerBackwardTensors> : LongformerOperator<LongformerBackwa
             .shares_dv = !tensors.global_v};
   }
 
+  // Only a compact gradient can have elements where there are no scores.
   static void fill_empty(const Backend& backend, const LongformerBackwardTensors& tensors) {
     fill(backend, tensors.dglobal_q, 0);
   }

@@ -3,9 +3,8 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <limits>
 
+#include "ops/checks.h"
 #include "ops/matmul_planner.h"
 #include "ops/plan.h"
 
@@ -65,11 +64,7 @@ void check_result_type(const Checker& check, DType operands, DType result) {
 
 void check_scale(const Checker& check, const std::optional<ConstTensor>& scales, double scale,
                  const Layout& result) {
-  // The scale is applied in the accumulator's type, and must be a number there.
-  const double largest =
-      result.dtype == DType::kF64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();
-  check.value(std::abs(scale) <= largest, "scale is ", scale, ", expected a finite number in the range of ",
-              result.dtype == DType::kF64 ? DType::kF64 : DType::kF32);
+  check_scale_range(check, scale, result.dtype);
   check.value(result.dtype != DType::kI32 || (scale == 1 && !scales),
               "a scale is given for an int32 result, expected none: that result is the exact sum");
   if (!scales) return;
@@ -86,9 +81,42 @@ void check_scale(const Checker& check, const std::optional<ConstTensor>& scales,
 // The products of a call: the result, or the two gradients.
 using Products = std::array<std::optional<MatmulProblem>, 2>;
 
+// They run one after the other, in one workspace. The name is that of the last one's kernel.
 template <>
-struct Operator<MatmulTensors> {
-  using Problem = Products;
+struct Kernel<Products> {
+  const char* name;
+  size_t workspace_size;
+  std::array<Kernel<MatmulProblem>, 2> parts;
+};
+
+struct MatmulOperator : OperatorDefaults<Products> {
+  static bool is_empty(const Products& products) { return !products[0] && !products[1]; }
+
+  static Kernel<Products> select(const Backend& backend, const Products& products) {
+    Kernel<Products> kernel{};
+    for (size_t part = 0; part < products.size(); ++part) {
+      const std::optional<MatmulProblem>& product = products[part];
+      if (!product) continue;
+      kernel.parts[part] = backend.select(*product);
+      kernel.name = kernel.parts[part].name;
+      kernel.workspace_size = std::max(kernel.workspace_size, kernel.parts[part].workspace_size);
+    }
+    return kernel;
+  }
+
+  static void launch(const Checker& check, Arguments arguments, const Backend& backend,
+                     const Kernel<Products>& kernel, const Products& products, std::byte* workspace) {
+    for (size_t part = 0; part < products.size(); ++part) {
+      const std::optional<MatmulProblem>& product = products[part];
+      if (!product) continue;
+      OperatorDefaults<MatmulProblem>::launch(check, arguments, backend, kernel.parts[part], *product,
+                                              workspace);
+    }
+  }
+};
+
+template <>
+struct Operator<MatmulTensors> : MatmulOperator {
   static constexpr Checker kCheck{"matmul"};
 
   static auto arguments(const MatmulTensors& tensors) {
@@ -112,8 +140,7 @@ struct Operator<MatmulTensors> {
 };
 
 template <>
-struct Operator<MatmulBackwardTensors> {
-  using Problem = Products;
+struct Operator<MatmulBackwardTensors> : MatmulOperator {
   static constexpr Checker kCheck{"matmul_backward"};
 
   static auto arguments(const MatmulBackwardTensors& tensors) {
@@ -132,64 +159,12 @@ struct Operator<MatmulBackwardTensors> {
     check_shape(kCheck, "dout", tensors.dout, result_shape(kCheck, tensors.x.shape, tensors.y.shape, options),
                 "that of the product");
     check_scale(kCheck, tensors.scale, options.scale, tensors.dout);
-    const auto check_gradient = [](const char* name, const std::optional<Tensor>& gradient,
-                                   const Layout& operand) {
-      if (!gradient) return;
-      check_dtype(kCheck, name, *gradient, operand.dtype, "as its operand");
-      check_shape(kCheck, name, *gradient, operand.shape, "as its operand");
-    };
-    check_gradient("dx", tensors.dx, tensors.x);
-    check_gradient("dy", tensors.dy, tensors.y);
+    check_gradient(kCheck, "dx", tensors.dx, tensors.x);
+    check_gradient(kCheck, "dy", tensors.dy, tensors.y);
   }
 
   static Products reduce(const MatmulBackwardTensors& tensors, const MatmulOptions& options) {
     return {plan_dx(tensors, options), plan_dy(tensors, options)};
-  }
-};
-
-// The products run one after the other, in one workspace. The name is that of the last one's kernel.
-template <>
-struct Kernel<Products> {
-  const char* name = "empty";
-  size_t workspace_size = 0;
-  std::array<Kernel<MatmulProblem>, 2> parts = {};
-};
-
-// Unlike other operators' calls, one of these may have two kernels.
-template <class Tensors>
-class Call<Tensors, MatmulOptions> {
-  using Op = Operator<Tensors>;
-
- public:
-  static Kernel<Products> choose_kernel(const Backend& backend, const Tensors& tensors,
-                                        const MatmulOptions& options) {
-    check_layouts(Op::kCheck, Op::arguments(tensors), backend.device());
-    Op::check(tensors, options);
-    const Products products = Op::reduce(tensors, options);
-    Kernel<Products> kernel;
-    for (size_t part = 0; part < products.size(); ++part) {
-      const std::optional<MatmulProblem>& product = products[part];
-      if (!product) continue;
-      kernel.parts[part] = backend.select(*product);
-      kernel.name = kernel.parts[part].name;
-      kernel.workspace_size = std::max(kernel.workspace_size, kernel.parts[part].workspace_size);
-    }
-    return kernel;
-  }
-
-  static void run(const Backend& backend, const Kernel<Products>& kernel, const Tensors& tensors,
-                  const MatmulOptions& options, void* workspace) {
-    const auto arguments = Op::arguments(tensors);
-    check_addresses(Op::kCheck, arguments);
-    check_held(Op::kCheck, arguments, backend);
-    const Products products = Op::reduce(tensors, options);
-    if (!products[0] && !products[1]) trace(Op::kCheck, arguments, kernel.name);
-    for (size_t part = 0; part < products.size(); ++part) {
-      const std::optional<MatmulProblem>& product = products[part];
-      if (!product) continue;
-      trace(Op::kCheck, arguments, kernel.parts[part].name);
-      kernel.parts[part].run(backend, *product, static_cast<std::byte*>(workspace));
-    }
   }
 };
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cstdlib>
 
-#include "ops/plan.h"
+#include "ops/reduction.h"
 
 namespace seqkern {
 namespace {
@@ -124,8 +124,7 @@ void fold_batches(MatmulProblem& problem) {
 VectorView view_scales(const std::optional<ConstTensor>& scales) {
   if (!scales) return {};
   const bool is_single = scales->rank() == 0 || scales->size(0) == 1;
-  return {with_address(*scales).data, scales->dtype, scales->device == Device{},
-          is_single ? 0 : scales->strides[0]};
+  return vector_view(*scales, is_single ? 0 : scales->strides[0]);
 }
 
 // out = x y, summed over the batch dimensions in which out has size 1.

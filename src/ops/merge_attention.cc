@@ -2,7 +2,9 @@
 #include <vector>
 
 #include "backend/attention_problem.h"
+#include "ops/checks.h"
 #include "ops/plan.h"
+#include "ops/reduction.h"
 #include "seqkern/attention.h"
 
 namespace seqkern {
@@ -13,8 +15,7 @@ struct NoOptions {};
 }  // namespace
 
 template <>
-struct Operator<MergeAttentionTensors> {
-  using Problem = MergeAttentionProblem;
+struct Operator<MergeAttentionTensors> : OperatorDefaults<MergeAttentionProblem> {
   static constexpr Checker kCheck{"merge_attention"};
 
   static std::vector<Argument> arguments(const MergeAttentionTensors& tensors) {
@@ -59,9 +60,7 @@ struct Operator<MergeAttentionTensors> {
             .lse = heads_view(with_address(tensors.lse))};
   }
 
-  static void check_values(const Problem& /*problem*/, Device /*device*/) {}
   static bool is_empty(const Problem& problem) { return problem.batch * problem.heads * problem.q_len == 0; }
-  static void fill_empty(const Backend& /*backend*/, const MergeAttentionTensors& /*tensors*/) {}
 };
 
 void merge_attention(const Context& context, const MergeAttentionTensors& tensors) {

@@ -10,66 +10,74 @@
 
 namespace seqkern {
 
-// An operator specialises this for its struct of tensors, with:
+// An operator specialises this for its struct of tensors. It derives from OperatorDefaults, and adds:
 //
-//   kCheck                       a Checker with its name
-//   Problem                      what back ends receive
-//   arguments(tensors)           an array of Argument
-//   check(tensors, options)      checks shapes, types and options, and reads no data
-//   reduce(tensors, options)     makes the Problem
-//   check_values(problem, dev)   checks the data that is on the host
-//   is_empty(problem)            whether there is nothing for a kernel to do
-//   fill_empty(backend, tensors) writes the outputs in that case
+//   kCheck                    a Checker with its name
+//   arguments(tensors)        an array of Argument
+//   check(tensors, options)   checks shapes, types and options, and reads no data
+//   reduce(tensors, options)  makes the Problem
+//   is_empty(problem)         whether there is nothing for a kernel to do
 template <class Tensors>
 struct Operator;
 
-// A tensor's address for a Problem, in which null means absent. Stands in for that of a tensor without
-// memory.
-template <class Void>
-BasicTensor<Void> with_address(BasicTensor<Void> tensor) {
-  alignas(kWorkspaceAlignment) static char placeholder;
-  if (!tensor.data) tensor.data = &placeholder;
-  return tensor;
+template <class AnyProblem>
+struct OperatorDefaults {
+  using Problem = AnyProblem;
+
+  // Checks the data that is on the host.
+  static void check_values(const Checker& /*check*/, const Problem& /*problem*/, Device /*device*/) {}
+
+  // Writes the outputs of an empty problem, where those have elements.
+  static void fill_empty(const Backend& /*backend*/, const auto& /*tensors*/) {}
+
+  static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
+    return backend.select(problem);
+  }
+
+  static void launch(const Checker& check, Arguments arguments, const Backend& backend,
+                     const Kernel<Problem>& kernel, const Problem& problem, std::byte* workspace) {
+    trace(check, arguments, kernel.name);
+    kernel.run(backend, problem, workspace);
+  }
+};
+
+template <class Tensors>
+using KernelOf = Kernel<typename Operator<Tensors>::Problem>;
+
+inline constexpr const char* kEmptyKernelName = "empty";
+
+template <class Tensors, class Options>
+KernelOf<Tensors> choose_kernel(const Backend& backend, const Tensors& tensors, const Options& options) {
+  using Op = Operator<Tensors>;
+  check_layouts(Op::kCheck, Op::arguments(tensors), backend.device());
+  Op::check(tensors, options);
+  const auto problem = Op::reduce(tensors, options);
+  return Op::is_empty(problem) ? KernelOf<Tensors>{kEmptyKernelName, 0, {}} : Op::select(backend, problem);
 }
 
 template <class Tensors, class Options>
-class Call {
+void run_kernel(const Backend& backend, const KernelOf<Tensors>& kernel, const Tensors& tensors,
+                Arguments arguments, const Options& options, void* workspace) {
   using Op = Operator<Tensors>;
-  using Problem = typename Op::Problem;
-
- public:
-  static Kernel<Problem> choose_kernel(const Backend& backend, const Tensors& tensors,
-                                       const Options& options) {
-    check_layouts(Op::kCheck, Op::arguments(tensors), backend.device());
-    Op::check(tensors, options);
-    const Problem problem = Op::reduce(tensors, options);
-    return Op::is_empty(problem) ? Kernel<Problem>{"empty", 0, nullptr} : backend.select(problem);
+  check_memory(Op::kCheck, arguments, backend);
+  const auto problem = Op::reduce(tensors, options);
+  Op::check_values(Op::kCheck, problem, backend.device());
+  if (Op::is_empty(problem)) {
+    trace(Op::kCheck, arguments, kEmptyKernelName);
+    Op::fill_empty(backend, tensors);
+  } else {
+    Op::launch(Op::kCheck, arguments, backend, kernel, problem, static_cast<std::byte*>(workspace));
   }
-
-  static void run(const Backend& backend, const Kernel<Problem>& kernel, const Tensors& tensors,
-                  const Options& options, void* workspace) {
-    const auto arguments = Op::arguments(tensors);
-    check_addresses(Op::kCheck, arguments);
-    check_held(Op::kCheck, arguments, backend);
-    const Problem problem = Op::reduce(tensors, options);
-    Op::check_values(problem, backend.device());
-    trace(Op::kCheck, arguments, kernel.name);
-    if (kernel.run) {
-      kernel.run(backend, problem, static_cast<std::byte*>(workspace));
-    } else {
-      Op::fill_empty(backend, tensors);
-    }
-  }
-};
+}
 
 // The one-call form.
 template <class Tensors, class Options>
 void run_once(const Backend& backend, const Tensors& tensors, const Options& options) {
-  const auto kernel = Call<Tensors, Options>::choose_kernel(backend, tensors, options);
-  const auto release = [&backend](std::byte* memory) { backend.release(memory); };
-  const std::unique_ptr<std::byte, decltype(release)> workspace(
-      allocate_workspace(Operator<Tensors>::kCheck, backend, kernel.workspace_size), release);
-  Call<Tensors, Options>::run(backend, kernel, tensors, options, workspace.get());
+  using Op = Operator<Tensors>;
+  const auto kernel = choose_kernel(backend, tensors, options);
+  const auto arguments = Op::arguments(tensors);
+  const CallWorkspace workspace(Op::kCheck, arguments, backend, kernel.workspace_size);
+  run_kernel(backend, kernel, tensors, arguments, options, workspace.data());
 }
 
 template <class Tensors, class Options>
@@ -77,14 +85,13 @@ struct Plan<Tensors, Options>::State {
   Context context;
   Tensors layouts;
   Options options;
-  Kernel<typename Operator<Tensors>::Problem> kernel;
+  KernelOf<Tensors> kernel;
 };
 
 template <class Tensors, class Options>
 Plan<Tensors, Options>::Plan(const Context& context, const Tensors& layouts, const Options& options)
     : state_(std::make_shared<State>(
-          State{context, layouts, options,
-                Call<Tensors, Options>::choose_kernel(context.backend(), layouts, options)})) {}
+          State{context, layouts, options, choose_kernel(context.backend(), layouts, options)})) {}
 
 template <class Tensors, class Options>
 size_t Plan<Tensors, Options>::workspace_size() const {
@@ -108,7 +115,7 @@ void Plan<Tensors, Options>::run(const Tensors& tensors, Workspace workspace) co
   const auto arguments = Op::arguments(tensors);
   check_as_planned(Op::kCheck, arguments, Op::arguments(state_->layouts), backend.kernel_alignment());
   check_workspace(Op::kCheck, arguments, workspace, workspace_size(), backend);
-  Call<Tensors, Options>::run(backend, state_->kernel, tensors, state_->options, workspace.data);
+  run_kernel(backend, state_->kernel, tensors, arguments, state_->options, workspace.data);
 }
 
 }  // namespace seqkern

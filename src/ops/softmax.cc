@@ -1,4 +1,4 @@
-// The checks and messages of softmax and its backward.
+// Softmax, forward and backward: its checks, and its reduction to a problem.
 #include "seqkern/softmax.h"
 
 #include <array>
@@ -6,8 +6,9 @@
 #include <utility>
 
 #include "backend/softmax_problem.h"
-#include "core/philox.h"
+#include "ops/checks.h"
 #include "ops/plan.h"
+#include "ops/reduction.h"
 #include "ops/softmax_layout.h"
 #include "ops/softmax_post_ops.h"
 
@@ -35,25 +36,11 @@ void check_scale(const Checker& check, const char* name, double value,
   }
 }
 
-void check_probability(const Checker& check, const Scalar<float>& p) {
-  const DropoutRule rule({.p = p});
-  check.value(rule.valid(), "dropout's p is ", rule.p, ", expected 0 to 1");
-}
-
 void check_options(const Checker& check, const SoftmaxScales& scales, const SoftmaxOptions& options) {
   check_scale(check, "logit_scale", options.logit_scale, scales.logit);
   check_scale(check, "src_scale", options.src_scale, scales.src);
   check_scale(check, "dst_scale", options.dst_scale, scales.dst, true);
-  if (options.dropout && !options.dropout->p.address) check_probability(check, options.dropout->p);
-}
-
-// Numbers that are given by address can be checked where that is the host's.
-void check_addressed_numbers(const Checker& check, const SoftmaxCommon& problem, Device device) {
-  if (device != Device{}) return;
-  check_scale_number(check, "logit_scale", problem.logit_scale.fetch(), false);
-  check_scale_number(check, "src_scale", problem.src_scale.fetch(), false);
-  check_scale_number(check, "dst_scale", problem.dst_scale.fetch(), true);
-  check_probability(check, problem.dropout.p);
+  if (options.dropout && !options.dropout->p.address) check_probability(check, options.dropout->p, Device{});
 }
 
 SoftmaxScale reduce_scale(double value, const std::optional<ConstTensor>& tensor) {
@@ -73,19 +60,15 @@ void reduce_common(const ConstTensor& source, const Tensor& result, const Softma
   problem.src_scale = reduce_scale(options.src_scale, scales.src);
   problem.dst_scale = reduce_scale(options.dst_scale, scales.dst);
   problem.dropout = options.dropout.value_or(Dropout{});
-  problem.has_dropout = problem.dropout.p.address != nullptr || problem.dropout.p.value != 0;
+  problem.has_dropout = may_drop(problem.dropout);
 }
 
 void check_operand(const Checker& check, size_t index, const PostOp& post_op, const Layout& operand,
                    const Dims& shape) {
   if (operand.dtype != DType::kBool) check_storable(check, "a post-op's operand", operand.dtype);
-  const int missing = shape.rank() - operand.rank();
-  bool broadcasts = missing >= 0;
-  for (int axis = 0; broadcasts && axis < operand.rank(); ++axis) {
-    broadcasts = operand.size(axis) == 1 || operand.size(axis) == shape[missing + axis];
-  }
-  check.value(broadcasts, "the operand of post-op ", index, " (", kPostOpForms[post_op.kind].name,
-              ") has shape ", operand.shape, ", expected one that broadcasts to ", shape);
+  check.value(broadcasts_to(operand.shape, shape), "the operand of post-op ", index, " (",
+              kPostOpForms[post_op.kind].name, ") has shape ", operand.shape,
+              ", expected one that broadcasts to ", shape);
 }
 
 void check_post_ops(const Checker& check, const SoftmaxTensors& tensors, const SoftmaxOptions& options) {
@@ -105,11 +88,24 @@ void check_post_ops(const Checker& check, const SoftmaxTensors& tensors, const S
               " tensors, expected ", used, ", one for each binary post-op without an alpha");
 }
 
+template <class AnyProblem>
+struct SoftmaxOperator : OperatorDefaults<AnyProblem> {
+  // Numbers that are given by address can be checked where that is the host's.
+  static void check_values(const Checker& check, const SoftmaxCommon& problem, Device device) {
+    if (device != Device{}) return;
+    check_scale_number(check, "logit_scale", problem.logit_scale.fetch(), false);
+    check_scale_number(check, "src_scale", problem.src_scale.fetch(), false);
+    check_scale_number(check, "dst_scale", problem.dst_scale.fetch(), true);
+    check_probability(check, problem.dropout.p, device);
+  }
+
+  static bool is_empty(const SoftmaxCommon& problem) { return problem.geometry.rows == 0; }
+};
+
 }  // namespace
 
 template <>
-struct Operator<SoftmaxTensors> {
-  using Problem = SoftmaxProblem;
+struct Operator<SoftmaxTensors> : SoftmaxOperator<SoftmaxProblem> {
   static constexpr Checker kCheck{"softmax"};
 
   // Always as many, so that those of a plan and of its run pair up.
@@ -171,17 +167,10 @@ struct Operator<SoftmaxTensors> {
                                         options, std::span(operands).first(used));
     return problem;
   }
-
-  static void check_values(const Problem& problem, Device device) {
-    check_addressed_numbers(kCheck, problem, device);
-  }
-  static bool is_empty(const Problem& problem) { return problem.geometry.rows == 0; }
-  static void fill_empty(const Backend& /*backend*/, const SoftmaxTensors& /*tensors*/) {}
 };
 
 template <>
-struct Operator<SoftmaxBackwardTensors> {
-  using Problem = SoftmaxBackwardProblem;
+struct Operator<SoftmaxBackwardTensors> : SoftmaxOperator<SoftmaxBackwardProblem> {
   static constexpr Checker kCheck{"softmax_backward"};
 
   static auto arguments(const SoftmaxBackwardTensors& tensors) {
@@ -215,12 +204,6 @@ struct Operator<SoftmaxBackwardTensors> {
         softmax_geometry({&tensors.y, &tensors.dy, &tensors.dx, nullptr, problem.has_dropout}, options);
     return problem;
   }
-
-  static void check_values(const Problem& problem, Device device) {
-    check_addressed_numbers(kCheck, problem, device);
-  }
-  static bool is_empty(const Problem& problem) { return problem.geometry.rows == 0; }
-  static void fill_empty(const Backend& /*backend*/, const SoftmaxBackwardTensors& /*tensors*/) {}
 };
 
 template class SEQKERN_API Plan<SoftmaxTensors, SoftmaxOptions>;
