@@ -8,7 +8,7 @@ else()
 endif()
 
 # The C structs are meant to be filled in part.
-set(c_api_calls c_api/call.cc c_api/operators.cc)
+set(c_api_calls c_api/call.cc c_api/damage.cc c_api/operators.cc)
 set(c_api_tests c_api/hardening_test.cc c_api/interface_test.cc)
 set_source_files_properties(${c_api_calls} ${c_api_tests} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
 
@@ -16,6 +16,7 @@ add_executable(seqkern_tests
   ${c_api_calls}
   ${c_api_tests}
   core/half_test.cc
+  core/overlap_test.cc
   core/philox_test.cc
   core/reshape_test.cc
   core/tensor_test.cc

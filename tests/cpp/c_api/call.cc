@@ -6,12 +6,10 @@
 #include <numeric>
 
 #include "core/half.h"
-#include "seqkern/context.h"
+#include "seqkern/tensor.h"
 
 namespace seqkern::test {
 namespace {
-
-int64_t element_size(const seqkern_tensor& view) { return size_of(static_cast<DType>(view.dtype)); }
 
 void store(unsigned char* to, int32_t dtype, int64_t value) {
   const auto as = [to](auto element) { std::memcpy(to, &element, sizeof(element)); };
@@ -26,52 +24,6 @@ void store(unsigned char* to, int32_t dtype, int64_t value) {
   }
 }
 
-constexpr std::initializer_list<int64_t> kOddNumbers{0,
-                                                     1,
-                                                     -1,
-                                                     2,
-                                                     3,
-                                                     -7,
-                                                     64,
-                                                     255,
-                                                     1 << 16,
-                                                     INT32_MAX,
-                                                     int64_t{1} << 31,
-                                                     int64_t{1} << 32,
-                                                     int64_t{1} << 45,
-                                                     int64_t{1} << 59,
-                                                     INT64_MAX,
-                                                     INT64_MIN};
-
-void damage(Call& call) {
-  Choices& choices = call.choices;
-  Operand& operand = call.operands[choices.between(0, std::ssize(call.operands) - 1)];
-  const auto axis = choices.between(0, std::clamp(operand.view.rank, 1, SEQKERN_MAX_RANK) - 1);
-  const int64_t number = choices.one_of(kOddNumbers);
-  const int64_t old_size = operand.view.shape[axis];
-  switch (choices.between(0, 7)) {
-    case 0: operand.view.shape[axis] = number; break;
-    case 1: operand.view.strides[axis] = number; break;
-    case 2: operand.view.rank = static_cast<int32_t>(choices.between(-1, SEQKERN_MAX_RANK + 1)); break;
-    case 3: operand.view.dtype = static_cast<int32_t>(choices.between(-1, SEQKERN_F64 + 1)); break;
-    case 4: operand.value = [number](int64_t index) { return index % 3 == 0 ? number : 1; }; break;
-    default:  // The same change everywhere gets past the checks that shapes agree.
-      for (Operand& other : call.operands) {
-        seqkern_tensor& view = other.view;
-        std::ranges::replace(view.shape, old_size, number);
-        if (number < 0 ||
-            seqkern_tensor_dense(nullptr, view.dtype, view.rank, view.shape, &view) != SEQKERN_OK)
-          std::ranges::fill(view.strides, 0);
-      }
-  }
-}
-
-bool is_small(const Operand& operand) {
-  const seqkern_tensor& view = operand.view;
-  return operand.elements() < 1 << 20 && operand.extent() < 1 << 24 &&
-         std::all_of(view.shape, view.shape + view.rank, [](int64_t size) { return size < 256; });
-}
-
 }  // namespace
 
 ContextHandle cpu_context(int threads, const char* max_isa) {
@@ -83,6 +35,8 @@ ContextHandle cpu_context(int threads, const char* max_isa) {
   return {context, seqkern_context_destroy};
 }
 
+int64_t Operand::element_size() const { return size_of(static_cast<DType>(view.dtype)); }
+
 double Operand::elements() const {
   return std::accumulate(view.shape, view.shape + view.rank, 1.0, std::multiplies());
 }
@@ -93,7 +47,7 @@ double Operand::extent() const {
   for (int axis = 0; axis < view.rank; ++axis) {
     reach += static_cast<double>(view.shape[axis] - 1) * std::abs(static_cast<double>(view.strides[axis]));
   }
-  return reach * static_cast<double>(element_size(view));
+  return reach * static_cast<double>(element_size());
 }
 
 // Its gaps hold all one bits, which is NaN.
@@ -102,7 +56,7 @@ void Operand::allocate(bool at_end) {
   std::ranges::fill(memory->bytes(), 0xff);
   unsigned char* origin = memory->bytes().data();
   for (int axis = 0; axis < view.rank && elements() > 0; ++axis) {
-    origin -= (view.shape[axis] - 1) * std::min<int64_t>(view.strides[axis], 0) * element_size(view);
+    origin -= (view.shape[axis] - 1) * std::min<int64_t>(view.strides[axis], 0) * element_size();
   }
   view.data = origin;
   const auto count = is_output ? 0 : static_cast<int64_t>(elements());
@@ -112,7 +66,7 @@ void Operand::allocate(bool at_end) {
     for (int axis = view.rank - 1; axis >= 0; rest /= view.shape[axis--]) {
       offset += rest % view.shape[axis] * view.strides[axis];
     }
-    store(origin + offset * element_size(view), view.dtype,
+    store(origin + offset * element_size(), view.dtype,
           value ? value(index) : (index * index * 7 + index) % 23 - 11);
   }
 }
@@ -122,9 +76,21 @@ void Call::allocate() {
 }
 
 PlanHandle Call::plan(const ContextHandle& context) {
+  context_ = context;
   seqkern_plan* plan = nullptr;
   status = create_(context.get(), &plan);
   return {plan, seqkern_plan_destroy};
+}
+
+void Call::bind_without_plan(const std::function<seqkern_status(const seqkern_context*)>& call) {
+  // Layouts are checked before addresses, so a complaint about those means that the layouts were accepted.
+  create_ = [call](const seqkern_context* context, seqkern_plan** /*plan*/) {
+    const seqkern_status found = call(context);
+    return found != SEQKERN_OK && std::strstr(seqkern_last_error(), "null address") ? SEQKERN_OK : found;
+  };
+  run = [this, call](const seqkern_plan* /*plan*/, void* /*workspace*/, size_t /*size*/) {
+    return call(context_.get());
+  };
 }
 
 // Mostly dense, as that is where kernels use whole vectors.
@@ -151,22 +117,6 @@ const seqkern_tensor* Call::input(const char* name, int32_t dtype, const Shape& 
 const seqkern_tensor* Call::output(const char* name, int32_t dtype, const Shape& shape) {
   operands.push_back({name, layout(dtype, shape), true});
   return &operands.back().view;
-}
-
-seqkern_status try_damaged_call(Choices& choices) {
-  const std::vector<CpuIsa> isas = supported_cpu_isas();
-  const ContextHandle context =
-      cpu_context(1, cpu_isa_name(isas[choices.between(0, std::ssize(isas) - 1)]).data());
-  Call call(static_cast<int>(choices.between(0, Call::kOperators - 1)), choices, 40);
-  for (int64_t count = choices.between(1, 3); count > 0; --count) damage(call);
-
-  const PlanHandle plan = call.plan(context);
-  if (!plan) return call.status;
-  const size_t size = seqkern_plan_workspace_size(plan.get());
-  if (size > 1 << 26 || !std::ranges::all_of(call.operands, is_small)) return SEQKERN_OK;
-  call.allocate();
-  const GuardedMemory workspace(size, true);
-  return call.run(plan.get(), workspace.bytes().data(), size);
 }
 
 }  // namespace seqkern::test

@@ -27,6 +27,7 @@ struct Operand {
   std::function<int64_t(int64_t)> value = {};
   std::shared_ptr<GuardedMemory> memory = {};
 
+  int64_t element_size() const;
   double elements() const;
   double extent() const;  // The bytes from its lowest element to the end of its highest.
   void allocate(bool at_end);
@@ -34,7 +35,7 @@ struct Operand {
 
 class Call {
  public:
-  static constexpr int kOperators = 11;
+  static constexpr int kOperators = 12;
   static const char* name_of(int operation);
 
   // A valid call without memory, with no size above `largest`.
@@ -43,7 +44,7 @@ class Call {
   Call& operator=(const Call&) = delete;
 
   void allocate();
-  PlanHandle plan(const ContextHandle& context);  // Null if it is refused.
+  PlanHandle plan(const ContextHandle& context);  // Null if it is refused, or the operator has no plan.
   seqkern_status status = SEQKERN_OK;             // Of that.
   std::function<seqkern_status(const seqkern_plan*, void* workspace, size_t size)> run;
 
@@ -75,16 +76,16 @@ class Call {
     };
   }
 
+  // For an operator that checks and runs in one function.
+  void bind_without_plan(const std::function<seqkern_status(const seqkern_context*)>& call);
+
  private:
   seqkern_tensor layout(int32_t dtype, const Shape& shape);
 
   int64_t largest_;
+  ContextHandle context_;
   std::vector<std::shared_ptr<void>> kept_;
   std::function<seqkern_status(const seqkern_context*, seqkern_plan**)> create_;
 };
-
-// Damages a valid call's layouts and integers in a few places, plans it, and runs it if it is accepted and
-// small. Returns the last status.
-seqkern_status try_damaged_call(Choices& choices);
 
 }  // namespace seqkern::test

@@ -8,8 +8,8 @@
 #include <thread>
 
 #include "c_api/call.h"
+#include "c_api/damage.h"
 #include "seqkern/context.h"
-#include "seqkern/tensor.h"
 #include "support/tolerance.h"
 
 namespace seqkern::test {
@@ -30,7 +30,7 @@ struct Ready {
         call(operation, choices, largest),
         plan(call.plan(context)),
         workspace(seqkern_plan_workspace_size(plan.get()), true) {
-    EXPECT_TRUE(plan) << seqkern_last_error();
+    EXPECT_EQ(call.status, SEQKERN_OK) << seqkern_last_error();
     call.allocate();
   }
 
@@ -76,7 +76,7 @@ TEST_P(Hardening, StaysInBoundsAndWritesAllOfItsOutputsWhateverTheyHeld) {
     const Bytes over_zero = ready.results_over(0);
     double gaps = 0;
     for (const Operand& operand : ready.call.operands) {
-      const auto element = static_cast<double>(size_of(static_cast<DType>(operand.view.dtype)));
+      const auto element = static_cast<double>(operand.element_size());
       if (operand.is_output) gaps += operand.extent() - operand.elements() * element;
     }
     int64_t untouched = 0;
@@ -92,16 +92,24 @@ TEST_P(Hardening, StaysInBoundsAndWritesAllOfItsOutputsWhateverTheyHeld) {
 }
 
 TEST_P(Hardening, RefusesNullAndOverlappingTensors) {
+  const bool is_softmax = std::string_view(Call::name_of(GetParam())).starts_with("softmax");
+  const auto may_be_in_place = [](const Operand& operand) {
+    return operand.name != "mask" && operand.name != "operand";
+  };
+  const auto is_aligned = [](const Operand& operand) {
+    return reinterpret_cast<uintptr_t>(operand.view.data) % operand.element_size() == 0;
+  };
   for (int seed = 0; seed < 8; ++seed) {
     Ready ready(GetParam(), seed, 6, cpu_context(1));
     for (Operand& operand : ready.call.operands) {
       SCOPED_TRACE(operand.name);
       void* const own = std::exchange(operand.view.data, nullptr);
       ready.expect_refusal(ready.run(), "null address");
-      const Operand& first = ready.call.operands.front();
-      if (operand.is_output && !std::string_view(Call::name_of(GetParam())).starts_with("softmax")) {
-        operand.view.data = first.view.data;
-        ready.expect_refusal(ready.run(), "expected");
+      for (const Operand& other : ready.call.operands) {
+        if (!operand.is_output || &other == &operand) continue;
+        operand.view.data = other.view.data;
+        if (is_aligned(operand) && !(is_softmax && may_be_in_place(operand) && may_be_in_place(other)))
+          ready.expect_refusal(ready.run(), "overlaps");
       }
       operand.view.data = own;
     }

@@ -195,6 +195,18 @@ TEST(CInterface, NamesWhatIsWrongWithAStruct) {
                  SEQKERN_VALUE_ERROR, "plan");
 }
 
+TEST(CInterface, ReportsAWorkspaceThatNoMemoryCouldHold) {
+  constexpr int64_t kLength = (1 << 30) - 1;
+  const seqkern_tensor logits{nullptr, SEQKERN_F64, 3, 0, {kLength, 1, 2}, {2, 2, 1}};
+  const seqkern_tensor labels{nullptr, SEQKERN_I32, 2, 0, {1, kLength}, {kLength, 1}};
+  const seqkern_tensor loss{nullptr, SEQKERN_F64, 1, 0, {1}, {1}};
+  const seqkern_ctc_loss_tensors tensors{sizeof(tensors), &logits, &labels, &loss, &logits};
+  seqkern_plan* plan = nullptr;
+  expect_failure(seqkern_ctc_loss_create(cpu_context(1).get(), &tensors, nullptr, &plan),
+                 SEQKERN_OUT_OF_MEMORY, "a workspace of more than 2^62 bytes");
+  EXPECT_EQ(plan, nullptr);
+}
+
 TEST(CInterface, ReportsAMissingDeviceToItsOwnThread) {
   seqkern_context* context = nullptr;
   expect_failure(seqkern_context_create_cuda(1000, nullptr, &context), SEQKERN_BACKEND_ERROR, "cuda");

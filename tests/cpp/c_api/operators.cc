@@ -82,6 +82,22 @@ void attention(Call& call) {
   call.bind(kCreate, kRun, tensors, options);
 }
 
+void merge_attention(Call& call) {
+  const int32_t dtype = floating(call);
+  const Shape shape{call.size(2), call.size(2), call.size(), call.size()};
+  const Shape rows(shape.begin(), shape.end() - 1);
+  const std::array outs{call.input("outs[0]", dtype, shape), call.input("outs[1]", dtype, shape)};
+  const std::array lses{call.input("lses[0]", accumulator(dtype), rows),
+                        call.input("lses[1]", accumulator(dtype), rows)};
+  const seqkern_tensor* out = call.output("out", dtype, shape);
+  const seqkern_tensor* lse = call.output("lse", accumulator(dtype), rows);
+  call.bind_without_plan([=](const seqkern_context* context) {
+    const std::array parts{*outs[0], *outs[1], *lses[0], *lses[1]};
+    const seqkern_merge_attention_tensors tensors{sizeof(tensors), 2, &parts[0], &parts[2], out, lse};
+    return seqkern_merge_attention(context, &tensors);
+  });
+}
+
 template <class Tensors, auto kCreate, auto kRun>
 void longformer(Call& call) {
   const int32_t dtype = floating(call);
@@ -244,6 +260,7 @@ constexpr std::array<Builder, Call::kOperators> kBuilders{
     SEQKERN_BUILDER(longformer_attention_backward, longformer),
     SEQKERN_BUILDER(matmul, matmul),
     SEQKERN_BUILDER(matmul_backward, matmul),
+    Builder{"merge_attention", merge_attention},
     Builder{"softmax", softmax},
     Builder{"softmax_backward", softmax_backward},
     Builder{"ctc_loss", ctc_loss},
