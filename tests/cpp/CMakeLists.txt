@@ -7,6 +7,21 @@ else()
   find_package(GTest REQUIRED)
 endif()
 
+# Copies the blocks in one language of docs/<page>.md to manual/<page>.<language>.
+function(seqkern_extract_code page language)
+  set(source ${PROJECT_SOURCE_DIR}/docs/${page}.md)
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${source})
+  execute_process(COMMAND awk "/^```$/ { inside = 0 } inside; /^```${language}$/ { inside = 1 }" ${source}
+    OUTPUT_VARIABLE code COMMAND_ERROR_IS_FATAL ANY)
+  file(GENERATE OUTPUT manual/${page}.${language} CONTENT "${code}")
+endfunction()
+
+seqkern_extract_code(cpp cmake)
+seqkern_extract_code(cpp cpp)
+seqkern_extract_code(cuda cpp)
+seqkern_extract_code(opencl cpp)
+seqkern_extract_code(softmax cpp)
+
 # The C structs are meant to be filled in part.
 set(c_api_calls c_api/call.cc c_api/damage.cc c_api/operators.cc)
 set(c_api_tests c_api/hardening_test.cc c_api/interface_test.cc)
@@ -29,11 +44,13 @@ add_executable(seqkern_tests
   cuda/hopper_backward_schedule_test.cc
   cuda/hopper_longformer_schedule_test.cc
   ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/schedule.cc
+  manual_test.cc
   ops/matmul_planner_test.cc
   ops/plan_test.cc
   support/attention_case.cc
   support/attention_reference.cc)
 target_include_directories(seqkern_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
+set_source_files_properties(manual_test.cc PROPERTIES INCLUDE_DIRECTORIES ${CMAKE_CURRENT_BINARY_DIR})
 target_compile_options(seqkern_tests PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-O1>)
 target_link_libraries(seqkern_tests PRIVATE seqkern GTest::gmock GTest::gtest_main)
 
@@ -63,6 +80,7 @@ endforeach()
 
 if(TARGET seqkern_shared AND NOT CMAKE_CROSSCOMPILING)
   add_test(NAME InstalledLibrary COMMAND ${PROJECT_SOURCE_DIR}/tests/packages/library.sh ${PROJECT_BINARY_DIR})
+  set_tests_properties(InstalledLibrary PROPERTIES SKIP_RETURN_CODE 77)
 endif()
 
 if(SEQKERN_BUILD_FUZZER)

@@ -2,6 +2,7 @@
 # library.sh BUILD: installs that build, moves the installation, and builds and runs the manual's programs on it.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
+manual=$(realpath "$1/tests/cpp/manual")  # The code of docs/, as that build extracted it.
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
@@ -26,17 +27,19 @@ test "$(count 'seqkern::Plan<.*>::run(')" = "$(count ' seqkern_.*_run$')"
 
 run_with_cmake() {
   cmake -S "$checkout/tests/packages/consumer" -B "$1" -DLANGUAGE="$1" -DSOURCE="$2" \
-    -DCMAKE_PREFIX_PATH="$work/moved" >&2
+    -DMANUAL="$manual" -DCMAKE_PREFIX_PATH="$work/moved" >&2
   cmake --build "$1" >&2
-  "$1/consumer"
+  "$1/my_program"
 }
 
 means=$'0.00\n0.50\n1.00\n1.50\n2.00'
 test "$(run_with_cmake C "$checkout/examples/attention.c")" = "$means"
+test "$(run_with_cmake CXX "$manual/cpp.cpp")" = "1 1"
 
-awk '/^```$/ { inside = 0 } inside; /^```cpp$/ { inside = 1 }' "$checkout/docs/cpp.md" > manual.cc
-test "$(run_with_cmake CXX "$work/manual.cc")" = "1 1"
-
+if ! command -v pkg-config; then
+  echo "The rest is skipped: pkg-config is not installed."
+  exit 77
+fi
 export PKG_CONFIG_PATH=$work/$(dirname "$library")/pkgconfig
 read -ra flags <<< "$(pkg-config --cflags --libs seqkern)"
 cc -std=c99 -pedantic -Wall -Wextra -Werror "$checkout/examples/attention.c" "${flags[@]}" -o example

@@ -53,6 +53,16 @@ def test_the_code_runs(page, tmp_path):
         pytest.skip(f"the blocks for {' and '.join(sorted(missed))} cannot run here")
 
 
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_cpp_tests_take_the_compiled_code(page):
+    tests = "".join(
+        (CHECKOUT / "tests" / name).read_text()
+        for name in ("cpp/manual_test.cc", "packages/library.sh", "packages/consumer/CMakeLists.txt")
+    )
+    for language in {language for language, _ in FENCED.findall(page.read_text())} - {"", "sh", "python", "pyi"}:
+        assert f"/{page.stem}.{language}" in tests
+
+
 def parameters(function, left_out=()):
     found = inspect.signature(function).parameters.values()
     return [(each.name, each.kind, each.default) for each in found if each.name not in left_out]
