@@ -26,8 +26,8 @@ test-cpp: configure
 	cmake --workflow --preset test
 
 test-neon: $(VENV)/ready
-ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aarch64)),)
-	@echo "The NEON tests are skipped: they need aarch64-linux-gnu-g++ and qemu-aarch64."
+ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aarch64),$(wildcard /usr/src/googletest)),)
+	@echo "The NEON tests are skipped: they need aarch64-linux-gnu-g++, qemu-aarch64 and /usr/src/googletest."
 else
 	cmake --workflow --preset neon
 endif
@@ -65,7 +65,8 @@ develop: $(VENV)/ready
 configure: $(VENV)/ready
 	cmake --preset test -DSEQKERN_CUDA=$(CUDA)
 
+# pip has -C from 23.1 on, which is newer than Debian 12's.
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
+	$(PIP) install 'pip>=23.1' ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
 	touch $@

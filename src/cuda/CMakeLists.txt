@@ -2,6 +2,7 @@ set(SEQKERN_CUDA_CODE "sm_80,sm_90,compute_80" CACHE STRING "What nvcc makes of 
 
 target_sources(seqkern PRIVATE buffer.cc path.cc)
 
+set(oldest_toolkit 12.1)
 set(with_cuda ${SEQKERN_CUDA})
 if(SEQKERN_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -9,7 +10,12 @@ if(SEQKERN_CUDA STREQUAL "AUTO")
   set(with_cuda OFF)
   if(gpus MATCHES "GPU [0-9]")
     check_language(CUDA)
-    set(with_cuda ${CMAKE_CUDA_COMPILER})
+    execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --version OUTPUT_VARIABLE banner ERROR_QUIET)
+    if(banner MATCHES "release ([0-9.]+)" AND CMAKE_MATCH_1 VERSION_GREATER_EQUAL oldest_toolkit)
+      set(with_cuda ON)
+    else()
+      message(WARNING "There is a GPU, but no working nvcc ${oldest_toolkit} or newer: the CUDA back end is left out.")
+    endif()
   endif()
 endif()
 if(NOT with_cuda)
@@ -23,7 +29,7 @@ enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake knows this flag from 3.25.2 on.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
-find_package(CUDAToolkit 12.1 REQUIRED GLOBAL)
+find_package(CUDAToolkit ${oldest_toolkit} REQUIRED GLOBAL)
 
 # The runtime is static and finds the driver by itself, so the library loads where there is none.
 target_link_libraries(seqkern PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})

@@ -1,10 +1,15 @@
+# GoogleTest comes from these sources, or else from an installed copy, or else from its repository.
 set(SEQKERN_GTEST_SOURCE "" CACHE PATH "GoogleTest's sources, for targets that have no installed copy")
-if(SEQKERN_GTEST_SOURCE)
-  add_subdirectory(${SEQKERN_GTEST_SOURCE} googletest EXCLUDE_FROM_ALL SYSTEM)
+set(FETCHCONTENT_SOURCE_DIR_GOOGLETEST ${SEQKERN_GTEST_SOURCE})
+option(INSTALL_GTEST "Install GoogleTest with seqkern" OFF)
+include(FetchContent)
+FetchContent_Declare(googletest GIT_REPOSITORY https://github.com/google/googletest.git GIT_TAG v1.14.0 GIT_SHALLOW ON
+  SYSTEM FIND_PACKAGE_ARGS CONFIG NAMES GTest)
+FetchContent_MakeAvailable(googletest)
+if(TARGET gtest)
   target_compile_options(gtest PRIVATE -w -O0)
   target_compile_options(gmock PRIVATE -w -O0)
-else()
-  find_package(GTest REQUIRED)
+  set_target_properties(gmock_main PROPERTIES EXCLUDE_FROM_ALL ON)
 endif()
 
 # Copies the blocks in one language of docs/<page>.md to manual/<page>.<language>.
