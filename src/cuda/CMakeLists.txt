@@ -49,7 +49,6 @@ endfunction()
 seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/backward_stages.cc
   attention/dense_copy.cu
-  attention/gradient_sums.cu
   attention/merge.cu
   attention/mma/backward.cc
   attention/mma/backward_bf16.cu
@@ -63,7 +62,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/forward_plain.cu
   attention/mma/operands.cc
   attention/mma/query_terms.cu
-  attention/mma/split_merge.cu
+  attention/round_gradient.cu
   attention/select.cc
   attention/small_inputs.cc
   backend.cc
@@ -77,14 +76,12 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   ctc/select.cc
   ctc/sweep.cu
   fill.cu
-  longformer/gathered_rows.cu
   longformer/kernels_bf16.cu
   longformer/kernels_f16.cu
   longformer/kernels_f32.cu
   longformer/kernels_plain.cu
   longformer/mma_rows.cc
   longformer/select.cc
-  longformer/token_index.cu
   matmul/cublas.cc
   matmul/cublas_library.cc
   matmul/direct.cu
@@ -101,14 +98,18 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   softmax/short_rows.cu
   softmax/slabs.cu)
 
-# On Hopper these kernels use clusters, which code made for compute_80 cannot.
+# On Hopper these kernels use clusters or start early, which code made for compute_80 cannot.
 string(REGEX MATCHALL "[a-z]+_[0-9a-z]+" codes "${SEQKERN_CUDA_CODE}")
 list(REMOVE_ITEM codes sm_90)
 set(gencodes "arch=compute_90,code=sm_90")
 foreach(code ${codes})
   list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")
 endforeach()
-seqkern_cuda_objects(seqkern_cuda_softmax "${gencodes}"
+seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
+  attention/mma/decode.cu
+  attention/mma/split_merge.cu
+  longformer/gathered_rows.cu
+  longformer/token_index.cu
   softmax/kernels_bf16.cu
   softmax/kernels_f16.cu
   softmax/kernels_f32.cu

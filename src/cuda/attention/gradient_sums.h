@@ -3,10 +3,8 @@
 
 #include <cstdint>
 
-#include "backend/attention_problem.h"
 #include "backend/workspace.h"
-#include "cuda/device.h"
-#include "cuda/longformer/token_index.h"
+#include "core/integers.h"
 
 namespace seqkern::cuda {
 
@@ -47,18 +45,5 @@ struct GradientSums {
     return data + (uint64_t{strip} * channels + channel) * kStripRows;
   }
 };
-
-// All write f16 or bf16 rows that start on 16 bytes and have adjacent channels.
-void round_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient);
-
-// Also applies the scale, unless it is one per channel, and makes invalid items NaN.
-void round_query_gradient(const Queue& queue, const GradientSums& sums,
-                          const AttentionBackwardProblem& problem);
-
-// The same two for Longformer, where the rows of a key's sums count an item's global tokens.
-void round_gathered_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient,
-                             const TokenIndex& tokens);
-void round_query_gradient(const Queue& queue, const GradientSums& sums,
-                          const AttentionBackwardProblem& problem, const TokenIndex& tokens);
 
 }  // namespace seqkern::cuda

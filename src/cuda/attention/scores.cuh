@@ -58,6 +58,13 @@ __device__ __forceinline__ float validity(const AttentionInputs& inputs, const K
   return pattern.valid && (!inputs.has_dropout || DropoutRule({inputs.dropout.p}).valid()) ? 1.F : NAN;
 }
 
+// What dropout multiplies the weights by that it keeps.
+__device__ __forceinline__ float kept_scale(const AttentionInputs& inputs) {
+  if (!inputs.has_dropout) return 1;
+  const float p = DropoutRule({inputs.dropout.p}).p;
+  return p < 1 ? __fdividef(1, 1 - p) : 0;
+}
+
 // From a 64-bit product in C++ the compiler makes two instructions.
 struct DeviceWideMultiply {
   __device__ __forceinline__ WideProduct<uint32_t> operator()(uint32_t a, uint32_t b) const {
@@ -79,8 +86,13 @@ __device__ __forceinline__ uint32_t kept_of_four(const DropoutRule& rule, uint64
   return bits;
 }
 
-// The next two serve a 16 x 8 accumulator of mma or wgmma, of which a lane holds rows lane / 4 and lane / 4 +
-// 8, and columns 2 (lane % 4) and the next. Bit j of the result belongs to the lane's register j. The whole
+// For an element that has no neighbours to share a draw with. `row` is the dropout index of its key 0.
+__device__ __forceinline__ uint32_t kept_of_one(const DropoutRule& rule, uint64_t row, int key) {
+  return kept_of_four(rule, row + (key & ~3)) >> (key & 3) & 1;
+}
+
+// The next three serve a 16 x 8 accumulator of mma or wgmma, of which a lane holds rows lane / 4 and lane / 4
+// + 8, and columns 2 (lane % 4) and the next. Bit j of the result belongs to the lane's register j. The whole
 // warp calls them, and each lane runs the generator once.
 
 // Rows are queries. `upper` and `lower` are the dropout indices of the lane's two rows at column 0.
@@ -93,18 +105,24 @@ __device__ __forceinline__ uint32_t kept_of_fragment(const DropoutRule& rule, ui
   return odd ? other >> 2 | (own & 12) : (own & 3) | (other & 3) << 2;
 }
 
-// Rows are keys, and columns consecutive queries. `corner` is the dropout index of row 0 and column 0.
-__device__ __forceinline__ uint32_t kept_of_transposed_fragment(const DropoutRule& rule, uint64_t corner) {
+// Rows are consecutive keys. index_of(column) is the dropout index of that query at row 0.
+template <class IndexOf>
+__device__ __forceinline__ uint32_t kept_of_transposed_fragment(const DropoutRule& rule, IndexOf index_of) {
   const int lane = threadIdx.x % kWarpSize;
   const int row = lane / 4;
   // The four lanes that hold the same columns of four consecutive keys take one register's block each.
   const int query = lane % 4 * 2 + row % 2;
   const int key = (row & 4) + (row & 2) * 4;
-  uint32_t bits = kept_of_four(rule, corner + (static_cast<uint64_t>(query) << 22) + key) << (row % 4 * 4);
+  uint32_t bits = kept_of_four(rule, index_of(query) + key) << (row % 4 * 4);
   bits |= __shfl_xor_sync(kAllLanes, bits, 4);
   bits |= __shfl_xor_sync(kAllLanes, bits, 8);
   // Gathers bits 0, 4, 8 and 12.
   return (bits >> (row % 4) & 0x1111) * 0x1248 >> 12 & 15;
+}
+
+// The same for consecutive queries. `corner` is the dropout index of row 0 and column 0.
+__device__ __forceinline__ uint32_t kept_of_transposed_fragment(const DropoutRule& rule, uint64_t corner) {
+  return kept_of_transposed_fragment(rule, [&](uint64_t query) { return corner + (query << 22); });
 }
 
 }  // namespace seqkern::cuda

@@ -204,11 +204,11 @@ struct GlobalQueries {
     TokenPass pass = gathered_pass(index, false, roles.compact_global_q);
     if (path != CudaPath::kPlain) {
       TokenPass few = pass;
-      few.most_rows = kMostNarrowRows;
+      few.most_globals = kMostNarrowRows;
       GatheredPass(narrow, path, parameters.problem, queue.device, workspace).run(queue, parameters, few);
-      pass.fewest_rows = kMostNarrowRows + 1;
+      pass.fewest_globals = kMostNarrowRows + 1;
     }
-    if (roles.global_q_rows < pass.fewest_rows) return;
+    if (roles.global_q_rows < pass.fewest_globals) return;
     GatheredPass(wide, path, parameters.problem, queue.device, workspace).run(queue, parameters, pass);
   }
 };

@@ -22,14 +22,14 @@ struct TokenPass {
   bool compact_q = false;
   bool adds_dk = false;  // To what the gradient holds.
   bool adds_dv = false;
-  // An item with another number of gathered rows is left to another pass.
-  int fewest_rows = 0;
-  int most_rows = INT32_MAX;
+  // An item with another number of global tokens is left to another pass.
+  int fewest_globals = 0;
+  int most_globals = INT32_MAX;
 
   SEQKERN_INLINE int row_count(int item) const {
-    if (!gathers_rows) return index.length;
-    const int count = index.global_count(item);
-    return count >= fewest_rows && count <= most_rows ? count : 0;
+    const int globals = index.global_count(item);
+    if (globals < fewest_globals || globals > most_globals) return 0;
+    return gathers_rows ? globals : index.length;
   }
 };
 

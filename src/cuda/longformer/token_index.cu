@@ -16,6 +16,7 @@ struct Sent {
 
 // A thread to a token.
 __global__ void __launch_bounds__(kMarkThreads) mark_kernel(TokenRoles roles, TokenIndex index, Sent sent) {
+  if (blockIdx.x == 0 && threadIdx.x == 0) *index.counter = *index.items_with_few = 0;
   const unsigned blocks_per_item = index.words / (kMarkThreads / kWarpSize);
   const int64_t item = blockIdx.x / blocks_per_item;
   const int token = blockIdx.x % blocks_per_item * kMarkThreads + threadIdx.x;
@@ -58,8 +59,10 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(TokenIndex index, in
     int* position = index.position_lists + item * index.length + end - __popc(globals);
     for (; globals != 0; globals &= globals - 1) *position++ = word * kWarpSize + __ffs(globals) - 1;
   }
-  if (threadIdx.x == 0) index.counts[item] = is_invalid || count > most ? TokenIndex::kInvalid : count;
-  if (threadIdx.x == 0 && item == 0) *index.counter = 0;
+  if (threadIdx.x != 0) return;
+  if (is_invalid || count > most) count = TokenIndex::kInvalid;
+  index.counts[item] = count;
+  if (count > 0 && count <= TokenIndex::kFewGlobals) atomicAdd(index.items_with_few, 1);
 }
 
 // If the view is on the host, sends the bits of the tokens that are not ordinary by `alone`, and removes the

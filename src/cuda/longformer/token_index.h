@@ -12,6 +12,8 @@ namespace seqkern::cuda {
 
 struct TokenIndex {
   static constexpr int kInvalid = -1;
+  // Up to this many global tokens fill one tile of the narrow kernels, which Hopper has for them.
+  static constexpr int kFewGlobals = 64;
   // Each item's bits go on for at least this many tokens past its end, as padding.
   static constexpr int kSpareTokens = 384;
 
@@ -22,7 +24,8 @@ struct TokenIndex {
   uint32_t* invalid_bits;
   int* counts;  // Of global tokens, or kInvalid.
   int* position_lists;
-  unsigned* counter;  // Starts at zero, which saves a launch for a kernel that counts its jobs.
+  unsigned* counter;         // Starts at zero, which saves a launch for a kernel that counts its jobs.
+  unsigned* items_with_few;  // Those that have from 1 to kFewGlobals.
 
   // The length is below 2^30.
   static TokenIndex take(WorkspaceCarver& workspace, int64_t batch, int64_t length) {
@@ -35,12 +38,14 @@ struct TokenIndex {
             take_bits(),
             workspace.take<int>(batch),
             workspace.take<int>(batch, length),
+            workspace.take<unsigned>(1),
             workspace.take<unsigned>(1)};
   }
 
   // All results of an item that is not valid must be NaN. It has no global tokens.
   SEQKERN_INLINE bool is_valid(int64_t item) const { return counts[item] != kInvalid; }
   SEQKERN_INLINE int global_count(int64_t item) const { return counts[item] < 0 ? 0 : counts[item]; }
+  SEQKERN_INLINE bool has_many_globals(int64_t item) const { return counts[item] > kFewGlobals; }
 
   // Those of the global tokens, rising. What follows the last one is undefined.
   SEQKERN_INLINE const int* positions(int64_t item) const { return position_lists + item * length; }

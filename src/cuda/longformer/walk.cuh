@@ -157,7 +157,7 @@ struct TokenWalk {
     for (int element = 0; element < 4; ++element) {
       const uint64_t own =
           index(row_token(row + element / 2 * 8), column_token(column + threadIdx.x % 4 * 2 + element % 2));
-      bits |= (kept_of_four(rule, own & ~uint64_t{3}) >> own % 4 & 1) << element;
+      bits |= kept_of_one(rule, own - own % 4, own % 4) << element;
     }
     return bits;
   }

@@ -47,11 +47,15 @@ __device__ __forceinline__ void add_to_global(float* global, float value, bool w
 }
 
 // Four matrices of 8 rows of 16 bytes. Lane i gives the address of row i % 8 of matrix i / 8.
-__device__ __forceinline__ void load_matrices(uint32_t (&to)[4], const void* row) {
+__device__ __forceinline__ void load_matrices(uint32_t* to, uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(static_cast<uint32_t>(__cvta_generic_to_shared(row)))
+               : "r"(row_address)
                : "memory");
+}
+
+__device__ __forceinline__ void load_matrices(uint32_t* to, const void* row) {
+  load_matrices(to, static_cast<uint32_t>(__cvta_generic_to_shared(row)));
 }
 
 __device__ __forceinline__ void load_transposed_matrices(uint32_t (&to)[4], const void* row) {

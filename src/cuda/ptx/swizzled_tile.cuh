@@ -3,18 +3,11 @@
 
 #include <cstdint>
 
+#include "cuda/ptx/mma.cuh"
 #include "cuda/ptx/tma.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace seqkern::cuda::ptx {
-
-// Four 8 x 8 matrices of 16-bit elements. Each lane names one row.
-__device__ __forceinline__ void load_matrices(uint32_t row_address, uint32_t* to) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-               : "r"(row_address)
-               : "memory");
-}
 
 // A matrix stored as panels that are 128 bytes wide, one after the other. Within a row of a panel, the
 // 16-byte pieces are permuted by the row's number. Declare it inside the block's shared storage.
@@ -72,7 +65,7 @@ struct alignas(1024) SwizzledTile {
 
   // A warp's 16 x 16 block of 16-bit elements, from or to four registers in the layout of wgmma's A.
   __device__ __forceinline__ void read_block(int row, int column, uint32_t* to) const {
-    load_matrices(lane_address(row, column), to);
+    load_matrices(to, lane_address(row, column));
   }
 
   __device__ __forceinline__ void write_block(int row, int column, const uint32_t* from) {

@@ -27,12 +27,11 @@ PFN_cuTensorMapEncodeTiled_v12000 driver_encoder() {
   return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
 }
 
-CUtensorMapDataType bits_of_size(int element_size) {
-  switch (element_size) {
-    case 1: return CU_TENSOR_MAP_DATA_TYPE_UINT8;
-    case 2: return CU_TENSOR_MAP_DATA_TYPE_UINT16;
-    default: return CU_TENSOR_MAP_DATA_TYPE_UINT32;
-  }
+// Additions need the true type. To a copy only its size matters.
+CUtensorMapDataType map_type_of(DType dtype) {
+  if (dtype == DType::kF16) return CU_TENSOR_MAP_DATA_TYPE_FLOAT16;
+  if (dtype == DType::kBF16) return CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  return dtype == DType::kF32 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32 : CU_TENSOR_MAP_DATA_TYPE_UINT8;
 }
 
 }  // namespace
@@ -62,21 +61,21 @@ TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, i
   const std::array sizes{size(shape.channels, 1), size(shape.tokens, view.token_stride),
                          size(shape.heads, view.head_stride), size(shape.batch, view.batch_stride)};
   const std::array strides{bytes(view.token_stride), bytes(view.head_stride), bytes(view.batch_stride)};
-  return {encode_tensor_map(view.data, view.element_size, sizes, strides, box_tokens),
+  return {encode_tensor_map(view.data, view.dtype, sizes, strides, box_tokens),
           view.batch_stride != 0 ? 1 : 0, view.head_stride != 0 ? 1 : 0};
 }
 
-CUtensorMap encode_tensor_map(const void* data, int element_size, std::span<const cuuint64_t> sizes,
+CUtensorMap encode_tensor_map(const void* data, DType dtype, std::span<const cuuint64_t> sizes,
                               std::span<const cuuint64_t> strides, int box_rows) {
   static const auto encode = driver_encoder();
-  const std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(kSwizzleBytes / element_size),
+  const std::array<cuuint32_t, 5> box{static_cast<cuuint32_t>(kSwizzleBytes / size_of(dtype)),
                                       static_cast<cuuint32_t>(box_rows), 1, 1, 1};
   const std::array<cuuint32_t, 5> steps{1, 1, 1, 1, 1};
   CUtensorMap map{};
-  const CUresult result = encode(&map, bits_of_size(element_size), sizes.size(), const_cast<void*>(data),
-                                 sizes.data(), strides.data(), box.data(), steps.data(),
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result =
+      encode(&map, map_type_of(dtype), sizes.size(), const_cast<void*>(data), sizes.data(), strides.data(),
+             box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS)
     throw BackendError("cuTensorMapEncodeTiled failed with error " + std::to_string(result));
   return map;

@@ -39,6 +39,14 @@ __device__ __forceinline__ void tma_store(const TensorMap& map, BoxOrigin to, ui
                : "memory");
 }
 
+__device__ __forceinline__ void tma_add(const TensorMap& map, BoxOrigin to, uint32_t from) {
+  asm volatile(
+      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map.descriptor),
+      "r"(to.channel), "r"(to.token), "r"(to.head), "r"(to.batch), "r"(from)
+      : "memory");
+}
+
 // For these two, addresses and sizes are multiples of 16 bytes.
 __device__ __forceinline__ void bulk_load(uint32_t to, const void* from, uint32_t bytes, Mbarrier& barrier) {
   asm volatile(

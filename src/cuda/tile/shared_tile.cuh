@@ -39,10 +39,6 @@ __device__ __forceinline__ void await_tiles() {
   __syncthreads();
 }
 
-struct StoreOptions {
-  bool adds = false;  // To what the destination holds.
-};
-
 template <class T>
 __device__ __forceinline__ uint4 add_pieces(const uint4& first, const uint4& second) {
   const auto add = [](uint32_t a, uint32_t b) {
@@ -127,9 +123,10 @@ class SharedTile {
   }
 
   // Writes sums to the channels from `first` on of other rows, through this tile, so that stores are wide.
+  // If it `adds`, then to what they hold.
   template <int kM, int kN, class Destination>
   __device__ __forceinline__ void store(Fragments<kM, kN>& sums, const Destination& to, int first,
-                                        const StoreOptions& options) {
+                                        bool adds) {
     await_tiles();
 #pragma unroll
     for (int row = 0; row < sums.kLaneRows; ++row) {
@@ -159,11 +156,11 @@ class SharedTile {
         if constexpr (Shape::kStrided) {
           const int64_t element = offset + (first + channel) * to.view->channel_stride;
           cuda::store(*to.view, element,
-                      options.adds ? at(row, channel) + load(*to.view, element) : at(row, channel));
+                      adds ? at(row, channel) + load(*to.view, element) : at(row, channel));
         } else {
           auto& piece = *reinterpret_cast<uint4*>(static_cast<T*>(to.view->data) + offset + first + channel);
           const auto own = reinterpret_cast<const uint4&>(at(row, channel));
-          piece = options.adds ? add_pieces<T>(own, piece) : own;
+          piece = adds ? add_pieces<T>(own, piece) : own;
         }
       }
     }

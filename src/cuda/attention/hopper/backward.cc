@@ -9,6 +9,7 @@
 #include "cuda/as_const.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/round_gradient.h"
 
 namespace seqkern::cuda {
 namespace hopper::backward {

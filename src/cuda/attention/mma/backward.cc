@@ -5,6 +5,7 @@
 #include "cuda/attention/dense_copy.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
+#include "cuda/attention/round_gradient.h"
 #include "cuda/runtime.h"
 
 namespace seqkern::cuda {

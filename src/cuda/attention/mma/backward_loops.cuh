@@ -155,8 +155,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
                           bool adds) {
     if (!to) return;
     sums.for_each([&](float& value, int, int) { value *= factor * valid; });
-    store_result(sums, walk, slots, splits.width, keys, walk.rows(to, channels), first_channel,
-                 {.adds = adds});
+    store_result(sums, walk, slots, splits.width, keys, walk.rows(to, channels), first_channel, adds);
   };
   finish(dk, static_cast<float>(problem.scale), splits.values, problem.dk, problem.head_dim, walk.adds_dk);
   finish(dv, kept_scale(problem), parameters.dv_slots, problem.dv, problem.value_dim, walk.adds_dv);

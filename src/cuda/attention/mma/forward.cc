@@ -100,9 +100,13 @@ ForwardPlan plan_forward(CudaPath path, const AttentionProblem& problem, const D
 template <CudaPath kPath>
 void run_forward(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
   const ForwardPlan plan = plan_forward(kPath, problem, queue.device, workspace);
-  with_format(plan.variant.format, [&](auto format) {
-    launch_forward<decltype(format)::value>(queue, plan.variant, plan.parameters);
-  });
+  if (plan.variant.pass == Pass::kDecode) {
+    launch_decode(queue, plan.variant, plan.parameters);
+  } else {
+    with_format(plan.variant.format, [&](auto format) {
+      launch_forward<decltype(format)::value>(queue, plan.variant, plan.parameters);
+    });
+  }
   if (plan.parameters.splits.count > 1) launch_split_merge(queue, plan.parameters);
 }
 

@@ -124,10 +124,4 @@ class KeptWeights {
   uint32_t dropped_[Scores::kLaneRows / 2] = {};
 };
 
-__device__ __forceinline__ float kept_scale(const AttentionInputs& inputs) {
-  if (!inputs.has_dropout) return 1;
-  const float p = DropoutRule({inputs.dropout.p}).p;
-  return p < 1 ? __fdividef(1, 1 - p) : 0;
-}
-
 }  // namespace seqkern::cuda::mma

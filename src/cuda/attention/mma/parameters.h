@@ -73,6 +73,7 @@ struct BackwardParameters {
 };
 
 void launch_query_terms(const Queue& queue, const AttentionBackwardProblem& problem, QueryTerms* terms);
+void launch_decode(const Queue& queue, const Variant& variant, const ForwardParameters& parameters);
 void launch_split_merge(const Queue& queue, const ForwardParameters& parameters);
 
 // Each format has a file of its own for each of the two.

@@ -1,10 +1,10 @@
 // One query's terms, for any type and strides.
 #pragma once
 
+#include "cuda/attention/dot_product.cuh"
 #include "cuda/attention/mma/parameters.h"
 #include "cuda/element.cuh"
 #include "cuda/lanes.cuh"
-#include "cuda/pairs.cuh"
 
 namespace seqkern::cuda::mma {
 
@@ -16,12 +16,7 @@ __device__ __forceinline__ float dot_of_pieces(const void* first, const void* se
   float sum = 0;
 #pragma unroll 2
   for (int piece = threadIdx.x % kLanesPerQuery; piece < channels / 8; piece += kLanesPerQuery) {
-    const uint4 a = static_cast<const uint4*>(first)[piece];
-    const uint4 b = static_cast<const uint4*>(second)[piece];
-    const auto dot = [](uint32_t x, uint32_t y) {
-      return unpack<T>(x).x * unpack<T>(y).x + unpack<T>(x).y * unpack<T>(y).y;
-    };
-    sum += dot(a.x, b.x) + dot(a.y, b.y) + dot(a.z, b.z) + dot(a.w, b.w);
+    sum += dot<T>(static_cast<const uint4*>(first)[piece], static_cast<const uint4*>(second)[piece]);
   }
   return sum;
 }

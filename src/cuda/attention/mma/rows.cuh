@@ -1,4 +1,4 @@
-// Which rows of a tensor a tile holds. Other kinds of loader, such as gathered or paged keys, belong here.
+// Which rows of a tensor a tile holds.
 #pragma once
 
 #include <cstdint>

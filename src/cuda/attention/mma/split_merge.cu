@@ -1,4 +1,5 @@
 #include "cuda/attention/mma/splits.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 
 namespace seqkern::cuda::mma {
 namespace {
@@ -7,6 +8,7 @@ constexpr int kThreads = 128;
 
 __global__ void __launch_bounds__(kThreads)
     split_merge_kernel(const __grid_constant__ ForwardParameters parameters, int lanes, unsigned row_count) {
+  ptx::follow_previous_kernel();
   const auto& [problem, scaling, work, splits] = parameters;
   const unsigned piece = (blockIdx.x * kThreads + threadIdx.x) / lanes;
   const int channel = piece % (splits.width / MergedRow::kChannels) * MergedRow::kChannels;
@@ -27,8 +29,11 @@ void launch_split_merge(const Queue& queue, const ForwardParameters& parameters)
   const int64_t rows = problem.batch * problem.q_heads * problem.q_len;
   const int lanes = MergedRow::lanes_for(parameters.splits.count);
   const int64_t threads = rows * (parameters.splits.width / MergedRow::kChannels) * lanes;
-  launch(queue, split_merge_kernel, {ceil_div(threads, kThreads), kThreads}, parameters, lanes,
-         static_cast<unsigned>(rows));
+  launch(queue, split_merge_kernel,
+         {.blocks = ceil_div(threads, kThreads),
+          .threads = kThreads,
+          .early = queue.device.best_path() == CudaPath::kHopper},
+         parameters, lanes, static_cast<unsigned>(rows));
 }
 
 }  // namespace seqkern::cuda::mma

@@ -12,8 +12,8 @@ namespace seqkern::cuda::mma {
 template <class Result, class Walk, class Tile, class Rows>
 __device__ __forceinline__ void store_result(Result& result, const Walk& walk, float* values, int width,
                                              Tile& tile, const Rows& to, int first_channel,
-                                             const StoreOptions& options = {}) {
-  if (walk.split_count == 1) return tile.store(result, to, first_channel, options);
+                                             bool adds = false) {
+  if (walk.split_count == 1) return tile.store(result, to, first_channel, adds);
   ptx::wait_for_copies();
 #pragma unroll
   for (int row = 0; row < Result::kLaneRows; ++row) {

@@ -5,8 +5,7 @@
 // All walks have:
 // - inputs, and the columns from begin to end, in tiles that are step apart.
 // - row_count, validity(), rows(view, channels) and columns(view, column, channels).
-// - split_count and split_slot(row): how many blocks share the rows' columns, and where this one's results
-// go.
+// - split_count and split_slot(row): how many blocks share the rows' columns, and where its results go.
 // - is_partial(column): whether the pattern hides any score of that tile.
 // - visible(row, column) and hidden_columns(column): a range for each row, less bits that hold for all rows.
 // - kept(rule, row, column): the dropout bits of the fragment in which the lane's first row is `row`.

@@ -1,10 +1,10 @@
 // Matmul on Hopper. One block per multiprocessor stays for the whole call. One thread of its first warpgroup
 // issues the copies, and the other two warpgroups multiply 64 rows each. The two blocks of a cluster need the
 // same columns of y, so each fetches half of them for both.
-#include "cuda/attention/hopper/ring.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/matmul/hopper/products.cuh"
 #include "cuda/matmul/hopper/writer.cuh"
+#include "cuda/ptx/ring.cuh"
 
 namespace seqkern::cuda::matmul::hopper {
 namespace {
@@ -20,11 +20,11 @@ struct Storage {
     Boxes<kWidth> y;
   };
   static constexpr int kStages = (192 << 10) / sizeof(Stage);
-  using Position = cuda::hopper::RingPosition<kStages>;
+  using Position = ptx::RingPosition<kStages>;
 
   Stage stages[kStages];
   Panel panels[kWarps][2];
-  cuda::hopper::RingBarriers<kStages> ring;
+  ptx::RingBarriers<kStages> ring;
 };
 
 template <class Sum, int kWidth>

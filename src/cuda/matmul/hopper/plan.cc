@@ -77,7 +77,7 @@ TensorBoxes describe(const void* data, DType dtype, const Loop& along, const Loo
     boxes.steps[axis] = set(2 + axis, outer.axes.at(axis).size.value(), outer.strides.at(axis).*tensor);
   }
   boxes.box_bytes = box_lines * kStepBytes;
-  boxes.map = ptx::encode_tensor_map(data, static_cast<int>(size_of(dtype)), sizes, strides, box_lines);
+  boxes.map = ptx::encode_tensor_map(data, dtype, sizes, strides, box_lines);
   return boxes;
 }
 

@@ -174,9 +174,9 @@ class KeyGradients {
   Shared& shared_;
   const int group_;
   MaskReader<Config> mask_;
-  RingPosition<Config::kKeyStages> key_position_;
-  RingPosition<Config::kStepStages> step_position_;
-  RingPosition<Shared::kScoreStages> dscore_position_;
+  ptx::RingPosition<Config::kKeyStages> key_position_;
+  ptx::RingPosition<Config::kStepStages> step_position_;
+  ptx::RingPosition<Shared::kScoreStages> dscore_position_;
 };
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -86,9 +86,9 @@ class Loader {
 
   const Arguments& arguments_;
   Shared& shared_;
-  RingPosition<Shared::kJobStages> job_position_;
-  RingPosition<Config::kKeyStages> key_position_;
-  RingPosition<Config::kStepStages> step_position_;
+  ptx::RingPosition<Shared::kJobStages> job_position_;
+  ptx::RingPosition<Config::kKeyStages> key_position_;
+  ptx::RingPosition<Config::kStepStages> step_position_;
 };
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -13,7 +13,7 @@ namespace seqkern::cuda::hopper::backward {
 // The warp that feeds one warpgroup. A single buffer will do, since it is read at the start of a step.
 template <class Config>
 __device__ __forceinline__ void load_masks(const Arguments& arguments, Storage<Config>& shared, int group) {
-  RingPosition<1> position;
+  ptx::RingPosition<1> position;
   for_each_job(shared, [&](const Job& job) {
     const int item = uniform(job.item);
     const int key = uniform(job.first_key) + group * ptx::kWgmmaRows;
@@ -147,7 +147,7 @@ class MaskReader {
 
   const Arguments& arguments_;
   Storage<Config>& shared_;
-  RingPosition<1> position_;
+  ptx::RingPosition<1> position_;
   float2 key_mask_ = {};
 };
 

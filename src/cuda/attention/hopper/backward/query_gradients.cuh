@@ -92,8 +92,8 @@ class QueryGradients {
   const Arguments& arguments_;
   Shared& shared_;
   const int warp_ = uniform(threadIdx.x / kWarpSize % kWarpgroupWarps);
-  RingPosition<Config::kKeyStages> key_position_;
-  RingPosition<Shared::kScoreStages> dscore_position_;
+  ptx::RingPosition<Config::kKeyStages> key_position_;
+  ptx::RingPosition<Shared::kScoreStages> dscore_position_;
   uint32_t chunks_sent_ = 0;
 };
 

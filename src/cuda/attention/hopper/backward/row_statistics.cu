@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "cuda/attention/dot_product.cuh"
 #include "cuda/launch.cuh"
-#include "cuda/pairs.cuh"
 
 namespace seqkern::cuda::hopper::backward {
 namespace {
@@ -34,16 +34,6 @@ struct Arguments {
   int64_t zeros_per_block;
   TokenIndex tokens;  // Without words for plain attention.
 };
-
-template <class T>
-__device__ float dot(const uint4& a, const uint4& b) {
-  const auto of_pairs = [](uint32_t left, uint32_t right) {
-    const float2 x = unpack<T>(left);
-    const float2 y = unpack<T>(right);
-    return x.x * y.x + x.y * y.y;
-  };
-  return of_pairs(a.x, b.x) + of_pairs(a.y, b.y) + of_pairs(a.z, b.z) + of_pairs(a.w, b.w);
-}
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)

@@ -48,8 +48,7 @@ __device__ __forceinline__ uint32_t draw_gathered_dropout(const Arguments& argum
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const uint64_t row = arguments.problem.dropout_index(at.job.item, at.head, at.query + 2 * lane + c);
-      const uint32_t draws =
-          __ballot_sync(kAllLanes, kept_of_four(rule, row + (token & ~3)) >> (token & 3) & 1);
+      const uint32_t draws = __ballot_sync(kAllLanes, kept_of_one(rule, row, token));
       bits |= (draws >> lane % 4 & 0x11111111U) << c;
     }
     if (lane / 4 == i % 8) kept |= bits << i / 8 * 2;

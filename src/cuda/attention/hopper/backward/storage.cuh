@@ -7,8 +7,8 @@
 #include "core/philox.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/channel_scales.cuh"
-#include "cuda/attention/hopper/ring.cuh"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/ring.cuh"
 #include "cuda/ptx/swizzled_tile.cuh"
 
 namespace seqkern::cuda::hopper::backward {
@@ -99,17 +99,17 @@ struct Storage {
   int further_tiles;  // Of Longformer's gathered keys.
   ChannelScales<Config::kScalesChannels ? Config::kHeadSize : 1> channel_scales;
 
-  RingBarriers<kJobStages, Release::kByLane> job_ring;
-  RingBarriers<Config::kKeyStages> key_ring;
-  RingBarriers<Config::kStepStages, Release::kByLane> step_ring;
-  RingBarriers<kScoreStages> dscore_ring;
-  RingBarriers<1> mask_rings[Config::kKeyGroups];
+  ptx::RingBarriers<kJobStages, ptx::Release::kByLane> job_ring;
+  ptx::RingBarriers<Config::kKeyStages> key_ring;
+  ptx::RingBarriers<Config::kStepStages, ptx::Release::kByLane> step_ring;
+  ptx::RingBarriers<kScoreStages> dscore_ring;
+  ptx::RingBarriers<1> mask_rings[Config::kKeyGroups];
 };
 
 // Calls visit(job) for the block's jobs, as the loader takes them.
 template <class Config, class Visit>
 __device__ __forceinline__ void for_each_job(Storage<Config>& shared, Visit visit) {
-  for (RingPosition<Storage<Config>::kJobStages> position;; position.advance()) {
+  for (ptx::RingPosition<Storage<Config>::kJobStages> position;; position.advance()) {
     shared.job_ring.wait_full(position);
     const Job& job = shared.jobs[position.stage];
     if (uniform(job.steps.heads) == 0) return;

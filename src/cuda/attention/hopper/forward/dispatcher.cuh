@@ -49,7 +49,7 @@ class Dispatcher {
   const Parameters& parameters_;
   Storage<Config>& storage_;
   int ticket_ = blockIdx.x;
-  RingPosition<Config::kQueryStages> position_;
+  ptx::RingPosition<Config::kQueryStages> position_;
 };
 
 }  // namespace seqkern::cuda::hopper::forward

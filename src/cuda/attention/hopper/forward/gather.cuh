@@ -67,8 +67,8 @@ __device__ __forceinline__ void gather_globals(const Parameters& parameters, Sto
   auto& ring = of_keys ? storage.key_ring : storage.value_ring;
   auto* tiles = of_keys ? storage.keys : storage.values;
   const ConstHeadsView& source = of_keys ? parameters.problem.k : parameters.problem.v;
-  RingPosition<Config::kStages> position;
-  RingPosition<Config::kQueryStages> query_position;
+  ptx::RingPosition<Config::kStages> position;
+  ptx::RingPosition<Config::kQueryStages> query_position;
   for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
     for (int first = 0; first < work.key_tiles<Config>() * Config::kKeys;
          first += Config::kKeys, position.advance()) {

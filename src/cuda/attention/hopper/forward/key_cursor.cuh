@@ -46,8 +46,8 @@ class TileCursor {
 
  private:
   Storage<Config>& storage_;
-  RingPosition<Config::kStages> position_;
-  RingPosition<Config::kStages> previous_;
+  ptx::RingPosition<Config::kStages> position_;
+  ptx::RingPosition<Config::kStages> previous_;
 };
 
 // Each warpgroup's band starts a piece after that of the one before, so it skips as many pieces of the band's
@@ -131,8 +131,8 @@ class StaggeredCursor {
   int group_;
   int gathered_ = 0;  // These two count pieces.
   int skipped_ = 0;
-  RingPosition<Config::kStages> position_;
-  RingPosition<Config::kStages> previous_;
+  ptx::RingPosition<Config::kStages> position_;
+  ptx::RingPosition<Config::kStages> previous_;
   uint32_t pieces_[kParts] = {};
   uint32_t previous_pieces_[kParts] = {};
 };

@@ -28,7 +28,7 @@ class Loader {
 
   // Beside a warp that dispatches.
   __device__ __forceinline__ void follow() {
-    RingPosition<Config::kQueryStages> query_position;
+    ptx::RingPosition<Config::kQueryStages> query_position;
     for (Work work; (work = storage_.copy_work(query_position)).steps > 0;) load_tiles(work, [] {});
   }
 
@@ -92,7 +92,7 @@ class Loader {
   const Parameters& parameters_;
   Storage<Config>& storage_;
   uint32_t group_size_ = parameters_.problem.group_size();
-  RingPosition<Config::kStages> position_;
+  ptx::RingPosition<Config::kStages> position_;
   uint32_t ragged_parity_ = 0;
 };
 

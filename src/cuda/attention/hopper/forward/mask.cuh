@@ -15,8 +15,8 @@ __device__ __forceinline__ void load_masks(const Parameters& parameters, Storage
   const int panel_keys = ptx::kSwizzleBytes / mask.element_size;
   const int panels = (Config::kKeys + panel_keys - 1) / panel_keys;
   auto& tile = storage.masks[group];
-  RingPosition<1> position;
-  RingPosition<Config::kQueryStages> query_position;
+  ptx::RingPosition<1> position;
+  ptx::RingPosition<Config::kQueryStages> query_position;
   for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
     const int query = has_rows ? work.first_query + group * kGroupRows : 0;
     for (int step = 0; step < work.steps; ++step, position.advance()) {
@@ -116,7 +116,7 @@ class MaskReader {
 #pragma unroll
     for (int i = 0; i < kCount; i += 8) {
       uint32_t pairs[4];
-      ptx::load_matrices(MaskTile::moved_right(first, 2 * column_of(i)), pairs);
+      ptx::load_matrices(pairs, MaskTile::moved_right(first, 2 * column_of(i)));
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
         const float2 bias = unpack<typename Config::Element>(pairs[j / 2]);
@@ -143,7 +143,7 @@ class MaskReader {
   const AttentionProblem& problem_;
   Storage<Config>& storage_;
   int group_;
-  RingPosition<1> position_;
+  ptx::RingPosition<1> position_;
 };
 
 }  // namespace seqkern::cuda::hopper::forward

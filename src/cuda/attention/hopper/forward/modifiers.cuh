@@ -110,9 +110,8 @@ class WeightDropout {
 #pragma unroll 1
     for (int i = 0; i < kCount && first + column_of(i & ~1) < work.globals; ++i) {
       const int key = positions[min(first + first_column() + column_of(i), work.globals - 1)];
-      const uint64_t index =
-          problem_.dropout_index(row.item, row.head, row.query + 8 * row_of(i)) + (key & ~3);
-      kept_ |= (kept_of_four(rule_, index) >> (key & 3) & 1) << i;
+      kept_ |= kept_of_one(rule_, problem_.dropout_index(row.item, row.head, row.query + 8 * row_of(i)), key)
+               << i;
     }
   }
 

@@ -96,7 +96,7 @@ class Queries {
 
   Storage<Config>& storage_;
   int group_;
-  RingPosition<Config::kQueryStages> position_;
+  ptx::RingPosition<Config::kQueryStages> position_;
   uint32_t registers_[Config::kQueriesInRegisters ? Config::kHeadSize / 4 : 1];
 };
 

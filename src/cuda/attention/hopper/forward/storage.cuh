@@ -5,7 +5,7 @@
 
 #include "cuda/attention/hopper/channel_scales.cuh"
 #include "cuda/attention/hopper/forward/work.cuh"
-#include "cuda/attention/hopper/ring.cuh"
+#include "cuda/ptx/ring.cuh"
 #include "cuda/ptx/swizzled_tile.cuh"
 
 namespace seqkern::cuda::hopper::forward {
@@ -23,7 +23,8 @@ struct Storage {
   using T = typename Config::Element;
   using QueryTile = ptx::SwizzledTile<T, Config::kRows, Config::kHeadSize>;
   using KeyTile = ptx::SwizzledTile<T, Config::kKeys, Config::kHeadSize>;
-  using KeyRing = RingBarriers<Config::kStages, Config::kLongformer ? Release::kByLane : Release::kByWarp>;
+  using KeyRing =
+      ptx::RingBarriers<Config::kStages, Config::kLongformer ? ptx::Release::kByLane : ptx::Release::kByWarp>;
   using OutTile = ptx::SwizzledTile<T, kWarpRows, Config::kOutColumns>;
   using MaskTile = ptx::SwizzledTile<uint8_t, kGroupRows, Config::kKeys * Config::kMaskBytes>;
 
@@ -39,14 +40,14 @@ struct Storage {
   [[no_unique_address]] Optional<Config::kLongformer, uint32_t[Config::kStages][4]> present_keys;
 
   Work works[Config::kQueryStages];
-  RingBarriers<Config::kQueryStages, Release::kByLane> query_ring;
+  ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
   KeyRing key_ring;
   KeyRing value_ring;
-  RingBarriers<1> mask_rings[Config::kGroups];
+  ptx::RingBarriers<1> mask_rings[Config::kGroups];
   ptx::Mbarrier ragged_values;
 
   // For a warp that follows the work without using the queries.
-  __device__ __forceinline__ Work copy_work(RingPosition<Config::kQueryStages>& position) {
+  __device__ __forceinline__ Work copy_work(ptx::RingPosition<Config::kQueryStages>& position) {
     query_ring.wait_full(position);
     const Work work = works[position.stage];
     query_ring.release(position);

@@ -1,4 +1,4 @@
-#include "cuda/attention/gradient_sums.h"
+#include "cuda/attention/round_gradient.h"
 
 #include "cuda/attention/scores.cuh"
 #include "cuda/launch.cuh"

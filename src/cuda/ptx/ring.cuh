@@ -5,7 +5,7 @@
 
 #include "cuda/ptx/barriers.cuh"
 
-namespace seqkern::cuda::hopper {
+namespace seqkern::cuda::ptx {
 
 // Counts the buffers that a warp has gone through. Each side keeps its own.
 template <int kStages>
@@ -33,8 +33,8 @@ enum class Release { kByWarp, kByLane };
 
 template <int kStages, Release kRelease = Release::kByWarp>
 struct RingBarriers {
-  ptx::Mbarrier full[kStages];
-  ptx::Mbarrier empty[kStages];
+  Mbarrier full[kStages];
+  Mbarrier empty[kStages];
 
   __device__ __forceinline__ void init(int reading_warps, int writers = 1) {
     for (int stage = 0; stage < kStages; ++stage) {
@@ -44,7 +44,7 @@ struct RingBarriers {
   }
 
   // Returns the barrier on which to announce the new contents.
-  __device__ __forceinline__ ptx::Mbarrier& wait_empty(RingPosition<kStages> at) {
+  __device__ __forceinline__ Mbarrier& wait_empty(RingPosition<kStages> at) {
     empty[at.stage].wait(at.lap ^ 1);
     return full[at.stage];
   }
@@ -58,4 +58,4 @@ struct RingBarriers {
   }
 };
 
-}  // namespace seqkern::cuda::hopper
+}  // namespace seqkern::cuda::ptx
