@@ -14,7 +14,7 @@ from seqkern._torch.dropout import draw_dropout
 __all__ = ["CTCLoss", "ctc_loss", "scaled_dot_product_attention"]
 
 # Loading these registers torch.ops.seqkern, which an exported program needs before any call has been made.
-_REGISTERED = (_torch.attention, _torch.ctc, _torch.longformer, _torch.merge_attention)
+_REGISTERED = [getattr(_torch, name) for name in _torch.__all__]
 
 
 def scaled_dot_product_attention(

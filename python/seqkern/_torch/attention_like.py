@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.autograd.graph import increment_version
 
-from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, refuse_tangents, route
-from seqkern._torch.tensors import accumulator_of, as_tensor, fake_dense_like
+from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, refuse_tangents, route
+from seqkern._torch.registration import Derivative, Operator
+from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, Options
 
 Flat = tuple[Any, ...]
@@ -28,22 +28,20 @@ class AttentionLike(ABC):
 
     def __init__(self, name: str, native_forward: Forward, native_backward: Backward) -> None:
         self.name, self.native_forward, self.native_backward = name, native_forward, native_backward
-        self.forward_op = torch.library.custom_op(
-            f"seqkern::{name}",
+        self.forward_op = Operator(
+            name,
             self._run_forward,
-            mutates_args=(),
+            self._fake_forward,
             schema=f"(Tensor q, Tensor k, Tensor v, {self.schema}) -> (Tensor, Tensor)",
+            derivative=Derivative(lambda arguments, results: (*results, *arguments), self._find, takes_none=True),
         )
-        self.backward_op = torch.library.custom_op(
-            f"seqkern::{name}_backward",
+        self.backward_op = Operator(
+            f"{name}_backward",
             self._run_backward,
-            mutates_args=(),
+            _fake_backward,
             schema="(bool[] wanted, bool deterministic, Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, "
             f"Tensor lse, Tensor? dlse, {self.schema}) -> Tensor[]",
         )
-        self.forward_op.register_fake(self._fake_forward)
-        self.backward_op.register_fake(_fake_backward)
-        self.forward_op.register_autograd(self.differentiate, setup_context=_save)
 
     @abstractmethod
     def flatten(self, options: Options) -> Flat:
@@ -69,12 +67,12 @@ class AttentionLike(ABC):
         way = route(values)
         if way == DIRECT:
             results = self.native_forward(q, k, v, options, return_lse, out)
-            if out is not None and isinstance(out, Tensor):
-                increment_version(out)
+            if out is not None:
+                note_write(out)
             return results
         if way == RECORDED:
             results = self.native_forward(q, k, v, options, True, None)
-            result, lse = _Recorded.apply(q, as_tensor(k), as_tensor(v), *self.flatten(options), (self, results))
+            result, lse = self.forward_op.record(results, q, as_tensor(k), as_tensor(v), *self.flatten(options))
         else:
             refuse_tangents(self.name, values)
             result, lse = self.forward_op(q, as_tensor(k), as_tensor(v), *self.flatten(options))
@@ -99,15 +97,10 @@ class AttentionLike(ABC):
         results = iter(self.backward_op(list(wanted), deterministic, *tensors, *flat))
         return [next(results) if flag else None for flag in wanted]
 
-    def differentiate(self, ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Any, ...]:
-        """Return a gradient or None for each argument of the forward operator."""
-        out, lse, *saved = ctx.saved_tensors
-        q, k, v, *flat = (
-            number if tensor is None else tensor for tensor, number in zip(saved, ctx.numbers, strict=True)
-        )
+    def _find(self, kept: Sequence[Any], needed: Sequence[bool], dout: Tensor | None, dlse: Tensor | None) -> list[Any]:
+        out, lse, q, k, v, *flat = kept
         tensors = (torch.zeros_like(out) if dout is None else dout, q, k, v, out, lse, dlse)
-        found = self.input_gradients(tensors, tuple(flat), ctx.needs_input_grad)
-        return *found, *[None] * (len(saved) - len(found))
+        return self.input_gradients(tensors, tuple(flat), needed)
 
     def _call_native_backward(
         self, arrays: Sequence[Any], options: Options, wanted: Sequence[bool], deterministic: bool
@@ -127,30 +120,9 @@ class AttentionLike(ABC):
         for name, tensor in (("q", q), ("v", v)):
             if tensor.dim() != 4:
                 raise ValueError(f"{self.name}: {name} has shape {tuple(tensor.shape)}, expected rank 4")
-        return fake_dense_like(q, (*q.shape[:3], v.size(3))), q.new_empty(q.shape[:3], dtype=accumulator_of(q.dtype))
+        return empty_dense_like(q, (*q.shape[:3], v.size(3))), q.new_empty(q.shape[:3], dtype=accumulator_of(q.dtype))
 
 
 def _fake_backward(wanted: list[bool], _deterministic: bool, *arguments: Any) -> list[Tensor]:
     _dout, q, k, v, _out, _lse, _dlse, *flat = arguments
-    return [fake_dense_like(like, like.shape) for flag, like in zip(wanted, (q, k, v, *flat), strict=False) if flag]
-
-
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    tensors = [value if value is not None and isinstance(value, Tensor) else None for value in inputs]
-    ctx.numbers = [value if tensor is None else None for value, tensor in zip(inputs, tensors, strict=True)]
-    ctx.save_for_backward(*output, *tensors)
-    ctx.set_materialize_grads(False)
-
-
-class _Recorded(torch.autograd.Function):
-    """Gives a gradient to results that the native module has made. The operator's arguments precede them."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        ctx.operator, results = arguments[-1]
-        _save(ctx, arguments[:-1], results)
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return *ctx.operator.differentiate(ctx, *gradients), None
+    return [empty_dense_like(like, like.shape) for flag, like in zip(wanted, (q, k, v, *flat), strict=False) if flag]

@@ -12,14 +12,16 @@ from torch._C import (
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
+from torch.autograd.graph import increment_version
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Parameter
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 
+from seqkern._torch.registration import Operator
 from seqkern._torch.tensors import number_or_tensor
 
-# The ways of a call. The last costs ten times as much as a small call does.
+# The ways of a call, cheapest first.
 DIRECT = 0  # To the native module.
 RECORDED = 1  # The same, but autograd needs to hear of it.
 DISPATCHED = 2  # Through the registered operator.
@@ -77,6 +79,12 @@ def autocast(value: Any, *, keep_float32: bool = False) -> Any:
     return value.to(torch.get_autocast_dtype(device))
 
 
+def note_write(array: Any) -> None:
+    """Tell autograd that the native module has written to an array, so that it refuses graphs that saved it."""
+    if isinstance(array, Tensor):
+        increment_version(array)
+
+
 def check_fits(operator: str, name: str, out: Any, result: Tensor) -> None:
     """Raise unless `out` is a tensor that can take the result as it is."""
     if not isinstance(out, Tensor):
@@ -101,18 +109,16 @@ def snapshot(tensor: Tensor) -> Tensor:
     return copy
 
 
-def flatten_small(scale: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:
+def flatten_small(value: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:
     """As `number_or_tensor`, but copy another library's array, whose changes autograd would not notice."""
-    number, tensor = number_or_tensor(scale, real=real)
-    return number, tensor if tensor is None or isinstance(scale, Tensor) else snapshot(tensor)
+    number, tensor = number_or_tensor(value, real=real)
+    return number, tensor if tensor is None or isinstance(value, Tensor) else snapshot(tensor)
 
 
-@torch.library.custom_op("seqkern::opaque_clone", mutates_args=())
-def _opaque_clone(tensor: Tensor) -> Tensor:
-    """Clone in a way that the compiler cannot remove."""
-    return tensor.clone()
-
-
-@_opaque_clone.register_fake
-def _(tensor: Tensor) -> Tensor:
-    return torch.empty_like(tensor)
+# A clone that the compiler cannot remove.
+_opaque_clone = Operator(
+    "opaque_clone",
+    lambda tensor: tensor.clone(),
+    lambda tensor: torch.empty_like(tensor),
+    schema="(Tensor tensor) -> Tensor",
+)

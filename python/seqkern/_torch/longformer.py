@@ -9,14 +9,12 @@ from seqkern import _native
 from seqkern._torch.attention_like import AttentionLike, Flat
 from seqkern._torch.dispatch import autocast, flatten_small
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
-from seqkern._torch.tensors import as_tensor
+from seqkern._torch.tensors import as_tensor, listed_or_tensor
 from seqkern._types import Options
 
 
 def _flatten_roles(roles: Any) -> Any:
-    if isinstance(roles, (list, tuple)):
-        return torch.tensor(roles, device="cpu")
-    return flatten_small(roles)[1] if hasattr(roles, "__dlpack__") else roles
+    return flatten_small(roles)[1] if hasattr(roles, "__dlpack__") else listed_or_tensor(roles)
 
 
 class _Longformer(AttentionLike):

@@ -1,15 +1,28 @@
 """matmul on PyTorch tensors, and torch.ops.seqkern.matmul and matmul_backward."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.autograd.graph import increment_version
 
 from seqkern import _native
-from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, flatten_small, refuse_tangents, route
-from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense_like
+from seqkern._torch.dispatch import (
+    DIRECT,
+    RECORDED,
+    autocast,
+    copy_into,
+    flatten_small,
+    note_write,
+    refuse_tangents,
+    route,
+)
+from seqkern._torch.registration import Derivative, Operator
+from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, required_tensor, result_type
+
+# Both operators' arguments start with these.
+_PRODUCT = "Tensor x, Tensor y, Tensor? scales, float scale, bool trans_x, bool trans_y, str? backend"
 
 
 def matmul(
@@ -21,17 +34,18 @@ def matmul(
     way = route((x, y, scale, out))
     if way == DIRECT:
         result = _native.matmul(x, y, trans_x, trans_y, scale, dtype, out, backend)
-        if out is not None and isinstance(out, Tensor):
-            increment_version(out)
+        if out is not None:
+            note_write(out)
         return result
     if dtype is None and isinstance(out, Tensor) and out.dtype in DTYPES:
         dtype = DTYPES.index(out.dtype)
     if way == RECORDED:
         made = _native.matmul(x, y, trans_x, trans_y, scale, dtype, None, backend)
-        result = _Recorded.apply(x, as_tensor(y), *_flatten(scale), trans_x, trans_y, backend, (made,))
+        result = _forward_op.record(made, x, as_tensor(y), *_flatten(scale), trans_x, trans_y, backend)
     else:
         refuse_tangents("matmul", (x, y, scale))
-        result = _forward(x, _operand("matmul", "y", y), *_flatten(scale), trans_x, trans_y, backend, dtype)
+        y = required_tensor("matmul", "y", y)
+        result = _forward_op(x, y, *_flatten(scale), trans_x, trans_y, backend, dtype)
     return result if out is None else copy_into("matmul", out, result)
 
 
@@ -50,15 +64,8 @@ def matmul_backward(
     with torch.no_grad():
         if route((dout, x, y, scale)) == DIRECT:
             return _native.matmul_backward(dout, x, y, trans_x, trans_y, scale, wants_x, wants_y, backend)
-        x, y = _operand("matmul_backward", "x", x), _operand("matmul_backward", "y", y)
-        return _gradients(dout, x, y, (*_flatten(scale), trans_x, trans_y, backend), wants_x, wants_y)
-
-
-def _operand(operator: str, name: str, value: Any) -> Tensor:
-    tensor = as_tensor(value)
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{operator}: {name} is of type {type(value).__name__}, expected an array")
-    return tensor
+        x, y = required_tensor("matmul_backward", "x", x), required_tensor("matmul_backward", "y", y)
+        return _gradients(dout, (x, y, *_flatten(scale), trans_x, trans_y, backend), wants_x, wants_y)
 
 
 def _flatten(scale: Any) -> tuple[Tensor | None, Any]:
@@ -66,25 +73,18 @@ def _flatten(scale: Any) -> tuple[Tensor | None, Any]:
     return vector, number if vector is None else 1.0
 
 
-@torch.library.custom_op("seqkern::matmul", mutates_args=())
-def _forward(
-    x: Tensor,
-    y: Tensor,
-    scales: Tensor | None,
-    scale: float,
-    trans_x: bool,
-    trans_y: bool,
-    backend: str | None,
-    dtype: int | None,
-) -> Tensor:
-    result: Tensor = _native.matmul(x, y, trans_x, trans_y, scale if scales is None else scales, dtype, None, backend)
-    return result
+def _native_arguments(product: Sequence[Any]) -> tuple[Any, Any, bool, bool, Any]:
+    x, y, scales, scale, trans_x, trans_y, _backend = product
+    return x, y, trans_x, trans_y, scale if scales is None else scales
 
 
-@_forward.register_fake
-def _(
-    x: Tensor, y: Tensor, _scales: Any, _scale: float, trans_x: bool, trans_y: bool, _backend: Any, dtype: Any
-) -> Any:
+def _run_forward(*arguments: Any) -> Any:
+    *product, dtype = arguments
+    return _native.matmul(*_native_arguments(product), dtype, None, product[-1])
+
+
+def _fake_forward(x: Tensor, y: Tensor, *others: Any) -> Tensor:
+    _scales, _scale, trans_x, trans_y, _backend, dtype = others
     for name, operand in (("x", x), ("y", y)):
         if operand.dim() == 0:
             raise ValueError(f"matmul: {name} is a scalar, expected rank 1 or more")
@@ -97,107 +97,70 @@ def _(
         raise ValueError(f"{shapes}, expected batch sizes that broadcast") from error
     rows = [x.size(-1 if trans_x else -2)] if x.dim() > 1 else []
     columns = [y.size(-2 if trans_y else -1)] if y.dim() > 1 else []
-    shape = (*batches, *rows, *columns)
-    usual = x.dtype if x.is_floating_point() else torch.float32
-    return x.new_empty(shape, dtype=usual if dtype is None else DTYPES[dtype])
+    return x.new_empty((*batches, *rows, *columns), dtype=result_type(x, dtype))
 
 
-@torch.library.custom_op("seqkern::matmul_backward", mutates_args=())
-def _backward(
-    x: Tensor,
-    y: Tensor,
-    scales: Tensor | None,
-    scale: float,
-    trans_x: bool,
-    trans_y: bool,
-    backend: str | None,
-    dout: Tensor,
-    wanted: list[bool],
-) -> list[Tensor]:
-    factor = scale if scales is None else scales
-    gradients = _native.matmul_backward(dout, x, y, trans_x, trans_y, factor, wanted[0], wanted[1], backend)
+def _run_backward(*arguments: Any) -> list[Tensor]:
+    *product, dout, (wants_x, wants_y) = arguments
+    gradients = _native.matmul_backward(dout, *_native_arguments(product), wants_x, wants_y, product[-1])
     return [gradient for gradient in gradients if gradient is not None]
 
 
-@_backward.register_fake
-def _(x: Tensor, y: Tensor, *others: Any) -> list[Tensor]:
-    return [fake_dense_like(like, like.shape) for flag, like in zip(others[-1], (x, y), strict=True) if flag]
+def _fake_backward(x: Tensor, y: Tensor, *others: Any) -> list[Tensor]:
+    return [empty_dense_like(like, like.shape) for flag, like in zip(others[-1], (x, y), strict=True) if flag]
 
 
-def _gradients(dout: Tensor, x: Tensor, y: Tensor, options: Any, wants_x: bool, wants_y: bool) -> tuple[Any, Any]:
-    """Run the backward. The options are the operators' arguments from `scales` to `backend`."""
-    scales, scale, trans_x, trans_y, backend = options
+def _gradients(dout: Tensor, product: Sequence[Any], wants_x: bool, wants_y: bool) -> tuple[Any, Any]:
     if not (wants_x or wants_y):
         return None, None
-    if route((dout, x, y, scales)) == DIRECT:
-        factor = scale if scales is None else scales
-        return _native.matmul_backward(dout, x, y, trans_x, trans_y, factor, wants_x, wants_y, backend)
-    results = _backward(x, y, *options, dout, [wants_x, wants_y])
+    if route((dout, *product[:3])) == DIRECT:
+        return _native.matmul_backward(dout, *_native_arguments(product), wants_x, wants_y, product[-1])
+    results = _backward_op(*product, dout, [wants_x, wants_y])
     return results[0] if wants_x else None, results[-1] if wants_y else None
 
 
-def _product_gradients(ctx: Any, dout: Tensor, x: Tensor, y: Tensor, scales: Any, needed: Any) -> tuple[Any, Any, Any]:
-    """Return the gradients of x, y and the scales in a product with the options that `ctx` holds."""
+def _differentiate(product: Sequence[Any], needed: Sequence[bool], dout: Tensor) -> tuple[Any, Any, Any]:
+    """Return the gradients of x, y and the scales."""
+    x, y, scales = product[:3]
     dx = dy = dscales = None
     if needed[0] or needed[1]:
-        dx, dy = _gradients(dout.to(x.dtype), x, y, (scales, *ctx.options), needed[0], needed[1])
+        dx, dy = _gradients(dout.to(x.dtype), product, needed[0], needed[1])
     if needed[2]:
         # The saved result would not do, as it is lost where a scale is zero.
-        wide = DTYPES.index(accumulator_of(x.dtype))
-        terms = _forward(x, y, None, *ctx.options, wide) * dout
+        terms = _forward_op(x, y, None, *product[3:], DTYPES.index(accumulator_of(x.dtype))) * dout
         dscales = torch.atleast_1d(terms).sum_to_size(scales.shape).to(scales)
     return dx, dy, dscales
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3])
-    ctx.options = inputs[3:7]
-
-
-def _differentiate(ctx: Any, dout: Tensor) -> tuple[Any, ...]:
-    x, y, scales = ctx.saved_tensors
-    return *_product_gradients(ctx, dout, x, y, scales, ctx.needs_input_grad), *[None] * 5
-
-
-def _save_backward(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-    ctx.save_for_backward(*inputs[:3], inputs[7])
-    ctx.options, ctx.wanted = inputs[3:7], inputs[8]
-
-
-def _differentiate_backward(ctx: Any, cotangents: list[Tensor]) -> tuple[Any, ...]:
+def _differentiate_backward(arguments: Sequence[Any], needed: Sequence[bool], *cotangents: Tensor) -> tuple[Any, ...]:
     """Use that the sum of dx * u is that of dout * matmul(u, y), and likewise for dy."""
-    x, y, scales, dout = ctx.saved_tensors
-    needs_x, needs_y, needs_scales = ctx.needs_input_grad[:3]
+    x, y, *options, dout, (has_dx, has_dy) = arguments
+    needs_x, needs_y, needs_scales = needed[:3]
     terms = []
-    if ctx.wanted[0]:
-        terms.append((cotangents[0], y, (False, needs_y, needs_scales)))
-    if ctx.wanted[1]:
-        terms.append((x, cotangents[-1], (needs_x, False, needs_scales)))
+    if has_dx:
+        terms.append(((cotangents[0], y, *options), (False, needs_y, needs_scales)))
+    if has_dy:
+        terms.append(((x, cotangents[-1], *options), (needs_x, False, needs_scales)))
     shares = [
-        (
-            *_product_gradients(ctx, dout, left, right, scales, needed),
-            _forward(left, right, scales, *ctx.options, None) if ctx.needs_input_grad[7] else None,
-        )
-        for left, right, needed in terms
+        (*_differentiate(product, needs, dout), _forward_op(*product, None) if needed[7] else None)
+        for product, needs in terms
     ]
     present = ([share for share in column if share is not None] for column in zip(*shares, strict=True))
     dx, dy, dscales, ddout = (sum(parts[1:], parts[0]) if parts else None for parts in present)
-    return dx, dy, dscales, None, None, None, None, ddout, None
+    return dx, dy, dscales, None, None, None, None, ddout
 
 
-_forward.register_autograd(_differentiate, setup_context=_save)
-_backward.register_autograd(_differentiate_backward, setup_context=_save_backward)
-
-
-class _Recorded(torch.autograd.Function):
-    """Gives a gradient to a result that the native module has made, which takes the place of the operator's dtype."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        (result,) = arguments[-1]
-        _save(ctx, arguments, result)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return _differentiate(ctx, *gradients)
+_forward_op = Operator(
+    "matmul",
+    _run_forward,
+    _fake_forward,
+    schema=f"({_PRODUCT}, SymInt? dtype) -> Tensor",
+    derivative=Derivative(lambda arguments, _: arguments[:7], _differentiate),
+)
+_backward_op = Operator(
+    "matmul_backward",
+    _run_backward,
+    _fake_backward,
+    schema=f"({_PRODUCT}, Tensor dout, bool[] wanted) -> Tensor[]",
+    derivative=Derivative(lambda arguments, _: arguments, _differentiate_backward),
+)

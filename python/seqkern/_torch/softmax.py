@@ -1,16 +1,17 @@
 """Softmax on PyTorch tensors, and torch.ops.seqkern.softmax, softmax_post_ops and softmax_backward."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._C import _is_any_autocast_enabled
-from torch.autograd.graph import increment_version
 
 from seqkern import _native
 from seqkern._softmax_options import Binary, Sum
-from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, refuse_tangents, route
+from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
+from seqkern._torch.registration import Derivative, Operator
 from seqkern._torch.softmax_options import (
     POST_OPS_SCHEMA,
     SCHEMA,
@@ -20,7 +21,7 @@ from seqkern._torch.softmax_options import (
     unflatten,
     unflatten_post_ops,
 )
-from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, fake_dense_like
+from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, result_type
 from seqkern._types import Options
 
 _GRADIENT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
@@ -52,7 +53,7 @@ def softmax(x: Any, given: Options, out: Any) -> Any:
     if way == RECORDED and (out is None or mask is None):
         result = _native.softmax(x, options, None)
         _note_writes(mask)
-        result = _Recorded.apply(x, *flatten(options), (result,))
+        result = _forward_op.record(result, x, *flatten(options), False)
         return result if out is None else copy_into("softmax", out, result)
     refuse_tangents("softmax", values)
     return _dispatch(x, options, out, mask)
@@ -95,8 +96,8 @@ def _autocast_widens(x: Tensor) -> bool:
 
 def _note_writes(*arrays: Any) -> None:
     for array in arrays:
-        if array is not None and isinstance(array, Tensor):
-            increment_version(array)
+        if array is not None:
+            note_write(array)
 
 
 def _with_result_type(options: SoftmaxOptions, out: Any, allowed: tuple[torch.dtype, ...]) -> SoftmaxOptions:
@@ -117,71 +118,43 @@ def _new_mask(x: Tensor, wanted: bool) -> Tensor:
 
 
 def _new_result(like: Tensor, dtype: int | None) -> Tensor:
-    usual = like.dtype if like.is_floating_point() else torch.float32
-    return fake_dense_like(like, like.shape, usual if dtype is None else DTYPES[dtype])
+    return empty_dense_like(like, like.shape, result_type(like, dtype))
 
 
-@torch.library.custom_op(
-    "seqkern::softmax", mutates_args=(), schema=f"(Tensor x, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)"
-)
-def _forward_op(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
+def _run_forward(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
     return _run_with_mask(x, unflatten(flat[:-1]), flat[-1], None)
 
 
-@_forward_op.register_fake
 def _fake_forward(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
     return _new_result(x, unflatten(flat[:-1]).dtype), _new_mask(x, flat[-1])
 
 
-@torch.library.custom_op(
-    "seqkern::softmax_post_ops",
-    mutates_args=(),
-    schema=f"(Tensor x, Tensor? old, {POST_OPS_SCHEMA}, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
-)
-def _post_ops_op(x: Tensor, old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
+def _run_post_ops(x: Tensor, old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
     options = unflatten(flat[3:-1])._replace(post_ops=unflatten_post_ops(*flat[:3]))
     out = None if old is None else copy_into("softmax", _new_result(x, options.dtype), old)
     return _run_with_mask(x, options, flat[-1], out)
-
-
-@_post_ops_op.register_fake
-def _(x: Tensor, _old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
-    return _new_result(x, unflatten(flat[3:-1]).dtype), _new_mask(x, flat[-1])
-
-
-@torch.library.custom_op(
-    "seqkern::softmax_backward", mutates_args=(), schema=f"(Tensor dy, Tensor y, {SCHEMA}) -> Tensor"
-)
-def _backward_op(dy: Tensor, y: Tensor, *flat: Any) -> Any:
-    return _native.softmax_backward(dy, y, unflatten(flat), None)
-
-
-@_backward_op.register_fake
-def _(dy: Tensor, _y: Tensor, *flat: Any) -> Tensor:
-    return _new_result(dy, unflatten(flat).dtype)
 
 
 def _is_scaled(options: SoftmaxOptions) -> bool:
     return any(isinstance(scale, Tensor) or scale != 1 for scale in (options.src_scale, options.dst_scale))
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+def _keep(arguments: Sequence[Any], results: Any) -> tuple[Any, ...]:
     """Keep the result where it is the softmax itself, and enough. Otherwise keep x, from which one pass gives that."""
-    x, *flat = inputs[:-1]
+    x, *flat, _wants_mask = arguments
     options = unflatten(flat)
-    keeps_y = options.dropout is None and not _is_scaled(options) and not ctx.needs_input_grad[1]
-    tensors = [value if isinstance(value, Tensor) else None for value in flat]
-    ctx.numbers = [value if tensor is None else None for value, tensor in zip(flat, tensors, strict=True)]
-    ctx.x_dtype = x.dtype
-    ctx.save_for_backward(None if keeps_y else x, output[0] if keeps_y else None, *tensors)
+    learns_logit_scale = getattr(options.logit_scale, "requires_grad", False)
+    if options.dropout is not None or _is_scaled(options) or learns_logit_scale:
+        return x, None, x.dtype, *flat
+    return None, results[0] if isinstance(results, tuple) else results, x.dtype, *flat
 
 
-def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
-    """Return a gradient or None for each argument of the forward operator."""
-    x, y, *saved = ctx.saved_tensors
-    options = unflatten([n if tensor is None else tensor for tensor, n in zip(saved, ctx.numbers, strict=True)])
-    needs_dx, needs_dlogit, needs_dsrc, needs_ddst = ctx.needs_input_grad[:4]
-    common = torch.promote_types(ctx.x_dtype, dy.dtype)
+def _differentiate(kept: Sequence[Any], needed: Sequence[bool], dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
+    """Return the gradients of x and of the three scales."""
+    x, y, x_dtype, *flat = kept
+    options = unflatten(flat)
+    needs_dx, needs_dlogit, needs_dsrc, needs_ddst = needed[:4]
+    common = torch.promote_types(x_dtype, dy.dtype)
     wide = DTYPES.index(accumulator_of(common))
     unscaled = options._replace(src_scale=1.0, dst_scale=1.0, dtype=wide)
     dx = dlogit = dsrc = ddst = None
@@ -190,7 +163,7 @@ def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
         dtype = wide if _is_scaled(options) or needs_dlogit else DTYPES.index(common)
         y = softmax(x, unscaled._replace(dropout=None, dtype=dtype), None)
     if needs_dx:
-        dx = _backward(dy, y, options._replace(dtype=DTYPES.index(ctx.x_dtype)))
+        dx = _backward(dy, y, options._replace(dtype=DTYPES.index(x_dtype)))
     if needs_dlogit:
         dlogit = _dot(_backward(dy, y, options._replace(logit_scale=1.0, dtype=wide)), _centred(x, unscaled))
     if needs_dsrc or needs_ddst:
@@ -199,10 +172,10 @@ def _differentiate(ctx: Any, dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
         dsrc, ddst = total / dst, -total * src / dst / dst
     scales = (options.logit_scale, options.src_scale, options.dst_scale)
     dscales = [
-        gradient.to(scale).reshape(scale.shape) if needed and gradient is not None else None
-        for gradient, scale, needed in zip((dlogit, dsrc, ddst), scales, ctx.needs_input_grad[1:4], strict=True)
+        gradient.to(scale).reshape(scale.shape) if need and gradient is not None else None
+        for gradient, scale, need in zip((dlogit, dsrc, ddst), scales, needed[1:4], strict=True)
     ]
-    return dx, *dscales, *[None] * (len(saved) - 2)
+    return dx, *dscales
 
 
 def _centred(x: Tensor, options: SoftmaxOptions) -> Any:
@@ -224,17 +197,22 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a == 0) | (b == 0), 0, a * b).sum()
 
 
-_forward_op.register_autograd(_differentiate, setup_context=_save)
-
-
-class _Recorded(torch.autograd.Function):
-    """Gives a gradient to a result that the native module has made. It stands in the place of `wants_mask`."""
-
-    @staticmethod
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        _save(ctx, arguments, arguments[-1])
-        return arguments[-1][0]
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Any) -> Any:
-        return _differentiate(ctx, *gradients)
+_forward_op = Operator(
+    "softmax",
+    _run_forward,
+    _fake_forward,
+    schema=f"(Tensor x, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
+    derivative=Derivative(_keep, _differentiate),
+)
+_post_ops_op = Operator(
+    "softmax_post_ops",
+    _run_post_ops,
+    lambda x, _old, *flat: _fake_forward(x, *flat[3:]),
+    schema=f"(Tensor x, Tensor? old, {POST_OPS_SCHEMA}, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
+)
+_backward_op = Operator(
+    "softmax_backward",
+    lambda dy, y, *flat: _native.softmax_backward(dy, y, unflatten(flat), None),
+    lambda dy, _y, *flat: _new_result(dy, unflatten(flat).dtype),
+    schema=f"(Tensor dy, Tensor y, {SCHEMA}) -> Tensor",
+)

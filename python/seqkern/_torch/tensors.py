@@ -33,12 +33,18 @@ def empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor:
         raise
 
 
-def fake_dense_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
+def empty_dense_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
     """Make a tensor with the strides that the C++ Layout::dense_like gives, from sizes that may be symbolic."""
     places = [axis for axis in range(like.dim()) if like.size(axis) > 1 and like.stride(axis) != 0]
     by_stride = iter(sorted(places, key=lambda axis: -like.stride()[axis]))
     order = [next(by_stride) if axis in places else axis for axis in range(like.dim())]
     return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+
+
+def result_type(like: Tensor, dtype_index: int | None) -> torch.dtype:
+    """Return the type that was asked for, or else that of a floating input, or float32."""
+    usual = like.dtype if like.is_floating_point() else torch.float32
+    return usual if dtype_index is None else DTYPES[dtype_index]
 
 
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:
@@ -58,6 +64,19 @@ def as_tensor(value: Any) -> Any:
     if isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16:
         return from_dlpack(value.view(np.int16)).view(torch.bfloat16)
     return from_dlpack(value)
+
+
+def required_tensor(operator: str, name: str, value: Any) -> Tensor:
+    """As `as_tensor`, but raise for anything but an array."""
+    tensor = as_tensor(value)
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{operator}: {name} is of type {type(value).__name__}, expected an array")
+    return tensor
+
+
+def listed_or_tensor(value: Any) -> Any:
+    """As `as_tensor`, but also copy a list, which may be nested, into a tensor on the host."""
+    return torch.tensor(value, device="cpu") if isinstance(value, (list, tuple, range)) else as_tensor(value)
 
 
 def number_or_tensor(value: Any, *, real: bool = False) -> tuple[Any, Tensor | None]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from seqkern._torch.tensors import accumulator_of, fake_dense_like
+from seqkern._torch.tensors import accumulator_of, empty_dense_like
 from seqkern.distributed._group import Group, Transfer
 from seqkern.distributed._layouts import chunks_by_rank, overlap, shifted, take
 
@@ -56,7 +56,7 @@ class Halo:
 
     def narrow(self, wide: Tensor, like: Tensor) -> Tensor:
         """Copy the rank's own tokens out of a widened slice, into the order that `like` has in memory."""
-        tensor = fake_dense_like(like, like.shape)
+        tensor = empty_dense_like(like, like.shape)
         _copy(tensor, take(wide, self.own))
         return tensor
 

@@ -9,7 +9,7 @@ from torch.distributed import ProcessGroup
 import seqkern as sk
 from seqkern._longformer import _PerToken
 from seqkern._torch.dispatch import autocast
-from seqkern._torch.tensors import as_tensor
+from seqkern._torch.tensors import listed_or_tensor
 from seqkern.distributed._agreement import Agreement, never_traced
 from seqkern.distributed._checks import check_as, check_tokens, numbers, refuse, tensor_terms
 from seqkern.distributed._global_tokens import GlobalTokens
@@ -118,7 +118,7 @@ def _roles(q: Tensor, mask: _PerToken | None, is_global: _PerToken | None) -> tu
 
 
 def _per_token(name: str, value: _PerToken, q: Tensor) -> Tensor:
-    flags = torch.tensor(value, device="cpu") if isinstance(value, (list, tuple)) else as_tensor(value)
+    flags = listed_or_tensor(value)
     if not isinstance(flags, Tensor):
         raise TypeError(f"{name} is of type {type(value).__name__}, expected an array or a list")
     if flags.shape != (expected := (q.size(0), q.size(2))):

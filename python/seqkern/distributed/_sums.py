@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from seqkern._torch.tensors import accumulator_of, fake_dense_like
+from seqkern._torch.tensors import accumulator_of, empty_dense_like
 from seqkern.distributed._layouts import take
 
 
@@ -14,7 +14,7 @@ class Merge:
 
     def __init__(self, q: Tensor, channels: int) -> None:
         wide = accumulator_of(q.dtype)
-        self.out = torch.zeros_like(fake_dense_like(q, (*q.shape[:3], channels)), dtype=wide)
+        self.out = torch.zeros_like(empty_dense_like(q, (*q.shape[:3], channels)), dtype=wide)
         self.lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
         self._untouched = 0  # The rows from here on have no part yet.
 

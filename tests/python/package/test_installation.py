@@ -43,7 +43,7 @@ print(sk.get_num_threads())
 
 def test_importing_the_torch_module_registers_every_operator(tmp_path):
     (names,) = run("import seqkern.torch, torch\nprint(*torch._C._dispatch_get_all_op_names())", tmp_path)
-    for name in ("attention", "longformer_attention", "merge_attention"):
+    for name in ("attention", "longformer_attention", "merge_attention", "softmax", "matmul", "ctc_loss"):
         assert f"seqkern::{name}" in names.split()
 
 

@@ -1,0 +1,166 @@
+"""An operator under torch.ops.seqkern, and the three ways in which autograd hears of it.
+
+PyTorch's own way serves tracing and tensor subclasses. It costs ten times as much as a small call, so eager calls are
+only recorded after the native module has run. And it cannot take part in `torch.func.grad`, which gets a third.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._C import _are_functorch_transforms_active, _DisableAutocast
+from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._functorch.utils import unwrap_dead_wrappers
+from torch.compiler import is_dynamo_compiling
+from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+
+class Derivative(NamedTuple):
+    """How an operator is differentiated."""
+
+    keep: Callable[[Sequence[Any], Any], Sequence[Any]]
+    """From the arguments and the results, picks the tensors and other values that `find` needs."""
+
+    find: Callable[..., Sequence[Any]]
+    """From those, which arguments need a gradient, and the results' gradients, gives those of the first arguments."""
+
+    takes_none: bool = False
+    """Whether the gradient of an unused result may be None in place of zeros."""
+
+
+class Operator:
+    """Registers `run`, and `fake` for tensors without values. Without a schema, `run`'s annotations give it."""
+
+    def __init__(
+        self,
+        name: str,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        *,
+        schema: str | None = None,
+        derivative: Derivative | None = None,
+    ) -> None:
+        self.name, self.derivative = name, derivative
+        self.registered = torch.library.custom_op(f"seqkern::{name}", run, mutates_args=(), schema=schema)
+        self.registered.register_fake(fake)
+        self.registered.register_vmap(self._map)
+        if derivative:
+            self.registered.register_autograd(
+                lambda ctx, *gradients: _differentiate(ctx, *tree_leaves(gradients)),
+                setup_context=lambda ctx, inputs, output: _save(ctx, derivative, inputs, output),
+            )
+
+    def __call__(self, *arguments: Any) -> Any:
+        """Run through the dispatcher."""
+        if not is_under_func_grad():
+            return self.registered(*arguments)
+        leaves, structure = tree_flatten(arguments)
+        return _Transformed.apply(*leaves, _Call(self, structure))
+
+    def record(self, results: Any, *arguments: Any) -> Any:
+        """Give a gradient to results that the native module has made. Only what `keep` reads need be passed."""
+        return _Recorded.apply(*arguments, (self.derivative, results))
+
+    def _map(self, info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
+        """Serve `torch.vmap` by a loop. PyTorch's own takes no lists of tensors, which the backwards return."""
+
+        def run(index: int) -> Any:
+            return self(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, tuple(dims)))
+
+        results = [run(index) for index in range(info.batch_size)]
+        with _DisableAutocast():
+            return tree_map(lambda *parts: torch.stack(parts), *results), 0
+
+
+def is_under_func_grad() -> bool:
+    """Tell whether `torch.func.grad` or `vjp` is at work, at any depth of transforms."""
+    if is_dynamo_compiling() or not _are_functorch_transforms_active():
+        return False
+    return any(level.key() == TransformType.Grad for level in get_interpreter_stack() or ())
+
+
+def _save(ctx: Any, derivative: Derivative, arguments: Sequence[Any], results: Any) -> None:
+    values = list(derivative.keep(arguments, results))
+    places = [place for place, value in enumerate(values) if value is not None and isinstance(value, Tensor)]
+    ctx.save_for_backward(*[values[place] for place in places])
+    for place in places:
+        values[place] = None  # A result that its own node held would never be freed.
+    ctx.kept = derivative.find, values, places
+    if derivative.takes_none:
+        ctx.set_materialize_grads(False)
+
+
+def _find(ctx: Any, tensors: Sequence[Tensor], needed: Any, gradients: Sequence[Any]) -> Any:
+    find, numbers, places = ctx.kept
+    values = numbers.copy()
+    for place, tensor in zip(places, tensors, strict=True):
+        values[place] = tensor
+    return find(values, needed, *gradients)
+
+
+def _differentiate(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
+    needed = ctx.needs_input_grad
+    found = _find(ctx, ctx.saved_tensors, needed, gradients)
+    return *found, *[None] * (len(needed) - len(found))
+
+
+class _Recorded(torch.autograd.Function):
+    """Has no `setup_context`, for which `apply` would inspect a signature in every call."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        derivative, results = arguments[-1]
+        _save(ctx, derivative, arguments[:-1], results)
+        return results
+
+    backward = staticmethod(_differentiate)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """An operator, and the lists that its arguments lay in. Autograd finds only the tensors that are not in one."""
+
+    operator: Operator
+    structure: TreeSpec
+
+    def arguments(self, leaves: Sequence[Any]) -> Any:
+        return tree_unflatten(leaves[:-1], self.structure)
+
+
+def _as_outputs(results: Any) -> Any:
+    return tuple(results) if isinstance(results, list) else results
+
+
+class _Transformed(torch.autograd.Function):
+    """Takes the leaves of an operator's arguments, then a `_Call`."""
+
+    @staticmethod
+    def forward(*leaves: Any) -> Any:
+        call = leaves[-1]
+        return _as_outputs(call.operator.registered(*call.arguments(leaves)))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.call = call = inputs[-1]
+        if call.operator.derivative:
+            _save(ctx, call.operator.derivative, call.arguments(inputs), output)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        if not ctx.call.operator.derivative:
+            raise NotImplementedError(f"{ctx.call.operator.name}: a result is differentiated, which has no derivative")
+        needed = ctx.call.arguments(ctx.needs_input_grad)
+        # The function that `vjp` returns runs after its transform has ended, and the native module cannot see into
+        # the wrappers that this has left.
+        found = _find(ctx, unwrap_dead_wrappers(ctx.saved_tensors), needed, gradients)
+        whole = [tree_map(lambda _: None, need) if part is None else part for need, part in zip_longest(needed, found)]
+        return *tree_leaves(whole), None
+
+    @staticmethod
+    def vmap(info: Any, in_dims: Any, *leaves: Any) -> tuple[Any, int]:
+        call = leaves[-1]
+        results, dim = call.operator._map(info, call.arguments(in_dims), *call.arguments(leaves))
+        return _as_outputs(results), dim
