@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch._C import _DisableAutocast
 
 
 class FirstOrder(torch.autograd.Function):
@@ -16,7 +17,8 @@ class FirstOrder(torch.autograd.Function):
     def forward(ctx: Any, operator: str, backward: Callable[..., Any], *tensors: Any) -> Any:
         """Return the gradients."""
         ctx.operator = operator
-        return backward(*tensors)
+        with _DisableAutocast():  # Under it, torch.cat and others refuse the 16-bit type that it does not use.
+            return backward(*tensors)
 
     @staticmethod
     def backward(ctx: Any, *_: Any) -> NoReturn:

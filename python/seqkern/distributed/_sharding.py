@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch._C import _DisableAutocast
 from torch.distributed import ProcessGroup
 
 from seqkern.distributed._agreement import Agreement, never_traced
@@ -19,7 +20,7 @@ def shard(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, la
     ranks = Group("shard", group)
     length, longer = divmod(tensor.size(dim), ranks.size)
     chunks = chunks_by_rank([length + (rank < longer) for rank in range(ranks.size)], layout)[ranks.rank]
-    return torch.cat([take(tensor, chunk.positions, dim) for chunk in chunks], dim)
+    return _join([take(tensor, chunk.positions, dim) for chunk in chunks], dim)
 
 
 @never_traced
@@ -55,7 +56,12 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
         for part, chunks in zip(slices, chunks_by_rank(agreement.q_lengths, layout), strict=True)
         for chunk in chunks
     ]
-    return torch.cat([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)
+    return _join([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)
+
+
+def _join(parts: list[Tensor], dim: int) -> Tensor:
+    with _DisableAutocast():  # Under it, torch.cat refuses the 16-bit type that it does not use.
+        return torch.cat(parts, dim)
 
 
 def _check(tensor: Tensor, dim: int, layout: Layout, prefix: str = "") -> None:

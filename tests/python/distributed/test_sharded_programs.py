@@ -113,6 +113,25 @@ def test_views_compilation_checkpoints_and_autocast(ranks, device, operator):
     ranks.run(2, use_in_a_layer, operator, device)
 
 
+def train_in_float16(group, operator, device):
+    whole = randn(1, 2, 12, 8, device=device, dtype=torch.float16, grad=True)
+    options = {"is_global": [[1, 0, 0, 0, 0, 0]]} if operator == "longformer_attention" else {}
+
+    def step(is_autocast):
+        with torch.autocast(device, torch.bfloat16, is_autocast):
+            own = skd.shard(whole, group=group)
+        out = getattr(skd, operator)(own, own, own, window=2, group=group, **options)
+        with torch.autocast(device, torch.bfloat16, is_autocast):
+            return torch.autograd.grad(skd.gather(out, group=group), whole, whole.detach())
+
+    torch.testing.assert_close(step(True), step(False))
+
+
+@pytest.mark.parametrize("operator", ["attention", "longformer_attention"])
+def test_autocast_to_another_type_leaves_the_backward_and_the_helpers_alone(ranks, device, operator):
+    ranks.run(2, train_in_float16, operator, device)
+
+
 def use_nccl(group):
     inputs = [randn(2, 4, 300, 64, device="cuda", dtype=torch.bfloat16, seed=seed) for seed in range(3)]
     for operator in ("attention", "longformer_attention"):
