@@ -188,6 +188,33 @@ def test_a_model_with_attention_of_its_own_is_refused():
         hf.BloomModel(hf.BloomConfig(**sizes, attn_implementation="seqkern"))(**batch("left", "cpu"))
 
 
+def test_a_model_that_never_calls_us_is_warned_of():
+    sizes = {f"num_{side}_layers": 1 for side in ("encoder", "decoder")} | {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
+    with pytest.warns(UserWarning, match="does not run the attention of DisentangledSelfAttention,"):
+        hf.DebertaV2Model(hf.DebertaV2Config(**SMALL, attn_implementation="seqkern"))
+    with pytest.warns(UserWarning, match="does not run the attention of ProphetNetAttention"):
+        hf.ProphetNetModel(hf.ProphetNetConfig(vocab_size=50, hidden_size=16, attn_implementation="seqkern", **sizes))
+
+
+@torch.no_grad()
+def test_layers_that_patch_leaves_are_named(native_calls):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    theirs = hf.GitModel(hf.GitConfig(**SMALL, vision_config=vision | {"image_size": 32})).eval()
+    with pytest.warns(UserWarning, match="does not run the attention of GitSelfAttention,"):
+        ours = patch(copy.deepcopy(theirs))
+    inputs = batch("right", "cpu") | {"pixel_values": torch.randn(3, 3, 32, 32)}
+    assert_within(*(model(**inputs).last_hidden_state for model in (ours, theirs)), 1e-4)
+    assert len(native_calls()) == 1
+
+
+@pytest.mark.filterwarnings("error:seqkern does not run")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_that_is_all_ours_gets_no_warning(name):
+    model = patch(MODELS[name]()[0])
+    assert type(model)(model.config).config._attn_implementation == "seqkern"
+    assert hf.DebertaV2Model(hf.DebertaV2Config(**SMALL)).config._attn_implementation == "eager"
+
+
 @pytest.mark.parametrize("keyword", ["indices", "block_indices", "head_mask", "cu_seq_lens_q"])
 def test_keywords_that_cannot_be_honoured_are_refused(keyword):
     with pytest.raises(RuntimeError, match=keyword):

@@ -1,0 +1,45 @@
+"""Warns of the layers that keep their own attention. transformers accepts our name for any model, used or not."""
+
+import functools
+import inspect
+import warnings
+from collections.abc import Callable
+from types import FunctionType
+
+import torch
+from transformers import PreTrainedModel
+
+
+def warn_of_own_attention(model: torch.nn.Module) -> None:
+    """Name the model's kinds of attention layer that are certain not to reach seqkern."""
+    names = sorted(kind.__name__ for kind in {type(part) for part in model.modules()} if _has_own_attention(kind))
+    if names:
+        warnings.warn(
+            f"seqkern does not run the attention of {', '.join(names)}, which has code of its own in place of "
+            "transformers' attention interface",
+            stacklevel=3,
+        )
+
+
+def warn_when_built_with(name: str) -> None:
+    """Check each model that is built with this `attn_implementation`. Some never call a function of ours."""
+    post_init: Callable[[PreTrainedModel], None] = PreTrainedModel.post_init
+
+    @functools.wraps(post_init)
+    def checked_post_init(model: PreTrainedModel) -> None:
+        post_init(model)
+        if model.config._attn_implementation == name:
+            warn_of_own_attention(model)
+
+    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign, assignment]
+
+
+@functools.cache
+def _has_own_attention(kind: type) -> bool:
+    """Tell whether a layer of transformers takes a softmax itself, and never looks up an attention function."""
+    if not (kind.__module__.startswith("transformers.") and kind.__name__.endswith("Attention")):
+        return False
+    owner = next(base for base in kind.__mro__ if "forward" in vars(base))
+    methods = [inspect.unwrap(member) for member in vars(owner).values() if isinstance(member, FunctionType)]
+    used = {name.lower() for method in methods for name in method.__code__.co_names}
+    return "all_attention_functions" not in used and not used.isdisjoint({"softmax", "scaled_dot_product_attention"})
