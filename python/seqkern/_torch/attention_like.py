@@ -9,7 +9,7 @@ from torch import Tensor
 from torch._C import _is_any_autocast_enabled
 
 from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, refuse_tangents, route
-from seqkern._torch.registration import Derivative, Operator
+from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, Options
 
@@ -33,7 +33,9 @@ class AttentionLike(ABC):
             self._run_forward,
             self._fake_forward,
             schema=f"(Tensor q, Tensor k, Tensor v, {self.schema}) -> (Tensor, Tensor)",
-            derivative=Derivative(lambda arguments, results: (*results, *arguments), self._find, takes_none=True),
+            derivative=Derivative(
+                lambda arguments, results: split_tensors((*results, *arguments)), self._find, takes_none=True
+            ),
         )
         self.backward_op = Operator(
             f"{name}_backward",
@@ -97,8 +99,8 @@ class AttentionLike(ABC):
         results = iter(self.backward_op(list(wanted), deterministic, *tensors, *flat))
         return [next(results) if flag else None for flag in wanted]
 
-    def _find(self, kept: Sequence[Any], needed: Sequence[bool], dout: Tensor | None, dlse: Tensor | None) -> list[Any]:
-        out, lse, q, k, v, *flat = kept
+    def _find(self, saved: Any, others: Any, needed: Sequence[bool], dout: Any, dlse: Any) -> list[Any]:
+        out, lse, q, k, v, *flat = join_tensors(saved, others)
         tensors = (torch.zeros_like(out) if dout is None else dout, q, k, v, out, lse, dlse)
         return self.input_gradients(tensors, tuple(flat), needed)
 

@@ -74,17 +74,17 @@ def _fake_loss(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return _per_item(logits, accumulator_of(logits.dtype)), grad
 
 
-def _weigh_gradient(kept: Sequence[Tensor], _needed: Any, dloss: Tensor | None, dgrad: Tensor | None) -> list[Any]:
+def _weigh_gradient(saved: Sequence[Tensor], _others: None, _needed: Any, dloss: Any, dgrad: Any) -> list[Any]:
     if dgrad is not None:
         raise NotImplementedError("ctc_loss: a second derivative is asked for, expected only the first")
-    (grad,) = kept
+    (grad,) = saved
     if grad.dim() != 3:
         raise RuntimeError("ctc_loss: the operator ran with return_grad=False, expected True for a backward")
     return [None if dloss is None else (grad * dloss.unsqueeze(1)).to(grad.dtype)]
 
 
-def _differentiate_score(kept: Sequence[Tensor], _needed: Any, _dpath: Any, dscore: Tensor) -> list[Tensor]:
-    logits, path = kept
+def _differentiate_score(saved: Sequence[Tensor], _others: None, _needed: Any, _dpath: Any, dscore: Any) -> list[Any]:
+    logits, path = saved
     classes = path.T.unsqueeze(2)
     chosen = classes == torch.arange(logits.size(2), device=logits.device)
     slope = chosen.to(dscore.dtype) - logits.softmax(2, dtype=dscore.dtype)
@@ -97,14 +97,14 @@ _loss_op = Operator(
     _fake_loss,
     schema=f"(Tensor logits, {_LABELS}, {_COMMON}, bool collapse_repeated, bool merge_repeated, str infeasible, "
     "bool return_grad) -> (Tensor, Tensor)",
-    derivative=Derivative(lambda _, results: results[1:], _weigh_gradient, takes_none=True),
+    derivative=Derivative(lambda _, results: (results[1:], None), _weigh_gradient, takes_none=True),
 )
 _align_op = Operator(
     "ctc_align",
     lambda *arguments: _native.ctc_align(*arguments),
     lambda logits, *_: (_per_frame(logits), _per_item(logits, accumulator_of(logits.dtype))),
     schema=f"(Tensor logits, {_LABELS}, {_COMMON}) -> (Tensor, Tensor)",
-    derivative=Derivative(lambda arguments, results: (arguments[0], results[0]), _differentiate_score),
+    derivative=Derivative(lambda arguments, results: ((arguments[0], results[0]), None), _differentiate_score),
 )
 _decode_op = Operator(
     "ctc_greedy_decode",

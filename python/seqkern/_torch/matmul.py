@@ -119,31 +119,36 @@ def _gradients(dout: Tensor, product: Sequence[Any], wants_x: bool, wants_y: boo
     return results[0] if wants_x else None, results[-1] if wants_y else None
 
 
-def _differentiate(product: Sequence[Any], needed: Sequence[bool], dout: Tensor) -> tuple[Any, Any, Any]:
+def _differentiate(tensors: Any, options: Any, needed: Sequence[bool], dout: Tensor) -> tuple[Any, Any, Any]:
     """Return the gradients of x, y and the scales."""
-    x, y, scales = product[:3]
+    x, y, scales = tensors
     dx = dy = dscales = None
     if needed[0] or needed[1]:
-        dx, dy = _gradients(dout.to(x.dtype), product, needed[0], needed[1])
+        dx, dy = _gradients(dout.to(x.dtype), (*tensors, *options), needed[0], needed[1])
     if needed[2]:
         # The saved result would not do, as it is lost where a scale is zero.
-        terms = _forward_op(x, y, None, *product[3:], DTYPES.index(accumulator_of(x.dtype))) * dout
+        terms = _forward_op(x, y, None, *options, DTYPES.index(accumulator_of(x.dtype))) * dout
         dscales = torch.atleast_1d(terms).sum_to_size(scales.shape).to(scales)
     return dx, dy, dscales
 
 
-def _differentiate_backward(arguments: Sequence[Any], needed: Sequence[bool], *cotangents: Tensor) -> tuple[Any, ...]:
+def _keep_backward(arguments: Sequence[Any], _results: Any) -> tuple[Any, Any]:
+    x, y, scales, *options, dout, wanted = arguments
+    return (x, y, scales, dout), (*options, wanted)
+
+
+def _differentiate_backward(saved: Any, others: Any, needed: Sequence[bool], *cotangents: Tensor) -> tuple[Any, ...]:
     """Use that the sum of dx * u is that of dout * matmul(u, y), and likewise for dy."""
-    x, y, *options, dout, (has_dx, has_dy) = arguments
+    (x, y, scales, dout), (*options, (has_dx, has_dy)) = saved, others
     needs_x, needs_y, needs_scales = needed[:3]
     terms = []
     if has_dx:
-        terms.append(((cotangents[0], y, *options), (False, needs_y, needs_scales)))
+        terms.append(((cotangents[0], y, scales), (False, needs_y, needs_scales)))
     if has_dy:
-        terms.append(((x, cotangents[-1], *options), (needs_x, False, needs_scales)))
+        terms.append(((x, cotangents[-1], scales), (needs_x, False, needs_scales)))
     shares = [
-        (*_differentiate(product, needs, dout), _forward_op(*product, None) if needed[7] else None)
-        for product, needs in terms
+        (*_differentiate(tensors, options, needs, dout), _forward_op(*tensors, *options, None) if needed[7] else None)
+        for tensors, needs in terms
     ]
     present = ([share for share in column if share is not None] for column in zip(*shares, strict=True))
     dx, dy, dscales, ddout = (sum(parts[1:], parts[0]) if parts else None for parts in present)
@@ -155,12 +160,12 @@ _forward_op = Operator(
     _run_forward,
     _fake_forward,
     schema=f"({_PRODUCT}, SymInt? dtype) -> Tensor",
-    derivative=Derivative(lambda arguments, _: arguments[:7], _differentiate),
+    derivative=Derivative(lambda arguments, _: (arguments[:3], arguments[3:7]), _differentiate),
 )
 _backward_op = Operator(
     "matmul_backward",
     _run_backward,
     _fake_backward,
     schema=f"({_PRODUCT}, Tensor dout, bool[] wanted) -> Tensor[]",
-    derivative=Derivative(lambda arguments, _: arguments, _differentiate_backward),
+    derivative=Derivative(_keep_backward, _differentiate_backward),
 )

@@ -31,9 +31,13 @@ def _fake(outs: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
     return empty_dense_like(first, first.shape), first.new_empty(first.shape[:3], dtype=accumulator_of(first.dtype))
 
 
-def _differentiate(kept: Sequence[Tensor], _needed: Any, dout: Tensor, dlse: Tensor) -> tuple[list[Tensor], ...]:
-    out, lse, *parts = kept
-    count = len(parts) // 2
+def _keep(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Tensor], int]:
+    outs, lses, _backend = arguments
+    return [*results, *outs, *lses], len(outs)
+
+
+def _differentiate(saved: Sequence[Tensor], count: int, _needed: Any, dout: Tensor, dlse: Tensor) -> tuple[Any, Any]:
+    out, lse, *parts = saved
     wide_dout, wide_out = dout.to(lse.dtype), out.to(lse.dtype)
     douts, dlses = [], []
     for part_out, part_lse in zip(parts[:count], parts[count:], strict=True):
@@ -49,5 +53,5 @@ _operator = Operator(
     lambda outs, lses, backend: _native.merge_attention(tuple(outs), tuple(lses), backend),
     _fake,
     schema="(Tensor[] outs, Tensor[] lses, str? backend) -> (Tensor, Tensor)",
-    derivative=Derivative(lambda arguments, results: (*results, *arguments[0], *arguments[1]), _differentiate),
+    derivative=Derivative(_keep, _differentiate),
 )

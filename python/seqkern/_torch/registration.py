@@ -21,11 +21,11 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, t
 class Derivative(NamedTuple):
     """How an operator is differentiated."""
 
-    keep: Callable[[Sequence[Any], Any], Sequence[Any]]
-    """From the arguments and the results, picks the tensors and other values that `find` needs."""
+    keep: Callable[[Sequence[Any], Any], tuple[Sequence[Tensor | None], Any]]
+    """From the arguments and the results, picks the tensors that `find` needs, and whatever else it does."""
 
     find: Callable[..., Sequence[Any]]
-    """From those, which arguments need a gradient, and the results' gradients, gives those of the first arguments."""
+    """From those two, which arguments need a gradient, and the results' gradients, gives the first arguments'."""
 
     takes_none: bool = False
     """Whether the gradient of an unused result may be None in place of zeros."""
@@ -82,28 +82,28 @@ def is_under_func_grad() -> bool:
     return any(level.key() == TransformType.Grad for level in get_interpreter_stack() or ())
 
 
+def split_tensors(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
+    """Make two lists as long as `values`, with None in place of the others and of the tensors."""
+    tensors = [value if value is not None and isinstance(value, Tensor) else None for value in values]
+    return tensors, [value if tensor is None else None for value, tensor in zip(values, tensors, strict=True)]
+
+
+def join_tensors(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> list[Any]:
+    """Undo `split_tensors`."""
+    return [other if tensor is None else tensor for tensor, other in zip(tensors, others, strict=True)]
+
+
 def _save(ctx: Any, derivative: Derivative, arguments: Sequence[Any], results: Any) -> None:
-    values = list(derivative.keep(arguments, results))
-    places = [place for place, value in enumerate(values) if value is not None and isinstance(value, Tensor)]
-    ctx.save_for_backward(*[values[place] for place in places])
-    for place in places:
-        values[place] = None  # A result that its own node held would never be freed.
-    ctx.kept = derivative.find, values, places
+    tensors, others = derivative.keep(arguments, results)
+    ctx.save_for_backward(*tensors)
+    ctx.kept = derivative.find, others
     if derivative.takes_none:
         ctx.set_materialize_grads(False)
 
 
-def _find(ctx: Any, tensors: Sequence[Tensor], needed: Any, gradients: Sequence[Any]) -> Any:
-    find, numbers, places = ctx.kept
-    values = numbers.copy()
-    for place, tensor in zip(places, tensors, strict=True):
-        values[place] = tensor
-    return find(values, needed, *gradients)
-
-
 def _differentiate(ctx: Any, *gradients: Any) -> tuple[Any, ...]:
-    needed = ctx.needs_input_grad
-    found = _find(ctx, ctx.saved_tensors, needed, gradients)
+    (find, others), needed = ctx.kept, ctx.needs_input_grad
+    found = find(ctx.saved_tensors, others, needed, *gradients)
     return *found, *[None] * (len(needed) - len(found))
 
 
@@ -152,10 +152,10 @@ class _Transformed(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Any) -> Any:
         if not ctx.call.operator.derivative:
             raise NotImplementedError(f"{ctx.call.operator.name}: a result is differentiated, which has no derivative")
-        needed = ctx.call.arguments(ctx.needs_input_grad)
+        (find, others), needed = ctx.kept, ctx.call.arguments(ctx.needs_input_grad)
         # The function that `vjp` returns runs after its transform has ended, and the native module cannot see into
         # the wrappers that this has left.
-        found = _find(ctx, unwrap_dead_wrappers(ctx.saved_tensors), needed, gradients)
+        found = find(unwrap_dead_wrappers(ctx.saved_tensors), others, needed, *gradients)
         whole = [tree_map(lambda _: None, need) if part is None else part for need, part in zip_longest(needed, found)]
         return *tree_leaves(whole), None
 

@@ -11,7 +11,7 @@ from torch._C import _is_any_autocast_enabled
 from seqkern import _native
 from seqkern._softmax_options import Binary, Sum
 from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
-from seqkern._torch.registration import Derivative, Operator
+from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
 from seqkern._torch.softmax_options import (
     POST_OPS_SCHEMA,
     SCHEMA,
@@ -139,19 +139,19 @@ def _is_scaled(options: SoftmaxOptions) -> bool:
     return any(isinstance(scale, Tensor) or scale != 1 for scale in (options.src_scale, options.dst_scale))
 
 
-def _keep(arguments: Sequence[Any], results: Any) -> tuple[Any, ...]:
+def _keep(arguments: Sequence[Any], results: Any) -> tuple[Any, Any]:
     """Keep the result where it is the softmax itself, and enough. Otherwise keep x, from which one pass gives that."""
     x, *flat, _wants_mask = arguments
     options = unflatten(flat)
     learns_logit_scale = getattr(options.logit_scale, "requires_grad", False)
     if options.dropout is not None or _is_scaled(options) or learns_logit_scale:
-        return x, None, x.dtype, *flat
-    return None, results[0] if isinstance(results, tuple) else results, x.dtype, *flat
+        return split_tensors((x, None, x.dtype, *flat))
+    return split_tensors((None, results[0] if isinstance(results, tuple) else results, x.dtype, *flat))
 
 
-def _differentiate(kept: Sequence[Any], needed: Sequence[bool], dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
+def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
     """Return the gradients of x and of the three scales."""
-    x, y, x_dtype, *flat = kept
+    x, y, x_dtype, *flat = join_tensors(saved, others)
     options = unflatten(flat)
     needs_dx, needs_dlogit, needs_dsrc, needs_ddst = needed[:4]
     common = torch.promote_types(x_dtype, dy.dtype)
