@@ -10,11 +10,11 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/longformer.cc
   native/matmul.cc
   native/module.cc
-  native/numbers.cc
   native/opencl_array.cc
   native/settings.cc
   native/softmax.cc
-  native/staging.cc)
+  native/staging.cc
+  native/values.cc)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE SEQKERN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE seqkern)

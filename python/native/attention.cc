@@ -1,8 +1,8 @@
 #include "seqkern/attention.h"
 
 #include "attention_like.h"
-#include "numbers.h"
 #include "operators.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -37,7 +37,7 @@ struct Attention {
   template <class AnyTensors>
   static AttentionOptions read(Call& call, Fields fields, AnyTensors& tensors) {
     const Checker& check = call.check();
-    AttentionOptions options{.causal = static_cast<bool>(nb::bool_(fields[kCausal])),
+    AttentionOptions options{.causal = fields.is_true(kCausal),
                              .window = to_window(check, fields[kWindow]),
                              .dropout = call.dropout(fields[kDropout])};
     if (!fields[kSoftcap].is_none()) options.softcap = to_real({check, "softcap", fields[kSoftcap]});

@@ -9,20 +9,9 @@
 #pragma once
 
 #include "call.h"
+#include "fields.h"
 
 namespace seqkern::python {
-
-class Fields {
- public:
-  Fields(const nb::tuple& tuple, size_t size) : tuple_(tuple) {
-    if (tuple.size() != size) throw nb::index_error();
-  }
-
-  nb::handle operator[](int field) const { return PyTuple_GET_ITEM(tuple_.ptr(), field); }
-
- private:
-  nb::handle tuple_;
-};
 
 struct Gradient {
   std::optional<Tensor>& tensor;

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "numbers.h"
 #include "settings.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -43,9 +43,7 @@ nb::bytes pack(const Named& list, T (*convert)(const Named&)) {
 
 Call::Call(const char* operator_name, nb::handle backend) : check_{operator_name} {
   if (backend.is_none()) return;
-  if (!nb::isinstance<nb::str>(backend)) Named{check_, "backend", backend}.fail_type("a string or None");
-  const nb::str text(backend);
-  const std::string_view name = text.c_str();
+  const std::string name = to_text({check_, "backend", backend}, "a string or None");
   check_.value(name == "cpu" || name == "cuda" || name == "opencl", "backend is '", name,
                "', expected None, 'cpu', 'cuda' or 'opencl'");
   if (name != "cpu") require_backend(check_, name);

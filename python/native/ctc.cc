@@ -1,10 +1,10 @@
 #include "seqkern/ctc.h"
 
-#include <string_view>
+#include <string>
 
 #include "call.h"
-#include "numbers.h"
 #include "operators.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -22,9 +22,7 @@ CtcLabels read_labels(Call& call, nb::handle values, nb::handle lengths, nb::han
 }
 
 CtcInfeasible read_infeasible(const Named& name) {
-  if (!nb::isinstance<nb::str>(name.value)) name.fail_type("a string");
-  const nb::str text(name.value);
-  const std::string_view word = text.c_str();
+  const std::string word = to_text(name);
   name.check.value(word == "error" || word == "zero" || word == "inf", "infeasible is '", word,
                    "', expected 'error', 'zero' or 'inf'");
   return word == "error"  ? CtcInfeasible::kError

@@ -1,8 +1,8 @@
 #include "seqkern/longformer.h"
 
 #include "attention_like.h"
-#include "numbers.h"
 #include "operators.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -31,7 +31,7 @@ struct Longformer {
   template <class AnyTensors>
   static LongformerOptions read(Call& call, Fields fields, AnyTensors& tensors) {
     LongformerOptions options{.window = to_integer({call.check(), "window", fields[kWindow]}),
-                              .compact_global_q = static_cast<bool>(nb::bool_(fields[kCompact])),
+                              .compact_global_q = fields.is_true(kCompact),
                               .dropout = call.dropout(fields[kDropout])};
     if (!fields[kScale].is_none()) options.scale = to_real({call.check(), "scale", fields[kScale]});
     tensors.is_global = call.small_table("is_global", fields[kIsGlobal]);

@@ -1,8 +1,8 @@
 #include "seqkern/matmul.h"
 
 #include "call.h"
-#include "numbers.h"
 #include "operators.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -18,14 +18,13 @@ MatmulOptions read_options(Call& call, bool trans_x, bool trans_y, nb::handle sc
   return options;
 }
 
-// `dtype` is None or the number of a DType.
 nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale, nb::handle dtype,
                    nb::handle given_out, nb::handle backend) {
   Call call("matmul", backend);
   MatmulTensors tensors{.x = call.input("x", x), .y = call.input("y", y), .out = {}};
   const MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
   const DType usual = is_floating(tensors.x.dtype) ? tensors.x.dtype : DType::kF32;
-  const DType type = dtype.is_none() ? usual : static_cast<DType>(nb::cast<uint8_t>(dtype));
+  const DType type = to_optional_dtype(dtype).value_or(usual);
   const Result out =
       given_out.is_none()
           ? call.result(Layout::dense(type, matmul_shape(tensors.x.shape, tensors.y.shape, options)))

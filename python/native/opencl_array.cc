@@ -1,5 +1,7 @@
 #include "opencl_array.h"
 
+#include "values.h"
+
 namespace seqkern::python {
 namespace {
 
@@ -34,8 +36,7 @@ OpenClArrays::OpenClArrays(const Named& first) : queue_object_(required_queue(fi
 
 ArrayView OpenClArrays::view(const Named& array) {
   const nb::object facts = helper("describe")(array.value);
-  const DType dtype = known_dtype(
-      array, facts[0].is_none() ? std::nullopt : std::optional(static_cast<DType>(nb::cast<int>(facts[0]))));
+  const DType dtype = known_dtype(array, to_optional_dtype(facts[0]));
   const size_t rank = nb::tuple(facts[1]).size();
   array.check.value(rank <= kMaxRank, array.name, " has rank ", rank, ", expected at most ", kMaxRank);
   const Dims shape = to_dims(facts[1]);

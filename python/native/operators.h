@@ -1,3 +1,4 @@
+// Each adds one operator's functions to the module.
 #pragma once
 
 #include <nanobind/nanobind.h>

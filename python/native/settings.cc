@@ -5,7 +5,7 @@
 #include <list>
 #include <set>
 
-#include "numbers.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -42,11 +42,10 @@ template <class Choice>
 std::optional<Choice> choose(const Checker& check, nb::handle name, Choice (*parse)(std::string_view),
                              const nb::list& usable) {
   if (name.is_none()) return std::nullopt;
-  if (!nb::isinstance<nb::str>(name)) Named{check, "name", name}.fail_type("a string or None");
-  const nb::str text(name);
-  const Choice choice = parse(text.c_str());
+  const std::string text = to_text({check, "name", name}, "a string or None");
+  const Choice choice = parse(text);
   if (PySequence_Contains(usable.ptr(), name.ptr()) != 1) {
-    check.fail<BackendError>("this machine or build lacks ", text.c_str(), ", expected one of ",
+    check.fail<BackendError>("this machine or build lacks ", text, ", expected one of ",
                              nb::repr(usable).c_str());
   }
   return choice;

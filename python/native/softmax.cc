@@ -3,11 +3,12 @@
 #include <algorithm>
 #include <string>
 
-#include "attention_like.h"
+#include "call.h"
 #include "core/views.h"
-#include "numbers.h"
+#include "fields.h"
 #include "operators.h"
 #include "ops/softmax_post_ops.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -68,14 +69,13 @@ Blocked to_blocked(const Checker& check, nb::handle given) {
 }
 
 PostOp::Kind to_kind(const Named& name, PostOp::Kind first, PostOp::Kind last) {
-  if (!nb::isinstance<nb::str>(name.value)) name.fail_type("a string");
-  const nb::str text(name.value);
+  const std::string text = to_text(name);
   std::string known;
   for (int kind = first; kind <= last; ++kind) {
-    if (kPostOpForms[kind].name == text.c_str()) return static_cast<PostOp::Kind>(kind);
+    if (kPostOpForms[kind].name == text) return static_cast<PostOp::Kind>(kind);
     known.append(kind == first ? "" : ", ").append(kPostOpForms[kind].name);
   }
-  name.check.fail<ValueError>(name.name, " is the unknown '", text.c_str(), "', expected one of ", known);
+  name.check.fail<ValueError>(name.name, " is the unknown '", text, "', expected one of ", known);
 }
 
 PostOp to_post_op(Call& call, nb::handle given, std::vector<ConstTensor>& operands) {
@@ -104,9 +104,9 @@ PostOp to_post_op(Call& call, nb::handle given, std::vector<ConstTensor>& operan
 SoftmaxOptions read_options(Call& call, Fields fields, SoftmaxScales& scales, bool takes_mask) {
   const Checker& check = call.check();
   return {.axis = to_integer({check, "axis", fields[kAxis]}),
-          .log = static_cast<bool>(nb::bool_(fields[kLog])),
+          .log = fields.is_true(kLog),
           .logit_scale = read_scale(call, "logit_scale", fields[kLogitScale], scales.logit),
-          .inf_as_zero = static_cast<bool>(nb::bool_(fields[kInfAsZero])),
+          .inf_as_zero = fields.is_true(kInfAsZero),
           .src_scale = read_scale(call, "src_scale", fields[kSrcScale], scales.src),
           .dst_scale = read_scale(call, "dst_scale", fields[kDstScale], scales.dst),
           .dropout = call.dropout(fields[kDropout], takes_mask),
@@ -114,10 +114,10 @@ SoftmaxOptions read_options(Call& call, Fields fields, SoftmaxScales& scales, bo
               fields[kBlocked].is_none() ? std::nullopt : std::optional(to_blocked(check, fields[kBlocked]))};
 }
 
-// `given` is None or the number of a DType.
 std::optional<DType> to_result_type(const Checker& check, nb::handle given, bool takes_bytes) {
-  if (given.is_none()) return std::nullopt;
-  const auto dtype = static_cast<DType>(nb::cast<uint8_t>(given));
+  const std::optional<DType> wanted = to_optional_dtype(given);
+  if (!wanted) return std::nullopt;
+  const DType dtype = *wanted;
   check.type(is_floating(dtype) || (takes_bytes && (dtype == DType::kI8 || dtype == DType::kU8)), "dtype is ",
              dtype, ", expected float64, float32, float16",
              takes_bytes ? ", bfloat16, int8 or uint8" : " or bfloat16");

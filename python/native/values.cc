@@ -1,4 +1,4 @@
-#include "numbers.h"
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -35,6 +35,14 @@ uint64_t to_bits(const Named& number) {
   const uint64_t value = PyLong_AsUnsignedLongLong(integer.ptr());
   if (PyErr_Occurred()) fail_conversion(number, "an integer");
   return value;
+}
+
+std::string to_text(const Named& text, const char* expected) {
+  if (!nb::isinstance<nb::str>(text.value)) text.fail_type(expected);
+  const auto bytes =
+      nb::steal<nb::bytes>(PyUnicode_AsEncodedString(text.value.ptr(), "utf-8", "backslashreplace"));
+  if (!bytes.is_valid()) throw nb::python_error();
+  return {bytes.c_str(), bytes.size()};
 }
 
 }  // namespace seqkern::python

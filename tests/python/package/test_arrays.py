@@ -160,6 +160,21 @@ def test_errors_name_the_argument(x, arguments, error, message):
             sk.attention(**{"q": q, "k": x, "v": x, **arguments})
 
 
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda x, name: sk.softmax(x, backend=name),
+        lambda x, name: sk.softmax(x, post_ops=[sk.Eltwise(name)]),
+        lambda x, name: sk.ctc_loss(x[0], [[0]] * 5, infeasible=name),
+        lambda _, name: sk.set_cpu_isa(name),
+    ],
+    ids=["backend", "post_op", "infeasible", "setting"],
+)
+def test_a_name_that_utf_8_cannot_encode_is_shown_escaped(x, call):
+    with pytest.raises(ValueError, match=r"caf\\udce9"):
+        call(x, b"caf\xe9".decode(errors="surrogateescape"))
+
+
 @pytest.mark.parametrize("name", ["cuda", "opencl"])
 def test_a_missing_back_end_is_named(x, name):
     if name in sk.backends():
