@@ -45,6 +45,19 @@ def dtype(request, target):
 
 
 @pytest.fixture
+def cuda():
+    if "cuda" not in sk.backends():
+        pytest.skip("the CUDA back end is not usable here")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda":
+        request.getfixturevalue("cuda")
+    return request.param
+
+
+@pytest.fixture
 def opencl_only_on_gpus(target):
     if target.name.startswith("opencl") and not sk.opencl_devices()[0].is_gpu:
         pytest.skip("too slow for OpenCL on a processor")

@@ -8,9 +8,9 @@ from support.accuracy import F16, F32, F64
 from support.attention_problem import Problem, random_qkv
 from support.errors import cases, ones
 from support.layouts import blank
-from support.targets import BEST_CPU
+from support.targets import BEST_CPU, one_of_each_backend
 
-pytestmark = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")
+pytestmark = one_of_each_backend
 
 
 bad_inputs = cases(

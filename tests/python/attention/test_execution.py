@@ -1,6 +1,5 @@
 """Repeatable bits, threads, forks and memory."""
 
-import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -10,6 +9,7 @@ import seqkern as sk
 from support.accuracy import BF16, F32, assert_same_results
 from support.attention_generator import random_mask
 from support.attention_problem import Problem, random_qkv
+from support.execution import assert_passes_in_a_fork, assert_same_on_any_threads
 from support.targets import BEST_CPU
 
 # Each invites a different way of sharing a sum among threads.
@@ -35,16 +35,10 @@ def test_every_run_gives_the_same_bits(target, dtype, shape):
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.usefixtures("restore_threads")
 @pytest.mark.parametrize("shape", SHAPES)
 def test_any_number_of_threads_gives_the_same_bits(target, dtype, shape):
     problem = summing_problem(shape, dtype)
-    sk.set_num_threads(1)
-    alone = problem.run(target)
-    for count in (2, 3, 7):
-        sk.set_num_threads(count)
-        assert sk.get_num_threads() == count
-        assert_same_results(problem.run(target), alone)
+    assert_same_on_any_threads(lambda: problem.run(target), (2, 3, 7))
 
 
 @pytest.mark.targets(BEST_CPU)
@@ -71,14 +65,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(target):
     sk.set_num_threads(2)
     problem = summing_problem("grouped", F32)
     expected = problem.run(target)
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: assert_same_results(problem.run(target), expected)
-    )
-    child.start()
-    child.join(timeout=60)
-    exit_code = child.exitcode
-    child.kill()
-    assert exit_code == 0
+    assert_passes_in_a_fork(lambda: assert_same_results(problem.run(target), expected))
 
 
 @pytest.mark.targets("cuda", "opencl")

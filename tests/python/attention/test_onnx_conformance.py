@@ -6,43 +6,24 @@ Every case is run and its output Y checked. Their other outputs cannot apply:
 - present_key and present_value are concatenations, which are left to the caller.
 """
 
-import importlib
-from unittest import mock
-
 import numpy as np
-import pytest
 
 from support.accuracy import RESULT_TOLERANCE, assert_close
-
-onnx = pytest.importorskip("onnx")
+from support.onnx_cases import onnx_cases
 
 INPUTS = ("q", "k", "v", "mask", "past_k", "past_v", "lengths")
 TRANSLATED = {"scale", "softcap", "is_causal", "q_num_heads", "kv_num_heads", "left_window_size", "right_window_size"}
 WITHOUT_EFFECT = {"qk_matmul_output_mode", "softmax_precision"}  # Our softmax is always f32 or wider.
 
 
-def generate_cases():
-    cases = []
-
-    def record(node, inputs, outputs, name, **_):
-        roles = [role for role, label in zip(INPUTS, node.input, strict=False) if label]
-        attributes = {attribute.name: onnx.helper.get_attribute_value(attribute) for attribute in node.attribute}
-        arrays = dict(zip(roles, inputs, strict=True))
-        cases.append(pytest.param(arrays, attributes, outputs[0], id=name.removeprefix("test_attention_")))
-
-    # Importing the module makes its cases. The package's own collector would make those of every operator.
-    with mock.patch("onnx.backend.test.case.node.expect", record):
-        importlib.import_module("onnx.backend.test.case.node.attention")
-    assert cases
-    return cases
-
-
 def split_heads(array, heads):
     return array if array.ndim == 4 else array.reshape(*array.shape[:2], heads, -1).swapaxes(1, 2)
 
 
-@pytest.mark.parametrize(("arrays", "attributes", "expected"), generate_cases())
-def test_case(target, arrays, attributes, expected):
+@onnx_cases("attention")
+def test_case(target, case):
+    roles = [role for role, label in zip(INPUTS, case.node.input, strict=False) if label]
+    arrays, attributes, expected = dict(zip(roles, case.inputs, strict=True)), case.attributes, case.outputs[0]
     assert set(attributes) <= TRANSLATED | WITHOUT_EFFECT
     q, expected = (split_heads(array, attributes.get("q_num_heads")) for array in (arrays["q"], expected))
     k, v = (split_heads(arrays[name], attributes.get("kv_num_heads")) for name in "kv")

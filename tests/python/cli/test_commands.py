@@ -93,7 +93,7 @@ def test_bench_runs_without_any_peer():
     assert [(row["case"], row["verdict"]) for row in report["rows"]] == [("train", "no peer"), ("tiny", "no peer")]
 
 
-@pytest.mark.skipif("cuda" not in sk.backends(), reason="no CUDA device, or a build without CUDA")
+@pytest.mark.usefixtures("cuda")
 def test_bench_gives_kernel_time_and_whole_time_on_a_gpu():
     pytest.importorskip("torch")
     choice = ["--backend", "cuda", "--case", "train", "--shape", "32x12x512x64"]

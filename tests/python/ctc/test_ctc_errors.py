@@ -7,15 +7,11 @@ import pytest
 
 import seqkern as sk
 from support.accuracy import F64, assert_all, assert_same_bits
-from support.ctc_problem import FORMATS, devices, every_backend, random_problem
+from support.ctc_problem import FORMATS, devices, random_problem
 from support.errors import cases, ones
-from support.targets import HostArray
+from support.targets import on_host, one_of_each_backend
 
 GOOD = {"logits": ones(6, 2, 4), "labels": [[0, 1], [2]]}
-
-
-def host(values, dtype=None):
-    return np.array(values, dtype).view(HostArray)
 
 
 def sparse(*indices):
@@ -32,7 +28,7 @@ FRAMES = (
     ({"input_lengths": [6]}, ValueError, r"input_lengths has shape \(1,?\), expected \(2,?\)"),
     ({"input_lengths": [6, 7]}, ValueError, "input_lengths of item 1 is 7, expected 0 to the 6 frames"),
     ({"input_lengths": [-1, 6]}, ValueError, "input_lengths of item 0 is -1"),
-    ({"input_lengths": host([6, 2**64 - 1], np.uint64)}, ValueError, "input_lengths of item 1 is 9"),
+    ({"input_lengths": on_host([6, 2**64 - 1], np.uint64)}, ValueError, "input_lengths of item 1 is 9"),
     ({"input_lengths": ones(2)}, TypeError, "input_lengths has type float32, expected an integer"),
 )
 LABELS = (
@@ -46,8 +42,8 @@ LABELS = (
     ({"labels": [[0], [1, 4]]}, ValueError, r"label 1 of item 1 is 4, expected a class in \[0, 4\)"),
     ({"labels": [[3], [1, 2]]}, ValueError, "label 0 of item 0 is 3, .* other than the blank, 3"),
     ({"labels": [[0], [1, -1]]}, ValueError, "label 1 of item 1 is -1"),
-    ({"labels": host([[0, 1], [-100, 1]])}, ValueError, "label 0 of item 1 is -100"),
-    ({"labels": host([[0, 2**32], [1, 1]])}, ValueError, "label 1 of item 0 is 4294967296"),
+    ({"labels": on_host([[0, 1], [-100, 1]])}, ValueError, "label 0 of item 1 is -100"),
+    ({"labels": on_host([[0, 2**32], [1, 1]])}, ValueError, "label 1 of item 0 is 4294967296"),
     ({"label_lengths": [2, 2]}, ValueError, "label 1 of item 1 is -1, expected"),
     ({"label_lengths": [3, 1]}, ValueError, "label_lengths of item 0 is 3, expected 0 to the 2"),
     ({"label_lengths": [1, -1]}, ValueError, "label_lengths of item 1 is -1"),
@@ -65,7 +61,7 @@ LABELS = (
 )
 
 
-@every_backend
+@one_of_each_backend
 @cases(
     *FRAMES,
     *LABELS,
@@ -78,26 +74,26 @@ def test_the_loss_refuses(target, bad, error, pattern):
     assert np.isfinite(target.ctc_loss(**GOOD)).all()
 
 
-@every_backend
+@one_of_each_backend
 @cases(*FRAMES, *LABELS)
 def test_the_alignment_refuses(target, bad, error, pattern):
     with pytest.raises(error, match=f"^ctc_align: .*{pattern}"):
         target.ctc_align(**GOOD | bad)
 
 
-@every_backend
+@one_of_each_backend
 @cases(*FRAMES)
 def test_decoding_refuses(target, bad, error, pattern):
     with pytest.raises(error, match=f"^ctc_greedy_decode: .*{pattern}"):
         target.ctc_greedy_decode(**{"logits": GOOD["logits"]} | bad)
 
 
-@every_backend
+@one_of_each_backend
 @pytest.mark.parametrize("form", FORMATS)
-@pytest.mark.parametrize("on_host", [False, True])
-def test_an_infeasible_item_is_named_with_both_counts(target, form, on_host):
+@pytest.mark.parametrize("is_on_host", [False, True])
+def test_an_infeasible_item_is_named_with_both_counts(target, form, is_on_host):
     problem = random_problem(9, [0, 0, 0], 4, input_lengths=[9, 4, 9], infeasible="error", form=form)
-    problem = replace(problem, labels=[[0], [1, 1, 1], [2]], labels_on_host=on_host, lengths_on_host=on_host)
+    problem = replace(problem, labels=[[0], [1, 1, 1], [2]], labels_on_host=is_on_host, lengths_on_host=is_on_host)
     with pytest.raises(ValueError, match=r"^ctc_loss: item 1 is infeasible: it has 4 frames, expected at least 5 "):
         problem.loss(target)
     replace(problem, input_lengths=[9, 5, 9]).check_loss(target)

@@ -7,9 +7,10 @@ import pytest
 
 import seqkern as sk
 from support import ctc_reference as reference
-from support.accuracy import BF16, F32, F64, assert_all, assert_same_bits
-from support.ctc_problem import CtcProblem, every_backend, every_kernel, random_labels, random_problem
-from support.targets import BEST_CPU
+from support.accuracy import BF16, F32, F64, assert_all, assert_same_results
+from support.ctc_problem import CtcProblem, every_kernel, random_labels, random_problem
+from support.execution import assert_same_on_any_threads
+from support.targets import BEST_CPU, one_of_each_backend
 
 
 def spoken(frames, count, classes, seed=0):
@@ -57,7 +58,7 @@ def test_labels_may_fill_a_tile_or_pass_it(target, frames, counts):
 
 
 def all_results(problem, target):
-    return *problem.loss(target), *problem.align(target)
+    return dict(zip(("loss", "grad", "path", "score"), (*problem.loss(target), *problem.align(target)), strict=True))
 
 
 @every_kernel
@@ -67,24 +68,17 @@ def test_every_run_gives_the_same_bits_whatever_the_workspace_held(target, dtype
     poison.logits[:] = np.nan
     first = all_results(problem, target)
     all_results(poison, target)
-    for found, expected in zip(all_results(problem, target), first, strict=True):
-        assert_same_bits("a result", found, expected)
+    assert_same_results(all_results(problem, target), first)
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.usefixtures("restore_threads")
 @pytest.mark.parametrize("counts", [[600], [700, 0, 1000, 270]], ids=str)
 def test_any_number_of_threads_gives_the_same_bits(target, counts):
     problem = random_problem(900, counts, 40, input_lengths=[890 - 50 * item for item in range(len(counts))])
-    sk.set_num_threads(1)
-    alone = all_results(problem, target)
-    for count in (2, 7):
-        sk.set_num_threads(count)
-        for found, expected in zip(all_results(problem, target), alone, strict=True):
-            assert_same_bits("a result", found, expected)
+    assert_same_on_any_threads(lambda: all_results(problem, target))
 
 
-@every_backend
+@one_of_each_backend
 def test_a_large_batch_has_each_item_in_its_place(target):
     problem = random_problem(3, [1, 2, 0], 4)
     tiled = CtcProblem(np.tile(problem.logits, (1, 23_000, 1)), problem.labels * 23_000, form="concatenated")
@@ -93,7 +87,7 @@ def test_a_large_batch_has_each_item_in_its_place(target):
     assert_all("path", target.ctc_align(**arguments)[0] == np.tile(problem.expected_alignment[0], (23_000, 1)))
 
 
-@every_backend
+@one_of_each_backend
 def test_aligns_more_than_2_to_the_31_cells_in_little_memory(target):
     frames, count = 66_000, 16_400
     labels, path = spoken(frames, count, 8)

@@ -7,10 +7,11 @@ import pytest
 
 from support import ctc_reference as reference
 from support.accuracy import F32, F64, GRADIENT_TOLERANCE, assert_close
-from support.ctc_problem import CtcProblem, every_backend, random_problem
+from support.ctc_problem import CtcProblem, random_problem
+from support.targets import one_of_each_backend
 from support.vectors import read_vectors
 
-pytestmark = every_backend
+pytestmark = one_of_each_backend
 
 
 @pytest.mark.parametrize("collapse", [False, True])

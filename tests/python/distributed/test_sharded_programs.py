@@ -1,8 +1,5 @@
 """The helpers, PyTorch's features, NCCL, the example and the benchmark."""
 
-import runpy
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -12,11 +9,10 @@ import torch.utils.checkpoint
 import seqkern as sk
 import seqkern.distributed as skd
 from seqkern.distributed._group import Group
+from support.checkout import load_script
 from support.ranks import Ranks
 from support.sharded import positions
 from support.tensors import randn
-
-ROOT = Path(__file__).parents[3]
 
 
 def shard_and_gather(group, length, layout, device):
@@ -150,7 +146,7 @@ def use_nccl(group):
     assert torch.equal(alone.all_reduce(sent[0]), sent[0])
 
 
-@pytest.mark.skipif("cuda" not in sk.backends(), reason="the CUDA back end is not usable here")
+@pytest.mark.usefixtures("cuda")
 @pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
 def test_nccl_with_a_world_of_one(tmp_path, backend):
     with Ranks(tmp_path, 1, backend) as ranks:
@@ -158,7 +154,7 @@ def test_nccl_with_a_world_of_one(tmp_path, backend):
 
 
 def train_the_example(group, device):
-    return list(runpy.run_path(str(ROOT / "examples" / "sharded_training.py"))["train"](301, 4, device, group))
+    return list(load_script("examples/sharded_training.py").train(301, 4, device, group))
 
 
 def test_the_example_learns_the_same_on_any_number_of_ranks(ranks, device):
@@ -168,7 +164,7 @@ def test_the_example_learns_the_same_on_any_number_of_ranks(ranks, device):
 
 
 def run_the_benchmark(_, device):
-    return list(runpy.run_path(str(ROOT / "bench" / "distributed.py"))["table"](64, 128, device, 1))
+    return list(load_script("bench/distributed.py").table(64, 128, device, 1))
 
 
 def test_the_benchmark_has_a_row_for_each_number_of_ranks(ranks, device):

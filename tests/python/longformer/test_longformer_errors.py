@@ -8,13 +8,12 @@ from support.accuracy import BF16, F16, F32, assert_all
 from support.errors import cases, ones
 from support.layouts import blank
 from support.longformer_problem import LongformerProblem, marked, random_inputs
-from support.targets import BEST_CPU, HostArray
+from support.targets import HostArray, one_of_each_backend
 
 SHAPE = (2, 3, 5, 8)
 TWO_AND_THREE = marked(5, [0, 1], [0, 2, 4]).view(HostArray)
 COMPACT = {"compact_global_q": True, "global_q": ones(2, 3, 2, 8)}
 
-one_of_each = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")
 bad_inputs = cases(
     ({"window": -1}, ValueError, "window is -1.*0 or more"),
     ({"window": 1.5}, TypeError, "window.*float"),
@@ -62,7 +61,7 @@ def backward_inputs(inputs):
     return inputs | {"out": ones(*SHAPE), "dout": ones(*SHAPE), "lse": ones(*SHAPE[:3])}
 
 
-@one_of_each
+@one_of_each_backend
 @bad_inputs
 def test_bad_inputs(target, inputs, backward_inputs, bad, error, pattern):
     with pytest.raises(error, match=f"^longformer_attention: .*{pattern}"):
@@ -72,7 +71,7 @@ def test_bad_inputs(target, inputs, backward_inputs, bad, error, pattern):
     assert np.allclose(target.longformer_attention(**inputs), 1)
 
 
-@one_of_each
+@one_of_each_backend
 @cases(
     ({"dout": ones(2, 3, 4, 8)}, ValueError, "dout has shape"),
     ({"lse": ones(2, 3, 5, dtype=F16)}, TypeError, "lse has type float16"),
@@ -84,7 +83,7 @@ def test_bad_arguments_that_only_the_backward_has(target, backward_inputs, bad, 
         target.longformer_attention_backward(**backward_inputs | bad)
 
 
-@one_of_each
+@one_of_each_backend
 @pytest.mark.parametrize("name", ["q", "v", "global_k"])
 def test_longformer_does_not_run_in_place(target, name):
     inputs = random_inputs(F32, tokens=5)

@@ -4,9 +4,18 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, GRADIENT_TOLERANCE, RESULT_TOLERANCE, assert_close, assert_same_results
-from support.attention_problem import tolerance_of
+from support.accuracy import (
+    BF16,
+    F16,
+    F32,
+    GRADIENT_TOLERANCE,
+    RESULT_TOLERANCE,
+    assert_close,
+    assert_same_results,
+    tolerance_of,
+)
 from support.attention_reference import Attention
+from support.execution import assert_same_on_any_threads
 from support.longformer_problem import LongformerProblem, marked, random_inputs
 from support.longformer_reference import TWINS
 from support.targets import BEST_CPU
@@ -41,16 +50,11 @@ def test_every_run_gives_the_same_bits_whatever_the_workspace_held(target, dtype
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.usefixtures("restore_threads")
 @shapes
 @types
 def test_any_number_of_threads_gives_the_same_bits(target, dtype, shape):
     problem = summing_problem(shape, dtype)
-    sk.set_num_threads(1)
-    alone = problem.run(target)
-    for count in (2, 7):
-        sk.set_num_threads(count)
-        assert_same_results(problem.run(target), alone)
+    assert_same_on_any_threads(lambda: problem.run(target))
 
 
 def repeated(problem, target, repeat, keep):

@@ -4,9 +4,22 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, RESULT_TOLERANCE, assert_all, assert_close, normal
+from support.accuracy import (
+    BF16,
+    F16,
+    F32,
+    F64,
+    I8,
+    I32,
+    RESULT_TOLERANCE,
+    U8,
+    assert_all,
+    assert_close,
+    normal,
+    random_operand,
+)
 from support.layouts import blank
-from support.matmul_problem import I8, I32, QUANTISED_RESULTS, U8, Problem, random_operand
+from support.matmul_problem import QUANTISED_RESULTS, Problem
 
 BROADCASTS = [
     ((2, 1, 3, 4), (5, 4, 6)),
@@ -69,7 +82,7 @@ def test_large_with_scales(target, name):
 @pytest.mark.parametrize("result", QUANTISED_RESULTS, ids=str)
 def test_an_empty_sum_writes_zeros(target, result):
     out = blank((2, 3, 2, 16, 5), result, "padded")
-    target.call(sk.matmul, np.ones((2, 3, 2, 16, 0), I8), np.ones((0, 5), I8), out=out)
+    target.matmul(np.ones((2, 3, 2, 16, 0), I8), np.ones((0, 5), I8), out=out)
     assert_all("zero", out == 0)
 
 
@@ -78,19 +91,19 @@ def test_an_empty_sum_writes_zeros(target, result):
 @pytest.mark.parametrize(("left", "right"), [(np.uint8(255), 127), (np.uint8(255), -128), (np.int8(-128), -128)])
 def test_extreme_integers_do_not_saturate(target, left, right, rows, trans_y):
     x, y = np.full((rows, 4096), left), np.full((64, 4096) if trans_y else (4096, 64), right, I8)
-    assert_all("exact", target.call(sk.matmul, x, y, trans_y=trans_y, dtype=I32) == 4096 * int(left) * right)
+    assert_all("exact", target.matmul(x, y, trans_y=trans_y, dtype=I32) == 4096 * int(left) * right)
 
 
 def test_integer_sums_past_the_precision_of_float32_are_exact(target):
     rng = np.random.default_rng(0)
     x, y = rng.integers(200, 256, (9, 6000), U8), rng.integers(100, 128, (6000, 33), I8)
-    assert_all("exact", target.call(sk.matmul, x, y, dtype=I32) == x.astype(np.int64) @ y.astype(np.int64))
+    assert_all("exact", target.matmul(x, y, dtype=I32) == x.astype(np.int64) @ y.astype(np.int64))
 
 
 @pytest.mark.parametrize(("result", "expected"), [(I8, [0, 2, 2, -2, 127, -128, 0]), (U8, [0, 2, 2, 0, 255, 0, 0])])
 def test_integer_results_round_to_even_and_saturate(target, result, expected):
     y, scale = np.array([[1, 3, 5, -3, 100, -100, 1]], I8), np.array([0.5, 0.5, 0.5, 0.5, 1e30, 1e30, np.nan], F32)
-    assert target.call(sk.matmul, np.ones((2, 1), I8), y, scale=scale, dtype=result).tolist() == [expected] * 2
+    assert target.matmul(np.ones((2, 1), I8), y, scale=scale, dtype=result).tolist() == [expected] * 2
 
 
 def test_paddles_quantised_form(target):
@@ -98,8 +111,8 @@ def test_paddles_quantised_form(target):
     x, y = rng.uniform(0, 1, (2, 24, 96)), rng.uniform(-1, 1, (96, 40))
     scale_x, scale_y, scale_out = 255, 127, 10
     quantised = np.rint(x * scale_x).astype(U8), np.rint(y * scale_y).astype(I8)
-    assert_close("f32", target.call(sk.matmul, *quantised, scale=1 / (scale_x * scale_y)), x @ y, 1e-2)
-    found = target.call(sk.matmul, *quantised, scale=scale_out / (scale_x * scale_y), dtype=I8)
+    assert_close("f32", target.matmul(*quantised, scale=1 / (scale_x * scale_y)), x @ y, 1e-2)
+    found = target.matmul(*quantised, scale=scale_out / (scale_x * scale_y), dtype=I8)
     assert_all("int8", abs(found - (x @ y * scale_out).clip(-128, 127)) <= 1.5)
 
 
@@ -107,12 +120,12 @@ def test_paddles_quantised_form(target):
 @pytest.mark.parametrize("size", [1, 40])
 def test_halves_are_summed_in_float32(target, operands, size):
     ones = np.ones((size, 5001), operands)
-    assert_all("exact", target.call(sk.matmul, ones, ones, trans_y=True, dtype=F32) == 5001)
+    assert_all("exact", target.matmul(ones, ones, trans_y=True, dtype=F32) == 5001)
 
 
 def test_the_scale_comes_before_the_rounding_to_float16(target):
     x = np.full((40, 64), 256, F16)
-    assert_all("exact", target.call(sk.matmul, x, x, trans_y=True, scale=2**-10) == 4096)
+    assert_all("exact", target.matmul(x, x, trans_y=True, scale=2**-10) == 4096)
 
 
 @pytest.mark.parametrize("sizes", [(3, 5, 7), (1, 70, 50), (37, 70, 1), (37, 71, 50)], ids=str)
@@ -123,14 +136,14 @@ def test_nan_and_infinity_reach_only_their_row_and_column(target, dtype, sizes):
     x[1, -1, 0], y[0, -1, -1] = np.nan, np.inf
     with np.errstate(invalid="ignore"):
         expected = np.einsum("bmk,bkn->bmn", x.astype(F64), y.astype(F64))
-    assert_close("out", target.call(sk.matmul, x, y), expected, RESULT_TOLERANCE[dtype])
+    assert_close("out", target.matmul(x, y), expected, RESULT_TOLERANCE[dtype])
 
 
 def test_only_wanted_gradients_are_computed(target):
     problem = Problem.of((3, 4, 5), (5, 6), F32)
     dout, both = problem.backward(target, (3, 4, 6))
     for name, other in ("xy", "yx"):
-        found = target.call(sk.matmul_backward, dout, problem.x, problem.y, wanted=[name])
+        found = target.matmul_backward(dout, problem.x, problem.y, wanted=[name])
         assert getattr(found, other) is None
         assert_all(name, getattr(found, name) == getattr(both, name))
 

@@ -3,10 +3,8 @@
 import numpy as np
 import pytest
 
-import seqkern as sk
-from support.accuracy import BF16, F16, F64
+from support.accuracy import BF16, F16, F64, I8, I32, U8
 from support.errors import cases, ones
-from support.matmul_problem import I8, I32, U8
 
 QUANTISED = {"x": ones(2, 3, 4, dtype=U8), "y": ones(4, 5, dtype=I8)}
 
@@ -51,8 +49,8 @@ BAD_SHAPES = (
 )
 def test_forward(target, bad, error, pattern):
     with pytest.raises(error, match=f"^matmul: .*{pattern}"):
-        target.call(sk.matmul, **{"x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
-    assert (target.call(sk.matmul, ones(2, 3, 4), ones(4, 5)) == 4).all()
+        target.matmul(**{"x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
+    assert (target.matmul(ones(2, 3, 4), ones(4, 5)) == 4).all()
 
 
 @cases(
@@ -64,7 +62,7 @@ def test_forward(target, bad, error, pattern):
 )
 def test_backward(target, bad, error, pattern):
     with pytest.raises(error, match=f"^matmul_backward: .*{pattern}"):
-        target.call(sk.matmul_backward, **{"dout": ones(2, 3, 5), "x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
+        target.matmul_backward(**{"dout": ones(2, 3, 5), "x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
 
 
 @pytest.mark.parametrize("name", ["x", "y", "scale"])
@@ -72,4 +70,4 @@ def test_out_may_not_overlap_an_input(target, name):
     memory = ones(7, 4)
     arguments = {"x": ones(4, 4), "y": ones(4, 4), name: memory[3] if name == "scale" else memory[:4]}
     with pytest.raises(ValueError, match=f"^matmul: out overlaps {name}"):
-        target.call(sk.matmul, **arguments, out=memory[3:])
+        target.matmul(**arguments, out=memory[3:])

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F32, F64, RESULT_TOLERANCE, assert_close, assert_same_results, normal
-from support.matmul_problem import I8, I32, Problem
+from support.accuracy import BF16, F32, F64, I8, I32, RESULT_TOLERANCE, assert_close, assert_same_results, normal
+from support.execution import assert_same_on_any_threads
+from support.matmul_problem import Problem
 
 MIB = 2**20
 
@@ -31,16 +32,11 @@ def test_every_run_gives_the_same_bits(target, operands, shape):
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.usefixtures("restore_threads")
 @pytest.mark.parametrize("operands", [F32, BF16], ids=str)
 @pytest.mark.parametrize("shape", SHAPES)
 def test_any_number_of_threads_gives_the_same_bits(target, operands, shape):
     problem = Problem.of(*SHAPES[shape], operands, scale=0.3)
-    sk.set_num_threads(1)
-    alone = results(target, problem)
-    for count in (2, 7, 40):
-        sk.set_num_threads(count)
-        assert_same_results(results(target, problem), alone)
+    assert_same_on_any_threads(lambda: results(target, problem), (2, 7, 40))
 
 
 def test_heads_are_split_and_merged_in_place(target, dtype):
@@ -52,7 +48,7 @@ def test_heads_are_split_and_merged_in_place(target, dtype):
     def split(array):
         return array.reshape(batch, tokens, heads, channels).swapaxes(1, 2)
 
-    target.call(sk.matmul, weights, split(values), out=split(merged))
+    target.matmul(weights, split(values), out=split(merged))
     expected = np.einsum("bhqk,bhkc->bqhc", weights.astype(F64), split(values).astype(F64)).reshape(merged.shape)
     assert_close("merged", merged, expected, RESULT_TOLERANCE[dtype])
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.matmul_problem import random_problem
+from support.matmul_generator import random_problem
 
 COUNTS = {"ranks": 80, "empty": 40, "tiny": 70, "aligned": 50, "skinny": 70, "tiles": 50}
 

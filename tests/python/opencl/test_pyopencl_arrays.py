@@ -1,6 +1,5 @@
 """pyopencl arrays, their queues, and the choice of a device."""
 
-import multiprocessing
 import os
 import subprocess
 import sys
@@ -12,6 +11,7 @@ import seqkern as sk
 from support.accuracy import F32, RESULT_TOLERANCE, assert_close
 from support.attention_problem import random_qkv
 from support.attention_reference import Attention
+from support.execution import assert_passes_in_a_fork
 from support.layouts import blank
 from support.opencl import pyopencl_arrays
 
@@ -117,12 +117,7 @@ def test_a_forked_child_is_refused_and_does_not_hang():
         assert_attention(sk.attention(*QKV))
 
     assert_attention(sk.attention(*QKV, backend="opencl"))
-    child = multiprocessing.get_context("fork").Process(target=in_child)
-    child.start()
-    child.join(timeout=60)
-    exit_code = child.exitcode
-    child.kill()
-    assert exit_code == 0
+    assert_passes_in_a_fork(in_child)
 
 
 def test_a_result_larger_than_the_device_allows_is_named(queue, qkv):

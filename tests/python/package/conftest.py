@@ -1,21 +1,12 @@
 import re
 
 import pytest
-
-import seqkern as sk
-
-
-@pytest.fixture
-def cuda():
-    if "cuda" not in sk.backends():
-        pytest.skip("the CUDA back end is not usable here")
+import torch
 
 
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda":
-        request.getfixturevalue("cuda")
-    return request.param
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
 
 
 @pytest.fixture

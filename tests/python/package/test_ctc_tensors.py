@@ -84,7 +84,6 @@ def test_compiles_into_one_graph(device, dynamic):
         path, score = sk.ctc_align(logits, sk.SparseLabels([[0, 0], [2, 0]], [1, 3]), lengths)
         return drop_in + (loss + score).sum(), grad, path, *sk.ctc_greedy_decode(logits, lengths)
 
-    torch.compiler.reset()
     logits = randn(9, 3, 5, device=device, grad=True)
     arguments = logits, *(torch.tensor(values, device=device) for values in (PADDED, LENGTHS, COUNTS))
     compiled = torch.compile(all_of_them, fullgraph=True, dynamic=dynamic, backend="aot_eager")

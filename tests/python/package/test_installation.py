@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import seqkern as sk
-
-CHECKOUT = Path(__file__).parents[3]
+from support.checkout import CHECKOUT
 
 
 def run(code, folder):
@@ -25,7 +24,7 @@ def test_the_first_example_of_the_readme_runs_from_another_folder(tmp_path):
         f"{example}\nimport sys\nprint(sk.__file__)\nprint('torch' in sys.modules)", tmp_path
     )
     assert f"# {shape}\n" in example
-    assert not Path(location).is_relative_to(CHECKOUT / "python")
+    assert not Path(location).resolve().is_relative_to(CHECKOUT / "python")
     assert has_torch == "False"
 
 

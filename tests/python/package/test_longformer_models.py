@@ -124,7 +124,6 @@ def test_attention_weights_are_refused(name):
 
 
 def test_a_compiled_layer(device):
-    torch.compiler.reset()
     model, inputs = patch(build("longformer", device)), batch("longformer", device)
     expected = model(**inputs).logits
     model.longformer.encoder.layer[0].attention.compile(fullgraph=True, backend="aot_eager")

@@ -101,7 +101,6 @@ def test_one_compiled_graph_serves_all_lengths(device):
         options = {"is_global": is_global, "mask": mask, "global_q": global_q[:, :, :2], "compact_global_q": True}
         return sk.longformer_attention(q, k, v, window=2, **options)
 
-    torch.compiler.reset()
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend="aot_eager")
     for stance, tokens in [("default", 9), ("fail_on_recompile", 14)]:
         inputs, marks = six(tokens, device=device, grad=True)[:4], roles(tokens, device)

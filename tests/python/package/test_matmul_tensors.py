@@ -97,7 +97,6 @@ def test_the_scales_of_an_integer_product_have_a_gradient(device):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(device, dynamic):
-    torch.compiler.reset()
 
     @torch.compile(fullgraph=True, dynamic=dynamic, backend="aot_eager")
     def product(x, y, scale):

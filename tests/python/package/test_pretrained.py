@@ -1,18 +1,15 @@
 """The examples' pretrained models, on our attention and on PyTorch's. They are downloaded on first use."""
 
 import re
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoModelForQuestionAnswering, AutoTokenizer
 
+from support.checkout import load_script
 from support.tensors import assert_within
 
-EXAMPLES = Path(__file__).parents[3] / "examples"
-example = SimpleNamespace(**runpy.run_path(str(EXAMPLES / "pretrained_models.py")))
+example = load_script("examples/pretrained_models.py")
 LAYERS = 6
 
 
@@ -63,7 +60,7 @@ def test_a_training_step_has_the_gradients_of_sdpa(writers, side, native_calls):
 def test_the_long_document_is_filled_in_as_without_the_patch(monkeypatch, capfd):
     monkeypatch.setenv("SEQKERN_VERBOSE", "1")
     monkeypatch.setattr("sys.argv", ["long_document.py"])
-    runpy.run_path(str(EXAMPLES / "long_document.py"), run_name="__main__")
+    load_script("examples/long_document.py", "__main__")
     printed, traced = capfd.readouterr()
     assert int(re.search(r"(\d+) of 40 words are right", printed)[1]) >= 20
     assert "40 of 40 guesses are those of the unpatched model" in printed

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 import seqkern as sk
 from support.memory import count_refusals, usage
 from support.ranks import CONTEXT, PATIENCE
-from support.workloads import WORKLOADS, assert_same_results, make_input
+from support.workloads import WORKLOADS, assert_all_equal, make_input
 
 each_workload = pytest.mark.parametrize("workload", WORKLOADS, ids=lambda workload: workload.__name__)
 
@@ -32,7 +32,7 @@ def test_a_data_loaders_worker_does_not_wait_for_its_parents_threads(restore_thr
         timeout=PATIENCE,
     )
     for found, wanted in zip(loader, expected, strict=True):
-        assert_same_results(found, wanted)
+        assert_all_equal(found, wanted)
 
 
 @each_workload

@@ -67,7 +67,6 @@ def test_dropout_follows_the_generator(device):
 
 
 def test_it_compiles_with_dynamic_shapes(device):
-    torch.compiler.reset()
     compiled = torch.compile(ours, fullgraph=True, dynamic=True, backend="aot_eager")
     q, k = randn(2, 3, 4, 5, 8, device=device), randn(3, 1, 7, 8, device=device)
     assert torch.equal(compiled(q, k, k, is_causal=True), ours(q, k, k, is_causal=True))

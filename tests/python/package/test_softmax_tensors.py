@@ -14,11 +14,6 @@ from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, randn, 
 DROPOUT = sk.Dropout(0.25, 3, 1)
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 def plain_softmax(x, axis=-1, *, log=False, logit_scale=1, src_scale=1, dst_scale=1, dropout=None):
     v = (x * logit_scale).log_softmax(axis)
     v = (v if log else v.exp()) * src_scale / dst_scale

@@ -1,10 +1,7 @@
 """The pretrained wav2vec2 on speech that espeak-ng makes. The model is downloaded on first use."""
 
-import runpy
 import shutil
 import subprocess
-from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,8 +10,9 @@ import torch
 from transformers import AutoModelForCTC, AutoProcessor
 
 import seqkern.transformers
+from support.checkout import load_script
 
-example = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[3] / "examples" / "transcribe.py")))
+example = load_script("examples/transcribe.py")
 SENTENCES = ["the world will little note", "it is for us the living"]
 
 

@@ -1,8 +1,6 @@
 """The example that trains on all five operators, beside its twin in plain PyTorch."""
 
 import re
-import runpy
-from pathlib import Path
 from statistics import fmean
 from types import SimpleNamespace
 
@@ -11,8 +9,9 @@ import torch
 from torch.nn import functional
 
 import seqkern as sk
+from support.checkout import load_script
 
-EXAMPLE = str(Path(__file__).parents[3] / "examples" / "speech_training.py")
+EXAMPLE = "examples/speech_training.py"
 STEPS = 100
 
 
@@ -43,11 +42,11 @@ PLAIN = SimpleNamespace(
 
 
 def train_with(operators, device):
-    example = runpy.run_path(EXAMPLE)
-    example["train"].__globals__["sk"] = operators
+    example = load_script(EXAMPLE)
+    example.train.__globals__["sk"] = operators
     torch.manual_seed(0)
-    model = example["Recogniser"]().to(device)
-    return list(example["train"](model, STEPS, device))
+    model = example.Recogniser().to(device)
+    return list(example.train(model, STEPS, device))
 
 
 def test_it_learns_as_its_twin_does(device, native_calls):
@@ -65,5 +64,5 @@ def test_it_learns_as_its_twin_does(device, native_calls):
 
 def test_it_transcribes_new_utterances(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", [EXAMPLE])
-    runpy.run_path(EXAMPLE, run_name="__main__")
+    load_script(EXAMPLE, "__main__")
     assert int(re.search(r"(\d+) of 100 utterances are right", capsys.readouterr().out)[1]) >= 90

@@ -10,11 +10,6 @@ from seqkern._torch.attention import OPERATOR
 from support.tensors import assert_within, qkv, randn
 
 
-@pytest.fixture(autouse=True)
-def fresh_compiler():
-    torch.compiler.reset()
-
-
 def token_major(tensor):
     return tensor.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_(tensor.requires_grad)
 
@@ -90,7 +85,6 @@ def test_compiled_autocast_out_and_explicit_backward(device):
 
 
 def test_compiling_with_numpy_arguments():
-    torch.compiler.reset()
     lengths = np.array([6, 3])
 
     def function(q, k, v):

@@ -144,7 +144,6 @@ def test_a_model_that_reads_or_edits_its_mask_gets_the_elements(padding):
 
 @pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
 def test_compiled(device, whole):
-    torch.compiler.reset()
     ours, theirs = pair("gemma2", device)
     for module in [ours] if whole else ours.model.layers:
         module.compile(fullgraph=True, backend="aot_eager")

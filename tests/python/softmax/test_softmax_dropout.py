@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F32, assert_all
-from support.softmax_problem import U8, Problem, random_values
+from support.accuracy import BF16, F32, U8, assert_all
+from support.softmax_problem import Problem, random_values
 from support.vectors import read_vectors
 
 
 def mask_of(target, shape, *numbers):
     mask = np.full(shape, 7, U8)
-    target.call(sk.softmax, np.zeros(shape, F32), dropout=sk.Dropout(*numbers, mask=mask))
+    target.softmax(np.zeros(shape, F32), dropout=sk.Dropout(*numbers, mask=mask))
     return mask
 
 
@@ -70,5 +70,5 @@ def test_nothing_or_everything(target, p, as_array):
 )
 def test_a_bad_value_on_the_device_gives_nan(target, bad):
     x = random_values((5, 37))
-    assert_all("NaN in out", np.isnan(target.call(sk.softmax, x, **bad)))
-    assert_all("NaN in dx", np.isnan(target.call(sk.softmax_backward, x, x, **bad)))
+    assert_all("NaN in out", np.isnan(target.softmax(x, **bad)))
+    assert_all("NaN in dx", np.isnan(target.softmax_backward(x, x, **bad)))

@@ -4,16 +4,12 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import F16, F32, F64
+from support.accuracy import F16, F32, F64, U8
 from support.errors import cases, ones
-from support.softmax_problem import U8, Problem, random_values
-from support.targets import BEST_CPU, HostArray
+from support.softmax_problem import Problem, random_values
+from support.targets import BEST_CPU, on_host
 
 pytestmark = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl")
-
-
-def on_host(*values, dtype=F32):
-    return np.array(values, dtype).view(HostArray)
 
 
 shared_by_both = cases(
@@ -24,10 +20,10 @@ shared_by_both = cases(
     ({"axis": None}, TypeError, "axis is of type NoneType"),
     ({"dropout": sk.Dropout(-0.1, 1)}, ValueError, "p is -0.1, expected 0 to 1"),
     ({"dropout": sk.Dropout(1.5, 1)}, ValueError, "p is 1.5"),
-    ({"dropout": sk.Dropout(on_host(np.nan), 1)}, ValueError, "p is nan"),
+    ({"dropout": sk.Dropout(on_host([np.nan], F32), 1)}, ValueError, "p is nan"),
     ({"dropout": 0.5}, TypeError, "dropout is of type float"),
     ({"dst_scale": 0}, ValueError, "dst_scale is 0"),
-    ({"dst_scale": on_host(0)}, ValueError, "dst_scale is 0, expected"),
+    ({"dst_scale": on_host([0], F32)}, ValueError, "dst_scale is 0, expected"),
     ({"logit_scale": np.inf}, ValueError, "logit_scale is inf.*finite"),
     ({"src_scale": ones(2)}, ValueError, r"src_scale has shape \(2\), expected one element"),
     ({"src_scale": ones(1, dtype=np.int32)}, TypeError, "src_scale has type int32"),
@@ -55,9 +51,9 @@ shared_by_both = cases(
 def test_bad_options(target, bad, error, pattern):
     x = random_values((2, 3, 4))
     with pytest.raises(error, match=f"^softmax: .*{pattern}"):
-        target.call(sk.softmax, x, **bad)
+        target.softmax(x, **bad)
     with pytest.raises(error, match=f"^softmax_backward: .*{pattern}"):
-        target.call(sk.softmax_backward, x, x, **bad)
+        target.softmax_backward(x, x, **bad)
     Problem(x).check_forward(target)
 
 
@@ -85,7 +81,7 @@ def test_bad_options(target, bad, error, pattern):
 )
 def test_bad_forward_arguments(target, bad, error, pattern):
     with pytest.raises(error, match=f"^softmax: .*{pattern}"):
-        target.call(sk.softmax, **{"x": ones(2, 3, 4)} | bad)
+        target.softmax(**{"x": ones(2, 3, 4)} | bad)
 
 
 @cases(
@@ -98,7 +94,7 @@ def test_bad_forward_arguments(target, bad, error, pattern):
 )
 def test_bad_backward_arguments(target, bad, error, pattern):
     with pytest.raises(error, match=f"^softmax_backward: .*{pattern}"):
-        target.call(sk.softmax_backward, **{"dy": ones(2, 3), "y": ones(2, 3)} | bad)
+        target.softmax_backward(**{"dy": ones(2, 3), "y": ones(2, 3)} | bad)
 
 
 def test_out_is_x_itself_or_apart_from_everything(target):
@@ -111,4 +107,4 @@ def test_out_is_x_itself_or_apart_from_everything(target):
         ("mask overlaps x", bytes_, {"dropout": sk.Dropout(0.5, 1, mask=bytes_)}),
     ]:
         with pytest.raises(ValueError, match=pattern):
-            target.call(sk.softmax, source, **options)
+            target.softmax(source, **options)

@@ -7,9 +7,10 @@ import pytest
 
 import seqkern as sk
 from support import softmax_reference as reference
-from support.accuracy import BF16, F32, RESULT_TOLERANCE, assert_all, assert_close, assert_same_bits
+from support.accuracy import BF16, F32, I8, RESULT_TOLERANCE, U8, assert_all, assert_close, assert_same_bits
+from support.execution import assert_same_on_any_threads
 from support.layouts import blank
-from support.softmax_problem import I8, U8, Problem, random_values
+from support.softmax_problem import Problem, random_values
 from support.targets import BEST_CPU
 
 SHAPES = [((3001, 40), 1), ((70, 2000), 1), ((5, 70001), 1), ((1, 500009), 1), ((3, 200, 300), 1), ((30011, 9), 0)]
@@ -28,35 +29,30 @@ def test_every_run_gives_the_same_bits(target, shape, axis):
 
 
 @pytest.mark.targets("cpu")
-@pytest.mark.usefixtures("restore_threads")
 @shapes
 def test_any_number_of_threads_gives_the_same_bits(target, shape, axis):
     x, dy = random_values(shape), random_values(shape, seed=1)
 
-    def run(threads):
-        sk.set_num_threads(threads)
+    def run():
         y = sk.softmax(x, axis)
-        return np.stack([y, sk.log_softmax(x, axis), sk.softmax_backward(dy, y, axis)])
+        return {"y": y, "log": sk.log_softmax(x, axis), "dx": sk.softmax_backward(dy, y, axis)}
 
-    alone = run(1)
-    for threads in (2, 7):
-        assert_same_bits("the results", run(threads), alone)
+    assert_same_on_any_threads(run)
 
 
 @pytest.mark.targets("cuda-plain", "opencl")
 def test_host_arrays_travel_to_the_device_and_back(target):
-    backend = target.name.partition("-")[0]
     x, w = random_values((6, 50)), random_values(50, seed=1)
     out, mask = blank(x.shape, F32, "every_second"), blank(x.shape, U8, "transposed")
     out[...] = old = random_values(x.shape, seed=2)
     options = {"post_ops": [sk.Sum(), sk.Binary("mul", w)], "src_scale": np.array(2, F32)}
     dropout = sk.Dropout(0.5, 1, mask=mask)
-    assert sk.softmax(x, out=out, dropout=dropout, backend=backend, **options) is out
+    assert sk.softmax(x, out=out, dropout=dropout, backend=target.backend, **options) is out
     assert_close("out", out, reference.softmax(x, old=old, dropout=dropout, **options), RESULT_TOLERANCE[F32])
     assert_all("the mask", mask == reference.kept_elements(dropout, x.shape))
 
     expected = reference.softmax(x, old=x, **options)
-    assert_close("x", sk.softmax(x, out=x, backend=backend, **options), expected, RESULT_TOLERANCE[F32])
+    assert_close("x", sk.softmax(x, out=x, backend=target.backend, **options), expected, RESULT_TOLERANCE[F32])
 
 
 @pytest.mark.targets(BEST_CPU, "cuda")

@@ -36,7 +36,7 @@ def test_dropout_of_many_steps(target):
 
 def test_rows_that_start_elsewhere_in_a_vector_than_the_results(target):
     x = random_values((16, 9008), BF16)[:, 3:-2]
-    error = np.abs(target.call(sk.softmax, x).astype(F32) / softmax(x) - 1)
+    error = np.abs(target.softmax(x).astype(F32) / softmax(x) - 1)
     assert_all("the relative error", error < RESULT_TOLERANCE[BF16])
 
 
@@ -47,5 +47,5 @@ def test_f16_is_rounded_once_whatever_the_peak(target, shape, axis, logit_scale,
     x = (random_values(shape) + offset).astype(F16)
     options = {"logit_scale": logit_scale, "src_scale": 1000}
     expected = softmax(x, axis, **options)
-    error = np.abs(target.call(sk.softmax, x, axis, **options) - expected)
+    error = np.abs(target.softmax(x, axis, **options) - expected)
     assert_all("the error", error <= 1.2 * 2**-11 * expected + 2**-24)

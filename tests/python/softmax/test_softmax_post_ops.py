@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import F32, F64, RESULT_TOLERANCE, assert_all
-from support.softmax_problem import IN_PLACE, TYPES, U8, Problem, random_values
+from support.accuracy import F32, F64, RESULT_TOLERANCE, U8, assert_all
+from support.softmax_problem import IN_PLACE, TYPES, Problem, random_values
 from support.softmax_reference import BINARY, ELTWISE, apply_post_op
 
 SPECIAL = [0, 0.5, 1, 1.5, 2.5, 3, 1e-20, 1e-6, 1e-3, 17, 40, 80, 200, 1e4, 1e12, np.inf, np.nan]
@@ -30,7 +30,7 @@ arithmetic = pytest.mark.parametrize("dtype", [F32, F64], ids=str)
 def check_on_values(target, dtype, post_op):
     """Holds each element to the tolerance: as a share of itself, or of 1 where it is less."""
     replace = [sk.Binary("mul", 0), sk.Binary("add", VALUES)]
-    found = target.call(sk.softmax, np.zeros(VALUES.size, dtype), post_ops=[*replace, post_op])
+    found = target.softmax(np.zeros(VALUES.size, dtype), post_ops=[*replace, post_op])
     with np.errstate(all="ignore"):
         expected = apply_post_op(post_op, 0 + VALUES.astype(F64), None).astype(dtype)
     tolerance = RESULT_TOLERANCE[dtype]
@@ -80,7 +80,7 @@ def test_sum_adds_what_out_held(target, dtype, out):
 def test_the_order_is_src_scale_post_ops_dst_scale_dropout(target):
     post_ops = [sk.Binary("add", 1), sk.Eltwise("square")]
     options = {"src_scale": 8, "post_ops": post_ops, "dst_scale": 3, "dropout": sk.Dropout(0.5, 42, 7)}
-    out = target.call(sk.softmax, np.zeros((8, 4), F32), **options)
+    out = target.softmax(np.zeros((8, 4), F32), **options)
     assert_all("((8 / 4 + 1)^2 / 3) * 2 or 0", np.isclose(out, 6) | (out == 0))
     assert out.any()
 

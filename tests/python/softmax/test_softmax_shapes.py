@@ -90,7 +90,7 @@ def test_layouts(target, layout, axis):
 @pytest.mark.parametrize("axis", range(3))
 def test_broadcast_inputs(target, axis):
     x = np.broadcast_to(random_values((4, 1, 33)), (4, 20, 33))
-    assert_close("out", target.call(sk.softmax, x, axis), softmax(x, axis), RESULT_TOLERANCE[F32])
+    assert_close("out", target.softmax(x, axis), softmax(x, axis), RESULT_TOLERANCE[F32])
 
 
 @pytest.mark.parametrize("result", TYPES, ids=str)
@@ -107,25 +107,25 @@ def test_the_backwards_types_are_independent(target, y_dtype):
 
 @pytest.mark.parametrize(("source", "result"), [(F16, F16), (F64, F64), *((dtype, F32) for dtype in INTEGERS)], ids=str)
 def test_the_default_type(target, source, result):
-    assert target.call(sk.softmax, random_values((2, 3), source)).dtype == result
+    assert target.softmax(random_values((2, 3), source)).dtype == result
 
 
 def test_in_place_under_another_type_of_the_same_size(target):
     x = random_values((7, 100), F16)
-    expected = target.call(sk.softmax, x, dtype=BF16)
-    assert_same_bits("out", target.call(sk.softmax, x, out=x.view(BF16)), expected)
+    expected = target.softmax(x, dtype=BF16)
+    assert_same_bits("out", target.softmax(x, out=x.view(BF16)), expected)
 
 
 def test_the_backward_may_overwrite_y(target):
     dy, y = random_values((7, 100)), softmax(random_values((7, 100), seed=1)).astype(F32)
-    expected = target.call(sk.softmax_backward, dy, y)
-    assert_same_bits("dx", target.call(sk.softmax_backward, dy, y, out=y), expected)
+    expected = target.softmax_backward(dy, y)
+    assert_same_bits("dx", target.softmax_backward(dy, y, out=y), expected)
 
 
 @pytest.mark.targets(BEST_CPU, "cuda-plain")
 def test_a_new_result_keeps_the_order_in_memory(target):
     x = random_values((3, 4, 5)).transpose(2, 0, 1)
-    assert target.call(sk.softmax, x, 1).strides == x.strides
+    assert target.softmax(x, 1).strides == x.strides
 
 
 @pytest.mark.parametrize("shape", [(0, 4), (4, 0), (0,), (2, 0, 3)], ids=str)
@@ -135,9 +135,9 @@ def test_empty_arrays(target, shape):
 
 
 def test_rank_0_is_a_row_of_one(target):
-    assert target.call(sk.softmax, np.array(3, F32)) == 1
+    assert target.softmax(np.array(3, F32)) == 1
 
 
 def test_log_softmax_is_softmax_with_log(target):
     x = random_values((6, 9))
-    assert_same_bits("out", target.call(sk.log_softmax, x, 0), target.call(sk.softmax, x, 0, log=True))
+    assert_same_bits("out", target.log_softmax(x, 0), target.softmax(x, 0, log=True))

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, assert_all, assert_close
-from support.softmax_problem import I8, U8, Problem, random_values
+from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, I8, U8, assert_all, assert_close
+from support.softmax_problem import Problem, random_values
 from support.softmax_reference import softmax, softmax_backward
 
 # (rows, length), whether the rows run across memory, and blocks: one of each way to add a row up.
@@ -52,10 +52,10 @@ def test_infinities_and_nan_stay_in_their_rows(target, rows, log, inf_as_zero):
 
 def test_a_row_of_only_minus_infinity_gives_exact_zeros(target):
     x = np.full((3, 50), -np.inf, BF16)
-    out = target.call(sk.softmax, x, inf_as_zero=True)
+    out = target.softmax(x, inf_as_zero=True)
     assert_all("zero out", out == 0)
-    assert_all("zero dx", target.call(sk.softmax_backward, random_values(x.shape, BF16), out) == 0)
-    assert_all("NaN without inf_as_zero", np.isnan(target.call(sk.softmax, x)))
+    assert_all("zero dx", target.softmax_backward(random_values(x.shape, BF16), out) == 0)
+    assert_all("NaN without inf_as_zero", np.isnan(target.softmax(x)))
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16, F64], ids=str)
@@ -99,7 +99,7 @@ def test_a_negative_logit_scale_turns_the_infinities_round(target, rows):
 
 def test_the_logarithm_is_finite_where_the_softmax_underflows(target):
     x = np.array([[0, -200, -1e4, -6e4]], F16)
-    assert target.call(sk.log_softmax, x, dtype=F32).tolist() == [[0, -200, -1e4, -6e4]]
+    assert target.log_softmax(x, dtype=F32).tolist() == [[0, -200, -1e4, -6e4]]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,7 @@ def test_the_logarithm_is_finite_where_the_softmax_underflows(target):
 def test_integers_round_to_even_and_saturate(target, source, dtype, expected):
     values = np.array([0.5, 1.5, 2.5, -0.5, -1.5, 127.5, 1e10, -1e10, np.inf, -np.inf, np.nan] * 3, F32)
     replace = [sk.Binary("mul", 0), sk.Binary("add", values)]
-    assert target.call(sk.softmax, np.zeros(33, source), post_ops=replace, dtype=dtype).tolist() == expected * 3
+    assert target.softmax(np.zeros(33, source), post_ops=replace, dtype=dtype).tolist() == expected * 3
 
 
 @pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
@@ -120,5 +120,5 @@ def test_the_backward_passes_nan_on_in_its_row_alone(target, dtype, log):
     dy, y = random_values((4, 64), dtype), softmax(random_values((4, 64), seed=1), log=log).astype(dtype)
     dy[0, 5] = np.nan
     dy[1, 6:7].view(np.uint8)[...] = 0xFF  # The NaN that rounding could carry into a number.
-    dx = target.call(sk.softmax_backward, dy, y, log=log)
+    dx = target.softmax_backward(dy, y, log=log)
     assert_close("dx", dx, softmax_backward(dy, y, log=log), GRADIENT_TOLERANCE[dtype])

@@ -1,14 +1,19 @@
-"""The types, and the error bounds that docs/operators.md promises for them."""
+"""The types, random values of them, and the error bounds that docs/operators.md promises for them."""
 
 import ml_dtypes
 import numpy as np
 
 FLOATS = F64, F32, F16, BF16 = tuple(map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)))
+I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
 RESULT_TOLERANCE = {F64: 1e-12, F32: 2e-5, F16: 2e-3, BF16: 1.6e-2}
 GRADIENT_TOLERANCE = {F64: 1e-11, F32: 1e-4, F16: 5e-3, BF16: 4e-2}
 
 # A sum that is zero in exact arithmetic comes out of a float64 reference as rounding noise below this.
 REFERENCE_NOISE = 1e-12
+
+
+def tolerance_of(name, dtype):
+    return (RESULT_TOLERANCE if name in ("out", "lse") else GRADIENT_TOLERANCE)[dtype]
 
 
 def accumulator(dtype):
@@ -21,6 +26,19 @@ def lowest(dtype):
 
 def normal(rng, shape, dtype):
     return rng.standard_normal(shape).astype(dtype)
+
+
+def random_operand(rng, shape, dtype):
+    """Unit-normal, or for an 8-bit type any of its values."""
+    if dtype in (I8, U8):
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return normal(rng, shape, dtype)
+
+
+def sum_to(shape, array):
+    """Undoes broadcasting from `shape`."""
+    full = (1,) * (array.ndim - len(shape)) + shape
+    return array.sum(tuple(axis for axis, size in enumerate(full) if size == 1)).reshape(shape)
 
 
 def index_runs(indices):

@@ -6,7 +6,13 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE, accumulator, assert_all, mismatch, normal
+from support.accuracy import (
+    accumulator,
+    assert_all,
+    mismatch,
+    normal,
+    tolerance_of,
+)
 from support.attention_reference import Attention
 from support.layouts import blank, describe, lay_out
 
@@ -19,10 +25,6 @@ def random_qkv(dtype, *, batch=2, heads=2, kv_heads=None, queries=70, keys=150, 
         normal(rng, (*kv_shape, channels), dtype),
         normal(rng, (*kv_shape, channels if value_channels is None else value_channels), dtype),
     )
-
-
-def tolerance_of(name, dtype):
-    return (RESULT_TOLERANCE if name in ("out", "lse") else GRADIENT_TOLERANCE)[dtype]
 
 
 class Problem:

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.accuracy import F64
+from support.accuracy import F64, sum_to
 from support.philox import kept_weights, numbers_of
 
 
@@ -25,12 +25,6 @@ def visible_keys(shape, *, causal=False, window=None, q_offset=None):
     if left is not None:
         visible &= ahead >= near(offsets - left)
     return visible
-
-
-def sum_to(shape, array):
-    """Undoes broadcasting from `shape`."""
-    full = (1,) * (array.ndim - len(shape)) + shape
-    return array.sum(tuple(axis for axis, size in enumerate(full) if size == 1)).reshape(shape)
 
 
 class Attention:

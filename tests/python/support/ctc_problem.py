@@ -17,13 +17,12 @@ from support.accuracy import (
     assert_all,
     assert_close,
 )
-from support.targets import BEST_CPU, HostArray
+from support.targets import HostArray
 
 FORMATS = ("lists", "padded", "negative", "concatenated", "sparse")
 
 # CUDA has one set of CTC kernels for all its paths.
 every_kernel = pytest.mark.targets("cpu", "cuda-plain", "opencl")
-every_backend = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")
 devices = pytest.mark.targets("cuda-plain", "opencl-full")
 
 

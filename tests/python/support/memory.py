@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import seqkern as sk
-from support.workloads import assert_same_results, make_input
+from support.workloads import assert_all_equal, make_input
 
 
 class MallocInfo(ctypes.Structure):
@@ -40,6 +40,6 @@ def count_refusals(workload, wrap=lambda x: x):
             continue
         finally:
             resource.setrlimit(resource.RLIMIT_AS, limits)
-        assert_same_results(found, workload(x))
+        assert_all_equal(found, workload(x))
         return refusals
     raise AssertionError("the workload does not fit in 64 MiB")

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 import seqkern.distributed as skd
 from seqkern._torch.tensors import as_tensor
-from support.accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE, accumulator, assert_close, normal
+from support.accuracy import accumulator, assert_close, normal, tolerance_of
 
 
 def positions(lengths, layout="contiguous"):
@@ -61,8 +61,7 @@ def check_slices(ranks, operator, arrays, reference, rows, keys, device, options
     for name in found[0]:
         order = np.argsort(np.concatenate(places[name]))
         whole = np.concatenate([results[name] for results in found], 2)[:, :, order]
-        tolerances = RESULT_TOLERANCE if name in ("out", "lse") else GRADIENT_TOLERANCE
-        assert_close(name, whole, expected[name], tolerances[dtype])
+        assert_close(name, whole, expected[name], tolerance_of(name, dtype))
 
 
 @contextlib.contextmanager

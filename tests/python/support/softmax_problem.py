@@ -6,21 +6,28 @@ import numpy as np
 
 import seqkern as sk
 from support import softmax_reference as reference
-from support.accuracy import F32, FLOATS, GRADIENT_TOLERANCE, RESULT_TOLERANCE, assert_all, assert_close, locate
+from support.accuracy import (
+    F32,
+    FLOATS,
+    GRADIENT_TOLERANCE,
+    I8,
+    RESULT_TOLERANCE,
+    U8,
+    assert_all,
+    assert_close,
+    locate,
+    random_operand,
+)
 from support.layouts import blank, describe, lay_out
 from support.softmax_reference import to_blocked
 
-INTEGERS = I8, U8 = np.dtype(np.int8), np.dtype(np.uint8)
+INTEGERS = (I8, U8)
 TYPES = (*FLOATS, *INTEGERS)
 IN_PLACE = "in_place"
 
 
 def random_values(shape, dtype=F32, seed=0):
-    """Unit-normal, or for an integer type any of its values."""
-    rng = np.random.default_rng(seed)
-    if dtype in INTEGERS:
-        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, shape).astype(dtype)
-    return np.asarray(rng.standard_normal(shape)).astype(dtype)
+    return random_operand(np.random.default_rng(seed), shape, dtype)
 
 
 def assert_matches(name, found, expected, tolerances):

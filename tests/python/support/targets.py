@@ -1,6 +1,7 @@
 """The places where a kernel can run, each called with NumPy arrays and answering with them."""
 
 import contextlib
+import functools
 import re
 from pathlib import Path
 
@@ -9,12 +10,17 @@ import pytest
 
 import seqkern as sk
 from support.accuracy import BF16, F16, F32, FLOATS
+from support.cuda import CupyArrays, TorchArrays
 from support.layouts import byte_offset, memory_of, owner
 from support.opencl import BufferStandIn, pyopencl_arrays
 
 
 class HostArray(np.ndarray):
     """`array.view(HostArray)` is an argument that no target moves to its device."""
+
+
+def on_host(values, dtype=None):
+    return np.array(values, dtype).view(HostArray)
 
 
 def map_arrays(function, value):
@@ -41,29 +47,9 @@ def arrays_in(*values):
 
 
 class Target:
-    def attention(self, *args, **options):
-        return self.call(sk.attention, *args, **options)
-
-    def attention_backward(self, *args, **options):
-        return self.call(sk.attention_backward, *args, **options)
-
-    def longformer_attention(self, *args, **options):
-        return self.call(sk.longformer_attention, *args, **options)
-
-    def longformer_attention_backward(self, *args, **options):
-        return self.call(sk.longformer_attention_backward, *args, **options)
-
-    def ctc_loss(self, *args, **options):
-        return self.call(sk.ctc_loss, *args, **options)
-
-    def ctc_align(self, *args, **options):
-        return self.call(sk.ctc_align, *args, **options)
-
-    def ctc_greedy_decode(self, *args, **options):
-        return self.call(sk.ctc_greedy_decode, *args, **options)
-
-    def merge_attention(self, *args, **options):
-        return self.call(sk.merge_attention, *args, **options)
+    def __getattr__(self, name):
+        """`target.softmax(...)` is `target.call(sk.softmax, ...)`."""
+        return functools.partial(self.call, getattr(sk, name))
 
     def call(self, operator, *args, **options):
         """Runs an operator, and checks that it writes to nothing but out and dropout's mask, or if it raises."""
@@ -117,43 +103,6 @@ class CpuTarget(Target):
             pytest.skip("this system cannot reset the peak of resident memory")
         start = peak()
         return work(), peak() - start
-
-
-class TorchArrays:
-    def __init__(self):
-        self.torch = pytest.importorskip("torch")
-
-    def upload(self, memory):
-        return self.torch.tensor(memory, device="cuda")
-
-    def view(self, memory, like):
-        dtype = getattr(self.torch, like.dtype.name)
-        if like.size == 0:
-            return self.torch.empty(like.shape, dtype=dtype, device="cuda")
-        strides = [stride // like.itemsize for stride in like.strides]
-        return memory.view(dtype).as_strided(like.shape, strides, byte_offset(like) // like.itemsize)
-
-    def download(self, array):
-        assert array.is_cuda
-        if array.dtype == self.torch.bfloat16:
-            return array.cpu().view(self.torch.int16).numpy().view(BF16)
-        return array.cpu().numpy()
-
-
-class CupyArrays:
-    """For negative strides, which PyTorch lacks."""
-
-    def __init__(self):
-        self.cupy = pytest.importorskip("cupy")
-
-    def upload(self, memory):
-        return self.cupy.asarray(memory)
-
-    def view(self, memory, like):
-        return self.cupy.ndarray(like.shape, like.dtype, memory.data + byte_offset(like), like.strides)
-
-    def download(self, array):
-        return array.get()
 
 
 class DeviceTarget(Target):
@@ -266,3 +215,5 @@ TARGETS = [
     OpenClTarget("opencl-small", max_group_size=256, max_local_memory=16384),
 ]
 BEST_CPU = f"cpu-{sk.get_cpu_isa()}"
+
+one_of_each_backend = pytest.mark.targets(BEST_CPU, "cuda-plain", "opencl-full")

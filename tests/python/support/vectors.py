@@ -1,11 +1,12 @@
 """Published test data, which lives beside the checkout."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-FOLDER = Path(__file__).resolve().parents[4] / "shared" / "vectors"
+from support.checkout import CHECKOUT
+
+FOLDER = CHECKOUT.parent / "shared" / "vectors"
 
 
 def read_vectors(name):

@@ -47,6 +47,6 @@ def make_input(tokens):
     return np.random.default_rng(0).standard_normal((1, 2, tokens, CHANNELS), np.float32)
 
 
-def assert_same_results(found, expected):
+def assert_all_equal(found, expected):
     for one, other in zip(found, expected, strict=True):
         np.testing.assert_array_equal(one, other)
