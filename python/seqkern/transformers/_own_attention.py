@@ -12,7 +12,8 @@ from transformers import PreTrainedModel
 
 def warn_of_own_attention(model: torch.nn.Module) -> None:
     """Name the model's kinds of attention layer that are certain not to reach seqkern."""
-    names = sorted(kind.__name__ for kind in {type(part) for part in model.modules()} if _has_own_attention(kind))
+    kinds: set[type] = {type(part) for part in model.modules()}
+    names = sorted(kind.__name__ for kind in kinds if _has_own_attention(kind))
     if names:
         warnings.warn(
             f"seqkern does not run the attention of {', '.join(names)}, which has code of its own in place of "
@@ -31,7 +32,7 @@ def warn_when_built_with(name: str) -> None:
         if model.config._attn_implementation == name:
             warn_of_own_attention(model)
 
-    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign, assignment]
+    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign]
 
 
 @functools.cache
