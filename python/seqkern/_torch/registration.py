@@ -7,7 +7,7 @@ only recorded after the native module has run. And it cannot take part in `torch
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -158,6 +158,12 @@ class _Transformed(torch.autograd.Function):
         found = find(unwrap_dead_wrappers(ctx.saved_tensors), others, needed, *gradients)
         whole = [tree_map(lambda _: None, need) if part is None else part for need, part in zip_longest(needed, found)]
         return *tree_leaves(whole), None
+
+    @staticmethod
+    def jvp(ctx: Any, *_tangents: Any) -> NoReturn:
+        raise NotImplementedError(
+            f"{ctx.call.operator.name}: an input has a forward-mode tangent, expected reverse mode only"
+        )
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *leaves: Any) -> tuple[Any, int]:

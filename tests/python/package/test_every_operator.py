@@ -88,7 +88,7 @@ def test_transforms_refuse_the_derivatives_that_we_lack(inputs, function):
     gradient = func.grad(loss_of(function))
     with pytest.raises(NotImplementedError, match="derivative"):
         func.grad(loss_of(gradient))(*inputs)
-    with pytest.raises(NotImplementedError, match="forward"):
+    with pytest.raises(NotImplementedError, match="forward-mode tangent"):
         func.jvp(gradient, inputs, inputs)
 
 
