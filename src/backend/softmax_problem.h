@@ -26,6 +26,16 @@ struct SoftmaxScale {
 
   // Call it where the kernel runs.
   SEQKERN_INLINE double fetch() const { return address ? VectorView{address, dtype}.real(0) : value; }
+
+  // The same, with a size that is 0 or stays a normal number in Real when multiplied by log2(e).
+  template <class Real>
+  SEQKERN_INLINE double fetch_clamped() const {
+    constexpr double kLargest = sizeof(Real) == 4 ? 0x1p126 : 0x1p1022;
+    const double scale = fetch();
+    const double size = scale < 0 ? -scale : scale;
+    const double clamped = size > kLargest ? kLargest : size > 0 && size < 1 / kLargest ? 1 / kLargest : size;
+    return scale < 0 ? -clamped : clamped;
+  }
 };
 
 // max, min and clip pass a NaN on.
@@ -57,12 +67,14 @@ struct SoftmaxCommon {
   void* result = nullptr;
   DType source_type = DType::kF32;
   DType result_type = DType::kF32;
-  bool in_f64 = false;  // Whether the source, gradient or result is f64. Otherwise the arithmetic is f32.
+  // The arithmetic is f32, unless the source, gradient or result is f64, or the scales' values need its
+  // range.
+  bool in_f64 = false;
   bool log = false;
 
   // Of any sign. A dst_scale of 0 or a p outside [0, 1] can only come from a device, and makes all of the
   // result NaN, padding apart.
-  SoftmaxScale logit_scale;
+  SoftmaxScale logit_scale;  // Applied as fetch_clamped gives it.
   SoftmaxScale src_scale;
   SoftmaxScale dst_scale;
   bool has_dropout = false;

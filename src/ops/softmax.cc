@@ -47,6 +47,13 @@ SoftmaxScale reduce_scale(double value, const std::optional<ConstTensor>& tensor
   return tensor ? SoftmaxScale{1, with_address(*tensor).data, tensor->dtype} : SoftmaxScale{value};
 }
 
+// Whether a scale, or a product or quotient of them, may come near an end of f32's range.
+bool has_extreme_scales(const SoftmaxOptions& options) {
+  constexpr int kMostBits = 120;
+  const auto bits = [](double scale) { return scale == 0 ? 0 : std::abs(std::ilogb(scale)); };
+  return bits(options.logit_scale) + bits(options.src_scale) + bits(options.dst_scale) > kMostBits;
+}
+
 // All but the geometry.
 void reduce_common(const ConstTensor& source, const Tensor& result, const SoftmaxScales& scales,
                    const SoftmaxOptions& options, SoftmaxCommon& problem) {
@@ -54,7 +61,7 @@ void reduce_common(const ConstTensor& source, const Tensor& result, const Softma
   problem.result = with_address(result).data;
   problem.source_type = source.dtype;
   problem.result_type = result.dtype;
-  problem.in_f64 = source.dtype == DType::kF64 || result.dtype == DType::kF64;
+  problem.in_f64 = source.dtype == DType::kF64 || result.dtype == DType::kF64 || has_extreme_scales(options);
   problem.log = options.log;
   problem.logit_scale = reduce_scale(options.logit_scale, scales.logit);
   problem.src_scale = reduce_scale(options.src_scale, scales.src);

@@ -203,7 +203,7 @@ __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
 template <class Real>
 __global__ void merge_forward_parts(const __grid_constant__ SoftmaxCommon problem,
                                     const __grid_constant__ Plan plan) {
-  merge_parts<Real, true>(plan, LogitScale<Real>(problem.logit_scale.fetch()).slope());
+  merge_parts<Real, true>(plan, LogitScale<Real>(problem.logit_scale.fetch_clamped<Real>()).slope());
 }
 
 }  // namespace seqkern::cuda::softmax

@@ -214,7 +214,8 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
 
 template <class Problem>
 Kernel<Problem> select(const Checker& check, const Problem& problem, const DeviceInfo& device) {
-  if (problem.in_f64 && !device.has_f64) check.fail<BackendError>("found f64, which ", device.name, " lacks");
+  if (problem.in_f64 && !device.has_f64)
+    check.fail<BackendError>("the types or scales need f64, which ", device.name, " lacks");
   const gpu::SoftmaxExtras extras(problem);
   const bool aligned = gpu::is_aligned(problem, extras);
   const Schedule schedule(problem, extras, device, aligned);

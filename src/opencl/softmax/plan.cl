@@ -72,7 +72,20 @@ typedef struct {
 #define SCALE(name, i)                                                                \
   (name##_buffer ? load_element(AS_POINTER(const char, name), 0, plan.scale_types[i]) \
                  : from_bits(plan.scales[i]))
-#define AS_FACTORS make_factors(SCALE(logit, 0), SCALE(src, 1), SCALE(dst, 2), AS_SCALAR(float, dropout_p))
+#define AS_FACTORS                                                                                         \
+  make_factors(clamped_scale(SCALE(logit, 0), logit_buffer&& is_nonzero_f64(AS_POINTER(const char, logit), \
+                                                                            plan.scale_types[0])),         \
+               SCALE(src, 1), SCALE(dst, 2), AS_SCALAR(float, dropout_p))
+
+INLINE bool is_nonzero_f64(const global char* data, int dtype) {
+  return dtype == DTYPE_F64 && ELEMENT(ulong, data, 0) << 1 != 0;
+}
+
+// As SoftmaxScale::fetch_clamped. A scale that `is_nonzero` may have become 0 on its way to a float.
+INLINE real clamped_scale(real scale, bool is_nonzero) {
+  if (isnan(scale) || (scale == 0 && !is_nonzero)) return scale;
+  return copysign(clamp(fabs(scale), REAL_MIN, 1 / REAL_MIN), scale);
+}
 
 INLINE Factors make_factors(real logit, real source, real divisor, real p) {
   const bool valid = divisor != 0 && p >= 0 && p <= 1;

@@ -68,6 +68,19 @@ def test_scales_that_are_not_positive(target, dtype, scale, hiding):
     Problem(*random_qkv(dtype, batch=1), scale=scale, **{hiding: options[hiding]}).check(target)
 
 
+@pytest.mark.parametrize("hiding", ["causal", "mask"])
+def test_a_scale_below_the_range_of_f32_gives_equal_weights(target, dtype, hiding):
+    options = {"causal": True, "mask": random_mask(np.random.default_rng(0), (70, 150), dtype)}
+    problem = Problem(*random_qkv(dtype, batch=1), scale=1e-60, **{hiding: options[hiding]})
+    problem.compare(problem.forward(target))
+
+
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"softcap": 0.5}], ids=str)
+def test_the_largest_scale_leaves_scores_of_zero_as_they_are(target, dtype, options):
+    q, k, v = random_qkv(dtype, batch=1)
+    Problem(np.zeros_like(q), np.zeros_like(k), v, scale=3.4e38, **options).check(target)
+
+
 @pytest.mark.parametrize("softcap", [1e-40, 0.01, 1e4, 1e300])
 def test_very_tight_and_very_loose_caps(target, dtype, softcap):
     problem = Problem(*grouped_qkv(dtype), softcap=softcap)

@@ -123,6 +123,14 @@ def test_halves_are_summed_in_float32(target, operands, size):
     assert_all("exact", target.matmul(ones, ones, trans_y=True, dtype=F32) == 5001)
 
 
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("size", [3, 16, 200])
+def test_scales_at_the_ends_of_the_range_of_f32(target, size, dtype):
+    x = (np.eye(size) / 2).astype(dtype)
+    assert_all("huge", target.call(sk.matmul, x, x, scale=-(2.0**127)).astype(F32) == np.eye(size) * -(2.0**125))
+    assert_all("tiny", target.call(sk.matmul, x, x, scale=1e-60) == 0)
+
+
 def test_the_scale_comes_before_the_rounding_to_float16(target):
     x = np.full((40, 64), 256, F16)
     assert_all("exact", target.matmul(x, x, trans_y=True, scale=2**-10) == 4096)

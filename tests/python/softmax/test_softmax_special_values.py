@@ -97,6 +97,41 @@ def test_a_negative_logit_scale_turns_the_infinities_round(target, rows):
     rows(change, logit_scale=-2.0, inf_as_zero=True).check_forward(target)
 
 
+@pytest.mark.parametrize("log", [False, True], ids=["plain", "log"])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize(
+    ("scales", "unit"),
+    [
+        ({"logit_scale": 3e38}, 1e-30),
+        ({"logit_scale": 1e-50}, 1e30),
+        ({"logit_scale": 1e60, "src_scale": 1e-60}, 1e-30),
+        ({"src_scale": 1e50, "dst_scale": 4e50}, 1),
+    ],
+    ids=str,
+)
+def test_scales_beyond_the_range_of_f32(target, scales, unit, dtype, log):
+    problem = Problem((np.array([[1, 2, -np.inf, 0]] * 3) * unit).astype(dtype), log=log, **scales)
+    problem.check_forward(target) if log else problem.check(target)
+
+
+@pytest.mark.parametrize(
+    ("logit_scale", "dtype"),
+    [(np.array(3e38, F32), BF16), (np.array(-1e300), F32), (np.array(1e-300), F32), (1.7e308, F64), (-1e300, F32)],
+    ids=str,
+)
+def test_an_extreme_logit_scale_picks_the_peak_or_shares_equally(target, rows, logit_scale, dtype):
+    def change(x):
+        x[...] = np.tanh(x)
+        x[0, 2] = -np.inf * np.sign(logit_scale)
+
+    problem = rows(change, dtype, logit_scale=logit_scale)
+    problem.check_forward(target)
+    y = np.eye(4, dtype=dtype)
+    assert_all(
+        "zero dx", target.call(sk.softmax_backward, random_values((4, 4), dtype), y, logit_scale=logit_scale) == 0
+    )
+
+
 def test_the_logarithm_is_finite_where_the_softmax_underflows(target):
     x = np.array([[0, -200, -1e4, -6e4]], F16)
     assert target.log_softmax(x, dtype=F32).tolist() == [[0, -200, -1e4, -6e4]]
