@@ -102,10 +102,10 @@ def test_aligns_more_than_2_to_the_31_cells_in_little_memory(target):
     assert peak < 2**28
 
 
-@pytest.mark.targets(BEST_CPU)
+@pytest.mark.targets(BEST_CPU, "cuda-hopper", "opencl-full")
 def test_frames_may_lie_more_than_2_to_the_31_elements_apart(target):
     problem = random_problem(3, [2], 5, BF16)
     spread = target.zeros((3, 1, 2**30 + 8), BF16)[..., :5]  # Its other pages are never touched.
-    spread[...] = problem.logits
-    problem.assert_sums("loss", sk.ctc_loss(spread, problem.labels), problem.expected_loss[0])
-    assert_all("path", sk.ctc_align(spread, problem.labels)[0] == problem.expected_alignment[0])
+    spread[...] = target.put(problem.logits)
+    problem.assert_sums("loss", target.run(sk.ctc_loss, spread, problem.labels), problem.expected_loss[0])
+    assert_all("path", target.run(sk.ctc_align, spread, problem.labels)[0] == problem.expected_alignment[0])

@@ -85,7 +85,8 @@ def test_many_more_tiles_than_processors(target):
 
 
 # tests/cpp plans this shape for the CPU, where running it takes too long.
-@pytest.mark.targets("cuda")
+@pytest.mark.targets("cuda", "opencl-full")
+@pytest.mark.usefixtures("opencl_only_on_gpus")
 def test_a_batch_whose_workspace_needs_64_bit_sizes(target):
     inputs = random_inputs(F16, batch=1, heads=1, tokens=4096)
     one = LongformerProblem(**inputs, window=256, is_global=marked(4096, range(16)))

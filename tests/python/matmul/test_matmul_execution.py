@@ -70,13 +70,13 @@ def test_a_broadcast_operand_and_its_gradient_are_not_expanded(target):
     assert peak < 72 * MIB < 128 * y.nbytes / 2
 
 
-@pytest.mark.targets("cpu", "cuda")
+@pytest.mark.targets("cpu", "cuda", "opencl-full")
 @pytest.mark.parametrize("columns", [1, 16, 400])
 def test_offsets_past_32_bits(target, columns):
     """The host's pages are never touched, but for those of the views."""
     x, out = target.zeros((6, 2**30), I8)[:, :64], target.zeros((6, 2**28), I32)[:, :columns]
     x[5] = 3
-    sk.matmul(x, target.put(np.ones((64, columns), I8)), out=out)
+    target.run(sk.matmul, x, np.ones((64, columns), I8), out=out)
     assert out.tolist() == [[0] * columns] * 5 + [[192] * columns]
 
 

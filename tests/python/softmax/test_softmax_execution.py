@@ -55,7 +55,7 @@ def test_host_arrays_travel_to_the_device_and_back(target):
     assert_close("x", sk.softmax(x, out=x, backend=target.backend, **options), expected, RESULT_TOLERANCE[F32])
 
 
-@pytest.mark.targets(BEST_CPU, "cuda")
+@pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
 @pytest.mark.parametrize("axis", [0, 1])
 def test_elements_more_than_2_to_the_32_apart(target, axis):
     values = random_values((3, 100), BF16)
@@ -65,13 +65,14 @@ def test_elements_more_than_2_to_the_32_apart(target, axis):
     assert_close("out", out, reference.softmax(values, axis), RESULT_TOLERANCE[BF16])
 
 
-@pytest.mark.targets(BEST_CPU, "cuda-hopper")
+@pytest.mark.targets(BEST_CPU, "cuda-hopper", "opencl-full")
+@pytest.mark.usefixtures("opencl_only_on_gpus")
 def test_more_than_2_to_the_32_elements(target):
     rows, length, tail = 2**22 + 3, 1024, 5
     values = random_values((tail, length), I8)
     x = target.zeros((rows, length), I8)
     x[-tail:] = target.put(values)
-    sk.softmax(x, logit_scale=0.5, dst_scale=1 / 100, out=x)
+    target.run(sk.softmax, x, logit_scale=0.5, dst_scale=1 / 100, out=x)
     first, last = (np.array(part.tolist()) for part in (x[:tail], x[-tail:]))
     assert_all("the first rows", first == 0)
     assert_all("the last rows", abs(last - 100 * reference.softmax(values, logit_scale=0.5)) < 0.51)

@@ -10,16 +10,24 @@ from support.layouts import byte_offset
 
 
 class BufferStandIn(np.ndarray):
-    """Gives a huge buffer NumPy's views. What is assigned to one, in contiguous rows, goes to the buffer."""
+    """Gives a huge buffer NumPy's views. Those with contiguous rows can be assigned to, and read by tolist."""
 
     def __array_finalize__(self, parent):
         self.memory = getattr(parent, "memory", None)
 
     def __setitem__(self, key, values):
         view = np.asarray(self)[key]
+        values = np.broadcast_to(np.asarray(values, view.dtype), view.shape)
         for row in np.ndindex(view.shape[:-1]):
             source, offset = np.ascontiguousarray(values[row]), byte_offset(view[row])
             pyopencl_arrays().cl.enqueue_copy(self.memory.queue, self.memory.base_data, source, dst_offset=offset)
+
+    def tolist(self):
+        values = np.empty(self.shape, self.dtype)
+        for row in np.ndindex(self.shape[:-1]):
+            offset = byte_offset(np.asarray(self)[row])
+            pyopencl_arrays().cl.enqueue_copy(self.memory.queue, values[row], self.memory.base_data, src_offset=offset)
+        return values.tolist()
 
 
 class PyopenclArrays:
@@ -42,9 +50,13 @@ class PyopenclArrays:
         size, device, flags = array.nbytes, sk.opencl_devices()[0], self.cl.mem_flags
         if size > device.max_buffer:
             pytest.skip(f"{device.name} allows no buffer of {size} bytes")
-        # NVIDIA's driver fails to fill a buffer this large. On a processor, most of these pages are never touched.
-        source = flags.COPY_HOST_PTR if device.is_gpu else flags.USE_HOST_PTR
-        buffer = self.cl.Buffer(self.context, source, hostbuf=np.zeros(size, np.uint8))
+        if device.is_gpu:  # NVIDIA's driver fails to fill a buffer this large.
+            buffer, piece = self.cl.Buffer(self.context, flags.READ_WRITE, size), self.upload(np.zeros(2**26, np.uint8))
+            for offset in range(0, size, piece.size):
+                count = min(piece.size, size - offset)
+                self.cl.enqueue_copy(self.queue, buffer, piece.base_data, byte_count=count, dst_offset=offset)
+        else:  # Most of these pages are never touched.
+            buffer = self.cl.Buffer(self.context, flags.USE_HOST_PTR, hostbuf=np.zeros(size, np.uint8))
         array.memory = self.array(self.queue, (size,), np.uint8, data=buffer)
         return array
 
