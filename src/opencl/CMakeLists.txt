@@ -31,11 +31,11 @@ add_library(seqkern_opencl OBJECT
   fill.cc
   longformer/select.cc
   longformer/token_index.cc
-  matmul/matmul.cc
+  matmul/select.cc
   program.cc
   program_cache.cc
   queue.cc
-  softmax/launch.cc
+  softmax/select.cc
 )
 target_include_directories(seqkern_opencl PRIVATE ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
 target_include_directories(seqkern_opencl SYSTEM PRIVATE ${SEQKERN_OPENCL_HEADERS})

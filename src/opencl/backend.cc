@@ -8,9 +8,9 @@
 #include "opencl/ctc/select.h"
 #include "opencl/fill.h"
 #include "opencl/longformer/select.h"
-#include "opencl/matmul/matmul.h"
+#include "opencl/matmul/select.h"
 #include "opencl/queue.h"
-#include "opencl/softmax/launch.h"
+#include "opencl/softmax/select.h"
 
 namespace seqkern::opencl {
 namespace {

@@ -17,15 +17,14 @@ std::shared_ptr<ProgramCache> ProgramCache::of(cl_command_queue queue) {
   return cache;
 }
 
-Owned<cl_program> ProgramCache::build(const Program& program, bool has_ptx) const {
+Owned<cl_program> ProgramCache::build(const Program& program, const std::string& macros) const {
   const std::string source = program.source();
   const char* text = source.c_str();
   cl_int status = CL_SUCCESS;
   Owned<cl_program> built(api().CreateProgramWithSource(context_, 1, &text, nullptr, &status));
   check(status, "making a program");
   // Without -w some compilers print a count of their warnings to the process's stderr.
-  const std::string options =
-      (has_ptx ? "-cl-std=CL1.2 -w -DHAS_PTX=1" : "-cl-std=CL1.2 -w -DHAS_PTX=0") + program.macros();
+  const std::string options = "-cl-std=CL1.2 -w" + macros;
   status = api().BuildProgram(built.get(), 1, &device_, options.c_str(), nullptr, nullptr);
   if (status != CL_SUCCESS) {
     kCheck.fail<BackendError>(
@@ -35,14 +34,17 @@ Owned<cl_program> ProgramCache::build(const Program& program, bool has_ptx) cons
   return built;
 }
 
-ProgramCache::Entry& ProgramCache::find(const Program& program, bool has_ptx, const char* kernel_name) {
-  const std::string key = std::string(has_ptx ? "ptx " : "").append(program.path()).append(program.macros());
+ProgramCache::Entry& ProgramCache::find(const Program& program, const DeviceInfo& device,
+                                        const char* kernel_name) {
+  const std::string macros =
+      Program(program).define("IS_GPU", device.is_gpu).define("HAS_PTX", device.has_ptx).macros();
+  const std::string key = std::string(program.path()) + macros;
   std::unique_lock cache_lock(mutex_);
   Compiled& compiled = programs_[key];
   cache_lock.unlock();
 
   const std::lock_guard lock(compiled.mutex);
-  if (!compiled.program) compiled.program = build(program, has_ptx);
+  if (!compiled.program) compiled.program = build(program, macros);
   Entry& entry = compiled.kernels[kernel_name];
   if (!entry.kernel) {
     cl_int status = CL_SUCCESS;

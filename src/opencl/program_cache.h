@@ -6,6 +6,7 @@
 #include <string>
 
 #include "opencl/api.h"
+#include "opencl/device.h"
 #include "opencl/program.h"
 
 namespace seqkern::opencl {
@@ -27,7 +28,7 @@ class ProgramCache {
   cl_device_id device() const { return device_; }
 
   // Compiles the program on its first use. A failure is a BackendError with the build log.
-  Entry& find(const Program& program, bool has_ptx, const char* kernel_name);
+  Entry& find(const Program& program, const DeviceInfo& device, const char* kernel_name);
 
  private:
   struct Compiled {
@@ -36,7 +37,7 @@ class ProgramCache {
     std::map<std::string, Entry, std::less<>> kernels;
   };
 
-  Owned<cl_program> build(const Program& program, bool has_ptx) const;
+  Owned<cl_program> build(const Program& program, const std::string& macros) const;
 
   cl_context context_;
   cl_device_id device_;

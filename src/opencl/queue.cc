@@ -45,7 +45,7 @@ void Queue::enqueue(const Program& program, const char* kernel_name, Grid grid,
     kCheck.fail<BackendError>(kernel_name, " needs groups of ", grid.group_size, " work-items, but ",
                               device_.name, " allows ", device_.max_group_size);
   }
-  ProgramCache::Entry& entry = programs_->find(program, device_.has_ptx, kernel_name);
+  ProgramCache::Entry& entry = programs_->find(program, device_, kernel_name);
   const std::lock_guard lock(entry.mutex);
   const cl_kernel kernel = entry.kernel.get();
   ArgumentList arguments(programs_->context(), kernel, kernel_name);

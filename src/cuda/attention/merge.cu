@@ -1,8 +1,8 @@
 #include "backend/workspace.h"
-#include "cuda/as_const.h"
 #include "cuda/attention/merge.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
+#include "gpu/as_const.h"
 
 namespace seqkern::cuda {
 namespace {
@@ -90,7 +90,7 @@ void launch_merge(const Queue& queue, const MergeAttentionProblem& problem, std:
     }
     launch(queue, merge_kernel, {ceil_div(rows.count, kWarps), kWarps * kWarpSize}, parts, rows,
            next < problem.outs.size() ? carry : problem.out, problem.lse);
-    parts = {{as_const(carry)}, {as_const(problem.lse)}, 1};
+    parts = {{gpu::as_const(carry)}, {gpu::as_const(problem.lse)}, 1};
   }
 }
 

@@ -37,16 +37,12 @@ class HostTables {
   int64_t count() const { return count_; }
   int32_t* destination() const { return destination_; }
 
-  // The value that belongs at destination()[index], or 0 past the end.
+  // The value that belongs at destination()[index].
   int32_t operator[](int64_t index) const {
-    for (const IntegerTable& table : sources_) {
-      if (index < size(table)) {
-        const int64_t value = table.at(index / table.columns, index % table.columns);
-        return static_cast<int32_t>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
-      }
-      index -= size(table);
-    }
-    return 0;
+    const IntegerTable* table = sources_.data();
+    for (; index >= size(*table); ++table) index -= size(*table);
+    const int64_t value = table->at(index / table->columns, index % table->columns);
+    return static_cast<int32_t>(std::clamp<int64_t>(value, INT32_MIN, INT32_MAX));
   }
 
  private:

@@ -3,9 +3,9 @@
 
 #include <cstddef>
 
-#include "core/checker.h"
 #include "gpu/ctc/host_tables.h"
 #include "gpu/ctc/workspace.h"
+#include "gpu/reject_f64.h"
 
 namespace seqkern::gpu {
 
@@ -41,11 +41,7 @@ inline int32_t* take_arrays(WorkspaceCarver& carver, const CtcDecodeProblem& pro
 
 template <class Problem>
 size_t checked_workspace_size(const char* backend, Problem problem, GroupSizes groups) {
-  if (problem.logits.dtype == DType::kF64) {
-    const Checker check{kNames<Problem>.of_operator};
-    check.fail<BackendError>("the ", backend, " back end lacks ", DType::kF64,
-                             ", expected float32, float16 or bfloat16");
-  }
+  reject_f64(kNames<Problem>.of_operator, backend, problem.logits.dtype);
   WorkspaceCarver sizes;
   [[maybe_unused]] const HostTables tables(problem, sizes);
   take_arrays(sizes, problem, groups);

@@ -3,8 +3,8 @@
 #include <bit>
 #include <cstdlib>
 
-#include "core/checker.h"
 #include "core/integers.h"
+#include "gpu/reject_f64.h"
 
 namespace seqkern::gpu::matmul {
 namespace {
@@ -72,9 +72,7 @@ bool MatmulLoops::has_vectors(int64_t LoopOffsets::*operand, const LoopNest& alo
 }
 
 void reject_f64(const char* backend_name, const MatmulProblem& problem) {
-  if (problem.x_dtype != DType::kF64) return;
-  Checker{"matmul"}.fail<BackendError>("the ", backend_name, " back end lacks ", problem.x_dtype,
-                                       ", expected float32, float16, bfloat16, int8 or uint8");
+  gpu::reject_f64("matmul", backend_name, problem.x_dtype, "float32, float16, bfloat16, int8 or uint8");
 }
 
 MatmulProblem with_rows_in_order(const MatmulProblem& problem) {

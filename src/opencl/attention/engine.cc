@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/checker.h"
+#include "gpu/reject_f64.h"
 #include "opencl/attention/rows.h"
 
 namespace seqkern::opencl::attention {
@@ -21,16 +22,14 @@ int64_t* room_for(WorkspaceCarver& carver, const VectorView& vector, int64_t cou
 }  // namespace
 
 void check_supported(const char* operator_name, const AttentionInputs& inputs) {
-  const Checker check{operator_name};
-  if (inputs.dtype == DType::kF64) {
-    check.fail<BackendError>("the opencl back end lacks float64, expected float32, float16 or bfloat16");
-  }
+  gpu::reject_f64(operator_name, "opencl", inputs.dtype);
   const int64_t longest =
       std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
                 inputs.q_len, inputs.k_len, inputs.head_dim, inputs.value_dim});
   if (longest > kMostOfAnAxis) {
-    check.fail<BackendError>("there are ", longest, " tokens, heads or channels, expected at most ",
-                             kMostOfAnAxis, " on the opencl back end");
+    Checker{operator_name}.fail<BackendError>("there are ", longest,
+                                              " tokens, heads or channels, expected at most ", kMostOfAnAxis,
+                                              " on the opencl back end");
   }
 }
 

@@ -30,8 +30,9 @@ STEP float finish_scores(local Shared* shared, const Sweep* sweep, const Rules* 
     scores[column * TILE_ROWS] = -INFINITY;
 
   float maximum = -INFINITY;
-  UNROLL_ON_GPUS for (int step = 0; step < STRETCH; ++step) maximum =
-      fmax(maximum, scores[(begin + step) * TILE_ROWS]);
+  UNROLL_ON_GPUS for (int step = 0; step < STRETCH; ++step) {
+    maximum = fmax(maximum, scores[(begin + step) * TILE_ROWS]);
+  }
   return maximum;
 }
 
@@ -46,8 +47,9 @@ STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const
                 long batch_item, int item) {
   const int row = stretch_row(item);
   float maximum = state->maximum;
-  UNROLL for (int other = 0; other < STRETCHES; ++other) maximum =
-      fmax(maximum, shared->notes[1][row + other * TILE_ROWS]);
+  UNROLL for (int other = 0; other < STRETCHES; ++other) {
+    maximum = fmax(maximum, shared->notes[1][row + other * TILE_ROWS]);
+  }
   const float shift = maximum == -INFINITY ? 0 : maximum;
   const float factor = exponential(state->maximum - shift);
   if (item < TILE_ROWS) shared->notes[0][row] = factor;

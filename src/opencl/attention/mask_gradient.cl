@@ -72,8 +72,9 @@ kernel GROUP_OF(GROUP_SIZE) void sum_mask_gradient(WALK, RULES, OPERANDS, Axes a
     const long query = place.z * TILE_ROWS + item;
     if (item < TILE_ROWS) shared.rows[item] = (int2)((int)place.y, query < sweep.q_len ? (int)query : -1);
     fill_tile(&shared, &sweep, &rules, &operands, &matrix, 0, &columns, false, item);
-    UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) sums.column[index] +=
-        load_rows(shared.tile + own_column(item, index) * TILE_ROWS, item);
+    UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
+      sums.column[index] += load_rows(shared.tile + own_column(item, index) * TILE_ROWS, item);
+    }
   }
   sync_group();
   store_rotated(&shared, &sums, item);

@@ -2,7 +2,8 @@
 #include <array>
 
 #include "backend/workspace.h"
-#include "core/checker.h"
+#include "gpu/as_const.h"
+#include "gpu/reject_f64.h"
 #include "opencl/attention/rows.h"
 #include "opencl/attention/select.h"
 
@@ -31,11 +32,6 @@ Carry take_carry(const MergeAttentionProblem& problem, WorkspaceCarver& carver) 
   return {take(problem.value_dim), {take(1), take(1)}};
 }
 
-ConstHeadsView read_only(const HeadsView& view) {
-  return {view.data,        view.dtype,        view.element_size,  view.batch_stride,
-          view.head_stride, view.token_stride, view.channel_stride};
-}
-
 void merge(const Backend& backend, const MergeAttentionProblem& problem, std::byte* workspace) {
   WorkspaceCarver carver(workspace);
   const Carry carry = take_carry(problem, carver);
@@ -44,8 +40,8 @@ void merge(const Backend& backend, const MergeAttentionProblem& problem, std::by
     std::array<ConstHeadsView, kParts> outs{};
     std::array<ConstHeadsView, kParts> lses{};
     if (round > 0) {
-      outs[0] = read_only(carry.out);
-      lses[0] = read_only(carry.lses[(round - 1) % 2]);
+      outs[0] = gpu::as_const(carry.out);
+      lses[0] = gpu::as_const(carry.lses[(round - 1) % 2]);
     }
     for (size_t part = round > 0 ? 1 : 0; part < kParts && next < problem.outs.size(); ++part, ++next) {
       outs[part] = heads_view(problem.outs[next]);
@@ -62,10 +58,7 @@ void merge(const Backend& backend, const MergeAttentionProblem& problem, std::by
 }  // namespace
 
 Kernel<MergeAttentionProblem> select_kernel(const MergeAttentionProblem& problem) {
-  if (problem.out.dtype == DType::kF64) {
-    Checker{"merge_attention"}.fail<BackendError>(
-        "the opencl back end lacks float64, expected float32, float16 or bfloat16");
-  }
+  gpu::reject_f64("merge_attention", "opencl", problem.out.dtype);
   WorkspaceCarver sizer;
   take_carry(problem, sizer);
   return {"opencl_merge", sizer.size(), merge};

@@ -31,8 +31,8 @@ kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS
   const Heads lse = AS_HEADS(lse);
   const Heads dlse = AS_HEADS(dlse);
   if (dlse.data) sum -= ELEMENT(float, dlse.data, row_offset(dlse, row, heads, tokens));
-  AS_POINTER(float2, terms)
-  [row] = (float2)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum);
+  global float2* terms = AS_POINTER(float2, terms);
+  terms[row] = (float2)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum);
 }
 
 INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
@@ -53,8 +53,9 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   const long step = (long)sweep.tile_rows * (sweep.width + 2);
 
   float maximum = -INFINITY;
-  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix.splits : 0); ++split) maximum =
-      fmax(maximum, parts[split * step + sweep.width]);
+  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix.splits : 0); ++split) {
+    maximum = fmax(maximum, parts[split * step + sweep.width]);
+  }
   float value = 0;
   float total = 0;
   UNROLL_BY_8 for (int split = 0; split < matrix.splits; ++split) {

@@ -3,10 +3,8 @@
 // the work-items, is many times quicker with a call, and so is its code.
 #if IS_GPU
 #define STEP INLINE
-#define UNROLL_ON_GPUS UNROLL
 #define UNROLL_BY_8 _Pragma("unroll 8")
 #else
-#define STEP __attribute__((noinline))
-#define UNROLL_ON_GPUS _Pragma("unroll 1")
-#define UNROLL_BY_8 _Pragma("unroll 1")
+#define STEP OUT_OF_LINE
+#define UNROLL_BY_8 NO_UNROLL
 #endif

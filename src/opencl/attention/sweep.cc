@@ -114,13 +114,12 @@ void launch_tiles(const Queue& queue, const char* path, const char* kernel_name,
   const bool only_aligned_f32 = inputs.dtype == DType::kF32 &&
                                 std::ranges::all_of(parameters.row_forms, is_plain) &&
                                 std::ranges::all_of(parameters.column_forms, is_plain);
-  const bool is_gpu = queue.device().is_gpu;
   Program program(path);
   program.define("TILE_ROWS", tile.rows)
       .define("TILE_COLUMNS", tile.columns)
       .define("ITEM_COLUMNS", tile.item_columns);
   // On a CPU a program of its own would take longer to compile than it saves.
-  program.define("IS_GPU", is_gpu).define("ONLY_ALIGNED_F32", is_gpu && only_aligned_f32);
+  program.define("ONLY_ALIGNED_F32", queue.device().is_gpu && only_aligned_f32);
   queue.launch(program, kernel_name, {groups, tile.group_size()}, parameters, prepared.q_offsets,
                prepared.kv_lengths, prepared.token_index, inputs.mask, inputs.dropout, prepared.scales,
                values...);

@@ -178,10 +178,12 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
     stash_transposed(shared->column_chunk, TILE_COLUMNS, right, column_quads, scales, channel, item);
     sync_group();
     channel += CHUNK;
-    UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) row_quads[quad] =
-        fetch_quad(left, row_tokens[quad], channel + own_channel);
-    UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) column_quads[quad] =
-        fetch_quad(right, column_tokens[quad], channel + own_channel);
+    UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) {
+      row_quads[quad] = fetch_quad(left, row_tokens[quad], channel + own_channel);
+    }
+    UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
+      column_quads[quad] = fetch_quad(right, column_tokens[quad], channel + own_channel);
+    }
     multiply_chunk(&sums, shared->row_chunk, ROW_PITCH, shared->column_chunk, item);
   } while (channel < left->form.channels);
   return sums;

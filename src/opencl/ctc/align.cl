@@ -60,7 +60,7 @@ INLINE void run_span(Plan plan, Alignment alignment, int span, int first, float4
   for (int done = 0; done < frames; done += CHUNK_FRAMES) {
     float logits[CHUNK_FRAMES][ALIGN_PAIRS + 1];  // The blank's is the last.
     float maxima[CHUNK_FRAMES];
-    FRAME_LOOP for (int step = 0; step < CHUNK_FRAMES; ++step) {
+    UNROLL_ON_GPUS for (int step = 0; step < CHUNK_FRAMES; ++step) {
       const int frame = span * plan.span + min(done + step, frames - 1);
       maxima[step] = alignment.maxima[frame];
       UNROLL for (int own = 0; own <= ALIGN_PAIRS; ++own) {
@@ -69,7 +69,7 @@ INLINE void run_span(Plan plan, Alignment alignment, int span, int first, float4
       }
     }
     uint words[ALIGN_PAIRS] = {0};
-    FRAME_LOOP for (int step = 0; step < CHUNK_FRAMES; ++step) {
+    UNROLL_ON_GPUS for (int step = 0; step < CHUNK_FRAMES; ++step) {
       edges[step % 2][place] = scores[ALIGN_PAIRS - 1].hi;
       sync_group();
       if (done + step < frames) {

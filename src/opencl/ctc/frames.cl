@@ -5,6 +5,7 @@
 // In a DENSE row the classes are adjacent, and each LANES members hold a stretch of them, at constant
 // offsets.
 #define STRIDE(view) (DENSE ? 1 : view.channel_stride)
+#define UNROLL_BY_4 _Pragma("unroll 4")
 
 DEFINE_REDUCTION(group_sum2, float2, ADD)
 
@@ -47,15 +48,17 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
     const int step = place * held_step;
     held[place] = step < classes - first_held ? LOGIT((long)first_held + step) : -INFINITY;
   }
-  _Pragma("unroll 4") for (int index = first_unheld; index < classes; index += team) maximum =
-      fmax(maximum, LOGIT(index));
+  UNROLL_BY_4 for (int index = first_unheld; index < classes; index += team) {
+    maximum = fmax(maximum, LOGIT(index));
+  }
   UNROLL for (int place = 0; place < HELD; ++place) maximum = fmax(maximum, held[place]);
   maximum = group_max(maximum, team, (local float*)scratch);
 
   float2 sums = 0;
   UNROLL for (int place = 0; place < HELD; ++place) held[place] = add_term(&sums, held[place], maximum);
-  _Pragma("unroll 4") for (int index = first_unheld; index < classes; index += team)
-      add_term(&sums, LOGIT(index), maximum);
+  UNROLL_BY_4 for (int index = first_unheld; index < classes; index += team) {
+    add_term(&sums, LOGIT(index), maximum);
+  }
   sums = group_sum2(sums, team, scratch);
   const float excess = (sums.x - 1) + sums.y;
   if (is_own && mate.member == 0) {
@@ -70,8 +73,9 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
       const int step = place * held_step;
       if (step < classes - first_held) STORE((long)first_held + step, held[place] * normaliser);
     }
-    _Pragma("unroll 4") for (int index = first_unheld; index < classes; index += team)
-        STORE(index, SOFTMAX(index));
+    UNROLL_BY_4 for (int index = first_unheld; index < classes; index += team) {
+      STORE(index, SOFTMAX(index));
+    }
   } else if (grad_buffer && mate.frame < plan.frames) {
     for (int index = mate.member; index < plan.classes; index += team)
       STORE(index, item.status == kInvalid ? NAN : 0.0f);

@@ -20,14 +20,6 @@ typedef struct {
 #define ITEMS AS_POINTER(Item, workspace)
 #define ARRAY(T, name) ((global T*)(AS_POINTER(char, workspace) + plan.name))
 
-// A loop over a chunk's frames, with a barrier in it. Unrolled, it keeps a GPU's arrays in registers, and is
-// slow to compile for a CPU.
-#if IS_GPU
-#define FRAME_LOOP UNROLL
-#else
-#define FRAME_LOOP _Pragma("nounroll")
-#endif
-
 INLINE int padded_chunks(int frames) { return frames / CHUNK_FRAMES + 1; }
 INLINE int tile_first(Plan plan, int tile) { return tile * (plan.width - plan.span); }
 INLINE int first_owned(Plan plan, int tile) { return tile == 0 ? 0 : tile_first(plan, tile) + plan.span; }

@@ -124,7 +124,7 @@ kernel void sweep(WORKSPACE, int merge, int span) {
     Emissions emissions[CHUNK_FRAMES];
     UNROLL for (int frame = 0; frame < CHUNK_FRAMES; ++frame) emissions[frame] = next[frame];
     fetch(next, &own, rows + (long)min(chunk + 1, end - 1) * CHUNK_FRAMES * step, step);
-    FRAME_LOOP for (int frame = 0; frame < CHUNK_FRAMES; ++frame) {
+    UNROLL_ON_GPUS for (int frame = 0; frame < CHUNK_FRAMES; ++frame) {
       Scaled inflows[ITEM_PAIRS];
       advance(&own, emissions[frame], edges[frame % 2], get_local_id(0), inflows);
     }
@@ -182,13 +182,13 @@ kernel GROUP_OF(SMALL_GROUP) void find_occupancies(WORKSPACE, int merge, int til
   fetch(emissions, &forward, ARRAY(Scaled, emissions) + first_row, plan.slots);
 
   Scaled inflows[CHUNK_FRAMES][ITEM_PAIRS];
-  FRAME_LOOP for (int frame = 0; frame < CHUNK_FRAMES; ++frame) {
+  UNROLL_ON_GPUS for (int frame = 0; frame < CHUNK_FRAMES; ++frame) {
     advance(&forward, emissions[frame], edges[frame % 2], place, inflows[frame]);
   }
 
   const float unit = 1 / mantissa(total);
   global int* occupancies = ARRAY(int, occupancies) + first_row;
-  FRAME_LOOP for (int frame = CHUNK_FRAMES - 1; frame >= 0; --frame) {
+  UNROLL_ON_GPUS for (int frame = CHUNK_FRAMES - 1; frame >= 0; --frame) {
     Emissions reversed = emissions[frame];
     UNROLL for (int index = 0; index < ITEM_PAIRS; ++index) {
       reversed.labels[index] = emissions[frame].labels[ITEM_PAIRS - 1 - index];

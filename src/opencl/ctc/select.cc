@@ -60,7 +60,6 @@ class Stages {
 
   Program program(const char* path) const {
     return Program(path)
-        .define("IS_GPU", queue_.device().is_gpu)
         .define("GROUP", group_)
         .define("SMALL_GROUP", small_group(queue_.device()))
         .define("CHUNK_FRAMES", gpu::kChunkFrames)

@@ -97,8 +97,9 @@ INLINE void multiply_directly(int most_rows, const global Bits* x, const global 
         UNROLL for (int row = 0; row < most_rows; ++row) left[row] *= factors;
       }
 #endif
-      UNROLL for (int row = 0; row < most_rows; ++row) sums[row] =
-          with_row_added(sums[row], left[row], right);
+      UNROLL for (int row = 0; row < most_rows; ++row) {
+        sums[row] = with_row_added(sums[row], left[row], right);
+      }
     }
   }
 

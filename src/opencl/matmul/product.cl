@@ -1,8 +1,6 @@
 // What the matmul kernels share. OPERAND_SIZE is the bytes of an operand's element: 4 for f32, 2 for f16 and
 // bf16, and 1 for int8 and uint8.
 
-#define NO_UNROLL _Pragma("unroll 1")
-
 // The size of work-group that every device has.
 #define SMALL_GROUP 64
 
@@ -43,7 +41,7 @@ typedef struct {
   long stores_vectors;
 } QuadAccess;
 
-// As in matmul.cc.
+// As in select.cc.
 typedef struct {
   Loops loops;
   long steps_per_part, part_stride;
@@ -101,13 +99,8 @@ INLINE Offsets no_offsets(void) {
 INLINE Offsets moved_in(Offsets from, const Loops* loops, const LoopNest* nest, long index) {
   if (nest->first == nest->last) return moved(from, nest->inner.stride, index);
   from = moved(from, nest->inner.stride, take_place(&index, nest->inner.size));
-#if IS_GPU
   // An index that is not a constant would make every work-item copy the loops to its private memory.
-  UNROLL
-#else
-  NO_UNROLL
-#endif
-  for (int axis = 0; axis < OUTER_LOOPS; ++axis) {
+  UNROLL_ON_GPUS for (int axis = 0; axis < OUTER_LOOPS; ++axis) {
     if (axis < nest->first || axis >= nest->last) continue;
     from = moved(from, loops->outer[axis].stride, take_place(&index, loops->outer[axis].size));
   }

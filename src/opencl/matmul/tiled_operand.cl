@@ -16,8 +16,8 @@ typedef struct {
   bool by_vectors, holds_terms;
   // In the present step:
   bool exists;
-  const global Bits *first,
-      *second;  // The quads if they are vectors, and else `first` is the term in a line at 0.
+  // The quads if they are vectors, and else `first` is the term in a line at 0.
+  const global Bits *first, *second;
 } Loader;
 
 typedef struct {

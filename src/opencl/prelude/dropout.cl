@@ -45,7 +45,3 @@ INLINE bool word_keeps(DropoutRule rule, uint4 words, ulong index) {
   const uint2 pair = index & 2 ? words.hi : words.lo;
   return !rule.active || (index & 1 ? pair.y : pair.x) > rule.threshold;
 }
-
-INLINE bool dropout_keeps(DropoutRule rule, ulong index) {
-  return word_keeps(rule, dropout_words(rule, index & ~3UL), index);
-}

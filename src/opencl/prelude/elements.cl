@@ -39,7 +39,7 @@ INLINE float from_f64(ulong bits) {
 #endif
 }
 
-// Defines these, where N is nothing, 2, 4 or 8:
+// Defines these, where N is nothing or 4:
 //
 //   floatN from_f16N(ushortN), from_bf16N(ushortN); ushortN to_f16N(floatN), to_bf16N(floatN)
 //   floatN loadN(data, index, dtype)
@@ -88,9 +88,7 @@ INLINE float from_f64(ulong bits) {
   }
 
 DEFINE_ELEMENTS()
-DEFINE_ELEMENTS(2)
 DEFINE_ELEMENTS(4)
-DEFINE_ELEMENTS(8)
 
 // As `load`, and f64 too.
 INLINE float load_real(const global void* data, long index, int dtype) {

@@ -8,38 +8,47 @@
 
 #if HAS_PTX
 
-// The value of the work-item of this warp whose lane differs in the bits of `mask`. The whole warp must call.
-INLINE uint shuffle_xor(uint value, int mask) {
+// Defines T name(T value, int mask): the value of the work-item of this warp whose lane differs in the bits
+// of `mask`. The whole warp must call it.
+#define DEFINE_SHUFFLE(name, T)                                 \
+  INLINE T name(T value, int mask) {                            \
+    union {                                                     \
+      T whole;                                                  \
+      uint word[sizeof(T) / 4];                                 \
+    } other;                                                    \
+    other.whole = value;                                        \
+    UNROLL for (int word = 0; word < sizeof(T) / 4; ++word) {   \
+      other.word[word] = shuffled_word(other.word[word], mask); \
+    }                                                           \
+    return other.whole;                                         \
+  }
+
+INLINE uint shuffled_word(uint value, int mask) {
   uint other;
   asm volatile("shfl.sync.bfly.b32 %0, %1, %2, 31, -1;" : "=r"(other) : "r"(value), "r"(mask));
   return other;
 }
 
-#define DEFINE_REDUCTION(name, T, combine)                                       \
-  INLINE T name##_in_warp(T value, int width) {                                  \
-    UNROLL for (int mask = 1; mask < 32; mask *= 2) {                            \
-      if (mask >= width) break;                                                  \
-      union {                                                                    \
-        T whole;                                                                 \
-        uint word[sizeof(T) / 4];                                                \
-      } other;                                                                   \
-      other.whole = value;                                                       \
-      UNROLL for (int word = 0; word < sizeof(T) / 4; ++word) other.word[word] = \
-          shuffle_xor(other.word[word], mask);                                   \
-      value = combine(value, other.whole);                                       \
-    }                                                                            \
-    return value;                                                                \
-  }                                                                              \
-  INLINE T name(T value, int width, local T* scratch) {                          \
-    value = name##_in_warp(value, width);                                        \
-    if (width <= 32) return value;                                               \
-    const uint item = get_local_id(0);                                           \
-    const uint last_warp = width / 32 - 1;                                       \
-    if (item % 32 == 0) scratch[item / 32] = value;                              \
-    sync_group();                                                                \
-    value = scratch[(item / 32 & ~last_warp) + (item & last_warp)];              \
-    sync_group();                                                                \
-    return name##_in_warp(value, width / 32);                                    \
+#define DEFINE_REDUCTION(name, T, combine)                          \
+  DEFINE_SHUFFLE(name##_shuffled, T)                                \
+  INLINE T name##_in_warp(T value, int width) {                     \
+    UNROLL for (int mask = 1; mask < 32; mask *= 2) {               \
+      if (mask >= width) break;                                     \
+      const T other = name##_shuffled(value, mask);                 \
+      value = combine(value, other);                                \
+    }                                                               \
+    return value;                                                   \
+  }                                                                 \
+  INLINE T name(T value, int width, local T* scratch) {             \
+    value = name##_in_warp(value, width);                           \
+    if (width <= 32) return value;                                  \
+    const uint item = get_local_id(0);                              \
+    const uint last_warp = width / 32 - 1;                          \
+    if (item % 32 == 0) scratch[item / 32] = value;                 \
+    sync_group();                                                   \
+    value = scratch[(item / 32 & ~last_warp) + (item & last_warp)]; \
+    sync_group();                                                   \
+    return name##_in_warp(value, width / 32);                       \
   }
 
 #else

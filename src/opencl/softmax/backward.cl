@@ -45,7 +45,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(grad
   real4 dy[BATCH];
   real4 sums = 0;
   int held = -1;  // The first step of the batch in y and dy.
-  ROLLED for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
+  NO_UNROLL for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
     read_batch(y, dy, &share, &inputs, held = first, BATCH);
     UNROLL for (int i = 0; i < BATCH; ++i) sums += plan.log ? dy[i] : dy[i] * y[i];
   }
@@ -56,7 +56,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(grad
   const real gain = factors.logit * factors.before_post_ops * factors.after_post_ops;
   const Cursor result =
       make_cursor(&share, RESULT, plan.result, AS_POINTER(char, result), KNOWN(plan.result_type));
-  ROLLED for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
+  NO_UNROLL for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
     if (KEPT < BATCH || first != held) read_batch(y, dy, &share, &inputs, first, KEPT);
     UNROLL for (int i = 0; i < KEPT; ++i) {
       if (first + i >= share.steps) break;

@@ -71,7 +71,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   real4 x[BATCH];
   Summary own = of_nothing();
   int held = -1;  // The first step of the batch in x.
-  ROLLED for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
+  NO_UNROLL for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
     read_batch(x, &share, &source, held = first, BATCH, sign);
     own = of_both(summarise(x, slope), own, slope);
   }
@@ -91,7 +91,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   const Cursor indices = make_cursor(&share, INDEX, plan.index, 0, DTYPE_U8);
   const DropoutRule rule = AS_DROPOUT(dropout);
 #endif
-  ROLLED for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
+  NO_UNROLL for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
     if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, sign);
     UNROLL for (int i = 0; i < KEPT; ++i) {
       const int step = first + i;

@@ -1,4 +1,4 @@
-// What the host tells a kernel. launch.cc has the other side of each struct.
+// What the host tells a kernel. select.cc has the other side of each struct.
 #include "softmax/vectors.cl"
 
 // In elements, for a simple geometry; `element` and `advance` for any.

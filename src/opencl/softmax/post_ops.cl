@@ -84,7 +84,7 @@ INLINE long operand_offset(const Share* share, const global PostOp* op, int step
 
 INLINE real4 apply_post_ops(real4 values, const global Table* table, int count, const local Operand* operands,
                             const Share* share, const Cursor* result, int step) {
-  ROLLED for (int index = 0; index < count; ++index) {
+  NO_UNROLL for (int index = 0; index < count; ++index) {
     const global PostOp* op = &table->post_ops[index];
     const real a = from_bits(op->alpha);
     real4 w = a;

@@ -19,7 +19,7 @@ typedef struct {
 OUT_OF_LINE long offset_of(ulong number, const global Geometry* geometry, int first, int end,
                            const global long* strides, int pitch) {
   long offset = 0;
-  ROLLED for (int d = end - 1; d > first; --d) {
+  NO_UNROLL for (int d = end - 1; d > first; --d) {
     offset += number % geometry->dimensions[d].size * strides[d * pitch];
     number /= geometry->dimensions[d].size;
   }
@@ -27,10 +27,10 @@ OUT_OF_LINE long offset_of(ulong number, const global Geometry* geometry, int fi
 }
 
 OUT_OF_LINE bool is_padding(const global Geometry* geometry, ulong row) {
-  ROLLED for (int limit = 0; limit < geometry->limit_count; ++limit) {
+  NO_UNROLL for (int limit = 0; limit < geometry->limit_count; ++limit) {
     long coordinate = 0;
     ulong rest = row;
-    ROLLED for (int d = geometry->row_rank - 1; d >= 0; --d) {
+    NO_UNROLL for (int d = geometry->row_rank - 1; d >= 0; --d) {
       const global Dimension* dimension = &geometry->dimensions[d];
       if (dimension->limit == limit) coordinate += rest % dimension->size * dimension->logical_step;
       rest /= dimension->size;
@@ -154,7 +154,7 @@ INLINE void write(real4 values, const Share* share, const Cursor* cursor, int st
 INLINE int kept_elements(const Share* share, const Cursor* indices, DropoutRule rule, int step) {
   const ulong first = offset_at(share, indices, step);
   int kept = 0;
-  ROLLED for (int i = 0; i < 4;) {
+  NO_UNROLL for (int i = 0; i < 4;) {
     const ulong index = first + i * indices->element;
     const int word = index % 4;
     const int4 bits = (dropout_words(rule, index - word) > rule.threshold) & (int4)(1, 2, 4, 8);

@@ -35,16 +35,7 @@ INLINE Summary of_both(Summary a, Summary b, real slope) {
 }
 
 #if HAS_PTX
-INLINE Rows shuffled(Rows value, int mask) {
-  union {
-    Rows whole;
-    uint word[sizeof(Rows) / 4];
-  } other;
-  other.whole = value;
-  UNROLL for (int word = 0; word < sizeof(Rows) / 4; ++word) other.word[word] =
-      shuffle_xor(other.word[word], mask);
-  return other.whole;
-}
+DEFINE_SHUFFLE(shuffled, Rows)
 #endif
 
 // Over the axis lanes of each row. The whole group calls it. No barrier is in a loop, which CPUs' compilers
@@ -54,7 +45,7 @@ INLINE Summary over_lanes(Summary own, real slope, const Plan* plan, const Share
   int merged_bits = 0;
 #if HAS_PTX
   const int first_bit = ACROSS || plan->rows_first ? plan->row_lane_bits : 0;
-  ROLLED for (; merged_bits < min(plan->axis_lane_bits, 5 - first_bit); ++merged_bits) {
+  NO_UNROLL for (; merged_bits < min(plan->axis_lane_bits, 5 - first_bit); ++merged_bits) {
     const int mask = 1 << (first_bit + merged_bits);
     const Summary other = {HAS_PEAK ? shuffled(own.peak, mask) : own.peak, shuffled(own.sum, mask)};
     own = of_both(own, other, slope);
@@ -70,15 +61,16 @@ INLINE Summary over_lanes(Summary own, real slope, const Plan* plan, const Share
   if (owns_line) column[line << plan->row_lane_bits] = own;
   sync_group();
   if (owns_line && line < leaders) {
-    ROLLED for (int other = line + leaders; other < count; other += leaders) {
+    NO_UNROLL for (int other = line + leaders; other < count; other += leaders) {
       own = of_both(own, column[other << plan->row_lane_bits], slope);
     }
     column[line << plan->row_lane_bits] = own;
   }
   sync_group();
   own = column[0];
-  ROLLED for (int other = 1; other < leaders; ++other) own =
-      of_both(own, column[other << plan->row_lane_bits], slope);
+  NO_UNROLL for (int other = 1; other < leaders; ++other) {
+    own = of_both(own, column[other << plan->row_lane_bits], slope);
+  }
   return own;
 }
 
@@ -88,7 +80,7 @@ INLINE Summary total_of(Summary own, real slope, const Plan* plan, const Share* 
                         global Summary* workspace, local Summary* lines) {
   global Summary* parts = workspace + ((share->tile << plan->row_lane_bits) + share->row_lane) * plan->parts;
   if (plan->phase == PHASE_FINISH) {
-    ROLLED for (int part = share->axis_lane; part < plan->parts; part += 1 << plan->axis_lane_bits) {
+    NO_UNROLL for (int part = share->axis_lane; part < plan->parts; part += 1 << plan->axis_lane_bits) {
       own = of_both(own, parts[part], slope);
     }
   }

@@ -1,4 +1,4 @@
-// Four elements at a time, between memory and the type of the arithmetic. launch.cc defines:
+// Four elements at a time, between memory and the type of the arithmetic. select.cc defines:
 //
 //   TYPE     of all tensors, or of the arithmetic if GENERAL
 //   GENERAL  any types, geometry and features; otherwise a simple geometry and only the host's scales
@@ -52,10 +52,6 @@ typedef int4 truth4;
 #else
 #define power_of_2 exp2
 #endif
-
-// Left to themselves, compilers repeat the rare paths so often that a program takes many seconds.
-#define ROLLED _Pragma("unroll 1")
-#define OUT_OF_LINE __attribute__((noinline))
 
 // The second pass of a general kernel is too long to repeat for a batch, so it reads each vector again.
 #define KEPT (GENERAL ? 1 : BATCH)

@@ -6,10 +6,10 @@
 #include <span>
 
 #include "backend/workspace.h"
-#include "cuda/as_const.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/shapes.h"
 #include "cuda/attention/round_gradient.h"
+#include "gpu/as_const.h"
 
 namespace seqkern::cuda {
 namespace hopper::backward {
@@ -30,7 +30,7 @@ int head_size_of(const Problem& problem) {
 bool can_serve(const Problem& problem) {
   const auto is_valid_width = [](int64_t channels) { return channels % 8 == 0 && channels <= kMaxHeadSize; };
   const auto is_valid_output = [](const HeadsView& view, const ptx::HeadsShape& shape) {
-    return !view || ptx::tma_can_address(as_const(view), shape);
+    return !view || ptx::tma_can_address(gpu::as_const(view), shape);
   };
   const ptx::HeadsShape q = query_shape(problem, problem.head_dim);
   const ptx::HeadsShape out = query_shape(problem, problem.value_dim);

@@ -4,10 +4,10 @@
 #include <algorithm>
 #include <climits>
 
-#include "cuda/as_const.h"
 #include "cuda/attention/hopper/forward/parameters.h"
 #include "cuda/attention/hopper/shapes.h"
 #include "cuda/runtime.h"
+#include "gpu/as_const.h"
 
 namespace seqkern::cuda {
 namespace hopper::forward {
@@ -27,7 +27,7 @@ bool is_supported(const AttentionProblem& problem) {
          fits(problem.value_dim) && ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
-         ptx::tma_can_address(as_const(problem.out), query_shape(problem, problem.value_dim)) &&
+         ptx::tma_can_address(gpu::as_const(problem.out), query_shape(problem, problem.value_dim)) &&
          problem.batch * problem.q_heads * ceil_div(problem.q_len, kGroupRows) < INT_MAX / 2;
 }
 
@@ -112,7 +112,8 @@ Parameters make_parameters(const AttentionProblem& problem, Variant variant, con
       .q = ptx::make_tensor_map(problem.q, query_shape(problem, problem.head_dim), tiling.rows()),
       .k = ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), box_keys),
       .v = ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), box_keys),
-      .out = ptx::make_tensor_map(as_const(problem.out), query_shape(problem, problem.value_dim), kWarpRows),
+      .out = ptx::make_tensor_map(gpu::as_const(problem.out), query_shape(problem, problem.value_dim),
+                                  kWarpRows),
       .mask =
           stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
       .stages_mask = stages_mask,

@@ -1,4 +1,4 @@
-#include "opencl/softmax/launch.h"
+#include "opencl/softmax/select.h"
 
 #include <algorithm>
 #include <bit>

@@ -1,4 +1,4 @@
-#include "opencl/matmul/matmul.h"
+#include "opencl/matmul/select.h"
 
 #include "backend/workspace.h"
 #include "core/integers.h"
@@ -26,8 +26,8 @@ struct Product {
   float scale;
 };
 
-Program program_of(const char* path, const MatmulProblem& problem, const DeviceInfo& device) {
-  return Program(path).define("OPERAND_SIZE", size_of(problem.x_dtype)).define("IS_GPU", device.is_gpu);
+Program program_of(const char* path, const MatmulProblem& problem) {
+  return Program(path).define("OPERAND_SIZE", size_of(problem.x_dtype));
 }
 
 Product product_of(const MatmulProblem& problem, const MatmulLoops& loops, const DepthSplit& split) {
@@ -56,7 +56,7 @@ void launch_in_parts(const Queue& queue, const MatmulProblem& problem, const Mat
   part.scale = 1;
   launch(part, workspace);
   const PartsWork work(loops, split, kGroupSize);
-  queue.launch(program_of("matmul/direct.cl", problem, queue.device()), "add_parts",
+  queue.launch(program_of("matmul/direct.cl", problem), "add_parts",
                {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, workspace, problem.out,
                problem.scales, whole, work);
 }
@@ -66,7 +66,7 @@ void launch_direct(const Queue& queue, const MatmulProblem& given, std::byte* wo
   const MatmulProblem& problem = plan.problem;
   const DirectPlan::Work work = plan.work();
   launch_in_parts(queue, problem, plan.loops, plan.split, workspace, [&](const Product& product, void* out) {
-    queue.launch(program_of("matmul/direct.cl", problem, queue.device()),
+    queue.launch(program_of("matmul/direct.cl", problem),
                  problem.m.size == 1 ? "direct_row" : "direct_squares",
                  {ceil_div(work.groups * plan.lanes, kGroupSize), kGroupSize}, problem.x, problem.y, out,
                  problem.scales, product, work);
@@ -92,7 +92,7 @@ void launch_tiled(const Queue& queue, const MatmulProblem& problem, std::byte* w
   const TiledPlan plan = tiled_plan(problem, queue.device());
   const MatmulLoops& loops = plan.loops;
   launch_in_parts(queue, problem, loops, plan.split, workspace, [&](const Product& product, void* out) {
-    queue.launch(program_of("matmul/tiled.cl", problem, queue.device()).define("SIDE", plan.side), "tiled",
+    queue.launch(program_of("matmul/tiled.cl", problem).define("SIDE", plan.side), "tiled",
                  {plan.count_blocks(), group_size_of(plan.side)}, problem.x, problem.y, out, problem.scales,
                  product, plan.work(), QuadAccess(problem, loops, plan.split));
   });
