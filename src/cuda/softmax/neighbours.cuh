@@ -34,10 +34,6 @@ __device__ __forceinline__ void announce_start(const Plan& plan) {
   }
 }
 
-__device__ __forceinline__ void await_workspace() {
-  if constexpr (kOnHopper) ptx::await_previous_kernel();
-}
-
 // Every thread of a cluster calls this before any sends.
 __device__ __forceinline__ void expect_from_cluster(int bytes) {
   if constexpr (kOnHopper) {

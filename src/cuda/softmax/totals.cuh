@@ -5,6 +5,7 @@
 #include <cfloat>
 
 #include "cuda/launch.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/softmax/arithmetic.cuh"
 #include "cuda/softmax/neighbours.cuh"
 #include "cuda/softmax/staging.cuh"
@@ -71,7 +72,7 @@ class Totals {
 
   // For Phase::kFinish.
   __device__ __forceinline__ void fetch() {
-    await_workspace();
+    ptx::await_previous_kernel();
     for (int i = 0; i < F::kRows; ++i) of_row[i] = *in_workspace(entry(i));
   }
 
@@ -141,7 +142,7 @@ class Totals {
 template <class Real, bool kHasPeak>
 __device__ __forceinline__ void merge_parts(const Plan& plan, Real slope) {
   announce_start(plan);
-  await_workspace();
+  ptx::await_previous_kernel();
   const int64_t row = (int64_t{blockIdx.x} * blockDim.x + threadIdx.x) / kWarpSize;
   if (row >= plan.tiling.tiles * plan.tiling.tile_rows()) return;
   const int lane = threadIdx.x % kWarpSize;
