@@ -12,6 +12,13 @@ namespace seqkern::cpu::SEQKERN_ISA {
 // That of malloc, and so of a NumPy array. The processor joins such pieces into whole lines.
 inline constexpr int kStreamAlignment = 16;
 
+// Streaming pays only once a call's tensors are larger than this, and would leave the caches anyway.
+inline constexpr int64_t kCacheBytes = 32 << 20;
+
+// Up to this many threads are held up by their exponentials and not by memory. Those hide the reading of a
+// result's lines, but not a burst of streaming stores.
+inline constexpr int kFewWorkers = 2;
+
 template <class T>
 SEQKERN_HOST_INLINE void stream(T* target, Vec<T> vector) {
 #ifdef __x86_64__
@@ -28,6 +35,15 @@ SEQKERN_HOST_INLINE void stream(T* target, Vec<T> vector) {
 #else
   store(target, vector);
 #endif
+}
+
+// Writes a vector or more of elements, at any alignment. vector_at(i) gives those from i on.
+template <class T, class VectorAt>
+SEQKERN_HOST_INLINE void stream_elements(T* target, int64_t count, VectorAt vector_at) {
+  int64_t index = -reinterpret_cast<uintptr_t>(target) % kVectorBytes / sizeof(T);
+  if (index > 0) store(target, vector_at(0));
+  for (; index + kLanes<T> <= count; index += kLanes<T>) stream(target + index, vector_at(index));
+  if (index < count) store(target + count - kLanes<T>, vector_at(count - kLanes<T>));
 }
 
 // Makes what was streamed visible to other threads before later stores are.

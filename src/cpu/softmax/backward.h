@@ -5,7 +5,6 @@
 #include "cpu/softmax/bf16_pairs.h"
 #include "cpu/softmax/dropout.h"
 #include "cpu/softmax/functions.h"
-#include "cpu/softmax/job.h"
 #include "cpu/softmax/tiled_tensor.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -19,7 +18,8 @@ class SoftmaxBackward {
   static constexpr int kStatistics = 1;  // sum(dy * y), or sum(dy) for the logarithm.
   static constexpr int kKeptTiles = 2;   // dy and y, unless they can be used where they lie.
 
-  SoftmaxBackward(const Problem& problem, const Tiling<Real>& tiling, WorkspaceCarver& carver)
+  SoftmaxBackward(const Problem& problem, const Tiling<Real>& tiling, int /*workers*/,
+                  WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
         gradient_(tiling, problem.gradient, problem.gradient_type, &SoftmaxOffsets::gradient),
@@ -61,7 +61,7 @@ class SoftmaxBackward {
     if (tile.across) {
       fold_across(tile, sums, Adding{}, terms, next_dy_, next_y_, result_.upcoming(tile));
     } else {
-      fold_along(tile, sums, Adding{}, terms);
+      fold_rows(tile, sums, Adding{}, terms);
     }
   }
 
@@ -79,17 +79,14 @@ class SoftmaxBackward {
     }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
-    const Matrix<Real> dx = result_.in_place_or(tile, {kept, tiling_.pitch});
     with_formula([&](auto formula) {
       const auto values = [=](auto of_row) {
         return [=, sum = of_row(total)](int64_t line, int64_t index) {
           return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
       };
-      map_rows(tile, dx, dx.data != kept && result_.streams(), values, next_dy_, next_y_,
-               result_.upcoming(tile).ahead());
+      result_.map(tile, {kept, tiling_.pitch}, values, next_dy_, next_y_, result_.upcoming(tile).ahead());
     });
-    if (dx.data == kept) result_.write(tile, dx);
   }
 
   void clear_padding(const Group& group) const { result_.clear_padding(group); }
@@ -111,8 +108,8 @@ class SoftmaxBackward {
     return {gradient_.as_pairs(tile), source_.as_pairs(tile), result_.as_pairs(tile)};
   }
 
-  static Tile halved(const Tile& tile) {
-    return {{tile.lines, tile.count / 2}, tile.group, tile.positions, false, tile.count / 2};
+  Tile halved(const Tile& tile) const {
+    return tiling_.tile_of({tile.lines, tile.count / 2}, tile.group, tile.positions);
   }
 
   void measure_pairs(const Pairs& pairs, const Tile& tile, float* sums) const {
@@ -124,7 +121,7 @@ class SoftmaxBackward {
         return multiply_add(dy.first, y.first, dy.second * y.second);
       };
     };
-    fold_along(halved(tile), sums, Adding{}, terms);
+    fold_rows(halved(tile), sums, Adding{}, terms);
   }
 
   void emit_pairs(const Pairs& pairs, const Tile& tile, const float* total) const {
@@ -136,8 +133,8 @@ class SoftmaxBackward {
           return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));
         };
       };
-      map_lines<false>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs(),
-                       result_.upcoming(tile).ahead().in_pairs());
+      map_rows<float>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs(),
+                      result_.upcoming(tile).ahead().in_pairs());
     });
   }
 

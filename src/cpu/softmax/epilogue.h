@@ -10,14 +10,15 @@ namespace seqkern::cpu::SEQKERN_ISA {
 template <class Real>
 class Epilogue {
  public:
-  Epilogue(const SoftmaxProblem& problem, const Tiling<Real>& tiling, WorkspaceCarver& carver)
+  Epilogue(const SoftmaxProblem& problem, const Tiling<Real>& tiling, int workers, WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
         result_(tiling, problem.result, problem.result_type, &SoftmaxOffsets::result),
         mask_(tiling, problem.mask, DType::kU8, &SoftmaxOffsets::mask),
         dropout_(tiling, problem.has_dropout, carver),
         operand_{carver.take<Real>(problem.post_op_count > 0 ? tiling.tile_size : 0), tiling.pitch} {
-    if (only_stores() && problem.result != problem.source) result_.allow_streaming(2);
+    const bool waits_for_memory = tiling.across || workers > kFewWorkers;
+    if (waits_for_memory && only_stores() && problem.result != problem.source) result_.allow_streaming(2);
   }
 
   void prepare() {
@@ -32,12 +33,18 @@ class Epilogue {
   // The factor for the caller to apply: src_scale, and dst_scale too if nothing comes between them.
   Real first_scale() const { return first_scale_; }
 
-  // Where to put the values: into the result if that is all there is to do, and otherwise into `scratch`.
-  Matrix<Real> target(const Tile& tile, Matrix<Real> scratch) const {
-    return only_stores() ? result_.in_place_or(tile, scratch) : scratch;
+  // Where a tile's values wait for their last factor. In the result itself they need no room in the caches,
+  // and its lines arrive while there is arithmetic to do. A row that is read twice must leave it alone.
+  Matrix<Real> waiting_place(const Tile& tile, Matrix<Real> scratch) const {
+    const bool may_use_result = only_stores() && !result_.streams() && tiling_.spans == 1;
+    return may_use_result ? result_.in_place_or(tile, scratch) : scratch;
   }
 
-  void finish(const Tile& tile, Matrix<Real> values) const {
+  // Takes the values of map_rows's body through all steps, into the result.
+  template <class Body>
+  void finish(const Tile& tile, Matrix<Real> values, const Body& body) const {
+    if (only_stores()) return result_.map(tile, values, body);
+    map_rows<Real>(tile, values, body);
     for (int index = 0; index < problem_.post_op_count; ++index) {
       const SoftmaxPostOp& post_op = problem_.post_ops[index];
       if (post_op.kind < PostOp::kRelu) {

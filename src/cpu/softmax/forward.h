@@ -1,12 +1,11 @@
 // Softmax's forward, as a Pass of job.h.
 //
-// Each tile takes its exponentials from its own maximum, while it is in the first-level cache. One factor per
+// Each tile takes its exponentials from its own maximum, while it is in the cache. One factor per
 // tile and row then corrects for the row's maximum and divides by its sum.
 #pragma once
 
 #include "backend/softmax_problem.h"
 #include "cpu/softmax/epilogue.h"
-#include "cpu/softmax/job.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -21,63 +20,41 @@ class SoftmaxForward {
   static constexpr int kStatistics = 2;
   static constexpr int kKeptTiles = 1;
 
-  SoftmaxForward(const Problem& problem, const Tiling<Real>& tiling, WorkspaceCarver& carver)
+  SoftmaxForward(const Problem& problem, const Tiling<Real>& tiling, int workers, WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
         source_(tiling, problem.source, problem.source_type, &SoftmaxOffsets::source),
-        epilogue_(problem, tiling, carver),
-        per_row_(take_dense<Real>(carver, 2, tiling.padded_rows)) {}
+        epilogue_(problem, tiling, workers, carver),
+        per_row_(take_dense<Real>(carver, 2, tiling.padded_rows)),
+        powers_{carver.take<Real>(problem.log ? tiling.tile_size : 0), tiling.pitch} {}
 
   void prepare() {
-    // The sign goes into the values, so that their maximum is the one to subtract.
-    const double scale = problem_.logit_scale.fetch();
-    sign_ = scale > 0 ? 1 : scale < 0 ? -1 : 0;
-    constexpr double kLargest = sizeof(Real) == 4 ? 0x1p126 : 0x1p1022;
+    const double scale = problem_.logit_scale.fetch_clamped<Real>();
     const double magnitude = scale == 0 ? 1 : __builtin_fabs(scale);
-    slope_ = static_cast<Real>(magnitude > kLargest       ? kLargest
-                               : magnitude < 1 / kLargest ? 1 / kLargest
-                                                          : magnitude);
+    // The sign goes into the values, so that their maximum is the one to subtract. So does part of a slope
+    // that is too small for Powers.
+    const double part = magnitude < (sizeof(Real) == 4 ? 0x1p-116 : 0x1p-1012) ? 1.0 / 1024 : 1;
+    prescale_ = static_cast<Real>(scale > 0 ? part : scale < 0 ? -part : 0);
+    slope_ = static_cast<Real>(magnitude / part);
     epilogue_.prepare();
   }
 
   void measure(const Tile& tile, const Tile& next, Real* kept, Real* statistics) const {
     const Matrix<Real> values{kept, tiling_.pitch};
     const Matrix<Real> x = logits(tile, values);
-    if (x.data == kept) read(tile, values);
-    const auto as_they_are = [=](auto /*of_row*/) {
-      return [=](int64_t line, int64_t index) { return load(x[line] + index); };
-    };
-    fold_rows(tile, statistics, TakingLargest{}, as_they_are);
+    find_largest(tile, x, x.data == kept, statistics);
     Real* origins = per_row_[0];
     for_rows(tile, [&](int64_t row) { store(origins + row, origin(load(statistics + row))); });
 
-    Real* sums = statistics + tiling_.padded_rows;
-    const Real slope = slope_ * kLog2E<Real>;
-    const Upcoming next_source = source_.upcoming(next);
-    const Upcoming result = epilogue_.result().upcoming(tile);
-    if (!problem_.log) {
-      const auto exponents = [=](auto of_row) {
-        return [=, from = of_row(origins)](int64_t line, int64_t index) {
-          return (load(x[line] + index) - from) * slope;
-        };
-      };
-      fold_rows(tile, sums, Keeping(AddingPowers{}, values), exponents, next_source, result);
-      return;
-    }
-    const auto lesser_exponents = [=](auto of_row) {
-      return [=, from = of_row(origins)](int64_t line, int64_t index) {
-        const V below = load(x[line] + index) - from;
-        return below == 0 ? splat(-kInfinity<Real>) : below * slope;
-      };
+    const auto below_largest = [=](auto of_row) {
+      return
+          [=, from = of_row(origins)](int64_t line, int64_t index) { return load(x[line] + index) - from; };
     };
-    fold_rows(tile, sums, AddingPowers{}, lesser_exponents, next_source, result);
-    Real* ties = per_row_[1];
-    fold_rows(tile, ties, Adding{}, [=](auto of_row) {
-      return [=, from = of_row(origins)](int64_t line, int64_t index) {
-        return load(x[line] + index) - from == 0 ? splat(Real{1}) : V{};
-      };
-    });
-    for_rows(tile, [&](int64_t row) { store(sums + row, load(sums + row) + (load(ties + row) - 1)); });
+    Real* sums = statistics + tiling_.padded_rows;
+    const Matrix<Real> powers = problem_.log ? powers_ : epilogue_.waiting_place(tile, values);
+    fold_rows(tile, sums, Keeping(AddingPowers(slope_ * kLog2E<Real>), powers), below_largest,
+              source_.upcoming(next), epilogue_.result().upcoming(tile));
+    if (problem_.log) leave_out_largest(tile, sums);
   }
 
   void combine(Matrix<Real> parts, int64_t count, Real* total) const {
@@ -101,8 +78,6 @@ class SoftmaxForward {
 
   void emit(const Tile& tile, Real* kept, const Real* statistics, const Real* total) const {
     const Matrix<Real> values{kept, tiling_.pitch};
-    const Matrix<Real> target = epilogue_.target(tile, values);
-    const bool streams = target.data != kept && epilogue_.result().streams();
     const Real* sums = total + tiling_.padded_rows;
     const Real scale = epilogue_.first_scale();
     const Real empty_sum = problem_.inf_as_zero ? 1 : 0;
@@ -114,7 +89,7 @@ class SoftmaxForward {
         store(origins + row, origin(load(total + row)));
         store(logarithms + row, logarithm_of_one_plus(sum == -1 ? splat(empty_sum - 1) : sum));
       });
-      map_rows(tile, target, streams, [=, x = logits(tile, values), slope = slope_](auto of_row) {
+      epilogue_.finish(tile, values, [=, x = logits(tile, values), slope = slope_](auto of_row) {
         return [=, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
           return multiply_add(load(x[line] + index) - from, splat(slope), -log_of_sum) * scale;
         };
@@ -127,13 +102,12 @@ class SoftmaxForward {
         if (statistics != total) factor *= weight(load(statistics + row) - origin(load(total + row)));
         store(factors + row, factor);
       });
-      map_rows(tile, target, streams, [=](auto of_row) {
+      epilogue_.finish(tile, values, [=, powers = epilogue_.waiting_place(tile, values)](auto of_row) {
         return [=, factor = of_row(factors)](int64_t line, int64_t index) {
-          return load(values[line] + index) * factor;
+          return load(powers[line] + index) * factor;
         };
       });
     }
-    if (target.data == kept) epilogue_.finish(tile, values);
   }
 
   void clear_padding(const Group& group) const { epilogue_.clear_padding(group); }
@@ -152,13 +126,49 @@ class SoftmaxForward {
   }
 
   Matrix<Real> logits(const Tile& tile, Matrix<Real> copy) const {
-    return sign_ == 1 ? source_.in_place_or(tile, copy) : copy;
+    return prescale_ == 1 ? source_.in_place_or(tile, copy) : copy;
   }
 
-  void read(const Tile& tile, Matrix<Real> values) const {
-    source_.read(tile, values);
-    if (sign_ != 1) scale_values(tile, values, sign_);
-    pad_lines(tile, values, -kInfinity<Real>);
+  template <class Stored>
+  static auto as_they_are(Matrix<Stored> x) {
+    return [=](auto /*of_row*/) {
+      return [=](int64_t line, int64_t index) { return load_as<Real>(x[line] + index); };
+    };
+  }
+
+  // Also reads the logits into x, if that is a copy.
+  void find_largest(const Tile& tile, Matrix<Real> x, bool is_copy, Real* largest) const {
+    const auto convert = [&](auto halves) {
+      fold_rows(tile, largest, Keeping(TakingLargest{}, x), as_they_are(halves));
+    };
+    if (prescale_ == 1 && source_.with_halves(tile, convert)) return;
+    if (is_copy) {
+      source_.read(tile, x);
+      if (prescale_ != 1) scale_values(tile, x, prescale_);
+      pad_lines(tile, x, -kInfinity<Real>);
+    }
+    fold_rows(tile, largest, TakingLargest{}, as_they_are(x));
+  }
+
+  // Takes the 1 of the maximum out of each sum. A sum below 2 has only one such term, and has rounded away
+  // too much of the others, so they are added again.
+  void leave_out_largest(const Tile& tile, Real* sums) const {
+    const auto is_peaked = [](V sum) { return (sum >= 1) & (sum < 2); };
+    BitsOf<V> any_peaked{};
+    for_rows(tile, [&](int64_t row) { any_peaked |= is_peaked(load(sums + row)); });
+    Real* others = per_row_[1];
+    if (any(any_peaked)) {
+      fold_rows(tile, others, Adding{}, [powers = powers_](auto /*of_row*/) {
+        return [=](int64_t line, int64_t index) {
+          const V power = load(powers[line] + index);
+          return power == 1 ? V{} : power;
+        };
+      });
+    }
+    for_rows(tile, [&](int64_t row) {
+      const V sum = load(sums + row);
+      store(sums + row, is_peaked(sum) ? load(others + row) : sum - 1);
+    });
   }
 
   const Problem& problem_;
@@ -166,8 +176,10 @@ class SoftmaxForward {
   TiledTensor<Real> source_;
   Epilogue<Real> epilogue_;
   Matrix<Real> per_row_;
-  Real sign_ = 1;
-  Real slope_ = 1;  // The magnitude of logit_scale.
+  Matrix<Real> powers_;  // For the logarithm, which keeps the logits in their place.
+  // Their product is logit_scale.
+  Real prescale_ = 1;
+  Real slope_ = 1;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,6 +1,6 @@
 // Runs softmax's forward or backward, which are both a statistic of each row and then a result that uses it.
 //
-// A Pass is made from (problem, tiling, carver), and has:
+// A Pass is made from (problem, tiling, workers, carver), and has:
 //
 //   kStatistics, kKeptTiles                how many numbers describe a row, and how many matrices a tile has
 //   prepare()                              fetches the scales
@@ -18,21 +18,6 @@
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
-
-// Adds without an error that grows with the number of terms (Kahan).
-template <class V>
-struct CompensatedSum {
-  V sum{};
-  V excess{};
-
-  void add(V term) {
-    const V corrected = term - excess;
-    const V next = sum + corrected;
-    excess = next - sum - corrected;
-    excess = is_nan(excess) ? V{} : excess;  // An infinite sum stays so.
-    sum = next;
-  }
-};
 
 template <class Pass>
 class SoftmaxJob {
@@ -56,10 +41,7 @@ class SoftmaxJob {
     if (is_split())
       span_statistics_ = carver.take<Real>(tiling_.groups, (tiling_.spans + 1) * statistics_size_);
     shares_.reserve(workers_, carver);
-    WorkspaceCarver sizes;
-    const Worker worker(*this, sizes);
-    const auto scratch_bytes = static_cast<int64_t>(sizes.size());
-    scratch_ = {carver.take<std::byte>(scratch_bytes, workers_), scratch_bytes};
+    crew_.reserve(*this, workers_, carver);
   }
 
   void run() {
@@ -74,10 +56,12 @@ class SoftmaxJob {
 
   class Worker {
    public:
+    struct Scope {};
+
     Worker(const SoftmaxJob& job, WorkspaceCarver& carver)
         : job_(job),
           tiling_(job.tiling_),
-          pass_(job.problem_, tiling_, carver),
+          pass_(job.problem_, tiling_, job.workers_, carver),
           statistics_(take_dense<Real>(carver, tiling_.span_tiles + 1, job.statistics_size_)),
           // A vector more, as a tile that is written in pieces is read past their ends.
           kept_(take_dense<Real>(carver, job.is_split() ? 1 : tiling_.tiles,
@@ -153,9 +137,7 @@ class SoftmaxJob {
   void run_step(Step step, int64_t tasks) {
     step_ = step;
     shares_.deal(tasks);
-    threads_.run(workers_, 0, [this](int index, TaskQueue& /*queue*/) {
-      WorkspaceCarver carver(scratch_[index]);
-      Worker worker(*this, carver);
+    crew_.start(*this, threads_, 0, [this](Worker& worker, int index, TaskQueue& /*queue*/) {
       worker.prepare();
       shares_.draw(index, [&](int64_t task) { worker.run(task); });
       finish_streaming();
@@ -170,7 +152,7 @@ class SoftmaxJob {
   Real* span_statistics_ = nullptr;
   int workers_;
   TaskShares shares_;
-  Matrix<std::byte> scratch_{};  // Of each worker.
+  Crew<Worker> crew_;
   Step step_ = Step::kWhole;
 };
 

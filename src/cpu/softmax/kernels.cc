@@ -1,6 +1,7 @@
 // Softmax's kernels for one instruction set.
 #include "cpu/softmax/backward.h"
 #include "cpu/softmax/forward.h"
+#include "cpu/softmax/job.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 namespace {

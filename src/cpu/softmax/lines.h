@@ -35,12 +35,17 @@ SEQKERN_HOST_INLINE void with_element_type(DType dtype, Body body) {
   }
 }
 
+// Whether load_as and store_as convert a whole vector at once.
+template <class Real, class Stored>
+inline constexpr bool kConvertsVectors = std::is_same_v<Real, Stored> ||
+                                         (std::is_same_v<Real, float> && sizeof(Stored) == 2);
+
 template <class Real, class Stored>
 SEQKERN_HOST_INLINE Vec<Real> load_elements(const Stored* source) {
   if constexpr (std::is_same_v<Real, float> && std::is_integral_v<Stored>) {
     const auto bytes = bits_as<I32>(load_widened(reinterpret_cast<const uint8_t*>(source)));
     return __builtin_convertvector(std::is_signed_v<Stored> ? (bytes ^ 128) - 128 : bytes, F32);
-  } else if constexpr (std::is_same_v<Real, Stored> || sizeof(Real) + sizeof(Stored) == 6) {
+  } else if constexpr (kConvertsVectors<Real, Stored>) {
     return load_as<Real>(source);
   } else {
     Vec<Real> vector{};
@@ -61,7 +66,7 @@ SEQKERN_HOST_INLINE void store_elements(Stored* target, V vector) {
     Stored bytes[kLanes<float>];
     store_saturated(bytes, floats);
     __builtin_memcpy(target, bytes, kLanes<Real>);
-  } else if constexpr (std::is_same_v<Real, Stored> || sizeof(Real) + sizeof(Stored) == 6) {
+  } else if constexpr (kConvertsVectors<Real, Stored>) {
     store_as(target, vector);
   } else {
     unroll<kLanes<Real>>([&](int lane) { target[lane] = Stored(static_cast<float>(vector[lane])); });

@@ -1,4 +1,4 @@
-// Softmax's post-ops, each as one sweep over a tile in the first-level cache.
+// Softmax's post-ops, each as one sweep over a tile that is in the cache.
 #pragma once
 
 #include "backend/softmax_problem.h"

@@ -5,7 +5,6 @@
 #pragma once
 
 #include "backend/workspace.h"
-#include "cpu/isa.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 

@@ -2,13 +2,17 @@
 //
 // Their bodies come in two steps. body(of_row) is given a function that turns an array with a number for each
 // row into the vector that goes with the elements at hand. It returns a function of (line, index).
+//
+// A sweep may write where it reads. So a last vector that overlaps is computed first, and stored last.
 #pragma once
 
-#include "cpu/simd/math.h"
 #include "cpu/simd/stream.h"
+#include "cpu/softmax/folds.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
+
+inline constexpr int kBatch = 4;
 
 inline auto of_line(int64_t line) {
   return [line](const auto* per_row) { return splat(per_row[line]); };
@@ -18,144 +22,123 @@ inline auto of_lanes(int64_t index) {
   return [index](const auto* per_row) { return load(per_row + index); };
 }
 
-// A Fold combines a row's terms, which it may first change, a batch at a time.
-struct Adding {
-  static constexpr float kIdentity = 0;
-  static constexpr bool kKeeps = false;
+// Vectors that are worked on together, from (line, index) on. They lie in neighbouring lines if kDown, or
+// else side by side.
+template <class Real, int kCount, bool kDown>
+struct Batch {
+  int64_t line;
+  int64_t index;
+  Vec<Real> vectors[kCount] = {};
 
-  template <class V>
-  static V combine(V a, V b) {
-    return a + b;
-  }
+  int64_t line_of(int k) const { return kDown ? line + k : line; }
+  int64_t index_of(int k) const { return kDown ? index : index + k * kLanes<Real>; }
 
-  template <class Batch>
-  static void prepare(Batch& /*terms*/) {}
-};
-
-struct TakingLargest : Adding {
-  static constexpr float kIdentity = -kInfinity<float>;
-
-  template <class V>
-  static V combine(V a, V b) {
-    return max(a, b);
-  }
-};
-
-// Adds 2^term.
-struct AddingPowers : Adding {
-  // Stage by stage for the whole batch: one exponential after another would fill the scheduler with a few
-  // long chains, and leave the arithmetic units idle.
-  template <class V, int kCount>
-  static void prepare(V (&terms)[kCount]) {
-    PowerOfTwo<V> parts[kCount];
-    unroll<kCount>([&](int k) { parts[k] = split_power(terms[k]); });
-    unroll<kCount>([&](int k) { terms[k] = exp2_slope(parts[k].fraction); });
-    unroll<kCount>(
-        [&](int k) { terms[k] = multiply_add(terms[k], parts[k].fraction, splat(Element<V>{1})); });
-    unroll<kCount>([&](int k) { terms[k] = scale_by(terms[k], parts[k].whole); });
-  }
-};
-
-// Also stores the terms that a Fold combines.
-template <class Fold, class Real>
-struct Keeping : Fold {
-  static constexpr bool kKeeps = true;
-
-  Keeping(Fold /*fold*/, Matrix<Real> target) : kept(target) {}
-
-  Matrix<Real> kept;
-};
-
-// Makes a batch of terms, from term(line, index) on. They lie in neighbouring lines if kDown, or else side by
-// side.
-template <bool kDown, class V, int kCount, class Fold, class Term, class... Memory>
-SEQKERN_HOST_INLINE void make_batch(const Fold& fold, int64_t line, int64_t index, V (&terms)[kCount],
-                                    Term term, const Memory&... upcoming) {
-  constexpr int64_t kLineStep = kDown ? 1 : 0;
-  constexpr int64_t kIndexStep = kDown ? 0 : kLanes<Element<V>>;
-  constexpr int64_t kPerCacheLine = kCacheLine / sizeof(Element<V>);
-  if ((!kDown && kCount > 1) || index % kPerCacheLine == 0) {
+  // Once for each cache line of Real.
+  template <class... Memory>
+  SEQKERN_HOST_INLINE void fetch(const Memory&... upcoming) const {
+    if ((kDown || kCount == 1) && index % (kCacheLine / sizeof(Real)) != 0) return;
 #pragma GCC unroll 4
     for (int k = 0; k < kCount; k += kDown ? 1 : kCacheLine / kVectorBytes) {
-      (upcoming.fetch(line + k * kLineStep, index + k * kIndexStep), ...);
+      (upcoming.fetch(line_of(k), index_of(k)), ...);
     }
   }
-  unroll<kCount>([&](int k) { terms[k] = term(line + k * kLineStep, index + k * kIndexStep); });
-  Fold::prepare(terms);
-  if constexpr (Fold::kKeeps) {
-    unroll<kCount>([&](int k) { store(fold.kept[line + k * kLineStep] + index + k * kIndexStep, terms[k]); });
+
+  template <class Fold, class Term>
+  void make(const Fold& fold, Term term) {
+    unroll<kCount>([&](int k) { vectors[k] = fold.prepare(term(line_of(k), index_of(k))); });
   }
-}
 
-inline constexpr int kBatch = 4;
+  template <class Fold>
+  void keep(const Fold& fold) const {
+    unroll<kCount>([&](int k) { fold.keep(line_of(k), index_of(k), vectors[k]); });
+  }
 
-template <class Fold, class V>
-SEQKERN_HOST_INLINE V combine_batch(const V (&terms)[kBatch]) {
-  return Fold::combine(Fold::combine(terms[0], terms[1]), Fold::combine(terms[2], terms[3]));
-}
+  template <class Fold, class Term, class... Memory>
+  SEQKERN_HOST_INLINE void run(const Fold& fold, Term term, const Memory&... upcoming) {
+    fetch(upcoming...);
+    make(fold, term);
+    keep(fold);
+  }
+
+  template <class Fold>
+  Vec<Real> combined(const Fold& fold) const {
+    static_assert(kCount == 1 || kCount == 4);
+    if constexpr (kCount == 1) {
+      return vectors[0];
+    } else {
+      return fold.combine(fold.combine(vectors[0], vectors[1]), fold.combine(vectors[2], vectors[3]));
+    }
+  }
+};
 
 template <class Real, class Fold, class Body, class... Memory>
 [[gnu::noinline, gnu::flatten]] void fold_across(const Tile& tile, Real* results, Fold fold, Body body,
                                                  Memory... upcoming) {
   const int64_t lines = tile.lines;
   const int64_t width = tile.width;
-  const auto term = [&](int64_t line, int64_t index) { return body(of_lanes(index))(line, index); };
   fill(results, width, Real{Fold::kIdentity});
   int64_t line = 0;
   for (; line + kBatch <= lines; line += kBatch) {
     for (int64_t index = 0; index < width; index += kLanes<Real>) {
-      Vec<Real> terms[kBatch];
-      make_batch<true>(fold, line, index, terms, term, upcoming...);
-      store(results + index, Fold::combine(load(results + index), combine_batch<Fold>(terms)));
+      Batch<Real, kBatch, true> batch{line, index};
+      batch.run(fold, body(of_lanes(index)), upcoming...);
+      store(results + index, fold.combine(load(results + index), batch.combined(fold)));
     }
   }
   for (; line < lines; ++line) {
     for (int64_t index = 0; index < width; index += kLanes<Real>) {
-      Vec<Real> terms[1];
-      make_batch<true>(fold, line, index, terms, term, upcoming...);
-      store(results + index, Fold::combine(load(results + index), terms[0]));
+      Batch<Real, 1, true> batch{line, index};
+      batch.run(fold, body(of_lanes(index)), upcoming...);
+      store(results + index, fold.combine(load(results + index), batch.combined(fold)));
     }
   }
 }
 
-template <class Real, class Fold, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void fold_along(const Tile& tile, Real* results, Fold fold, Body body,
+// Lines of up to this many vectors get code without a loop, whose upkeep would cost as much as their work.
+inline constexpr int kShortLine = 8;
+
+// Calls visit(batch) for the first `whole` elements of a line.
+template <class Real, bool kIsShort, class Visit>
+SEQKERN_HOST_INLINE void for_batches(int64_t line, int64_t whole, Visit visit) {
+  int64_t index = 0;
+  for (; !kIsShort && index + kBatch * kLanes<Real> <= whole; index += kBatch * kLanes<Real>) {
+    visit(Batch<Real, kBatch, false>{line, index});
+  }
+#pragma GCC unroll 16
+  for (int k = 0; k < (kIsShort ? kShortLine : kBatch - 1); ++k, index += kLanes<Real>) {
+    if (index >= whole && (k > 0 || !kIsShort)) return;
+    visit(Batch<Real, 1, false>{line, index});
+  }
+}
+
+template <bool kIsShort, class Real, class Fold, class Body, class... Memory>
+[[gnu::noinline, gnu::flatten]] void fold_along(const Tile tile, Real* results, Fold fold, Body body,
                                                 Memory... upcoming) {
   using V = Vec<Real>;
   constexpr int64_t kStep = kLanes<Real>;
-  const int64_t lines = tile.lines;
-  const int64_t width = tile.width;
-  const auto term = [&](int64_t line, int64_t index) { return body(of_line(line))(line, index); };
+  const V identity = splat(Real{Fold::kIdentity});
+  const auto is_new = lane_numbers<Real>() >= static_cast<Real>(tile.width - tile.count);
   // As many rows as there are lanes share the work across lanes, which would be most of a short row's.
-  V partial[greater(kStep, kBatch)];
-  for (int64_t first = 0; first < lines; first += kStep) {
-    unroll<kStep>([&](int row) { partial[row] = splat(Real{Fold::kIdentity}); });
-    const int64_t end = lesser(first + kStep, lines);
-    int64_t line = first;
-    for (; width <= 8 * kStep && line + kBatch <= end; line += kBatch) {
-      V* totals = partial + (line - first);
-      for (int64_t index = 0; index < width; index += kStep) {
-        V terms[kBatch];
-        make_batch<true>(fold, line, index, terms, term, upcoming...);
-        unroll<kBatch>([&](int k) { totals[k] = Fold::combine(totals[k], terms[k]); });
+  V partial[kStep];
+  for (int64_t first = 0; first < tile.lines; first += kStep) {
+    const int64_t end = lesser(first + kStep, tile.lines);
+    if (end - first < kStep) unroll<kStep>([&](int row) { partial[row] = identity; });
+    for (int64_t line = first; line < end; ++line) {
+      const auto term = body(of_line(line));
+      V total = identity;
+      Batch<Real, 1, false> last{line, tile.count - kStep};
+      if (tile.overlaps()) {
+        last.make(fold, term);
+        total = is_new ? last.vectors[0] : identity;
       }
-    }
-    for (; line < end; ++line) {
-      V total = partial[line - first];
-      int64_t index = 0;
-      for (; index + kBatch * kStep <= width; index += kBatch * kStep) {
-        V terms[kBatch];
-        make_batch<false>(fold, line, index, terms, term, upcoming...);
-        total = Fold::combine(total, combine_batch<Fold>(terms));
-      }
-      for (; index < width; index += kStep) {
-        V terms[1];
-        make_batch<false>(fold, line, index, terms, term, upcoming...);
-        total = Fold::combine(total, terms[0]);
-      }
+      for_batches<Real, kIsShort>(line, tile.whole, [&](auto batch) {
+        batch.run(fold, term, upcoming...);
+        total = fold.combine(total, batch.combined(fold));
+      });
+      if (tile.overlaps()) last.keep(fold);
       partial[line - first] = total;
     }
-    store(results + first, reduce_each(partial, [](V a, V b) { return Fold::combine(a, b); }));
+    store(results + first, reduce_each(partial, [&](V a, V b) { return fold.combine(a, b); }));
   }
 }
 
@@ -164,53 +147,46 @@ template <class Real, class... Arguments>
 void fold_rows(const Tile& tile, Real* results, const Arguments&... arguments) {
   if (tile.across) {
     fold_across(tile, results, arguments...);
+  } else if (tile.whole <= kShortLine * kLanes<Real>) {
+    fold_along<true>(tile, results, arguments...);
   } else {
-    fold_along(tile, results, arguments...);
+    fold_along<false>(tile, results, arguments...);
   }
 }
 
-template <bool kStreams, class Real, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void map_lines(const Tile& tile, Matrix<Real> target, Body body,
-                                               Memory... upcoming) {
-  const int64_t lines = tile.lines;
-  const int64_t width = tile.width;
-  const auto put = [](Real* place, Vec<Real> value) {
-    kStreams ? stream(place, value) : store(place, value);
+// Stores the body's values. Along rows, it meanwhile fetches what is upcoming.
+template <class Real, bool kStreams = false, class Stored, class Body, class... Memory>
+[[gnu::noinline, gnu::flatten]] void map_rows(const Tile tile, Matrix<Stored> target, Body body,
+                                              Memory... upcoming) {
+  using V = Vec<Real>;
+  const auto put = [](Stored* place, V value) {
+    if constexpr (kStreams) {
+      stream(place, value);
+    } else {
+      store_as(place, value);
+    }
   };
   if (tile.across) {
-    for (int64_t line = 0; line < lines; ++line) {
-      for (int64_t index = 0; index < width; index += kLanes<Real>) {
+    for (int64_t line = 0; line < tile.lines; ++line) {
+      for (int64_t index = 0; index < tile.width; index += kLanes<Real>) {
         put(target[line] + index, body(of_lanes(index))(line, index));
       }
     }
     return;
   }
-  for (int64_t line = 0; line < lines; ++line) {
-    const auto value = body(of_line(line));
-    int64_t index = 0;
-    for (; index + kBatch * kLanes<Real> <= width; index += kBatch * kLanes<Real>) {
-#pragma GCC unroll 4
-      for (int k = 0; k < kBatch; k += kCacheLine / kVectorBytes)
-        (upcoming.fetch(line, index + k * kLanes<Real>), ...);
-      unroll<kBatch>([&](int k) {
-        put(target[line] + index + k * kLanes<Real>, value(line, index + k * kLanes<Real>));
+  const int64_t last = tile.count - kLanes<Real>;
+  const auto map_along = [&](auto is_short) {
+    for (int64_t line = 0; line < tile.lines; ++line) {
+      const auto value = body(of_line(line));
+      const V last_value = tile.overlaps() ? value(line, last) : V{};
+      for_batches<Real, is_short>(line, tile.whole, [&]<int kCount>(Batch<Real, kCount, false> batch) {
+        batch.fetch(upcoming...);
+        unroll<kCount>([&](int k) { put(target[line] + batch.index_of(k), value(line, batch.index_of(k))); });
       });
+      if (tile.overlaps()) store_as(target[line] + last, last_value);
     }
-    for (; index < width; index += kLanes<Real>) {
-      (upcoming.fetch(line, index), ...);
-      put(target[line] + index, value(line, index));
-    }
-  }
-}
-
-// Stores the body's values. Along rows, it meanwhile fetches what is upcoming.
-template <class Real, class... Arguments>
-void map_rows(const Tile& tile, Matrix<Real> target, bool streams, const Arguments&... arguments) {
-  if (streams) {
-    map_lines<true>(tile, target, arguments...);
-  } else {
-    map_lines<false>(tile, target, arguments...);
-  }
+  };
+  tile.whole <= kShortLine* kLanes<Real> ? map_along(std::true_type{}) : map_along(std::false_type{});
 }
 
 // Replaces each vector v by change(v, line, index).
@@ -231,10 +207,10 @@ void scale_values(const Tile& tile, Matrix<Real> values, Real factor) {
                 [=](Vec<Real> value, int64_t /*line*/, int64_t /*index*/) { return value * factor; });
 }
 
-// Sets what follows the end of each line in its last vector.
+// Sets what a sweep would read past the end of each line.
 template <class Real>
 void pad_lines(const Tile& tile, Matrix<Real> values, Real filler) {
-  if (tile.count == tile.width) return;
+  if (!tile.needs_padding()) return;
   const int64_t last = tile.width - kLanes<Real>;
   const auto is_inside = lane_numbers<Real>() < static_cast<Real>(tile.count - last);
   for (int64_t line = 0; line < tile.lines; ++line) {

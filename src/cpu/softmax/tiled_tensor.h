@@ -1,8 +1,7 @@
 // One of a call's tensors, tile by tile.
 #pragma once
 
-#include "cpu/simd/stream.h"
-#include "cpu/softmax/tiling.h"
+#include "cpu/softmax/sweep.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -38,16 +37,14 @@ class TiledTensor {
         dtype_(dtype),
         field_(field),
         is_in_pieces_(geometry_.rank > geometry_.row_rank + 1),
-        holds_vectors_(dtype == (sizeof(Real) == 4 ? DType::kF32 : DType::kF64) && !is_in_pieces_ &&
-                       lines_at({}).stride == 1) {}
+        is_contiguous_(!is_in_pieces_ && lines_at({}).stride == 1) {}
 
   // Lets a result go past the caches if they could not hold it anyway, with the call's other tensors.
   void allow_streaming(int tensors) {
-    constexpr int64_t kCacheBytes = 32 << 20;
     constexpr int64_t kShortestRun = 1024 / sizeof(Real);  // Its ends may share cache lines with other runs.
     constexpr int64_t kAlignment = kStreamAlignment / sizeof(Real);
     const int64_t count = tiling_.extent_of(tiling_.group_rows, tiling_.tile_positions).count;
-    streams_ = holds_vectors_ && count % kLanes<Real> == 0 &&
+    streams_ = dtype_ == kRealType && is_contiguous_ && count % kLanes<Real> == 0 &&
                (count >= kShortestRun || lines_at({}).line_stride == count) &&
                geometry_.rows * geometry_.length > kCacheBytes / tensors / int64_t{sizeof(Real)} &&
                reinterpret_cast<uintptr_t>(data_) % kStreamAlignment == 0;
@@ -60,22 +57,43 @@ class TiledTensor {
 
   bool streams() const { return streams_; }
 
-  // The tile's own memory if that is whole vectors of Real, and otherwise `other`.
+  // The tile's own memory if a sweep can take vectors of Real from it, and otherwise `other`.
   Matrix<Real> in_place_or(const Tile& tile, Matrix<Real> other) const {
-    if (!holds_vectors_ || tile.count != tile.width) return other;
-    const Lines lines = lines_at(start_of(tile));
-    return {reinterpret_cast<Real*>(lines.data), lines.line_stride};
+    return dtype_ == kRealType && can_sweep(tile) ? memory_of<Real>(tile) : other;
   }
 
-  // The tile's own memory if its rows are whole vectors of bf16 pairs, and otherwise a null matrix.
+  // Calls body(memory) with the tile's own, if that holds 16-bit numbers which a sweep can convert on its
+  // way. Returns whether it did.
+  template <class Body>
+  bool with_halves(const Tile& tile, Body body) const {
+    if constexpr (kRealType == DType::kF32) {
+      if (size_of(dtype_) == 2 && can_sweep(tile)) {
+        dtype_ == DType::kBF16 ? body(memory_of<BFloat16>(tile)) : body(memory_of<Float16>(tile));
+        return true;
+      }
+    }
+    return false;
+  }
+
+  // Sweeps map_rows's values into the tile, by way of `scratch` if it must.
+  template <class... Arguments>
+  void map(const Tile& tile, Matrix<Real> scratch, const Arguments&... arguments) const {
+    if (with_halves(tile, [&](auto halves) { map_rows<Real>(tile, halves, arguments...); })) return;
+    const Matrix<Real> target = in_place_or(tile, scratch);
+    if (streams_ && target.data != scratch.data) return map_rows<Real, true>(tile, target, arguments...);
+    map_rows<Real>(tile, target, arguments...);
+    if (target.data == scratch.data) write(tile, scratch);
+  }
+
+  // The tile's own memory if its rows are bf16 pairs, a vector or more of them, and otherwise a null matrix.
   Matrix<float> as_pairs(const Tile& tile) const {
-    if (dtype_ != DType::kBF16 || tile.across || is_in_pieces_ || tile.count % (2 * kLanes<float>) != 0)
+    if (dtype_ != DType::kBF16 || tile.across || !is_contiguous_ || tile.count % 2 != 0 ||
+        tile.count < 2 * kLanes<float>)
       return {};
     const Lines lines = lines_at(start_of(tile));
     const bool is_aligned =
         reinterpret_cast<uintptr_t>(lines.data) % 4 == 0 && (tile.lines == 1 || lines.line_stride % 2 == 0);
-    return {lines.stride == 1 && is_aligned ? reinterpret_cast<float*>(lines.data) : nullptr,
-            lines.line_stride / 2};
+    return {is_aligned ? reinterpret_cast<float*>(lines.data) : nullptr, lines.line_stride / 2};
   }
 
   void read(const Tile& tile, Matrix<Real> target) const {
@@ -110,6 +128,16 @@ class TiledTensor {
   }
 
  private:
+  static constexpr DType kRealType = sizeof(Real) == 4 ? DType::kF32 : DType::kF64;
+
+  bool can_sweep(const Tile& tile) const { return is_contiguous_ && !tile.needs_padding(); }
+
+  template <class Stored>
+  Matrix<Stored> memory_of(const Tile& tile) const {
+    const Lines lines = lines_at(start_of(tile));
+    return {reinterpret_cast<Stored*>(lines.data), lines.line_stride};
+  }
+
   Lines lines_at(const SoftmaxOffsets& start) const {
     return tiling_.lines_at(data_, dtype_, start.*field_, tiling_.lane().stride.*field_,
                             geometry_.along().stride.*field_);
@@ -142,7 +170,7 @@ class TiledTensor {
   DType dtype_;
   Field field_;
   bool is_in_pieces_;
-  bool holds_vectors_;
+  bool is_contiguous_;  // Along a tile's lines.
   bool streams_ = false;
 };
 

@@ -22,11 +22,17 @@ struct Tile : Extent {
   Range positions;
   bool across;
   int64_t width;  // The count, rounded up to whole vectors.
+  // A sweep takes vectors side by side up to here. That is the width, except along rows of more than a vector
+  // that end inside one. There a last vector ends with the line, and overlaps the one before it.
+  int64_t whole;
+
+  bool overlaps() const { return whole < count; }
+  bool needs_padding() const { return whole > count; }
 };
 
 template <class Real>
 class Tiling {
-  static constexpr int64_t kTileElements = 8192 / sizeof(Real);
+  static constexpr int64_t kTileElements = 16384 / sizeof(Real);
   // A row's exponentials wait in the second-level cache for its sum. A longer row is read twice.
   static constexpr int64_t kMostKept = (1 << 20) / sizeof(Real);
   static constexpr int64_t kSpanElements = 1 << 16;
@@ -39,10 +45,10 @@ class Tiling {
       // Wide lines are long runs of memory, and narrow ones let whole rows be kept. The tile may fill the
       // second-level cache, as its few numbers per row would cost too much with only a few positions.
       const int64_t kept_width = round_down(kMostKept / 2 / length, 32);
-      const int64_t wanted = length > kMostKept / 32 ? 512 : clamped(kept_width, 32, 512);
-      group_rows = even_share(lane().size, greater(wanted, round_down(kTileElements / length, 32)));
+      const int64_t wanted = length > kMostKept / 32 ? 512 : clamped(kept_width, 32, 256);
+      group_rows = even_share(lane().size, greater(wanted, round_down(kTileElements / 2 / length, 32)));
       tile_positions =
-          even_share(length, greater(64, 8 * kTileElements / round_up(group_rows, kLanes<Real>)));
+          even_share(length, greater(64, 4 * kTileElements / round_up(group_rows, kLanes<Real>)));
     } else {
       // Where rows share cache lines, a tile takes several of them however long they are.
       const bool is_interleaved =
@@ -51,7 +57,7 @@ class Tiling {
           greater(kTileElements / round_up(length, kLanes<Real>),
                   is_interleaved ? clamped(round_down(kMostKept / 2 / length, 16), 16, 64) : 1);
       group_rows = lesser(lane().size, wanted > kLanes<Real> ? round_down(wanted, kLanes<Real>) : wanted);
-      tile_positions = even_share(length, round_up(2 * kTileElements / group_rows, 64));
+      tile_positions = even_share(length, round_up(kTileElements / group_rows, 64));
     }
     padded_rows = round_up(group_rows, kLanes<Real>);
     pitch = round_up(across ? group_rows : tile_positions, kLanes<Real>);
@@ -99,8 +105,13 @@ class Tiling {
 
   Tile tile(const Group& of, int64_t number) const {
     const Range positions{number * tile_positions, lesser((number + 1) * tile_positions, geometry.length)};
-    const Extent extent = extent_of(of.rows, positions.size());
-    return {extent, of, positions, across, round_up(extent.count, kLanes<Real>)};
+    return tile_of(extent_of(of.rows, positions.size()), of, positions);
+  }
+
+  Tile tile_of(Extent extent, const Group& of, Range positions) const {
+    const int64_t width = round_up(extent.count, kLanes<Real>);
+    const bool pads = across || extent.count < kLanes<Real>;
+    return {extent, of, positions, across, width, pads ? width : round_down(extent.count, kLanes<Real>)};
   }
 
   Extent extent_of(int64_t rows, int64_t positions) const {

@@ -8,7 +8,7 @@ import pytest
 import seqkern as sk
 from support import softmax_reference as reference
 from support.accuracy import BF16, F32, I8, RESULT_TOLERANCE, U8, assert_all, assert_close, assert_same_bits
-from support.execution import assert_same_on_any_threads
+from support.execution import assert_same_on_any_threads, threads
 from support.layouts import blank
 from support.softmax_problem import Problem, random_values
 from support.targets import BEST_CPU
@@ -80,12 +80,13 @@ def test_more_than_2_to_the_32_elements(target):
 
 @pytest.mark.targets("cpu")
 @pytest.mark.parametrize("layout", ["new", "dense", "misaligned", "odd_rows"])
-@pytest.mark.parametrize(("shape", "axis"), [((40, 64), 1), ((2, 20000), 1), ((2, 9, 600), 1)], ids=str)
+@pytest.mark.parametrize(("shape", "axis"), [((40, 64), 1), ((2, 20004), 1), ((2, 9, 600), 1)], ids=str)
 def test_results_too_large_for_the_cache(target, shape, axis, layout):
     few, copies = random_values(shape), 5_000_000 // math.prod(shape)
     x = np.concatenate([few] * copies)
     out = None if layout == "new" else blank(x.shape, F32, layout)
-    expected = sk.softmax(few, axis)
-    assert_all("out", sk.softmax(x, axis, out=out).reshape(copies, *shape) == expected)
-    expected = sk.softmax_backward(few, few, axis)
-    assert_all("dx", sk.softmax_backward(x, x, axis, out=out).reshape(copies, *shape) == expected)
+    with threads(3):  # On fewer, some results stay in the caches.
+        expected = sk.softmax(few, axis)
+        assert_all("out", sk.softmax(x, axis, out=out).reshape(copies, *shape) == expected)
+        expected = sk.softmax_backward(few, few, axis)
+        assert_all("dx", sk.softmax_backward(x, x, axis, out=out).reshape(copies, *shape) == expected)

@@ -132,6 +132,18 @@ def test_an_extreme_logit_scale_picks_the_peak_or_shares_equally(target, rows, l
     )
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("length", [5, 50, 300, 20001])
+@pytest.mark.parametrize("order", "CF")
+def test_the_logarithm_of_a_peak_keeps_its_relative_accuracy(target, length, order):
+    x = random_values((19, length))
+    x[0, 0] = x[1, -1] = x[2, -3] = 35
+    x[3, [1, -1]] = 35
+    others = np.sort(x.astype(F64) - x.max(1, keepdims=True))[:, :-1]
+    found = target.log_softmax(np.array(x, order=order)).max(1)
+    np.testing.assert_allclose(found, -np.log1p(np.exp(others).sum(1)), rtol=1e-5)
+
+
 def test_the_logarithm_is_finite_where_the_softmax_underflows(target):
     x = np.array([[0, -200, -1e4, -6e4]], F16)
     assert target.log_softmax(x, dtype=F32).tolist() == [[0, -200, -1e4, -6e4]]
