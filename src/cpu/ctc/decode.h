@@ -1,7 +1,7 @@
 // ctc_greedy_decode.
 #pragma once
 
-#include "cpu/ctc/frames.h"
+#include "cpu/ctc/frame_buffer.h"
 #include "cpu/job.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -40,7 +40,7 @@ class GreedyDecode {
       const int64_t first = task / problem_.batch * kTaskFrames;
       const int64_t end = lesser(first + kTaskFrames, problem_.frames_of(item));
       for (int64_t frame = first; frame < end; ++frame) {
-        problem_.labels.at(item, frame) = static_cast<int32_t>(buffer_.find(buffer_.read(frame, item)));
+        problem_.labels.at(item, frame) = static_cast<int32_t>(buffer_.likeliest(frame, item));
       }
     }
 

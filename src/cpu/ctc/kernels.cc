@@ -1,6 +1,7 @@
 // CTC's kernels. Compiled once for each instruction set.
 #include "cpu/ctc/align.h"
 #include "cpu/ctc/decode.h"
+#include "cpu/ctc/lattice_job.h"
 #include "cpu/ctc/loss.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {

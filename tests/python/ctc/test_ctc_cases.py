@@ -140,6 +140,16 @@ def test_a_frame_without_a_softmax_spoils_only_its_item(target, where, value):
     problem.check_decoding(target)
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("blank", [0, -3, -1])
+@pytest.mark.parametrize("classes", [3, 37, 5003])
+def test_a_confident_loss_keeps_its_relative_accuracy(target, classes, blank):
+    problem = random_problem(5, [0], classes, blank=blank)
+    problem.logits[..., blank] = 20
+    others = np.delete(problem.logits, blank, 2).astype(float) - 20
+    np.testing.assert_allclose(problem.loss(target)[0], np.log1p(np.exp(others).sum(2)).sum(0), rtol=1e-5)
+
+
 def test_a_confident_16_bit_gradient_is_rounded_only_once(target):
     path = [0, 0, 3, 1, 3, 3, 2, 2] * 3
     problem = CtcProblem((8 * np.eye(4)[path][:, None]).astype(BF16), [reference.emitted(path, 3)])

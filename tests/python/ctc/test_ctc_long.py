@@ -78,6 +78,13 @@ def test_any_number_of_threads_gives_the_same_bits(target, counts):
     assert_same_on_any_threads(lambda: all_results(problem, target))
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("counts", [[30], [30, 0, 11, 20]], ids=str)
+def test_a_gradient_too_large_for_the_cache_has_the_same_bits(target, counts):
+    problem = random_problem(1000 // len(counts), counts, 5003)
+    assert_same_on_any_threads(lambda: dict(zip(("loss", "grad"), problem.loss(target), strict=True)), counts=[3])
+
+
 @one_of_each_backend
 def test_a_large_batch_has_each_item_in_its_place(target):
     problem = random_problem(3, [1, 2, 0], 4)

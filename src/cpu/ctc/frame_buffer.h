@@ -1,0 +1,192 @@
+// CTC's passes over all classes of a frame.
+#pragma once
+
+#include "backend/workspace.h"
+#include "cpu/ctc/frames.h"
+#include "cpu/simd/powers.h"
+#include "cpu/simd/shuffle.h"
+#include "cpu/simd/stream.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// One thread's way through frames, with room for a copy of one.
+template <class Real>
+class FrameBuffer {
+  using V = Vec<Real>;
+  static constexpr int64_t kWidth = kLanes<Real>;
+  static constexpr int kBatch = 4;
+
+ public:
+  FrameBuffer(const CtcInputs& inputs, WorkspaceCarver& carver, bool streams = false)
+      : logits_(inputs.logits),
+        classes_(inputs.classes),
+        streams_(streams),
+        values_(carver.take<Real>(classes_ + kWidth)) {}
+
+  Real* values() const { return values_; }
+  bool streams() const { return streams_; }
+
+  // The first class with the greatest logit, or with NaN.
+  [[gnu::flatten]] int64_t likeliest(int64_t frame, int64_t item) const {
+    int64_t index = 0;
+    with_logits(frame, item, [&](const auto* row, int64_t count) {
+      BitsOf<V> has_nan{};
+      const Real largest = largest_of(row, count, [&](V logits) { has_nan |= is_nan(logits); });
+      const Real top = any(has_nan) ? kNotANumber<Real> : largest;
+      const auto matches = [top](auto logits) { return (logits == top) | is_nan(logits); };
+      while (index + kWidth <= count && !any(matches(load_as<Real>(row + index)))) index += kWidth;
+      while (!matches(static_cast<Real>(row[index]))) ++index;
+    });
+    return index;
+  }
+
+  // Writes the frame's softmax to `grad`, if there is one. Meanwhile it fetches the memory of a later frame,
+  // on both sides: that lies a whole batch further on, where the hardware does not look.
+  [[gnu::flatten]] FrameSum<Real> normalise(int64_t frame, int64_t later_frame, int64_t item,
+                                            const FramesView& grad) const {
+    // Where they need no conversion, the exponentials wait for their sum in the gradient itself.
+    const bool is_direct = grad && grad.dtype == kRealType && grad.class_stride == 1 && classes_ >= kWidth;
+    Real* direct = is_direct ? static_cast<Real*>(grad.data) + grad.offset(frame, item) : nullptr;
+    const bool streams = is_direct && streams_;
+    Real* powers = is_direct && !streams ? direct : values_;
+    const char* source = address_of(logits_, later_frame, item);
+    const char* target = grad && !streams ? address_of(grad, later_frame, item) : source;
+
+    FrameSum<Real> found{};
+    with_logits(frame, item, [&]<class Stored>(const Stored* row, int64_t count) {
+      const auto fetch = [=](int64_t index) {
+        __builtin_prefetch(source + index * sizeof(Stored));
+        __builtin_prefetch(target + index * sizeof(Stored));
+      };
+      found.top = largest_of(row, count, [](V /*logits*/) {});
+      for (int64_t first = 0, end = 0; first < count; first = end) {
+        end = count - first < 2 * kRun ? count : first + kRun;
+        found.sum += exponentiate(row, {first, end}, found.top, powers, fetch);
+      }
+    });
+    const auto factor = static_cast<Real>(1 / found.sum);
+    const auto softmax_at = [=](int64_t index) { return load(powers + index) * factor; };
+    if (streams) {
+      stream_elements(direct, classes_, softmax_at);
+    } else if (grad) {
+      write(grad, frame, item, softmax_at);
+    }
+    return found;
+  }
+
+  void fill(const FramesView& grad, Range frames, int64_t item, Real value) const {
+    for (int64_t frame = frames.begin; frame < frames.end; ++frame) {
+      write(grad, frame, item, [value](int64_t /*index*/) { return splat(value); });
+    }
+  }
+
+ private:
+  // Sums in Real end after about this many terms, which bounds their rounding error.
+  static constexpr int64_t kRun = 128 * kWidth;
+  static constexpr DType kRealType = sizeof(Real) == 4 ? DType::kF32 : DType::kF64;
+
+  template <class Void>
+  static const char* address_of(const BasicFramesView<Void>& view, int64_t frame, int64_t item) {
+    return static_cast<const char*>(view.data) + view.offset(frame, item) * size_of(view.dtype);
+  }
+
+  // Calls body(row, count) with at least a vector of logits side by side: the frame's own, or a padded copy.
+  template <class Body>
+  SEQKERN_HOST_INLINE void with_logits(int64_t frame, int64_t item, Body body) const {
+    const bool is_copied = logits_.class_stride != 1 || classes_ < kWidth;
+    if (is_copied) {
+      store(values_, splat(-kInfinity<Real>));
+      with_frame<Real>(logits_, frame, item, [&](const auto* row) {
+        for (int64_t index = 0; index < classes_; ++index) values_[index] = row[index * logits_.class_stride];
+      });
+    }
+    const ConstFramesView copy{.data = values_, .dtype = kRealType};
+    with_frame<Real>(is_copied ? copy : logits_, frame, item,
+                     [&](const auto* row) { body(row, greater(classes_, kWidth)); });
+  }
+
+  // Also shows every logit to visit(vector). It may overlook NaN.
+  template <class Stored, class Visit>
+  SEQKERN_HOST_INLINE static Real largest_of(const Stored* row, int64_t count, Visit visit) {
+    const auto at = [&](int64_t index) {
+      const V logits = load_as<Real>(row + index);
+      visit(logits);
+      return logits;
+    };
+    V top = at(count - kWidth);
+    int64_t index = 0;
+    for (; index + kBatch * kWidth <= count; index += kBatch * kWidth) {
+      top = max(top,
+                max(max(at(index), at(index + kWidth)), max(at(index + 2 * kWidth), at(index + 3 * kWidth))));
+    }
+    for (; index + kWidth < count; index += kWidth) top = max(top, at(index));
+    return max_of_lanes(top);
+  }
+
+  // Stores exp(logit - top) for at least a vector of classes, perhaps in place, and returns their sum.
+  template <class Stored, class Fetch>
+  SEQKERN_HOST_INLINE static double exponentiate(const Stored* row, Range classes, Real top, Real* powers,
+                                                 Fetch fetch) {
+    const Powers<Real> exponential(kLog2E<Real>);
+    const auto power_at = [&](int64_t index) { return exponential.of(load_as<Real>(row + index) - top); };
+    // The last vector may overlap the one before it.
+    const int64_t last = classes.end - kWidth;
+    const V last_power = power_at(last);
+    const auto is_new = lane_numbers<Real>() >= static_cast<Real>(-classes.size() & (kWidth - 1));
+    V sums = is_new ? last_power : V{};
+    const auto keep = [&](int64_t index) {
+      const V power = power_at(index);
+      store(powers + index, power);
+      return power;
+    };
+    int64_t index = classes.begin;
+    for (; index + (kBatch - 1) * kWidth < last; index += kBatch * kWidth) {
+#pragma GCC unroll 4
+      for (int64_t k = 0; k < kBatch * kWidth; k += 64 / sizeof(Stored)) fetch(index + k);
+      V batch{};
+      unroll<kBatch>([&](int k) { batch = k == 0 ? keep(index) : batch + keep(index + k * kWidth); });
+      sums += batch;
+    }
+    for (; index < last; index += kWidth) {
+      fetch(index);
+      sums += keep(index);
+    }
+    fetch(last);
+    store(powers + last, last_power);
+    const Real sum = sum_of_lanes(sums);
+    if (!(sum >= 1 && sum < 2)) return sum;
+
+    // A confident frame's loss consists of the small terms, which were rounded away beside its 1.
+    BitsOf<V> ones = is_new & (last_power == 1);
+    sums = is_new & ~ones ? last_power : V{};
+    for (index = classes.begin; index < last; index += kWidth) {
+      const V power = load(powers + index);
+      ones |= power == 1;
+      sums += power == 1 ? V{} : power;
+    }
+    return double{sum_of_lanes(sums)} + (any(ones) ? 1 : 0);
+  }
+
+  // vector_at may read what is being overwritten.
+  template <class VectorAt>
+  SEQKERN_HOST_INLINE void write(const FramesView& grad, int64_t frame, int64_t item,
+                                 VectorAt vector_at) const {
+    with_frame<Real>(grad, frame, item, [&, classes = classes_]<class Stored>(Stored* row) {
+      if (grad.class_stride != 1 || classes < kWidth) {
+        return write_elements<Real>(row, grad.class_stride, classes, vector_at);
+      }
+      const int64_t last = classes - kWidth;
+      const V last_vector = vector_at(last);
+#pragma GCC unroll 2
+      for (int64_t index = 0; index < last; index += kWidth) store_as(row + index, vector_at(index));
+      store_as(row + last, last_vector);
+    });
+  }
+
+  ConstFramesView logits_;
+  int64_t classes_;
+  bool streams_;  // Whether the gradient goes past the caches.
+  Real* values_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA
