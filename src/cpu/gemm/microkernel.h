@@ -21,22 +21,43 @@ struct FloatStep {
   }
 };
 
-template <int kRows, int kVectors, class Step, class Left, class Right, class Real>
-SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, int64_t depth, Update update) {
+struct Idle {
+  void operator()() const {}
+};
+
+// A microkernel calls meanwhile() before each turn of this many steps along the depth, until it returns
+// false.
+// A narrow tile moves less memory in a step, and so needs fewer turns.
+inline constexpr int64_t kTurnSteps = kVectorBytes == 64 ? 16 : 64;
+
+template <int kRows, int kVectors, class Step, class Left, class Right, class Real, class Meanwhile = Idle>
+SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, int64_t depth, Update update,
+                                     Meanwhile meanwhile = {}) {
   using Word = std::remove_cvref_t<decltype(*a.data)>;
   constexpr int64_t kWidth = kLanes<Real>;
   // Summing from zero and adding c last keeps the rounding error of long sums small.
   Vec<Real> sums[kRows][kVectors];
   unroll<kRows * kVectors>([&](int index) { sums[index / kVectors][index % kVectors] = Vec<Real>{}; });
+  const auto add_steps = [&](int64_t first, int64_t end) {
 #pragma GCC unroll 4
-  for (int64_t step = 0; step < depth; ++step) {
-    Vec<Word> right[kVectors];
-    unroll<kVectors>([&](int vector) { right[vector] = load_as<Word>(b[step] + vector * kWidth); });
-    unroll<kRows>([&](int row) {
-      const Vec<Word> left = splat(a(row, step));
-      unroll<kVectors>(
-          [&](int vector) { sums[row][vector] = Step::accumulate(left, right[vector], sums[row][vector]); });
-    });
+    for (int64_t step = first; step < end; ++step) {
+      Vec<Word> right[kVectors];
+      unroll<kVectors>([&](int vector) { right[vector] = load_as<Word>(b[step] + vector * kWidth); });
+      unroll<kRows>([&](int row) {
+        const Vec<Word> left = splat(a(row, step));
+        unroll<kVectors>([&](int vector) {
+          sums[row][vector] = Step::accumulate(left, right[vector], sums[row][vector]);
+        });
+      });
+    }
+  };
+  if constexpr (std::is_same_v<Meanwhile, Idle>) {
+    add_steps(0, depth);
+  } else {
+    for (int64_t first = 0, end = 0; first < depth; first = end) {
+      end = meanwhile() ? lesser(first + kTurnSteps, depth) : depth;
+      add_steps(first, end);
+    }
   }
   const auto for_each_sum = [&](auto body) {
     unroll<kRows>([&](int row) {

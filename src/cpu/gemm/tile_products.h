@@ -6,10 +6,6 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-struct Idle {
-  void operator()() const {}
-};
-
 // Tiles 0 to 3 hold up to 2 x 2 sums, 4 and 5 the left operand, 6 and 7 the right one. meanwhile() is called
 // after each product of two tiles, for work on the vector registers that runs beside it.
 template <int kRows, int kColumns, class Step, class Word, class Real, class Meanwhile = Idle>

@@ -2,6 +2,7 @@
 // suit it. The comments of the first hold for all.
 #pragma once
 
+#include "cpu/matmul/lookahead.h"
 #include "cpu/matmul/packing.h"
 
 #ifdef SEQKERN_SIMD_AMX
@@ -64,25 +65,36 @@ struct VectorEngine {
   static void adapt_right(Panels<Word> /*right*/, int64_t /*columns*/, int64_t /*words*/) {}
 
   SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
-                                           const ProductShape& shape, Update update) {
-    const int64_t whole = shape.rows == kTileRows ? shape.columns / kPanel : 0;
-    if (whole > 0) multiply_whole(a, panel, panel_stride, whole, c, shape.depth, update);
-    for (int64_t index = whole; index * kPanel < shape.columns; ++index) {
-      multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1},
-                             Matrix<Word>{panel + index * panel_stride, kPanel}, c.from(0, index * kPanel),
-                             {shape.rows, lesser(shape.columns - index * kPanel, kPanel), shape.depth},
-                             update);
+                                           const ProductShape& shape, Update update, Lookahead& ahead) {
+    if (shape.rows == kTileRows) {
+      const auto multiply_with = [&](auto meanwhile) {
+        multiply_whole_strip(a, panel, panel_stride, c, shape.columns, shape.depth, update, meanwhile);
+      };
+      return ahead.is_done() ? multiply_with(Idle{}) : multiply_with([&ahead] { return ahead.advance(); });
+    }
+    for (int64_t column = 0; column < shape.columns; column += kPanel, panel += panel_stride) {
+      for (int64_t step = 0; step < shape.depth; step += kTurnSteps) ahead.advance();
+      multiply_any<Encoding>(Strided<Word>{a.data, a.pitch, 1}, Matrix<Word>{panel, kPanel},
+                             c.from(0, column),
+                             {shape.rows, lesser(shape.columns - column, kPanel), shape.depth}, update);
     }
   }
 
  private:
   static constexpr int64_t kPanel = Panels<Word>::kWidth;
 
-  [[gnu::noinline, gnu::flatten]] static void multiply_whole(Matrix<Word> a, Word* panel,
-                                                             int64_t panel_stride, int64_t panels,
-                                                             Matrix<Sum> c, int64_t words, Update update) {
-    for (; panels > 0; --panels, panel += panel_stride, c.data += kPanel) {
-      microkernel<kTileRows, kPanelVectors, Encoding>(a, Matrix<Word>{panel, kPanel}, c, words, update);
+  // Takes kVectors of each panel, and leaves a narrower last one to the next instance.
+  template <int kVectors = kPanelVectors, class Meanwhile>
+  [[gnu::noinline, gnu::flatten]] static void multiply_whole_strip(Matrix<Word> a, Word* panel,
+                                                                   int64_t panel_stride, Matrix<Sum> c,
+                                                                   int64_t columns, int64_t words,
+                                                                   Update update, Meanwhile meanwhile) {
+    for (; columns >= kVectors * kLanes<Word>; columns -= kPanel, panel += panel_stride, c.data += kPanel) {
+      microkernel<kTileRows, kVectors, Encoding>(a, Matrix<Word>{panel, kPanel}, c, words, update, meanwhile);
+    }
+    if constexpr (kVectors > 1) {
+      if (columns > 0)
+        multiply_whole_strip<kVectors - 1>(a, panel, panel_stride, c, columns, words, update, meanwhile);
     }
   }
 };
@@ -116,8 +128,8 @@ struct FlippingEngine : VectorEngine<VectorQuads> {
   }
 
   static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
-                       const ProductShape& shape, Update update) {
-    VectorEngine::multiply(a, panel, panel_stride, c, shape, update);
+                       const ProductShape& shape, Update update, Lookahead& ahead) {
+    VectorEngine::multiply(a, panel, panel_stride, c, shape, update, ahead);
     const Panels<Word> right{{panel, Panels<Word>::kWidth}, panel_stride};
     for (int64_t column = 0; column < shape.columns; column += kWidth) {
       const U32 excess = load(right.at(shape.depth, column).data);
@@ -145,14 +157,22 @@ struct TileEngine : VectorEngine<Encoding> {
   using Scope = TileScope;
 
   SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t /*panel_stride*/,
-                                           Matrix<Sum> c, const ProductShape& shape, Update update) {
+                                           Matrix<Sum> c, const ProductShape& shape, Update update,
+                                           Lookahead& ahead) {
     const Matrix<Word> b{panel, Panels<Word>::kWidth};
+    const auto multiply_tiles = [&]<int kRows, int kColumns>() {
+      static_assert(kTurnSteps == kTileSide);
+      tile_microkernel<kRows, kColumns, Step>(a, b, c, shape.depth, update,
+                                              [&ahead, products = 0U]() mutable {
+                                                if (products++ % (kRows * kColumns) == 0) ahead.advance();
+                                              });
+    };
     if (shape.rows > kTileSide) {
-      if (shape.columns > kTileSide) return tile_microkernel<2, 2, Step>(a, b, c, shape.depth, update);
-      return tile_microkernel<2, 1, Step>(a, b, c, shape.depth, update);
+      if (shape.columns > kTileSide) return multiply_tiles.template operator()<2, 2>();
+      return multiply_tiles.template operator()<2, 1>();
     }
-    if (shape.columns > kTileSide) return tile_microkernel<1, 2, Step>(a, b, c, shape.depth, update);
-    tile_microkernel<1, 1, Step>(a, b, c, shape.depth, update);
+    if (shape.columns > kTileSide) return multiply_tiles.template operator()<1, 2>();
+    multiply_tiles.template operator()<1, 1>();
   }
 
  private:

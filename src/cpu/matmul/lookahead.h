@@ -1,34 +1,63 @@
+// Fetches the next rows of x and of the result into the level 2 cache, a few lines at each turn of a
+// microkernel. Those rows are too short and too far apart for the processor's own prefetcher. A core can wait
+// for only a dozen lines at once, so that fetching a tile's share between tiles would stall it.
 #pragma once
 
-#include "cpu/gemm/prefetcher.h"
 #include "cpu/matmul/operand.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// Fetches the next block of an operand, spread over the tiles before its use. The rows of a block are too
-// short and too far apart for the processor's own prefetcher.
-class Lookahead {
+class BlockFetcher {
  public:
-  void follow(const Operand& block, int64_t tiles) {
+  // Spreads the block over `turns` calls of advance(). One that is contiguous in neither direction is left.
+  void follow(const Operand& block, int64_t turns) {
     const bool by_lines = block.depth_stride == 1;
     const int64_t rows = by_lines ? block.lines : block.depth;
-    const Strides strides{by_lines ? block.line_stride : block.depth_stride, by_lines ? 1 : block.line_stride,
-                          block.element_size};
-    prefetcher_.follow(0, strides, block.data, rows, by_lines ? block.depth : block.lines);
-    rows_per_tile_ = static_cast<int>(ceil_div(rows, tiles));
+    row_ = block.data;
+    pitch_ = (by_lines ? block.line_stride : block.depth_stride) * block.element_size;
+    row_bytes_ = (by_lines ? block.depth : block.lines) * block.element_size;
+    offset_ = 0;
+    rows_left_ = (by_lines || block.line_stride == 1) && row_bytes_ > 0 ? rows : 0;
+    bytes_per_turn_ = ceil_div(rows * ceil_div(row_bytes_, kCacheLine), turns) * kCacheLine;
   }
 
-  SEQKERN_HOST_INLINE void advance() { prefetcher_.advance(rows_per_tile_); }
+  bool is_done() const { return rows_left_ == 0; }
+
+  SEQKERN_HOST_INLINE void advance() {
+    for (int64_t due = bytes_per_turn_; due > 0 && !is_done();) {
+      const int64_t end = lesser(offset_ + due, row_bytes_);
+      int64_t offset = offset_;
+      for (; offset < end; offset += kCacheLine) __builtin_prefetch(row_ + offset, 0, 2);
+      due -= offset - offset_;
+      offset_ = offset;
+      if (offset < row_bytes_) return;
+      __builtin_prefetch(row_ + row_bytes_ - 1, 0, 2);  // A row that starts within a line reaches one more.
+      offset_ = 0;
+      if (--rows_left_ > 0) row_ += pitch_;
+    }
+  }
 
  private:
-  struct Strides {
-    int64_t token_stride;
-    int64_t channel_stride;
-    int64_t element_size;
-  };
+  const char* row_ = nullptr;
+  int64_t pitch_ = 0;
+  int64_t row_bytes_ = 0;
+  int64_t offset_ = 0;
+  int64_t rows_left_ = 0;
+  int64_t bytes_per_turn_ = 0;
+};
 
-  Prefetcher prefetcher_;
-  int rows_per_tile_ = 0;
+struct Lookahead {
+  BlockFetcher x;
+  BlockFetcher result;
+
+  bool is_done() const { return x.is_done() && result.is_done(); }
+
+  // Tells whether more is left.
+  SEQKERN_HOST_INLINE bool advance() {
+    x.advance();
+    result.advance();
+    return !is_done();
+  }
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -3,6 +3,7 @@
 
 #include "backend/matmul_problem.h"
 #include "cpu/gemm/matrix.h"
+#include "cpu/matmul/operand.h"
 #include "cpu/matmul/shapes.h"
 #include "cpu/simd/convert.h"
 #include "cpu/simd/integers.h"
@@ -44,18 +45,16 @@ class ResultWriter {
     }
   }
 
-  // Some of these rows may lie beyond the result.
-  template <int kRows>
-  SEQKERN_HOST_INLINE void prefetch(int64_t item_offset, int64_t row, Range columns) const {
-    if (problem_.n.stride.out != 1) return;
-    const int64_t pitch = problem_.m.stride.out * element_size_;
-    const auto first = reinterpret_cast<uintptr_t>(problem_.out) +
-                       (item_offset + columns.begin) * element_size_ + row * pitch;
-    for (int64_t byte = 0; byte < columns.size() * element_size_; byte += kCacheLine) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr): a pointer may not leave its array.
-      unroll<kRows>(
-          [&](int line) { __builtin_prefetch(reinterpret_cast<void*>(first + byte + line * pitch), 0, 2); });
-    }
+  // Part of the result, in the form that a BlockFetcher takes.
+  Operand block(int64_t item_offset, Range rows, Range columns) const {
+    const Operand whole{static_cast<const char*>(problem_.out),
+                        problem_.out_dtype,
+                        element_size_,
+                        problem_.m.size,
+                        problem_.n.size,
+                        problem_.m.stride.out,
+                        problem_.n.stride.out};
+    return whole.at(item_offset).slice(rows, columns);
   }
 
   // The columns are among those selected, and start a whole number of vectors into them.

@@ -3,6 +3,7 @@
 
 #include "backend/matmul_problem.h"
 #include "core/integers.h"
+#include "cpu/simd/vector.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -22,11 +23,8 @@ inline int64_t sharers_of_y(const MatmulProblem& problem) {
   return count;
 }
 
-// Lanes run along n, which should be contiguous in the result. An unsigned operand stays on the left, where
-// the instructions for bytes want it. The items that share a matrix of y become neighbours.
-inline MatmulProblem for_tiles(const MatmulProblem& given) {
-  const bool swaps = given.n.stride.out != 1 && given.m.stride.out == 1 && given.x_dtype != DType::kU8;
-  MatmulProblem problem = swaps ? given.transposed() : given;
+// Makes neighbours of the items that share a matrix of y.
+inline MatmulProblem with_sharers_of_y_last(MatmulProblem problem) {
   const MatmulAxes batches = problem.batches;
   problem.batches.rank = 0;
   for (int shared = 0; shared < 2; ++shared) {
@@ -36,6 +34,27 @@ inline MatmulProblem for_tiles(const MatmulProblem& given) {
     }
   }
   return problem;
+}
+
+// Lanes run along n, which should be contiguous in the result. An unsigned operand stays on the left, where
+// the instructions for bytes want it.
+inline MatmulProblem for_tiles(const MatmulProblem& given) {
+  const bool swaps = given.n.stride.out != 1 && given.m.stride.out == 1 && given.x_dtype != DType::kU8;
+  return with_sharers_of_y_last(swaps ? given.transposed() : given);
+}
+
+// A few rows times a large transposed y, as in a linear layer that decodes a batch, would be bound by
+// transposing y. On the left it is read in place. AVX-512 gains nothing: its panels are too wide for the few.
+inline MatmulProblem for_blocks(const MatmulProblem& given) {
+  constexpr int64_t kMostRows = 64;
+  constexpr int64_t kLeastDepth = 1024;        // To repay writing the result across its rows.
+  constexpr int64_t kLeastElements = 1 << 23;  // A y that stays in the caches is transposed fast enough.
+  const MatmulProblem problem = for_tiles(given);
+  const bool swaps = kVectorBytes < 64 && problem.k.stride.y == 1 && problem.m.size <= kMostRows &&
+                     sharers_of_y(problem) == 1 && problem.k.size >= kLeastDepth &&
+                     problem.n.size >= kLeastElements / problem.k.size && problem.x_dtype != DType::kU8 &&
+                     !scales_by(problem, ScaledAxis::kK);
+  return swaps ? with_sharers_of_y_last(problem.transposed()) : problem;
 }
 
 // The few rows are x's, and y is what streams by.

@@ -68,6 +68,15 @@ def test_large_int8_weights_stored_by_output(target, name):
     Problem.of(x, (*batch, columns, depth), I8, trans_y=True, dtype=I32).check(target)
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("operands", [F32, BF16, I8, U8], ids=str)
+def test_a_few_rows_times_large_weights_stored_by_output(target, operands):
+    """Large enough that x and y may change places. The gradients are other kinds of product."""
+    scales = np.linspace(-2, 2, 8200, dtype=F32)
+    problem = Problem.of((19, 1030), (8200, 1030), operands, trans_y=True, scale=scales, dtype=F32)
+    assert_close("out", problem.forward(target), problem.reference(), RESULT_TOLERANCE[F32])
+
+
 def test_short_rows_stay_inside_the_result(target, dtype):
     Problem.of(*LARGE["short_rows"], dtype, out_layout="dense").check(target)
 

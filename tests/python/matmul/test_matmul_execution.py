@@ -13,6 +13,8 @@ MIB = 2**20
 # Each invites a different way of sharing a sum among threads.
 SHAPES = {
     "square": ((200, 700), (700, 300)),
+    "sliced_rows": ((9, 301, 200), (200, 333)),
+    "sliced_columns": ((701, 600), (600, 901)),
     "deep": ((9, 30000), (30000, 20)),
     "vector": ((1, 3000), (3000, 500)),
     "batch_sum": ((40, 2, 30, 50), (2, 50, 60)),
