@@ -123,8 +123,10 @@ class TiledBackward {
         Turnstile& turnstile = job_.chains_.turnstile(link, number);
         turnstile.enter(link.ticket);
         if (link.position == 0) clear_sums(whole_tile.intersect(rows_of_gradients));
-        for (int64_t index = 0; !tile.empty() && index < panels; ++index)
+        for (int64_t index = 0; !tile.empty() && index < panels; ++index) {
+          gradients_.scores().expect_next(panels_, panels, index, tile);
           add(panels_[index], list, whole_tile);
+        }
         if (link.is_last) write_sums(list, whole_tile.intersect(rows_of_gradients));
         turnstile.leave(link.ticket);
       }
@@ -148,19 +150,25 @@ class TiledBackward {
     void add(const Panel& panel, const KeyList& list, Range whole_tile) {
       const Range keys = whole_tile.intersect(computed_keys<Tiles>(list, panel.queries()));
       if (keys.empty() || !gradients_.compute(panel, list, keys)) return;
+      const Staircase<Tiles>& stairs = gradients_.scores().staircase();
       const auto add_over_queries = [&](Matrix<Real> factors, Matrix<Word> rows, int64_t channels,
                                         Matrix<Real> sums) {
-        Tiles::multiply(as_left(factors, keys.size(), panel.width), rows,
-                        sums.from(keys.begin - whole_tile.begin),
-                        {keys.size(), round_up(channels, kWidth), panel.width / kPack}, Update::kAdd, ahead_);
+        const Matrix<Word> left = as_left(factors, keys.size(), panel.width);
+        for (const Stair& stair : stairs) {
+          const int64_t first_word = stair.lanes.begin / kPack;
+          Tiles::multiply(left.from(stair.keys.begin, first_word), rows.from(first_word),
+                          sums.from(keys.begin - whole_tile.begin + stair.keys.begin),
+                          {stair.keys.size(), round_up(channels, kWidth), stair.lanes.size() / kPack},
+                          Update::kAdd, ahead_);
+        }
       };
       if (problem_.dv)
         add_over_queries(gradients_.weights(), panel.douts_by_row, problem_.value_dim, value_sums_);
       if (problem_.dk)
         add_over_queries(gradients_.gradients(), panel.queries_by_row, problem_.head_dim, key_sums_);
       if (!problem_.dq) return;
-      gradients_.keys().add_weighted(keys, as_right(gradients_.gradients(), keys.size(), panel.width),
-                                     panel.width, panel.dq_by_channel);
+      gradients_.keys().add_weighted(stairs, as_right(gradients_.gradients(), keys.size(), panel.width),
+                                     panel.dq_by_channel);
     }
 
     // A tile as the operand of a product that sums over its queries.

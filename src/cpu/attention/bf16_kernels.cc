@@ -3,7 +3,7 @@
 #include "cpu/attention/backward.h"
 #include "cpu/attention/decode.h"
 #include "cpu/attention/forward.h"
-#include "cpu/gemm/tile_products.h"
+#include "cpu/attention/overlapped_softmax.h"
 #include "cpu/longformer/longformer.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -12,7 +12,7 @@ namespace {
 #ifdef SEQKERN_SIMD_AMX
 // Loading and storing sums is AMX's dearest step, so each pass is long in the dimension that most of its
 // products sum over.
-using ForwardTiles = Tiling<TileProducts, 2, 256>;
+using ForwardTiles = OverlappedTiling<512>;
 using BackwardTiles = Tiling<TileProducts, 4, 64>;
 #else
 using ForwardTiles = Tiling<PairProducts, 4, 96>;

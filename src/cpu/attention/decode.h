@@ -4,9 +4,9 @@
 // channels, and keys and values are read once, in place, for all the heads of a group.
 #pragma once
 
-#include "cpu/attention/results.h"
-#include "cpu/gemm/microkernel.h"
-#include "cpu/job.h"
+#include "cpu/attention/decode_products.h"
+#include "cpu/attention/key_splits.h"
+#include "cpu/shares.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -20,23 +20,22 @@ template <class Real>
 class Decode {
   using V = Vec<Real>;
   static constexpr int64_t kWidth = kLanes<Real>;
-  static constexpr int64_t kKeys =
-      32;  // A tile's values stay in the level 1 cache while they are read by columns.
+  static constexpr int64_t kKeys = kDecodeKeys;
 
  public:
   Decode(const AttentionProblem& problem, const Threads& threads, WorkspaceCarver& carver)
       : problem_(problem),
         threads_(threads),
         pattern_(problem),
-        results_(problem, pattern_, pattern_.units(), carver) {
+        splits_(problem, pattern_, pattern_.units(), carver) {
     // Reading a key's numbers takes about as long as multiplying them with four more rows.
     const auto rows = static_cast<double>(pattern_.rows_per_unit());
     crew_.reserve(*this, threads.workers_for(tasks(), pattern_.operations(2) * (rows + 4) / rows), carver);
   }
 
   void run() const {
+    splits_.reset();
     crew_.run(*this, threads_, tasks());
-    results_.finish(threads_);
   }
 
  private:
@@ -51,18 +50,20 @@ class Decode {
 
     int64_t padded() const { return round_up(channels_, kWidth); }
 
+    // Calls body(a StreamedTile).
     template <class Body>
-    void with_rows(int64_t item, int64_t head, Range keys, Body body) const {
+    void with_tile(int64_t item, int64_t head, Range keys, bool is_last, Body body) const {
+      const NextTile next = is_last ? NextTile() : NextTile(view_, view_.at(item, head, keys.end), channels_);
       if (in_place_) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
-          body(Matrix<const Stored>{static_cast<const Stored*>(view_.at(item, head, keys.begin)),
-                                    view_.token_stride});
+          const auto* first = static_cast<const Stored*>(view_.at(item, head, keys.begin));
+          body(StreamedTile<Stored>{{first, view_.token_stride}, keys.size(), channels_, next});
         });
       }
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         read_row(view_, view_.at(item, head, key), channels_, copy_[key - keys.begin], padded());
       }
-      body(Matrix<const Real>{copy_.data, copy_.pitch});
+      body(StreamedTile<Real>{{copy_.data, copy_.pitch}, keys.size(), padded(), next});
     }
 
    private:
@@ -91,30 +92,25 @@ class Decode {
     void run(int64_t task) {
       // The heads of a split go together: a cache that holds them side by side is then read in order.
       const int64_t head = task % problem_.kv_heads;
-      const int64_t split = task / problem_.kv_heads % job_.results_.splits();
-      const int64_t item = task / problem_.kv_heads / job_.results_.splits();
+      const int64_t split = task / problem_.kv_heads % job_.splits_.count();
+      const int64_t item = task / problem_.kv_heads / job_.splits_.count();
       const KeyPattern pattern = problem_.pattern(item);
       start(job_.pattern_.rows_of(item * problem_.kv_heads + head));
 
       const Matrix<Real> scores{scores_[0], kKeys};
       const Range keys =
-          pattern.keys_of_any(rows_.queries()).intersect(job_.results_.keys_of_split(pattern, split, kKeys));
+          pattern.keys_of_any(rows_.queries()).intersect(job_.splits_.keys_of(pattern, split, kKeys));
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
-        const int64_t next_keys = lesser(kKeys, keys.end - tile.end);
-        ahead_.follow(kKeyStream, problem_.k, problem_.k.at(item, head, tile.end), next_keys,
-                      problem_.head_dim);
-        ahead_.follow(kValueStream, problem_.v, problem_.v.at(item, head, tile.end), next_keys,
-                      problem_.value_dim);
-        keys_.with_rows(item, head, tile, [&](auto rows) { dot_rows(rows, 0, tile.size()); });
+        const bool is_last = tile.end == keys.end;
+        keys_.with_tile(item, head, tile, is_last,
+                        [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
         for (int64_t row = 0; row < rows_.count; ++row) weigh(row, pattern, tile);
-        values_.with_rows(item, head, tile, [&](auto rows) {
-          multiply_on_vectors<4>(scores, rows, outputs_, {rows_.count, values_.padded(), tile.size()},
-                                 Update::kAdd, ahead_);
-        });
+        values_.with_tile(item, head, tile, is_last,
+                          [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
       }
       for (int64_t row = 0; row < rows_.count; ++row) {
-        job_.results_.put(rows_, row, split, outputs_[row], {references_[row], sum_of_lanes(sums_[row])});
+        job_.splits_.put(rows_, row, split, outputs_[row], {references_[row], sum_of_lanes(sums_[row])});
       }
     }
 
@@ -130,45 +126,6 @@ class Decode {
         }
         references_[row] = -kLargest<Real>;
         sums_[row] = V{};
-      }
-    }
-
-    // Fills scores_ from `first_row` on. Columns past the tile repeat its last key.
-    template <int kRows = 4, class Stored>
-    [[gnu::flatten, gnu::noinline]] void dot_rows(Matrix<const Stored> keys, int64_t first_row,
-                                                  int64_t key_count) {
-      // Eight or more independent sums hide the FMA's latency.
-      constexpr int kAtOnce = static_cast<int>(lesser(kWidth, kRows * 4 < kVectorRegisters ? 4 : 2));
-      const int64_t channels = keys_.padded();
-      int64_t row = first_row;
-      for (; row + kRows <= rows_.count; row += kRows) {
-        const Matrix<Real> queries = queries_.from(row);
-        for (int64_t first = 0; first < key_count; first += kWidth) {
-          V products[kRows][kWidth];
-          for (int64_t key = 0; key < kWidth; key += kAtOnce) {
-            ahead_.advance((kAtOnce + 1) / 2);
-            const Stored* sources[kAtOnce];
-            unroll<kAtOnce>(
-                [&](int index) { sources[index] = keys[lesser(first + key + index, key_count - 1)]; });
-            V sums[kRows * kAtOnce];
-            unroll<kRows * kAtOnce>([&](int index) { sums[index] = V{}; });
-            for (int64_t channel = 0; channel < channels; channel += kWidth) {
-              unroll<kAtOnce>([&](int index) {
-                const V numbers = load_as<Real>(sources[index] + channel);
-                unroll<kRows>([&](int line) {
-                  V& sum = sums[line * kAtOnce + index];
-                  sum = multiply_add(load(&queries(line, channel)), numbers, sum);
-                });
-              });
-            }
-            unroll<kRows * kAtOnce>(
-                [&](int index) { products[index / kAtOnce][key + index % kAtOnce] = sums[index]; });
-          }
-          unroll<kRows>([&](int line) { store(&scores_[row + line][first], sum_each(products[line])); });
-        }
-      }
-      if constexpr (kRows > 1) {
-        if (row < rows_.count) dot_rows<kRows / 2>(keys, row, key_count);
       }
     }
 
@@ -189,8 +146,8 @@ class Decode {
         store(scores + key, vector);
         highest = max(highest, vector);
       }
-      if (any((highest - references_[row]) * kLog2E < Real >> kReferenceSlack))
-        raise_reference(row, max_of_lanes(highest));
+      const V rise = (highest - references_[row]) * kLog2E<Real>;
+      if (any(rise > kReferenceSlack)) raise_reference(row, max_of_lanes(highest));
       V sum{};
       for (int64_t key = 0; key < padded; key += kWidth) {
         const V weights = exp2((load(scores + key) - references_[row]) * kLog2E<Real>);
@@ -221,7 +178,6 @@ class Decode {
     const Decode& job_;
     const AttentionProblem& problem_;
     ScoreRules<Real> rules_;
-    Prefetcher ahead_;
     Source keys_;
     Source values_;
     Real* scales_;
@@ -233,13 +189,13 @@ class Decode {
     alignas(kCacheLine) Real scores_[kDecodeRows][kKeys];
   };
 
-  int64_t tasks() const { return pattern_.units() * results_.splits(); }
+  int64_t tasks() const { return pattern_.units() * splits_.count(); }
 
   const AttentionProblem& problem_;
   const Threads& threads_;
   Pattern pattern_;
-  Results<Real> results_;
-  Crew<Worker> crew_;
+  KeySplits<Real> splits_;
+  StretchCrew<Worker> crew_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,8 +1,9 @@
 // Attention's forward for many queries: blocks of panels pass over the key tiles with an online softmax.
 #pragma once
 
+#include "cpu/attention/key_splits.h"
 #include "cpu/attention/online_softmax.h"
-#include "cpu/job.h"
+#include "cpu/shares.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -21,21 +22,21 @@ class TiledForward {
         threads_(threads),
         pattern_(problem, gathering),
         panels_(ceil_div(pattern_.rows_per_unit(), kRows)),
-        results_(problem, pattern_, pattern_.units() * panels_, carver),
-        workers_(threads.workers_for(pattern_.units() * panels_ * results_.splits(), pattern_.operations(2))),
-        blocking_(pattern_.units() * results_.splits(), panels_, workers_, panel_bytes(),
-                  kPackingCost<Tiles>) {
+        splits_(problem, pattern_, pattern_.units() * panels_, carver),
+        workers_(threads.workers_for(pattern_.units() * panels_ * splits_.count(), pattern_.operations(2))),
+        blocking_(pattern_.units() * splits_.count(), panels_, workers_, panel_bytes(), kPackingCost<Tiles>) {
     crew_.reserve(*this, workers_, carver);
   }
 
   void run() const {
-    crew_.run(*this, threads_, pattern_.units() * results_.splits() * blocking_.blocks);
-    results_.finish(threads_);
+    splits_.reset();
+    crew_.run(*this, threads_, pattern_.units() * splits_.count() * blocking_.blocks);
   }
 
  private:
   struct Panel : QueryPanel<Tiles> {
     OnlineSoftmax<Tiles> softmax;
+    typename Tiles::Overlap overlap;
   };
 
   class Worker {
@@ -48,8 +49,8 @@ class TiledForward {
           value_channels_(problem_.value_dim),
           scores_(problem_, false, ahead_, carver),
           dropout_(problem_, false, carver),
-          keys_(problem_.k, problem_.head_dim, ahead_, kKeyStream, carver),
-          values_(problem_.v, problem_.value_dim, ahead_, kValueStream, carver),
+          keys_(problem_.k, problem_.head_dim, false, ahead_, kKeyStream, carver),
+          values_(problem_.v, problem_.value_dim, true, ahead_, kValueStream, carver),
           panels_(carver.take<Panel>(job.blocking_.panels_per_block)),
           queries_(take_dense<Word>(carver, job.blocking_.panels_per_block, scores_.panel_words())),
           outputs_(take_dense<Real>(carver, job.blocking_.panels_per_block, value_channels_.padded * kRows)),
@@ -65,8 +66,8 @@ class TiledForward {
 
     void run(int64_t task) {
       const int64_t blocks = job_.blocking_.blocks;
-      const int64_t split = task / blocks % job_.results_.splits();
-      const int64_t unit = task / blocks / job_.results_.splits();
+      const int64_t split = task / blocks % job_.splits_.count();
+      const int64_t unit = task / blocks / job_.splits_.count();
       const QueryRows rows = job_.pattern_.rows_of(unit);
       // Later blocks go first: under a causal mask they take longest.
       const Range block = job_.blocking_.panels_of(blocks - 1 - task % blocks, ceil_div(rows.count, kRows));
@@ -74,7 +75,7 @@ class TiledForward {
 
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
       const KeyList band = job_.pattern_.band_of(unit);
-      pass_over(band, job_.results_.keys_of_split(band, split, kKeys), block.size());
+      pass_over(band, job_.splits_.keys_of(band, split, kKeys), block.size());
       if (split == 0) pass_over(job_.pattern_.extra_keys_of(unit), {0, INT64_MAX}, block.size());
       for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], split);
     }
@@ -100,16 +101,29 @@ class TiledForward {
       Panel& panel = panels_[index];
       panel.assign(rows, panel_number * kRows);
       panel.width = round_up(panel.count, kLanes<Real>);
+      panel.overlap = {};
       scores_.load_queries(panel, queries_[index]);
       panel.softmax.start(outputs_[index], value_channels_.padded, panel.width, scores_.tile_scale());
     }
 
     void attend(Panel& panel, const KeyList& list, Range tile) {
       const Range keys = tile.intersect(computed_keys<Tiles>(list, panel.queries()));
-      if (keys.empty() || !scores_.compute(panel, list, keys_, keys)) return;
-      panel.softmax.weigh(scores_.tile(), keys.size(), dropout_.generate(panel, list, keys, panel.width),
-                          weights_);
-      values_.add_weighted(keys, weights_, panel.width, panel.softmax.weighted_values());
+      if (keys.empty() || !scores_.open(panel, list, keys)) return;
+      if (!weigh_overlapped(panel, list)) {
+        scores_.compute(panel, list, keys_);
+        panel.softmax.weigh(scores_.tile(), keys.size(), dropout_.generate(panel, list, keys, panel.width),
+                            weights_);
+      }
+      values_.add_weighted(scores_.staircase(), weights_, panel.softmax.weighted_values());
+    }
+
+    bool weigh_overlapped(Panel& panel, const KeyList& list) {
+      if constexpr (std::is_empty_v<typename Tiles::Overlap>) {
+        return false;
+      } else {
+        return !problem_.has_dropout &&
+               panel.overlap.weigh(scores_, panel, list, keys_, panel.softmax, weights_, ahead_);
+      }
     }
 
     void finish(const Panel& panel, int64_t split) const {
@@ -123,7 +137,7 @@ class TiledForward {
         for (int64_t row = first; row < lesser(first + kLanes<Real>, panel.count); ++row) {
           const Normaliser<Real> normaliser =
               panel.is_live[row] ? panel.softmax.normaliser(row) : Normaliser<Real>{};
-          job_.results_.put(panel, row, split, output_rows_[row - first], normaliser);
+          job_.splits_.put(panel, row, split, output_rows_[row - first], normaliser);
         }
       }
     }
@@ -152,10 +166,10 @@ class TiledForward {
   const Threads& threads_;
   Pattern pattern_;
   int64_t panels_;  // For each unit.
-  Results<Real> results_;
+  KeySplits<Real> splits_;
   int workers_;
   Blocking blocking_;
-  Crew<Worker> crew_;
+  StretchCrew<Worker> crew_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,28 +1,26 @@
 // Fetches a tile of keys or values and packs it.
 #pragma once
 
-#include "cpu/attention/tiling.h"
+#include "cpu/attention/staircase.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
 template <class Tiles>
 class KeyTile {
+  using Real = typename Tiles::Real;
   using Word = typename Tiles::Word;
   static constexpr int64_t kPack = Tiles::kPack;
 
  public:
-  KeyTile(const ConstHeadsView& source, int64_t channels, Prefetcher& ahead, Stream stream,
+  // `is_weighted` says whether add_weighted will be called.
+  KeyTile(const ConstHeadsView& source, int64_t channels, bool is_weighted, Prefetcher& ahead, Stream stream,
           WorkspaceCarver& carver)
       : source_(source),
         ahead_(ahead),
         stream_(stream),
         channels_(channels),
-        packed_(take_staggered<Word>(carver, Tiles::kTileKeys, channels_.words)) {
-    if constexpr (kPack > 1) {
-      paired_ = take_staggered<Word>(carver, Tiles::kTileKeys / kPack, channels_.padded);
-      transposed_ = take_staggered<Word>(carver, channels_.padded, Tiles::kTileKeys / kPack);
-    }
-  }
+        packed_(take_staggered<Word>(carver, Tiles::kTileKeys, channels_.words)),
+        transposed_(Tiles::take_left_scratch(carver, Tiles::kTileKeys, is_weighted ? channels : 0)) {}
 
   // Keys past the list's end are not read, and count as zero.
   void load(const KeyList& list, Range keys) {
@@ -32,8 +30,8 @@ class KeyTile {
       ahead_.follow(stream_, source_, row_of(keys.end), lesser(Tiles::kTileKeys, list.key_count - keys.end),
                     channels_.count);
     }
-    if (!list.tokens && keys.end <= list.key_count && is_usable_in_place()) {
-      rows_ = {static_cast<Word*>(const_cast<void*>(row_of(keys.begin))), source_.token_stride};
+    if (!list.tokens && keys.end <= list.key_count && is_usable_in_place(row_of(keys.begin))) {
+      rows_ = {static_cast<Word*>(const_cast<void*>(row_of(keys.begin))), source_.token_stride / kPack};
       return;
     }
     rows_ = packed_;
@@ -49,30 +47,44 @@ class KeyTile {
 
   // Call after load, before add_weighted.
   void prepare_weighting() {
-    const Matrix<Word> right = Tiles::repack_as_right(rows_, keys_.size(), channels_.count, paired_);
-    by_channel_ = Tiles::transpose_as_left(right, keys_.size() / kPack, channels_.count, transposed_);
+    by_channel_ = Tiles::transpose_as_left(rows_, keys_.size(), channels_.count, transposed_);
   }
 
-  // result[key][lane] (+)= the dot product of the key's row and column `lane`.
-  template <class Real>
-  void dot(Range keys, Matrix<Word> columns, int64_t width, Matrix<Real> result, Update update) const {
-    Tiles::multiply(rows_.from(keys.begin - keys_.begin), columns, result,
-                    {keys.size(), width, channels_.depth}, update, ahead_);
+  // The packed rows from `key` on, and the words in each.
+  Matrix<Word> rows_from(int64_t key) const { return rows_.from(key - keys_.begin); }
+  int64_t depth() const { return channels_.depth; }
+
+  // result[key][lane] (+)= the dot product of the key's row and column `lane`, or zero beside the stairs.
+  void dot(const Staircase<Tiles>& stairs, Matrix<Word> columns, Matrix<Real> result, Update update) const {
+    for (const auto [keys, lanes] : stairs) {
+      Tiles::multiply(rows_from(stairs.keys().begin + keys.begin), columns.from(0, lanes.begin),
+                      result.from(keys.begin, lanes.begin), {keys.size(), lanes.size(), depth()}, update,
+                      ahead_);
+      if (lanes.size() == stairs.width()) continue;
+      clear(result.from(keys.begin), keys.size(), lanes.begin);
+      clear(result.from(keys.begin, lanes.end), keys.size(), stairs.width() - lanes.end);
+    }
   }
 
   // sums[channel][lane] += the sum over the keys of their rows times weights[key][lane].
-  template <class Real>
-  void add_weighted(Range keys, Matrix<Word> weights, int64_t width, Matrix<Real> sums) const {
-    Tiles::multiply(by_channel_.from(0, (keys.begin - keys_.begin) / kPack), weights, sums,
-                    {channels_.count, width, keys.size() / kPack}, Update::kAdd, ahead_);
+  void add_weighted(const Staircase<Tiles>& stairs, Matrix<Word> weights, Matrix<Real> sums) const {
+    const int64_t first_row = stairs.keys().begin - keys_.begin;
+    for (const auto [keys, lanes] : stairs) {
+      Tiles::multiply(by_channel_.from(0, (first_row + keys.begin) / kPack),
+                      weights.from(keys.begin / kPack, lanes.begin), sums.from(0, lanes.begin),
+                      {channels_.count, lanes.size(), keys.size() / kPack}, Update::kAdd, ahead_);
+    }
   }
 
  private:
-  // Rows that lie further apart crowd into a few cache sets, and are faster when copied.
-  bool is_usable_in_place() const {
-    const int64_t row_bytes = source_.token_stride * source_.element_size;
-    return kPack == 1 && source_.element_size == sizeof(Word) && source_.channel_stride == 1 &&
-           row_bytes > 0 && row_bytes <= 512;
+  bool is_usable_in_place(const void* first_row) const {
+    if (source_.element_size * kPack != sizeof(Word) || source_.channel_stride != 1) return false;
+    // Rows that lie further apart crowd into a few cache sets, and are faster when copied.
+    const int64_t pitch = source_.token_stride * source_.element_size;
+    if (pitch <= 0 || pitch > 512) return false;
+    // Pairs are read in whole cache lines.
+    return kPack == 1 || (channels_.count == channels_.padded && pitch % kCacheLine == 0 &&
+                          reinterpret_cast<uintptr_t>(first_row) % kCacheLine == 0);
   }
 
   const ConstHeadsView& source_;
@@ -82,7 +94,6 @@ class KeyTile {
   Range keys_;
   Matrix<Word> rows_;  // The tensor itself, which is only read, or packed_.
   Matrix<Word> packed_;
-  Matrix<Word> paired_;
   Matrix<Word> transposed_;
   typename Tiles::Left by_channel_;
 };

@@ -25,8 +25,8 @@ class MaskTile {
   // would push each other out of the cache.
   void expect(const Rows& rows, int64_t first_key) const {
     if (mask_.token_stride == 0 || first_key >= key_count_) return;
-    const int64_t keys =
-        Tiles::kTileKeys + kCacheLine / mask_.element_size - 1;  // A row may start in mid-line.
+    // A row may start in the middle of a line.
+    const int64_t keys = Tiles::kTileKeys + kCacheLine / mask_.element_size - 1;
     ahead_.follow(kMaskStream, mask_, rows.row_in(mask_, 0, first_key), rows.queries().size(),
                   lesser(keys, key_count_ - first_key));
   }
@@ -47,9 +47,10 @@ class MaskTile {
     return any_visible ? MaskEffect::kSome : MaskEffect::kHidesAll;
   }
 
-  // Gives what to add to the scores of the tile's key number `key`, from row `lane` on.
-  auto bias() const {
-    return [bias = bias_.data, is_shared = is_shared_](int64_t key, int64_t lane) {
+  // A function of (key, lane) that gives what to add to those scores. It counts from the tile's key `first`.
+  auto bias_from(int64_t first) const {
+    const Real* bias = is_shared_ ? bias_.data + first : bias_[first];
+    return [bias, is_shared = is_shared_](int64_t key, int64_t lane) {
       return is_shared ? splat(bias[key]) : SEQKERN_ISA::load(bias + key * Tiles::kPanelRows + lane);
     };
   }
@@ -60,7 +61,8 @@ class MaskTile {
     bool any_biased = false;
     for (int64_t key = 0; key < keys; key += kWidth) {
       const Vec<Real> bias = SEQKERN_ISA::load(bias_.data + key);  // Zero past the keys.
-      any_visible |= any((bias != -kInfinity<Real>)&(lane_numbers<Real>() < static_cast<Real>(keys - key)));
+      const auto is_key = lane_numbers<Real>() < static_cast<Real>(keys - key);
+      any_visible |= any(is_key & (bias != -kInfinity<Real>));
       any_biased |= any(bias != 0);
     }
     if (!any_visible) return MaskEffect::kHidesAll;
@@ -76,7 +78,8 @@ class MaskTile {
     }
     const int64_t stride = mask_.channel_stride;
     const Matrix<Real> target = bias_.from(0, first_row);
-    decltype(Vec<Real>{} < 0) visible{};
+    using Bits = BitsOf<Vec<Real>>;
+    Bits unlike_hidden{};
     for (int64_t key = 0; key < keys.size(); key += kWidth) {
       Vec<Real> square[kWidth];
       if (stride == 1 && key + kWidth <= present) {
@@ -88,11 +91,11 @@ class MaskTile {
       }
       transpose(square);
       unroll<kWidth>([&](int line) {
-        visible |= square[line] != -kInfinity<Real>;
+        unlike_hidden |= bits_as<Bits>(square[line]) ^ bits_as<Bits>(splat(-kInfinity<Real>));
         store(target[key + line], square[line]);
       });
     }
-    return any(visible);
+    return any(unlike_hidden != 0);
   }
 
   const ConstHeadsView& mask_;

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "backend/attention_problem.h"
-#include "cpu/attention/results.h"
+#include "cpu/attention/result_row.h"
 #include "cpu/job.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {

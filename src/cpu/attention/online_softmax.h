@@ -1,7 +1,7 @@
 // The softmax of a panel of queries, built up one tile of keys at a time.
 #pragma once
 
-#include "cpu/attention/results.h"
+#include "cpu/attention/result_row.h"
 #include "cpu/attention/scores.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -30,7 +30,7 @@ class OnlineSoftmax {
   // Turns a tile of scores into weights, packed for the product with the values. `dropout` may be null.
   [[gnu::flatten, gnu::noinline]] void weigh(Matrix<Real> scores, int64_t keys, Matrix<Real> dropout,
                                              Matrix<Word> weights) {
-    for (int64_t lane = 0; lane < width_; lane += kWidth) raise_reference(scores.data + lane, keys, lane);
+    raise_references(scores.data, keys);
     for (int64_t lane = 0; lane < width_; lane += kWidth) {
       if (dropout.data) {
         exponentiate<true>(scores.data, keys, lane, dropout.data, weights.data);
@@ -40,6 +40,15 @@ class OnlineSoftmax {
     }
   }
 
+  // The parts of weigh, for those who exponentiate themselves: a weight is 2^((score - reference) *
+  // to_base2).
+  void raise_references(const Real* scores, int64_t keys) {
+    for (int64_t lane = 0; lane < width_; lane += kWidth) raise_reference(scores + lane, keys, lane);
+  }
+  V references(int64_t lane) const { return load(references_ + lane); }
+  Real to_base2() const { return tile_scale_ * kLog2E<Real>; }
+  void add_to_sums(int64_t lane, V sums) { store(sums_ + lane, load(sums_ + lane) + sums); }
+
   void scale_values(Real factor) const {
     for (int64_t lane = 0; lane < width_; lane += kWidth) scale_lanes(lane, splat(factor));
   }
@@ -48,10 +57,8 @@ class OnlineSoftmax {
   Normaliser<Real> normaliser(int64_t row) const { return {references_[row] * tile_scale_, sums_[row]}; }
 
  private:
-  Real to_base2() const { return tile_scale_ * kLog2E<Real>; }
-
   void raise_reference(const Real* scores, int64_t keys, int64_t lane) {
-    const V old_reference = load(references_ + lane);
+    const V old_reference = references(lane);
     V highest[4] = {old_reference, old_reference, old_reference, old_reference};
     for (int64_t key = 0; key < keys; key += 4) {
       unroll<4>([&](int part) { highest[part] = max(highest[part], load(scores + (key + part) * kRows)); });
@@ -75,7 +82,7 @@ class OnlineSoftmax {
 
   template <bool kDropout>
   void exponentiate(const Real* scores, int64_t keys, int64_t lane, const Real* dropout, Word* weights) {
-    const V reference = load(references_ + lane);
+    const V reference = references(lane);
     const Real factor = to_base2();
     V sum{};
     for (int64_t key = 0; key < keys; key += 4) {
@@ -92,7 +99,7 @@ class OnlineSoftmax {
         store(weights + (key / kPack + word) * kRows + lane, Tiles::pack_along_column(four[word]));
       });
     }
-    store(sums_ + lane, load(sums_ + lane) + sum);
+    add_to_sums(lane, sum);
   }
 
   alignas(kCacheLine) Real references_[kRows];

@@ -35,8 +35,8 @@ class ScoreGradients {
         value_channels_(problem.value_dim),
         scores_(problem, through_cap, ahead, carver),
         dropout_(problem, true, carver),
-        keys_(problem.k, problem.head_dim, ahead, kKeyStream, carver),
-        values_(problem.v, problem.value_dim, ahead, kValueStream, carver),
+        keys_(problem.k, problem.head_dim, static_cast<bool>(problem.dq), ahead, kKeyStream, carver),
+        values_(problem.v, problem.value_dim, false, ahead, kValueStream, carver),
         gradients_(take_dense<Real>(carver, Tiles::kTileKeys, kRows)),
         two_rows_(take_dense<Real>(carver, 2, value_channels_.padded)) {}
 
@@ -82,8 +82,9 @@ class ScoreGradients {
 
   // Fills weights() and gradients(). Returns false, with nothing done, if the mask hides all of these keys.
   bool compute(const Panel& panel, const KeyList& list, Range keys) {
-    if (!scores_.compute(panel, list, keys_, keys)) return false;
-    values_.dot(keys, panel.douts_by_channel, panel.width, gradients_, Update::kAssign);
+    if (!scores_.open(panel, list, keys)) return false;
+    scores_.compute(panel, list, keys_);
+    values_.dot(scores_.staircase(), panel.douts_by_channel, gradients_, Update::kAssign);
     const Matrix<Real> dropout = dropout_.generate(panel, list, keys, panel.width);
     if (dropout.data || scores_.cap_slopes().data) {
       differentiate<true>(panel, keys.size(), dropout.data);
@@ -96,6 +97,7 @@ class ScoreGradients {
   // Both are [key][query]. The weights are those after dropout.
   Matrix<Real> weights() const { return scores_.tile(); }
   Matrix<Real> gradients() const { return gradients_; }
+  const Scores<Tiles>& scores() const { return scores_; }
   KeyTile<Tiles>& keys() { return keys_; }
 
  private:

@@ -34,28 +34,32 @@ class Scores {
         mask_(inputs, ahead, carver),
         tile_(take_dense<Real>(carver, Tiles::kTileKeys, kRows)),
         scales_(carver.take<Real>(channels_.padded)),
-        row_(carver.take<Real>(channels_.padded)),
-        packed_(take_staggered<Word>(carver, (splits_queries() ? 2 : 1) * kRows, channels_.words)) {
+        packed_(take_staggered<Word>(carver, parts() * kRows, channels_.words)) {
     if (keeps_slopes && rules_.has_cap()) slopes_ = take_dense<Real>(carver, Tiles::kTileKeys, kRows);
   }
 
   void prepare() const { read_scales(inputs_, pending_scale(), scales_, channels_.padded); }
 
+  // See pending_scale.
+  bool splits_queries() const { return kPack > 1 && inputs_.channel_scale; }
+
   // The words that a panel's queries take.
-  int64_t panel_words() const { return (splits_queries() ? 2 : 1) * channels_.words * kRows; }
+  int64_t panel_words() const { return parts() * channels_.words * kRows; }
 
   // Packs the rows that the panel has been assigned into `memory`, times the scale.
   void load_queries(Panel& panel, Word* memory) const {
     panel.queries_by_channel = {memory, kRows};
     panel.remainders_by_channel = panel.queries_by_channel.from(channels_.words);
-    for (int64_t row = 0; row < panel.width; ++row) {
-      if (panel.is_live[row]) {
-        read_row(inputs_.q, panel.row_like_q(inputs_.q, row), channels_.count, row_, channels_.padded);
-      } else {
-        fill(row_, channels_.padded, Real{});
+    with_stored_type<Real>(inputs_.q.dtype, [&]<class Stored>(Stored) {
+      for (int64_t row = 0; row < panel.width; ++row) {
+        if (panel.is_live[row]) {
+          pack_scaled_row(static_cast<const Stored*>(panel.row_like_q(inputs_.q, row)), packed_.from(row));
+        } else {
+          for (int64_t part = 0; part < parts(); ++part)
+            fill(packed_[part * kRows + row], channels_.words, Word{});
+        }
       }
-      pack_scaled_row(row);
-    }
+    });
     transpose(packed_, panel.width, channels_.words, panel.queries_by_channel);
     if (splits_queries())
       transpose(packed_.from(kRows), panel.width, channels_.words, panel.remainders_by_channel);
@@ -67,23 +71,34 @@ class Scores {
     index + 1 < count ? mask_.expect(panels[index + 1], tile.begin) : mask_.expect(panels[0], tile.end);
   }
 
-  // Fills tile(). Returns false, with nothing done, if the mask hides all of these keys from the panel.
-  bool compute(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile, Range keys) {
+  // Makes these keys the subject of the functions below. Returns false if the mask hides all of them.
+  bool open(const Panel& panel, const KeyList& list, Range keys) {
     const MaskEffect effect =
         inputs_.mask && !list.tokens ? mask_.load(panel, keys, panel.width) : MaskEffect::kNone;
-    if (effect == MaskEffect::kHidesAll) return false;
-    const bool is_masked = effect == MaskEffect::kSome;
-    key_tile.dot(keys, panel.queries_by_channel, panel.width, tile_, Update::kAssign);
-    if (splits_queries()) key_tile.dot(keys, panel.remainders_by_channel, panel.width, tile_, Update::kAdd);
+    is_masked_ = effect == MaskEffect::kSome;
+    staircase_.assign(panel, panel.width, list, keys);
+    return effect != MaskEffect::kHidesAll;
+  }
+
+  const Staircase<Tiles>& staircase() const { return staircase_; }
+
+  // Fills tile().
+  void compute(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile) const {
+    key_tile.dot(staircase_, panel.queries_by_channel, tile_, Update::kAssign);
+    if (splits_queries()) key_tile.dot(staircase_, panel.remainders_by_channel, tile_, Update::kAdd);
+    adjust(panel, list, staircase_.keys(), tile_.data);
+  }
+
+  // Turns the products of some of the keys into scores.
+  void adjust(const Panel& panel, const KeyList& list, Range keys, Real* products) const {
     if (rules_.has_cap()) {
-      is_masked ? modify<true, true>(panel, keys) : modify<true, false>(panel, keys);
-    } else if (is_masked) {
-      modify<false, true>(panel, keys);
+      is_masked_ ? modify<true, true>(panel, keys, products) : modify<true, false>(panel, keys, products);
+    } else if (is_masked_) {
+      modify<false, true>(panel, keys, products);
     } else if (kPack > 1 && scales_tile()) {
-      modify<false, false>(panel, keys);
+      modify<false, false>(panel, keys, products);
     }
-    if (!list.keys_of_all(panel.queries()).contains(keys)) hide(panel, list, keys);
-    return true;
+    if (!list.keys_of_all(panel.queries()).contains(keys)) hide(panel, list, keys, {products, kRows});
   }
 
   // [key][query], -inf where hidden. The scores are these times tile_scale(), which is positive.
@@ -98,38 +113,43 @@ class Scores {
   // leave its size for later. A scale per channel cannot wait: those queries are the sum of two bf16 numbers.
   double pending_scale() const {
     const double size = __builtin_fabs(inputs_.scale);
-    return kPack > 1 && size >= FLT_MIN ? size : 1;
+    constexpr double kMost = 0x1p126;  // The softmax multiplies it by log2(e).
+    if (kPack == 1 || size < FLT_MIN) return 1;
+    return size < kMost ? size : kMost;
   }
 
   // Whether the pending scale must come before the softmax. Hiding keys needs none.
   bool scales_tile() const {
     return rules_.has_cap() || (inputs_.mask && inputs_.mask.dtype != DType::kBool);
   }
-  bool splits_queries() const { return kPack > 1 && inputs_.channel_scale; }
 
-  void pack_scaled_row(int64_t row) const {
+  int64_t parts() const { return splits_queries() ? 2 : 1; }
+
+  template <class Stored>
+  SEQKERN_HOST_INLINE void pack_scaled_row(const Stored* source, Matrix<Word> target) const {
+    const int64_t stride = inputs_.q.channel_stride;
     for (int64_t word = 0; word < channels_.words; word += kWidth) {
       Vec<Real> scaled[kPack];
       unroll<kPack>([&](int part) {
         const int64_t channel = word * kPack + part * kWidth;
-        scaled[part] = load(row_ + channel) * load(scales_ + channel);
+        scaled[part] = load_as<Real>(source + channel * stride, stride, channels_.count - channel) *
+                       load(scales_ + channel);
       });
-      store(&packed_(row, word), Tiles::pack_along_row(scaled));
+      store(&target(0, word), Tiles::pack_along_row(scaled));
       if constexpr (kPack > 1) {
         if (!splits_queries()) continue;
         unroll<kPack>([&](int part) { scaled[part] -= bits_as<F32>(round_to_bfloat16(scaled[part])); });
-        store(&packed_(kRows + row, word), Tiles::pack_along_row(scaled));
+        store(&target(kRows, word), Tiles::pack_along_row(scaled));
       }
     }
   }
 
   template <bool kCap, bool kMask>
-  [[gnu::flatten, gnu::noinline]] void modify(const Panel& panel, Range keys) const {
+  [[gnu::flatten, gnu::noinline]] void modify(const Panel& panel, Range keys, Real* tile) const {
     const ScoreRules<Real> rules = rules_;  // A copy, which the stores below cannot change.
     const bool is_scaled = kPack > 1 && scales_tile();
-    Real* tile = tile_.data;
     Real* slopes = slopes_.data;
-    const auto bias = mask_.bias();
+    const auto bias = mask_.bias_from(keys.begin - staircase_.keys().begin);
     for (int64_t lane = 0; lane < panel.width; lane += kWidth) {
       for (int64_t key = 0; key < keys.size(); key += 4) {
         const auto at = [&](int part) { return (key + part) * kRows + lane; };
@@ -153,7 +173,8 @@ class Scores {
     }
   }
 
-  void hide(const Panel& panel, const KeyPattern& pattern, Range keys) const {
+  [[gnu::noinline]] static void hide(const Panel& panel, const KeyPattern& pattern, Range keys,
+                                     Matrix<Real> tile) {
     const auto within_tile = [&](int64_t key) { return clamped(key - keys.begin, 0, keys.size()); };
     for (int64_t lane = 0; lane < panel.count; lane += kWidth) {
       Real begins[kWidth];
@@ -170,8 +191,8 @@ class Scores {
         for (int64_t key = first; key < end; ++key) {
           const Vec<Real> position = splat(static_cast<Real>(key));
           const Vec<Real> hidden = splat(-kInfinity<Real>);
-          const Vec<Real> scores = position >= load(begins) ? load(&tile_(key, lane)) : hidden;
-          store(&tile_(key, lane), position < load(ends) ? scores : hidden);
+          const Vec<Real> scores = position >= load(begins) ? load(&tile(key, lane)) : hidden;
+          store(&tile(key, lane), position < load(ends) ? scores : hidden);
         }
       };
       hide_among(0, visible_to_all.begin);
@@ -183,10 +204,11 @@ class Scores {
   Channels<Tiles> channels_;
   ScoreRules<Real> rules_;
   MaskTile<Tiles> mask_;
+  bool is_masked_ = false;
+  Staircase<Tiles> staircase_;
   Matrix<Real> tile_;
   Matrix<Real> slopes_;
   Real* scales_;
-  Real* row_;
   Matrix<Word> packed_;
 };
 

@@ -19,6 +19,8 @@ template <class Products, int kVectors, int kKeys>
 struct Tiling : Products {
   static constexpr int64_t kPanelRows = kVectors * kLanes<typename Products::Real>;
   static constexpr int64_t kTileKeys = kKeys;
+
+  struct Overlap {};  // See overlapped_softmax.h.
 };
 
 // A tile is trimmed in steps of this many keys. Four keys share a call of the dropout generator.
@@ -63,7 +65,10 @@ struct Blocking {
   // For `units` lists of `panels` panels each. Packing a tile takes `packing_cost` times a panel's work on
   // it.
   Blocking(int64_t units, int64_t panels, int workers, int64_t panel_bytes, double packing_cost) {
-    const int64_t most = clamped(l2_cache_bytes() / 2 / panel_bytes, 1, lesser(panels, 16));
+    // Where the level 2 cache is small, long heads lose more by packing for few panels than by overflowing
+    // it.
+    const int64_t block_bytes = greater(l2_cache_bytes() / 2, 512 << 10);
+    const int64_t most = clamped(block_bytes / panel_bytes, 1, lesser(panels, 16));
     double least_time = kInfinity<double>;
     for (int64_t size = 1; size <= most; ++size) {
       const int64_t rounds = ceil_div(units * ceil_div(panels, size), workers);

@@ -32,11 +32,16 @@ struct FloatProducts {
     return rows;
   }
 
-  // The transpose of a right operand, as a left one.
+  // Turns them into a left operand of such a product: a row for each channel. `scratch` is from
+  // take_left_scratch, for at least as many rows.
   using Left = Transposed<Word>;
-  static Left transpose_as_left(Matrix<Word> right, int64_t /*depth*/, int64_t /*columns*/,
+  static Left transpose_as_left(Matrix<Word> rows, int64_t /*count*/, int64_t /*channels*/,
                                 Matrix<Word> /*scratch*/) {
-    return {right.data, right.pitch};
+    return {rows.data, rows.pitch};
+  }
+  static Matrix<Word> take_left_scratch(WorkspaceCarver& /*carver*/, int64_t /*count*/,
+                                        int64_t /*channels*/) {
+    return {};
   }
 
   // Results as operands: kPack vectors that follow each other in a row, or lie below each other in a column.

@@ -35,20 +35,18 @@ struct PairProducts {
   static Matrix<Word> repack_as_right(Matrix<Word> rows, int64_t count, int64_t channels,
                                       Matrix<Word> scratch) {
     for (int64_t row = 0; row < count; row += kPack) {
-      const auto* upper = reinterpret_cast<const uint16_t*>(rows[row]);
-      const auto* lower = reinterpret_cast<const uint16_t*>(rows[row + 1]);
-      for (int64_t channel = 0; channel < channels; channel += kLanes<Word>) {
-        store(&scratch(row / kPack, channel), load_widened(upper + channel) | load_widened(lower + channel)
-                                                                                  << 16);
-      }
+      for (int64_t channel = 0; channel < channels; channel += kLanes<Word>)
+        store(&scratch(row / kPack, channel), pair_rows(rows.from(row), channel));
     }
     return scratch;
   }
 
   using Left = Transposed<Word>;
-  static Left transpose_as_left(Matrix<Word> right, int64_t /*depth*/, int64_t /*columns*/,
-                                Matrix<Word> /*scratch*/) {
-    return {right.data, right.pitch};
+  static Left transpose_as_left(Matrix<Word> rows, int64_t count, int64_t channels, Matrix<Word> scratch) {
+    return {repack_as_right(rows, count, channels, scratch).data, scratch.pitch};
+  }
+  static Matrix<Word> take_left_scratch(WorkspaceCarver& carver, int64_t count, int64_t channels) {
+    return take_staggered<Word>(carver, count / kPack, channels);
   }
 
   static U32 pack_along_row(const F32 (&vectors)[kPack]) { return pair_neighbours(vectors[0], vectors[1]); }
@@ -58,6 +56,15 @@ struct PairProducts {
   static void multiply(AnyLeft a, Matrix<Word> b, Matrix<Real> c, ProductShape shape, Update update,
                        Prefetcher& ahead) {
     multiply_on_vectors(a, b, c, shape, update, ahead);
+  }
+
+ protected:
+  // The first two of some packed rows, from `channel` on, with each channel's numbers as a pair.
+  static U32 pair_rows(Matrix<Word> rows, int64_t channel) {
+    const auto widened = [&](int64_t row) {
+      return load_widened(reinterpret_cast<const uint16_t*>(rows[row]) + channel);
+    };
+    return widened(0) | widened(1) << 16;
   }
 };
 

@@ -54,9 +54,21 @@ struct TileProducts : PairProducts {
 
   // A tile cannot be loaded by columns.
   using Left = Matrix<Word>;
-  static Left transpose_as_left(Matrix<Word> right, int64_t depth, int64_t columns, Matrix<Word> scratch) {
-    transpose(right, depth, columns, scratch);
+  [[gnu::flatten]] static Left transpose_as_left(Matrix<Word> rows, int64_t count, int64_t channels,
+                                                 Matrix<Word> scratch) {
+    for (int64_t row = 0; row < count; row += kStep) {
+      for (int64_t channel = 0; channel < channels; channel += kTileSide) {
+        U32 square[kTileSide];
+        unroll<kTileSide>(
+            [&](int line) { square[line] = pair_rows(rows.from(row + kPack * line), channel); });
+        transpose(square);
+        unroll<kTileSide>([&](int line) { store(&scratch(channel + line, row / kPack), square[line]); });
+      }
+    }
     return scratch;
+  }
+  static Matrix<Word> take_left_scratch(WorkspaceCarver& carver, int64_t count, int64_t channels) {
+    return take_staggered<Word>(carver, round_up(channels, kTileSide), count / kPack);
   }
 
   [[gnu::noinline]] static void multiply(Left a, Matrix<Word> b, Matrix<Real> c, ProductShape shape,

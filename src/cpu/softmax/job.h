@@ -13,8 +13,8 @@
 #pragma once
 
 #include "cpu/job.h"
+#include "cpu/shares.h"
 #include "cpu/simd/stream.h"
-#include "cpu/softmax/shares.h"
 #include "cpu/softmax/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {

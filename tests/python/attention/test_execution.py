@@ -41,6 +41,21 @@ def test_any_number_of_threads_gives_the_same_bits(target, dtype, shape):
     assert_same_on_any_threads(lambda: problem.run(target), (2, 3, 7))
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("channels", [64, 80])
+def test_keys_on_cache_lines_give_the_same_bits_as_others(target, dtype, channels):
+    # The former may be multiplied in place.
+    def starting_at(byte, array):
+        memory = np.full(array.nbytes + 128, 255, np.uint8)
+        copy = memory[-memory.ctypes.data % 64 + byte :][: array.nbytes].view(dtype).reshape(array.shape)
+        copy[...] = array
+        return copy
+
+    qkv = random_qkv(dtype, batch=1, queries=100, keys=600, channels=channels)
+    aligned, shifted = (Problem(*(starting_at(byte, array) for array in qkv), causal=True) for byte in (0, 16))
+    assert_same_results(aligned.check(target), shifted.run(target))
+
+
 @pytest.mark.targets(BEST_CPU)
 @pytest.mark.usefixtures("restore_threads")
 def test_more_threads_than_a_machine_can_start(target):

@@ -87,6 +87,11 @@ def test_very_tight_and_very_loose_caps(target, dtype, softcap):
     problem.compare(problem.forward(target))
 
 
+def test_scores_from_well_inside_the_cap_to_beyond_it(target, dtype):
+    q, k, v = random_qkv(dtype, batch=1)
+    Problem((q * np.geomspace(0.1, 4, q.shape[2])[:, None]).astype(dtype), k, v, softcap=4.0).check(target)
+
+
 def test_neutral_options_change_no_bit(target, dtype):
     qkv = grouped_qkv(dtype)
     neutral = target.attention(*qkv, softcap=0, window=(None, None), q_offset=33, dropout=sk.Dropout(0, 1))

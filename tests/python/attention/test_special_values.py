@@ -111,6 +111,17 @@ def test_scores_that_keep_rising(target, dtype, queries, keys, start):
     problem.compare(problem.forward(target))
 
 
+@pytest.mark.parametrize("key", [5, 40, 511, 600, 1099])
+@pytest.mark.parametrize("height", [9, 14, 200])
+def test_one_score_far_above_those_before_it(target, key, height):
+    # A kernel may exponentiate a tile before it knows the maximum. Only two rows tell it that it was wrong.
+    q, k, v = random_qkv(BF16, batch=1, heads=1, queries=70, keys=1100)
+    q[..., 0], k[..., 0] = 0, 0
+    q[:, :, [3, 60], 0], k[:, :, key, 0] = 8, height
+    problem = Problem(q, k, v)
+    problem.compare(problem.forward(target))
+
+
 def test_a_float16_dq_that_fits_only_once_it_is_scaled(target):
     q, k, v = random_qkv(F16, batch=1, heads=1, queries=70, keys=20)
     problem = Problem(q, k * F16.type(64), v, scale=np.full(64, 1 / 512, F32), wanted=("q",))

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "backend/workspace.h"
+#include "cpu/job.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -42,6 +43,30 @@ class TaskShares {
 
   int workers_ = 0;
   Share* shares_ = nullptr;
+};
+
+// A Crew whose workers draw their tasks in this way. No task may wait for another.
+template <class Worker>
+class StretchCrew {
+ public:
+  template <class Job>
+  void reserve(const Job& job, int workers, WorkspaceCarver& carver) {
+    crew_.reserve(job, workers, carver);
+    shares_.reserve(workers, carver);
+  }
+
+  template <class Job>
+  void run(const Job& job, const Threads& threads, int64_t tasks) const {
+    shares_.deal(tasks);
+    crew_.start(job, threads, 0, [&](Worker& worker, int index, TaskQueue& /*queue*/) {
+      worker.prepare();
+      shares_.draw(index, [&](int64_t task) { worker.run(task); });
+    });
+  }
+
+ private:
+  Crew<Worker> crew_;
+  TaskShares shares_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

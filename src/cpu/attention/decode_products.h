@@ -1,0 +1,138 @@
+// The two products of decoding: a few rows against a tile of keys or values that is read in place.
+//
+// Memory sets their pace, and keeps up only if it is asked for lines evenly and from several pages at once.
+// So each prefetches as much of its next tile as it has read of this one.
+#pragma once
+
+#include "cpu/gemm/matrix.h"
+#include "cpu/simd/convert.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// A tile's values stay in the level 1 cache while they are read by columns.
+inline constexpr int64_t kDecodeKeys = 32;
+
+// Goes through the quarters of a tile side by side, a line of each at a time.
+class NextTile {
+  static constexpr int kParts = 4;
+
+ public:
+  NextTile() = default;  // Fetches nothing.
+
+  NextTile(const ConstHeadsView& view, const void* first_row, int64_t channels)
+      : row_(static_cast<const char*>(first_row)),
+        pitch_(view.token_stride * view.element_size),
+        row_bytes_(channels * view.element_size),
+        rows_left_(view.channel_stride == 1 ? kDecodeKeys / kParts : 0) {}
+
+  // Call for at most kParts lines at a time.
+  void keep_pace(int64_t bytes_read) {
+    owed_ += bytes_read;
+    if (owed_ < kParts * kCacheLine || rows_left_ == 0) return;
+    owed_ -= kParts * kCacheLine;
+#pragma GCC unroll 4  // GCC drops the call of a lambda that only prefetches.
+    for (int part = 0; part < kParts; ++part)
+      __builtin_prefetch(row_ + byte_ + part * (kDecodeKeys / kParts) * pitch_, 0, 2);
+    byte_ += kCacheLine;
+    if (byte_ < row_bytes_) return;
+    byte_ = 0;
+    row_ += pitch_;
+    --rows_left_;
+  }
+
+ private:
+  const char* row_ = nullptr;
+  int64_t pitch_ = 0;
+  int64_t row_bytes_ = 0;
+  int64_t rows_left_ = 0;
+  int64_t byte_ = 0;
+  int64_t owed_ = 0;
+};
+
+template <class Stored>
+struct StreamedTile {
+  Matrix<const Stored> rows;
+  int64_t keys;
+  int64_t channels;  // Whole vectors.
+  NextTile next;
+};
+
+// The keys, or vectors of a value, that go with kRows rows: eight or more sums hide the FMA's latency.
+template <int kRows>
+inline constexpr int kSumsPerRow = kRows * 4 < kVectorRegisters ? 4 : 2;
+
+// scores[row][key] = queries[row] . tile[key]. The rest of the last vector repeats the last key.
+template <int kRows = 4, class Real, class Stored>
+[[gnu::flatten, gnu::noinline]] void dot_with_keys(Matrix<Real> queries, int64_t rows,
+                                                   StreamedTile<Stored> tile, Matrix<Real> scores) {
+  constexpr int64_t kWidth = kLanes<Real>;
+  constexpr int kAtOnce = static_cast<int>(lesser(kWidth, kSumsPerRow<kRows>));
+  for (; rows >= kRows; rows -= kRows, queries = queries.from(kRows), scores = scores.from(kRows)) {
+    for (int64_t first = 0; first < tile.keys; first += kWidth) {
+      Vec<Real> products[kRows][kWidth];
+      for (int64_t key = 0; key < kWidth; key += kAtOnce) {
+        const Stored* sources[kAtOnce];
+        unroll<kAtOnce>(
+            [&](int index) { sources[index] = tile.rows[lesser(first + key + index, tile.keys - 1)]; });
+        Vec<Real> sums[kRows * kAtOnce];
+        unroll<kRows * kAtOnce>([&](int index) { sums[index] = Vec<Real>{}; });
+        for (int64_t channel = 0; channel < tile.channels; channel += kWidth) {
+          tile.next.keep_pace(kAtOnce * kWidth * sizeof(Stored));
+          unroll<kAtOnce>([&](int index) {
+            const Vec<Real> numbers = load_as<Real>(sources[index] + channel);
+            unroll<kRows>([&](int row) {
+              Vec<Real>& sum = sums[row * kAtOnce + index];
+              sum = multiply_add(load(&queries(row, channel)), numbers, sum);
+            });
+          });
+        }
+        unroll<kRows * kAtOnce>(
+            [&](int index) { products[index / kAtOnce][key + index % kAtOnce] = sums[index]; });
+      }
+      unroll<kRows>([&](int row) { store(&scores(row, first), sum_each(products[row])); });
+    }
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) dot_with_keys<kRows / 2>(queries, rows, tile, scores);
+  }
+}
+
+// add_values for kRows rows, from `channel` on, in the widest pieces that fit.
+template <int kRows, int kVectors, class Real, class Stored>
+void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Real> outputs,
+                     int64_t channel) {
+  constexpr int64_t kWidth = kLanes<Real>;
+  for (; channel + kVectors * kWidth <= tile.channels; channel += kVectors * kWidth) {
+    Vec<Real> sums[kRows * kVectors];
+    unroll<kRows * kVectors>([&](int index) { sums[index] = Vec<Real>{}; });
+    for (int64_t key = 0; key < tile.keys; ++key) {
+      tile.next.keep_pace(kVectors * kWidth * sizeof(Stored));
+      unroll<kVectors>([&](int vector) {
+        const Vec<Real> numbers = load_as<Real>(&tile.rows(key, channel + vector * kWidth));
+        unroll<kRows>([&](int row) {
+          Vec<Real>& sum = sums[row * kVectors + vector];
+          sum = multiply_add(splat(weights(row, key)), numbers, sum);
+        });
+      });
+    }
+    unroll<kRows * kVectors>([&](int index) {
+      Real* output = &outputs(index / kVectors, channel + index % kVectors * kWidth);
+      store(output, sums[index] + load(output));
+    });
+  }
+  if constexpr (kVectors > 1) add_value_strip<kRows, kVectors / 2>(weights, tile, outputs, channel);
+}
+
+// outputs[row] += the sum over the keys of weights[row][key] times tile[key].
+template <int kRows = 4, class Real, class Stored>
+[[gnu::flatten, gnu::noinline]] void add_values(Matrix<Real> weights, int64_t rows, StreamedTile<Stored> tile,
+                                                Matrix<Real> outputs) {
+  for (; rows >= kRows; rows -= kRows, weights = weights.from(kRows), outputs = outputs.from(kRows)) {
+    add_value_strip<kRows, kSumsPerRow<kRows>>(weights, tile, outputs, 0);
+  }
+  if constexpr (kRows > 1) {
+    if (rows > 0) add_values<kRows / 2>(weights, rows, tile, outputs);
+  }
+}
+
+}  // namespace seqkern::cpu::SEQKERN_ISA
