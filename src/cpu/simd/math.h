@@ -60,7 +60,7 @@ SEQKERN_HOST_INLINE V exp2(V x) {
 SEQKERN_HOST_INLINE F32 rough_exp2(F32 x) {
   const F32 fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
   // vscalefps rounds its exponent down itself.
-  return _mm512_scalef_ps(polynomial(fraction, {0.0770677334F, 0.227644239F, 0.695116956F, 1}), x);
+  return _mm512_scalef_ps(polynomial(fraction, {0.0770677334F, 0.227644239F, 0.695116956F, 1.0F}), x);
 }
 #endif
 
