@@ -8,7 +8,7 @@ from seqkern.transformers._attention import attention_forward
 from seqkern.transformers._ctc import patch_ctc
 from seqkern.transformers._longformer import patch_longformer
 from seqkern.transformers._masks import make_mask
-from seqkern.transformers._own_attention import warn_of_own_attention, warn_when_built_with
+from seqkern.transformers._own_attention import warn_of_own_attention
 
 __all__ = ["patch"]
 
@@ -18,7 +18,6 @@ _Model = TypeVar("_Model", bound=PreTrainedModel)
 AttentionInterface.register(_NAME, attention_forward)
 # Without a mask function of its own, an implementation is given no mask at all.
 AttentionMaskInterface.register(_NAME, make_mask)
-warn_when_built_with(_NAME)
 
 
 def patch(model: _Model) -> _Model:

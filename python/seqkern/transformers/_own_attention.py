@@ -1,13 +1,11 @@
-"""Warns of the layers that keep their own attention. transformers accepts our name for any model, used or not."""
+"""Warns of the layers that keep their own attention in a patched model."""
 
 import functools
 import inspect
 import warnings
-from collections.abc import Callable
 from types import FunctionType
 
 import torch
-from transformers import PreTrainedModel
 
 
 def warn_of_own_attention(model: torch.nn.Module) -> None:
@@ -20,19 +18,6 @@ def warn_of_own_attention(model: torch.nn.Module) -> None:
             "transformers' attention interface",
             stacklevel=3,
         )
-
-
-def warn_when_built_with(name: str) -> None:
-    """Check each model that is built with this `attn_implementation`. Some never call a function of ours."""
-    post_init: Callable[[PreTrainedModel], None] = PreTrainedModel.post_init
-
-    @functools.wraps(post_init)
-    def checked_post_init(model: PreTrainedModel) -> None:
-        post_init(model)
-        if model.config._attn_implementation == name:
-            warn_of_own_attention(model)
-
-    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign]
 
 
 @functools.cache

@@ -187,12 +187,9 @@ def test_a_model_with_attention_of_its_own_is_refused():
         hf.BloomModel(hf.BloomConfig(**sizes, attn_implementation="seqkern"))(**batch("left", "cpu"))
 
 
-def test_a_model_that_never_calls_us_is_warned_of():
-    sizes = {f"num_{side}_layers": 1 for side in ("encoder", "decoder")} | {"encoder_ffn_dim": 8, "decoder_ffn_dim": 8}
-    with pytest.warns(UserWarning, match="does not run the attention of DisentangledSelfAttention,"):
-        hf.DebertaV2Model(hf.DebertaV2Config(**SMALL, attn_implementation="seqkern"))
-    with pytest.warns(UserWarning, match="does not run the attention of ProphetNetAttention"):
-        hf.ProphetNetModel(hf.ProphetNetConfig(vocab_size=50, hidden_size=16, attn_implementation="seqkern", **sizes))
+def test_patch_refuses_a_model_that_would_never_call_us():
+    with pytest.raises(RuntimeError, match="DebertaV2Model has attention code of its own"):
+        patch(hf.DebertaV2Model(hf.DebertaV2Config(**SMALL)))
 
 
 @torch.no_grad()
@@ -210,8 +207,7 @@ def test_layers_that_patch_leaves_are_named(native_calls):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_that_is_all_ours_gets_no_warning(name):
     model = patch(MODELS[name]()[0])
-    assert type(model)(model.config).config._attn_implementation == "seqkern"
-    assert hf.DebertaV2Model(hf.DebertaV2Config(**SMALL)).config._attn_implementation == "eager"
+    assert model.config._attn_implementation == "seqkern"
 
 
 @pytest.mark.parametrize("keyword", ["indices", "block_indices", "head_mask", "cu_seq_lens_q"])
