@@ -42,9 +42,10 @@ class Decode {
   // Keys or values as a matrix: in place where their rows are whole vectors, and otherwise as a padded copy.
   class Source {
    public:
-    Source(const ConstHeadsView& view, int64_t channels, WorkspaceCarver& carver)
+    Source(const ConstHeadsView& view, int64_t channels, int64_t query_rows, WorkspaceCarver& carver)
         : view_(view),
           channels_(channels),
+          query_rows_(query_rows),
           in_place_(view.channel_stride == 1 && channels % kWidth == 0),
           copy_(take_staggered<Real>(carver, in_place_ ? 0 : kKeys, padded())) {}
 
@@ -53,7 +54,8 @@ class Decode {
     // Calls body(a StreamedTile).
     template <class Body>
     void with_tile(int64_t item, int64_t head, Range keys, bool is_last, Body body) const {
-      const NextTile next = is_last ? NextTile() : NextTile(view_, view_.at(item, head, keys.end), channels_);
+      const NextTile next =
+          is_last ? NextTile() : NextTile(view_, view_.at(item, head, keys.end), channels_, query_rows_);
       if (in_place_) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
           const auto* first = static_cast<const Stored*>(view_.at(item, head, keys.begin));
@@ -69,6 +71,7 @@ class Decode {
    private:
     const ConstHeadsView& view_;
     int64_t channels_;
+    int64_t query_rows_;
     bool in_place_;
     Matrix<Real> copy_;
   };
@@ -81,8 +84,8 @@ class Decode {
         : job_(job),
           problem_(job.problem_),
           rules_(problem_, 1),
-          keys_(problem_.k, problem_.head_dim, carver),
-          values_(problem_.v, problem_.value_dim, carver),
+          keys_(problem_.k, problem_.head_dim, job.pattern_.rows_per_unit(), carver),
+          values_(problem_.v, problem_.value_dim, job.pattern_.rows_per_unit(), carver),
           scales_(carver.take<Real>(keys_.padded())),
           queries_(take_dense<Real>(carver, kDecodeRows, keys_.padded())),
           outputs_(take_dense<Real>(carver, kDecodeRows, values_.padded())) {}

@@ -12,41 +12,49 @@ namespace seqkern::cpu::SEQKERN_ISA {
 // A tile's values stay in the level 1 cache while they are read by columns.
 inline constexpr int64_t kDecodeKeys = 32;
 
+// The queries that share a reading of the tile.
+inline constexpr int kRowsAtOnce = 4;
+
 // Goes through the quarters of a tile side by side, a line of each at a time.
 class NextTile {
   static constexpr int kParts = 4;
+  static constexpr int64_t kPartRows = kDecodeKeys / kParts;
 
  public:
   NextTile() = default;  // Fetches nothing.
 
-  NextTile(const ConstHeadsView& view, const void* first_row, int64_t channels)
+  // The present tile is read once for each kRowsAtOnce of the `query_rows`.
+  NextTile(const ConstHeadsView& view, const void* first_row, int64_t channels, int64_t query_rows)
       : row_(static_cast<const char*>(first_row)),
         pitch_(view.token_stride * view.element_size),
         row_bytes_(channels * view.element_size),
-        rows_left_(view.channel_stride == 1 ? kDecodeKeys / kParts : 0) {}
+        interval_(kParts * kCacheLine * ceil_div(query_rows, kRowsAtOnce)),
+        bytes_until_step_(view.channel_stride == 1 ? 0 : INT64_MAX) {}
 
   // Call for at most kParts lines at a time.
   void keep_pace(int64_t bytes_read) {
-    owed_ += bytes_read;
-    if (owed_ < kParts * kCacheLine || rows_left_ == 0) return;
-    owed_ -= kParts * kCacheLine;
+    bytes_until_step_ -= bytes_read;
+    if (bytes_until_step_ >= 0) [[likely]]
+      return;
+    bytes_until_step_ += interval_;
 #pragma GCC unroll 4  // GCC drops the call of a lambda that only prefetches.
     for (int part = 0; part < kParts; ++part)
-      __builtin_prefetch(row_ + byte_ + part * (kDecodeKeys / kParts) * pitch_, 0, 2);
+      __builtin_prefetch(row_ + byte_ + part * kPartRows * pitch_, 0, 2);
     byte_ += kCacheLine;
     if (byte_ < row_bytes_) return;
     byte_ = 0;
     row_ += pitch_;
-    --rows_left_;
+    if (--rows_left_ == 0) bytes_until_step_ = INT64_MAX;
   }
 
  private:
   const char* row_ = nullptr;
   int64_t pitch_ = 0;
   int64_t row_bytes_ = 0;
-  int64_t rows_left_ = 0;
+  int64_t interval_ = 0;
+  int64_t bytes_until_step_ = INT64_MAX;
+  int64_t rows_left_ = kPartRows;
   int64_t byte_ = 0;
-  int64_t owed_ = 0;
 };
 
 template <class Stored>
@@ -62,7 +70,7 @@ template <int kRows>
 inline constexpr int kSumsPerRow = kRows * 4 < kVectorRegisters ? 4 : 2;
 
 // scores[row][key] = queries[row] . tile[key]. The rest of the last vector repeats the last key.
-template <int kRows = 4, class Real, class Stored>
+template <int kRows = kRowsAtOnce, class Real, class Stored>
 [[gnu::flatten, gnu::noinline]] void dot_with_keys(Matrix<Real> queries, int64_t rows,
                                                    StreamedTile<Stored> tile, Matrix<Real> scores) {
   constexpr int64_t kWidth = kLanes<Real>;
@@ -105,6 +113,7 @@ void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Re
   for (; channel + kVectors * kWidth <= tile.channels; channel += kVectors * kWidth) {
     Vec<Real> sums[kRows * kVectors];
     unroll<kRows * kVectors>([&](int index) { sums[index] = Vec<Real>{}; });
+#pragma GCC unroll 2
     for (int64_t key = 0; key < tile.keys; ++key) {
       tile.next.keep_pace(kVectors * kWidth * sizeof(Stored));
       unroll<kVectors>([&](int vector) {
@@ -124,7 +133,7 @@ void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Re
 }
 
 // outputs[row] += the sum over the keys of weights[row][key] times tile[key].
-template <int kRows = 4, class Real, class Stored>
+template <int kRows = kRowsAtOnce, class Real, class Stored>
 [[gnu::flatten, gnu::noinline]] void add_values(Matrix<Real> weights, int64_t rows, StreamedTile<Stored> tile,
                                                 Matrix<Real> outputs) {
   for (; rows >= kRows; rows -= kRows, weights = weights.from(kRows), outputs = outputs.from(kRows)) {
