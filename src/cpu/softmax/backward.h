@@ -52,13 +52,13 @@ class SoftmaxBackward {
       pad_lines(tile, y, Real{0});
     }
     const auto terms = [=, log = problem_.log](auto /*of_row*/) {
-      return [=](int64_t line, int64_t index) {
+      return [&](int64_t line, int64_t index) {
         return log ? load(dy[line] + index) : load(dy[line] + index) * load(y[line] + index);
       };
     };
     // With so little arithmetic, fetching pays most while the result is being written. A tile across rows is
     // too large to wait in the cache until then.
-    if (tile.across) {
+    if (tile.across && !is_small()) {
       fold_across(tile, sums, Adding{}, terms, next_dy_, next_y_, result_.upcoming(tile));
     } else {
       fold_rows(tile, sums, Adding{}, terms);
@@ -79,12 +79,14 @@ class SoftmaxBackward {
     }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
+    const Matrix<Real> dx = result_.in_place_or(tile, {});
     with_formula([&](auto formula) {
       const auto values = [=](auto of_row) {
-        return [=, sum = of_row(total)](int64_t line, int64_t index) {
+        return [&, sum = of_row(total)](int64_t line, int64_t index) {
           return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
       };
+      if (dx.data && is_small()) return map_rows<Real>(tile, dx, values);
       result_.map(tile, {kept, tiling_.pitch}, values, next_dy_, next_y_, result_.upcoming(tile).ahead());
     });
   }
@@ -93,6 +95,11 @@ class SoftmaxBackward {
 
  private:
   using V = Vec<Real>;
+
+  // The three tensors are then likely to be in the caches, and fetching them ahead would only take time.
+  bool is_small() const {
+    return problem_.geometry.rows * problem_.geometry.length <= kCacheBytes / 2 / (3 * int64_t{sizeof(Real)});
+  }
 
   // There is so little arithmetic that converting bf16 in sweeps of its own would take most of the time.
   struct Pairs {
@@ -108,13 +115,11 @@ class SoftmaxBackward {
     return {gradient_.as_pairs(tile), source_.as_pairs(tile), result_.as_pairs(tile)};
   }
 
-  Tile halved(const Tile& tile) const {
-    return tiling_.tile_of({tile.lines, tile.count / 2}, tile.group, tile.positions);
-  }
+  Sheet halved(const Tile& tile) const { return tiling_.sheet_of({tile.lines, tile.count / 2}); }
 
   void measure_pairs(const Pairs& pairs, const Tile& tile, float* sums) const {
     const auto terms = [pairs, log = problem_.log](auto /*of_row*/) {
-      return [=](int64_t line, int64_t index) {
+      return [&](int64_t line, int64_t index) {
         const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
         if (log) return dy.first + dy.second;
         const PairHalves y = split_pairs(load(pairs.y[line] + index));
@@ -127,7 +132,7 @@ class SoftmaxBackward {
   void emit_pairs(const Pairs& pairs, const Tile& tile, const float* total) const {
     with_formula([&](auto formula) {
       const auto values = [=](auto of_row) {
-        return [=, sum = of_row(total)](int64_t line, int64_t index) {
+        return [&, sum = of_row(total)](int64_t line, int64_t index) {
           const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
           const PairHalves y = split_pairs(load(pairs.y[line] + index));
           return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));

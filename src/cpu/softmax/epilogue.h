@@ -17,6 +17,9 @@ class Epilogue {
         mask_(tiling, problem.mask, DType::kU8, &SoftmaxOffsets::mask),
         dropout_(tiling, problem.has_dropout, carver),
         operand_{carver.take<Real>(problem.post_op_count > 0 ? tiling.tile_size : 0), tiling.pitch} {
+    // So few threads are held up by their exponentials and not by memory. Those hide the reading of the
+    // result's lines, but not a burst of streaming stores.
+    constexpr int kFewWorkers = 2;
     const bool waits_for_memory = tiling.across || workers > kFewWorkers;
     if (waits_for_memory && only_stores() && problem.result != problem.source) result_.allow_streaming(2);
   }
@@ -34,9 +37,10 @@ class Epilogue {
   Real first_scale() const { return first_scale_; }
 
   // Where a tile's values wait for their last factor. In the result itself they need no room in the caches,
-  // and its lines arrive while there is arithmetic to do. A row that is read twice must leave it alone.
+  // and its lines arrive while there is arithmetic to do. But lines across rows may all fall into a few cache
+  // sets, and a row that is read twice must stay as it is.
   Matrix<Real> waiting_place(const Tile& tile, Matrix<Real> scratch) const {
-    const bool may_use_result = only_stores() && !result_.streams() && tiling_.spans == 1;
+    const bool may_use_result = only_stores() && !result_.streams() && !tile.across && tiling_.spans == 1;
     return may_use_result ? result_.in_place_or(tile, scratch) : scratch;
   }
 

@@ -48,7 +48,7 @@ class SoftmaxForward {
 
     const auto below_largest = [=](auto of_row) {
       return
-          [=, from = of_row(origins)](int64_t line, int64_t index) { return load(x[line] + index) - from; };
+          [&, from = of_row(origins)](int64_t line, int64_t index) { return load(x[line] + index) - from; };
     };
     Real* sums = statistics + tiling_.padded_rows;
     const Matrix<Real> powers = problem_.log ? powers_ : epilogue_.waiting_place(tile, values);
@@ -90,7 +90,7 @@ class SoftmaxForward {
         store(logarithms + row, logarithm_of_one_plus(sum == -1 ? splat(empty_sum - 1) : sum));
       });
       epilogue_.finish(tile, values, [=, x = logits(tile, values), slope = slope_](auto of_row) {
-        return [=, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
+        return [&, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
           return multiply_add(load(x[line] + index) - from, splat(slope), -log_of_sum) * scale;
         };
       });
@@ -103,7 +103,7 @@ class SoftmaxForward {
         store(factors + row, factor);
       });
       epilogue_.finish(tile, values, [=, powers = epilogue_.waiting_place(tile, values)](auto of_row) {
-        return [=, factor = of_row(factors)](int64_t line, int64_t index) {
+        return [&, factor = of_row(factors)](int64_t line, int64_t index) {
           return load(powers[line] + index) * factor;
         };
       });
@@ -132,7 +132,7 @@ class SoftmaxForward {
   template <class Stored>
   static auto as_they_are(Matrix<Stored> x) {
     return [=](auto /*of_row*/) {
-      return [=](int64_t line, int64_t index) { return load_as<Real>(x[line] + index); };
+      return [&](int64_t line, int64_t index) { return load_as<Real>(x[line] + index); };
     };
   }
 
@@ -159,7 +159,7 @@ class SoftmaxForward {
     Real* others = per_row_[1];
     if (any(any_peaked)) {
       fold_rows(tile, others, Adding{}, [powers = powers_](auto /*of_row*/) {
-        return [=](int64_t line, int64_t index) {
+        return [&](int64_t line, int64_t index) {
           const V power = load(powers[line] + index);
           return power == 1 ? V{} : power;
         };

@@ -28,7 +28,7 @@ class SoftmaxJob {
   SoftmaxJob(const Problem& problem, const Threads& threads, WorkspaceCarver& carver)
       : problem_(problem),
         threads_(threads),
-        tiling_(problem.geometry),
+        tiling_(problem.geometry, Pass::kKeptTiles),
         statistics_size_(Pass::kStatistics * tiling_.padded_rows) {
     // A few microseconds, which is how long the last task keeps the other threads waiting.
     constexpr int64_t kTaskElements = 1 << 14;

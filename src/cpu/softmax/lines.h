@@ -95,10 +95,12 @@ template <class Body>
 SEQKERN_HOST_INLINE void for_each_element(Extent extent, Body body) {
   if (extent.count >= extent.lines) {
     for (int64_t line = 0; line < extent.lines; ++line) {
+#pragma GCC unroll 4
       for (int64_t index = 0; index < extent.count; ++index) body(line, index);
     }
   } else {
     for (int64_t index = 0; index < extent.count; ++index) {
+#pragma GCC unroll 4
       for (int64_t line = 0; line < extent.lines; ++line) body(line, index);
     }
   }
@@ -149,6 +151,13 @@ template <class Real>
         store_elements(to[line] + index, load(source[line] + index));
       });
       return;
+    }
+    if constexpr (std::is_same_v<Real, Stored>) {
+      if (target.stride != 1) {
+        return for_each_element(extent, [&](int64_t line, int64_t index) {
+          to(line, index * target.stride) = source(line, index);
+        });
+      }
     }
     for (int64_t line = 0; line < extent.lines; ++line) {
       for (int64_t index = 0; index < extent.count; index += kLanes<Real>) {

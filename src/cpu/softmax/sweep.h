@@ -1,7 +1,8 @@
 // The loops over a tile, in either orientation.
 //
 // Their bodies come in two steps. body(of_row) is given a function that turns an array with a number for each
-// row into the vector that goes with the elements at hand. It returns a function of (line, index).
+// row into the vector that goes with the elements at hand. It returns a function of (line, index), which
+// should refer to what the body has captured: GCC would make copies anew for every row.
 //
 // A sweep may write where it reads. So a last vector that overlaps is computed first, and stored last.
 #pragma once
@@ -72,30 +73,35 @@ struct Batch {
 };
 
 template <class Real, class Fold, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void fold_across(const Tile& tile, Real* results, Fold fold, Body body,
+[[gnu::noinline, gnu::flatten]] void fold_across(const Sheet tile, Real* results, Fold fold, Body body,
                                                  Memory... upcoming) {
-  const int64_t lines = tile.lines;
-  const int64_t width = tile.width;
-  fill(results, width, Real{Fold::kIdentity});
+  const int64_t last_index = tile.count - kLanes<Real>;
+  Vec<Real> last_total = splat(Real{Fold::kIdentity});
+  const auto fold_lines = [&]<int kCount>(Batch<Real, kCount, true> last) {
+    if (tile.overlaps()) last.make(fold, body(of_lanes(last_index)));
+    for (int64_t index = 0; index < tile.whole; index += kLanes<Real>) {
+      Batch<Real, kCount, true> batch{last.line, index};
+      batch.run(fold, body(of_lanes(index)), upcoming...);
+      store(results + index, fold.combine(load(results + index), batch.combined(fold)));
+    }
+    if (!tile.overlaps()) return;
+    last.keep(fold);
+    last_total = fold.combine(last_total, last.combined(fold));
+  };
+  fill(results, tile.width, Real{Fold::kIdentity});
   int64_t line = 0;
-  for (; line + kBatch <= lines; line += kBatch) {
-    for (int64_t index = 0; index < width; index += kLanes<Real>) {
-      Batch<Real, kBatch, true> batch{line, index};
-      batch.run(fold, body(of_lanes(index)), upcoming...);
-      store(results + index, fold.combine(load(results + index), batch.combined(fold)));
-    }
-  }
-  for (; line < lines; ++line) {
-    for (int64_t index = 0; index < width; index += kLanes<Real>) {
-      Batch<Real, 1, true> batch{line, index};
-      batch.run(fold, body(of_lanes(index)), upcoming...);
-      store(results + index, fold.combine(load(results + index), batch.combined(fold)));
-    }
-  }
+  for (; line + kBatch <= tile.lines; line += kBatch) fold_lines(Batch<Real, kBatch, true>{line, last_index});
+  for (; line < tile.lines; ++line) fold_lines(Batch<Real, 1, true>{line, last_index});
+  if (tile.overlaps()) store(results + last_index, last_total);
 }
 
 // Lines of up to this many vectors get code without a loop, whose upkeep would cost as much as their work.
 inline constexpr int kShortLine = 8;
+
+template <class Real>
+bool is_short(const Sheet& tile) {
+  return tile.whole <= kShortLine * kLanes<Real>;
+}
 
 // Calls visit(batch) for the first `whole` elements of a line.
 template <class Real, bool kIsShort, class Visit>
@@ -112,7 +118,7 @@ SEQKERN_HOST_INLINE void for_batches(int64_t line, int64_t whole, Visit visit) {
 }
 
 template <bool kIsShort, class Real, class Fold, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void fold_along(const Tile tile, Real* results, Fold fold, Body body,
+[[gnu::noinline, gnu::flatten]] void fold_along(const Sheet tile, Real* results, Fold fold, Body body,
                                                 Memory... upcoming) {
   using V = Vec<Real>;
   constexpr int64_t kStep = kLanes<Real>;
@@ -144,10 +150,10 @@ template <bool kIsShort, class Real, class Fold, class Body, class... Memory>
 
 // Combines the body's terms over each row of the tile, and meanwhile fetches what is upcoming.
 template <class Real, class... Arguments>
-void fold_rows(const Tile& tile, Real* results, const Arguments&... arguments) {
+void fold_rows(const Sheet& tile, Real* results, const Arguments&... arguments) {
   if (tile.across) {
     fold_across(tile, results, arguments...);
-  } else if (tile.whole <= kShortLine * kLanes<Real>) {
+  } else if (is_short<Real>(tile)) {
     fold_along<true>(tile, results, arguments...);
   } else {
     fold_along<false>(tile, results, arguments...);
@@ -156,7 +162,7 @@ void fold_rows(const Tile& tile, Real* results, const Arguments&... arguments) {
 
 // Stores the body's values. Along rows, it meanwhile fetches what is upcoming.
 template <class Real, bool kStreams = false, class Stored, class Body, class... Memory>
-[[gnu::noinline, gnu::flatten]] void map_rows(const Tile tile, Matrix<Stored> target, Body body,
+[[gnu::noinline, gnu::flatten]] void map_rows(const Sheet tile, Matrix<Stored> target, Body body,
                                               Memory... upcoming) {
   using V = Vec<Real>;
   const auto put = [](Stored* place, V value) {
@@ -166,32 +172,34 @@ template <class Real, bool kStreams = false, class Stored, class Body, class... 
       store_as(place, value);
     }
   };
+  const int64_t last = tile.count - kLanes<Real>;
   if (tile.across) {
     for (int64_t line = 0; line < tile.lines; ++line) {
-      for (int64_t index = 0; index < tile.width; index += kLanes<Real>) {
+      const V last_value = tile.overlaps() ? body(of_lanes(last))(line, last) : V{};
+      for (int64_t index = 0; index < tile.whole; index += kLanes<Real>) {
         put(target[line] + index, body(of_lanes(index))(line, index));
       }
+      if (tile.overlaps()) store_as(target[line] + last, last_value);
     }
     return;
   }
-  const int64_t last = tile.count - kLanes<Real>;
-  const auto map_along = [&](auto is_short) {
+  const auto map_along = [&]<bool kIsShort>(std::bool_constant<kIsShort>) {
     for (int64_t line = 0; line < tile.lines; ++line) {
       const auto value = body(of_line(line));
       const V last_value = tile.overlaps() ? value(line, last) : V{};
-      for_batches<Real, is_short>(line, tile.whole, [&]<int kCount>(Batch<Real, kCount, false> batch) {
+      for_batches<Real, kIsShort>(line, tile.whole, [&]<int kCount>(Batch<Real, kCount, false> batch) {
         batch.fetch(upcoming...);
         unroll<kCount>([&](int k) { put(target[line] + batch.index_of(k), value(line, batch.index_of(k))); });
       });
       if (tile.overlaps()) store_as(target[line] + last, last_value);
     }
   };
-  tile.whole <= kShortLine* kLanes<Real> ? map_along(std::true_type{}) : map_along(std::false_type{});
+  is_short<Real>(tile) ? map_along(std::true_type{}) : map_along(std::false_type{});
 }
 
 // Replaces each vector v by change(v, line, index).
 template <class Real, class Change>
-[[gnu::noinline, gnu::flatten]] void change_values(const Tile& tile, Matrix<Real> values, Change change) {
+[[gnu::noinline, gnu::flatten]] void change_values(const Sheet& tile, Matrix<Real> values, Change change) {
   const int64_t lines = tile.lines;
   const int64_t width = tile.width;
   for (int64_t line = 0; line < lines; ++line) {
@@ -202,19 +210,18 @@ template <class Real, class Change>
 }
 
 template <class Real>
-void scale_values(const Tile& tile, Matrix<Real> values, Real factor) {
+void scale_values(const Sheet& tile, Matrix<Real> values, Real factor) {
   change_values(tile, values,
                 [=](Vec<Real> value, int64_t /*line*/, int64_t /*index*/) { return value * factor; });
 }
 
-// Sets what a sweep would read past the end of each line.
+// Fills up lines that are shorter than a vector.
 template <class Real>
-void pad_lines(const Tile& tile, Matrix<Real> values, Real filler) {
+void pad_lines(const Sheet& tile, Matrix<Real> values, Real filler) {
   if (!tile.needs_padding()) return;
-  const int64_t last = tile.width - kLanes<Real>;
-  const auto is_inside = lane_numbers<Real>() < static_cast<Real>(tile.count - last);
+  const auto is_inside = lane_numbers<Real>() < static_cast<Real>(tile.count);
   for (int64_t line = 0; line < tile.lines; ++line) {
-    store(values[line] + last, is_inside ? load(values[line] + last) : splat(filler));
+    store(values[line], is_inside ? load(values[line]) : splat(filler));
   }
 }
 

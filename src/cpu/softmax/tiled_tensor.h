@@ -33,21 +33,21 @@ class TiledTensor {
   TiledTensor(const Tiling<Real>& tiling, const void* data, DType dtype, Field field)
       : tiling_(tiling),
         geometry_(tiling.geometry),
-        data_(data),
-        dtype_(dtype),
         field_(field),
+        element_bytes_(size_of(dtype)),
+        first_(tiling.lines_at(data, dtype, 0, tiling.lane().stride.*field, geometry_.along().stride.*field)),
         is_in_pieces_(geometry_.rank > geometry_.row_rank + 1),
-        is_contiguous_(!is_in_pieces_ && lines_at({}).stride == 1) {}
+        is_contiguous_(!is_in_pieces_ && first_.stride == 1) {}
 
   // Lets a result go past the caches if they could not hold it anyway, with the call's other tensors.
   void allow_streaming(int tensors) {
     constexpr int64_t kShortestRun = 1024 / sizeof(Real);  // Its ends may share cache lines with other runs.
     constexpr int64_t kAlignment = kStreamAlignment / sizeof(Real);
     const int64_t count = tiling_.extent_of(tiling_.group_rows, tiling_.tile_positions).count;
-    streams_ = dtype_ == kRealType && is_contiguous_ && count % kLanes<Real> == 0 &&
-               (count >= kShortestRun || lines_at({}).line_stride == count) &&
+    streams_ = first_.dtype == kRealType && is_contiguous_ && count % kLanes<Real> == 0 &&
+               (count >= kShortestRun || first_.line_stride == count) &&
                geometry_.rows * geometry_.length > kCacheBytes / tensors / int64_t{sizeof(Real)} &&
-               reinterpret_cast<uintptr_t>(data_) % kStreamAlignment == 0;
+               reinterpret_cast<uintptr_t>(first_.data) % kStreamAlignment == 0;
     const SoftmaxDimension& contiguous = tiling_.across ? tiling_.lane() : geometry_.along();
     for (int d = 0; d < geometry_.rank; ++d) {
       const SoftmaxDimension& dimension = geometry_.dimensions[d];
@@ -59,7 +59,7 @@ class TiledTensor {
 
   // The tile's own memory if a sweep can take vectors of Real from it, and otherwise `other`.
   Matrix<Real> in_place_or(const Tile& tile, Matrix<Real> other) const {
-    return dtype_ == kRealType && can_sweep(tile) ? memory_of<Real>(tile) : other;
+    return first_.dtype == kRealType && can_sweep(tile) ? memory_of<Real>(tile) : other;
   }
 
   // Calls body(memory) with the tile's own, if that holds 16-bit numbers which a sweep can convert on its
@@ -67,8 +67,8 @@ class TiledTensor {
   template <class Body>
   bool with_halves(const Tile& tile, Body body) const {
     if constexpr (kRealType == DType::kF32) {
-      if (size_of(dtype_) == 2 && can_sweep(tile)) {
-        dtype_ == DType::kBF16 ? body(memory_of<BFloat16>(tile)) : body(memory_of<Float16>(tile));
+      if (element_bytes_ == 2 && can_sweep(tile)) {
+        first_.dtype == DType::kBF16 ? body(memory_of<BFloat16>(tile)) : body(memory_of<Float16>(tile));
         return true;
       }
     }
@@ -80,17 +80,22 @@ class TiledTensor {
   void map(const Tile& tile, Matrix<Real> scratch, const Arguments&... arguments) const {
     if (with_halves(tile, [&](auto halves) { map_rows<Real>(tile, halves, arguments...); })) return;
     const Matrix<Real> target = in_place_or(tile, scratch);
-    if (streams_ && target.data != scratch.data) return map_rows<Real, true>(tile, target, arguments...);
-    map_rows<Real>(tile, target, arguments...);
-    if (target.data == scratch.data) write(tile, scratch);
+    if (target.data == scratch.data) {
+      map_rows<Real>(tile, scratch, arguments...);
+      write(tile, scratch);
+    } else if (streams_) {
+      map_rows<Real, true>(tile, target, arguments...);
+    } else {
+      map_rows<Real>(tile, target, arguments...);
+    }
   }
 
   // The tile's own memory if its rows are bf16 pairs, a vector or more of them, and otherwise a null matrix.
   Matrix<float> as_pairs(const Tile& tile) const {
-    if (dtype_ != DType::kBF16 || tile.across || !is_contiguous_ || tile.count % 2 != 0 ||
+    if (first_.dtype != DType::kBF16 || tile.across || !is_contiguous_ || tile.count % 2 != 0 ||
         tile.count < 2 * kLanes<float>)
       return {};
-    const Lines lines = lines_at(start_of(tile));
+    const Lines lines = lines_at(tile.start);
     const bool is_aligned =
         reinterpret_cast<uintptr_t>(lines.data) % 4 == 0 && (tile.lines == 1 || lines.line_stride % 2 == 0);
     return {is_aligned ? reinterpret_cast<float*>(lines.data) : nullptr, lines.line_stride / 2};
@@ -117,14 +122,14 @@ class TiledTensor {
 
   Upcoming upcoming(const Tile& tile) const {
     if (streams_) return {reinterpret_cast<uintptr_t>(this), 0, 0};
-    const Lines lines = lines_at(start_of(tile));
+    const Lines lines = lines_at(tile.start);
     int64_t stride = lines.stride;
     // Fetches come at multiples of 16 positions, each of which begins a block if the size of those divides
     // it.
     if (is_in_pieces_ && !tile.across && 16 % geometry_.along().size == 0)
       stride = geometry_.dimensions[geometry_.rank - 2].stride.*field_ / geometry_.along().size;
-    return {reinterpret_cast<uintptr_t>(lines.data), lines.line_stride * size_of(dtype_),
-            stride * size_of(dtype_)};
+    return {reinterpret_cast<uintptr_t>(lines.data), lines.line_stride * element_bytes_,
+            stride * element_bytes_};
   }
 
  private:
@@ -134,17 +139,12 @@ class TiledTensor {
 
   template <class Stored>
   Matrix<Stored> memory_of(const Tile& tile) const {
-    const Lines lines = lines_at(start_of(tile));
+    const Lines lines = lines_at(tile.start);
     return {reinterpret_cast<Stored*>(lines.data), lines.line_stride};
   }
 
   Lines lines_at(const SoftmaxOffsets& start) const {
-    return tiling_.lines_at(data_, dtype_, start.*field_, tiling_.lane().stride.*field_,
-                            geometry_.along().stride.*field_);
-  }
-
-  SoftmaxOffsets start_of(const Tile& tile) const {
-    return tile.group.start.plus(geometry_.position(tile.positions.begin));
+    return {first_.data + start.*field_ * element_bytes_, first_.dtype, first_.line_stride, first_.stride};
   }
 
   Matrix<Real> skip(Matrix<Real> matrix, int64_t positions) const {
@@ -166,9 +166,9 @@ class TiledTensor {
 
   const Tiling<Real>& tiling_;
   const SoftmaxGeometry& geometry_;
-  const void* data_;
-  DType dtype_;
   Field field_;
+  int64_t element_bytes_;
+  Lines first_;  // Those that begin with the tensor's first element.
   bool is_in_pieces_;
   bool is_contiguous_;  // Along a tile's lines.
   bool streams_ = false;

@@ -17,17 +17,22 @@ struct Group {
   int64_t padding_rows;  // They follow the others.
 };
 
-struct Tile : Extent {
-  const Group& group;
-  Range positions;
+// All that a sweep needs to know of a tile.
+struct Sheet : Extent {
   bool across;
   int64_t width;  // The count, rounded up to whole vectors.
-  // A sweep takes vectors side by side up to here. That is the width, except along rows of more than a vector
-  // that end inside one. There a last vector ends with the line, and overlaps the one before it.
+  // A sweep takes vectors side by side up to here. If the line goes on, a last vector ends with it and
+  // overlaps the one before. Only a line that is shorter than a vector needs padding.
   int64_t whole;
 
   bool overlaps() const { return whole < count; }
   bool needs_padding() const { return whole > count; }
+};
+
+struct Tile : Sheet {
+  const Group& group;
+  Range positions;
+  SoftmaxOffsets start;
 };
 
 template <class Real>
@@ -38,14 +43,16 @@ class Tiling {
   static constexpr int64_t kSpanElements = 1 << 16;
 
  public:
-  explicit Tiling(const SoftmaxGeometry& shape) : geometry(shape) {
+  // That many inputs share the first-level cache between sweeps.
+  Tiling(const SoftmaxGeometry& shape, int inputs) : geometry(shape) {
     choose_orientation();
     const int64_t length = geometry.length;
     if (across) {
       // Wide lines are long runs of memory, and narrow ones let whole rows be kept. The tile may fill the
       // second-level cache, as its few numbers per row would cost too much with only a few positions.
       const int64_t kept_width = round_down(kMostKept / 2 / length, 32);
-      const int64_t wanted = length > kMostKept / 32 ? 512 : clamped(kept_width, 32, 256);
+      const int64_t wanted =
+          length > kMostKept / 32 ? 512 : clamped(kept_width, 32, length > 128 ? 256 : 512);
       group_rows = even_share(lane().size, greater(wanted, round_down(kTileElements / 2 / length, 32)));
       tile_positions =
           even_share(length, greater(64, 4 * kTileElements / round_up(group_rows, kLanes<Real>)));
@@ -54,7 +61,7 @@ class Tiling {
       const bool is_interleaved =
           geometry.rank > geometry.row_rank + 1 || reach(lane()) < reach(geometry.along());
       const int64_t wanted =
-          greater(kTileElements / round_up(length, kLanes<Real>),
+          greater(kTileElements / inputs / round_up(length, kLanes<Real>),
                   is_interleaved ? clamped(round_down(kMostKept / 2 / length, 16), 16, 64) : 1);
       group_rows = lesser(lane().size, wanted > kLanes<Real> ? round_down(wanted, kLanes<Real>) : wanted);
       tile_positions = even_share(length, round_up(kTileElements / group_rows, 64));
@@ -105,13 +112,13 @@ class Tiling {
 
   Tile tile(const Group& of, int64_t number) const {
     const Range positions{number * tile_positions, lesser((number + 1) * tile_positions, geometry.length)};
-    return tile_of(extent_of(of.rows, positions.size()), of, positions);
+    return {sheet_of(extent_of(of.rows, positions.size())), of, positions,
+            number == 0 ? of.start : of.start.plus(geometry.position(positions.begin))};
   }
 
-  Tile tile_of(Extent extent, const Group& of, Range positions) const {
+  Sheet sheet_of(Extent extent) const {
     const int64_t width = round_up(extent.count, kLanes<Real>);
-    const bool pads = across || extent.count < kLanes<Real>;
-    return {extent, of, positions, across, width, pads ? width : round_down(extent.count, kLanes<Real>)};
+    return {extent, across, width, greater(round_down(extent.count, kLanes<Real>), kLanes<Real>)};
   }
 
   Extent extent_of(int64_t rows, int64_t positions) const {

@@ -23,9 +23,10 @@ def test_rows(target, dtype, length, log):
 
 @both_forms
 @pytest.mark.parametrize("dtype", [F32, BF16, F16, F64], ids=str)
-@pytest.mark.parametrize("length", [9, 17, 50, 71, 130, 197, 4100])
-def test_rows_that_end_inside_a_vector_may_be_overwritten(target, dtype, length, log):
-    Problem(random_values((11, length), dtype), log=log, out=IN_PLACE).check(target)
+@pytest.mark.parametrize("length", [9, 17, 50, 130, 197, 4100])
+@pytest.mark.parametrize("axis", [0, 1])
+def test_lines_that_end_inside_a_vector_may_be_overwritten(target, dtype, length, axis, log):
+    Problem(random_values((11, length), dtype), axis, log=log, out=IN_PLACE).check(target)
 
 
 @pytest.mark.parametrize(
