@@ -17,11 +17,15 @@ class FrameBuffer {
   static constexpr int kBatch = 4;
 
  public:
-  FrameBuffer(const CtcInputs& inputs, WorkspaceCarver& carver, bool streams = false)
+  FrameBuffer(const CtcInputs& inputs, WorkspaceCarver& carver, const FramesView& grad = {})
       : logits_(inputs.logits),
+        grad_(grad),
         classes_(inputs.classes),
-        streams_(streams),
+        streams_(is_direct() && is_worth_streaming(inputs)),
         values_(carver.take<Real>(classes_ + kWidth)) {}
+
+  FrameBuffer(const CtcLossProblem& problem, WorkspaceCarver& carver)
+      : FrameBuffer(problem, carver, problem.grad) {}
 
   Real* values() const { return values_; }
   bool streams() const { return streams_; }
@@ -40,43 +44,36 @@ class FrameBuffer {
     return index;
   }
 
-  // Writes the frame's softmax to `grad`, if there is one. Meanwhile it fetches the memory of a later frame,
-  // on both sides: that lies a whole batch further on, where the hardware does not look.
-  [[gnu::flatten]] FrameSum<Real> normalise(int64_t frame, int64_t later_frame, int64_t item,
-                                            const FramesView& grad) const {
-    // Where they need no conversion, the exponentials wait for their sum in the gradient itself.
-    const bool is_direct = grad && grad.dtype == kRealType && grad.class_stride == 1 && classes_ >= kWidth;
-    Real* direct = is_direct ? static_cast<Real*>(grad.data) + grad.offset(frame, item) : nullptr;
-    const bool streams = is_direct && streams_;
-    Real* powers = is_direct && !streams ? direct : values_;
+  // Writes the frame's softmax to the gradient, if there is one. Meanwhile it fetches the memory of a later
+  // frame, on both sides: that lies a whole batch further on, where the hardware does not look.
+  [[gnu::flatten]] FrameSum<Real> normalise(int64_t frame, int64_t later_frame, int64_t item) const {
+    Real* direct = is_direct() ? static_cast<Real*>(grad_.data) + grad_.offset(frame, item) : nullptr;
+    Real* powers = direct && !streams_ ? direct : values_;
     const char* source = address_of(logits_, later_frame, item);
-    const char* target = grad && !streams ? address_of(grad, later_frame, item) : source;
+    const Later later{source, grad_ && !streams_ ? address_of(grad_, later_frame, item) : source};
 
     FrameSum<Real> found{};
-    with_logits(frame, item, [&]<class Stored>(const Stored* row, int64_t count) {
-      const auto fetch = [=](int64_t index) {
-        __builtin_prefetch(source + index * sizeof(Stored));
-        __builtin_prefetch(target + index * sizeof(Stored));
-      };
+    with_logits(frame, item, [&](const auto* row, int64_t count) {
       found.top = largest_of(row, count, [](V /*logits*/) {});
       for (int64_t first = 0, end = 0; first < count; first = end) {
         end = count - first < 2 * kRun ? count : first + kRun;
-        found.sum += exponentiate(row, {first, end}, found.top, powers, fetch);
+        found.sum += exponentiate(row, {first, end}, found.top, powers, later);
       }
     });
     const auto factor = static_cast<Real>(1 / found.sum);
     const auto softmax_at = [=](int64_t index) { return load(powers + index) * factor; };
-    if (streams) {
+    if (streams_) {
       stream_elements(direct, classes_, softmax_at);
-    } else if (grad) {
-      write(grad, frame, item, softmax_at);
+    } else if (grad_) {
+      write(frame, item, softmax_at);
     }
     return found;
   }
 
-  void fill(const FramesView& grad, Range frames, int64_t item, Real value) const {
-    for (int64_t frame = frames.begin; frame < frames.end; ++frame) {
-      write(grad, frame, item, [value](int64_t /*index*/) { return splat(value); });
+  // Sets frames of the gradient, if there is one.
+  void fill(Range frames, int64_t item, Real value) const {
+    for (int64_t frame = frames.begin; grad_ && frame < frames.end; ++frame) {
+      write(frame, item, [value](int64_t /*index*/) { return splat(value); });
     }
   }
 
@@ -84,6 +81,30 @@ class FrameBuffer {
   // Sums in Real end after about this many terms, which bounds their rounding error.
   static constexpr int64_t kRun = 128 * kWidth;
   static constexpr DType kRealType = sizeof(Real) == 4 ? DType::kF32 : DType::kF64;
+
+  // Whether the exponentials can wait for their sum in the gradient itself. They must need no conversion, and
+  // a narrow frame shares its cache lines with other threads' items.
+  bool is_direct() const {
+    return grad_ && grad_.dtype == kRealType && grad_.class_stride == 1 && classes_ >= 256;
+  }
+
+  // The way back fetches the labels' cache lines again, so they must be few of a frame's.
+  static bool is_worth_streaming(const CtcInputs& inputs) {
+    return inputs.classes >= 4096 &&
+           inputs.frames * inputs.batch > kCacheBytes / (2 * int64_t{sizeof(Real)} * inputs.classes);
+  }
+
+  // A later frame of both tensors.
+  struct Later {
+    const char* source;
+    const char* target;
+
+    // Not a lambda: GCC takes a function that only prefetches to have no effect, unless it must be inlined.
+    SEQKERN_HOST_INLINE void fetch(int64_t offset) const {
+      __builtin_prefetch(source + offset, 0, 2);
+      __builtin_prefetch(target + offset, 0, 2);
+    }
+  };
 
   template <class Void>
   static const char* address_of(const BasicFramesView<Void>& view, int64_t frame, int64_t item) {
@@ -124,9 +145,9 @@ class FrameBuffer {
   }
 
   // Stores exp(logit - top) for at least a vector of classes, perhaps in place, and returns their sum.
-  template <class Stored, class Fetch>
-  SEQKERN_HOST_INLINE static double exponentiate(const Stored* row, Range classes, Real top, Real* powers,
-                                                 Fetch fetch) {
+  template <class Stored>
+  [[gnu::noinline, gnu::flatten]] static double exponentiate(const Stored* row, Range classes, Real top,
+                                                             Real* powers, Later later) {
     const Powers<Real> exponential(kLog2E<Real>);
     const auto power_at = [&](int64_t index) { return exponential.of(load_as<Real>(row + index) - top); };
     // The last vector may overlap the one before it.
@@ -142,16 +163,17 @@ class FrameBuffer {
     int64_t index = classes.begin;
     for (; index + (kBatch - 1) * kWidth < last; index += kBatch * kWidth) {
 #pragma GCC unroll 4
-      for (int64_t k = 0; k < kBatch * kWidth; k += 64 / sizeof(Stored)) fetch(index + k);
+      for (int64_t k = 0; k < kBatch * kWidth; k += 64 / sizeof(Stored))
+        later.fetch((index + k) * sizeof(Stored));
       V batch{};
       unroll<kBatch>([&](int k) { batch = k == 0 ? keep(index) : batch + keep(index + k * kWidth); });
       sums += batch;
     }
     for (; index < last; index += kWidth) {
-      fetch(index);
+      later.fetch(index * sizeof(Stored));
       sums += keep(index);
     }
-    fetch(last);
+    later.fetch(last * sizeof(Stored));
     store(powers + last, last_power);
     const Real sum = sum_of_lanes(sums);
     if (!(sum >= 1 && sum < 2)) return sum;
@@ -169,11 +191,10 @@ class FrameBuffer {
 
   // vector_at may read what is being overwritten.
   template <class VectorAt>
-  SEQKERN_HOST_INLINE void write(const FramesView& grad, int64_t frame, int64_t item,
-                                 VectorAt vector_at) const {
-    with_frame<Real>(grad, frame, item, [&, classes = classes_]<class Stored>(Stored* row) {
-      if (grad.class_stride != 1 || classes < kWidth) {
-        return write_elements<Real>(row, grad.class_stride, classes, vector_at);
+  SEQKERN_HOST_INLINE void write(int64_t frame, int64_t item, VectorAt vector_at) const {
+    with_frame<Real>(grad_, frame, item, [&, classes = classes_]<class Stored>(Stored* row) {
+      if (grad_.class_stride != 1 || classes < kWidth) {
+        return write_elements<Real>(row, grad_.class_stride, classes, vector_at);
       }
       const int64_t last = classes - kWidth;
       const V last_vector = vector_at(last);
@@ -184,6 +205,7 @@ class FrameBuffer {
   }
 
   ConstFramesView logits_;
+  FramesView grad_;
   int64_t classes_;
   bool streams_;  // Whether the gradient goes past the caches.
   Real* values_;

@@ -82,14 +82,14 @@ class Lattice {
   }
 
   // Finds the frames' sums. With a gradient it writes their softmax to it, or zeros past the item's frames.
-  void normalise(Range frames, const FrameBuffer<Real>& buffer, const FramesView& grad = {}) const {
+  void normalise(Range frames, const FrameBuffer<Real>& buffer) const {
     const int64_t end = clamped(this->frames(), frames.begin, frames.end);
     const int64_t lead = 1 + 256 / (inputs_.classes + 1);  // About a kilobyte ahead.
     for (int64_t frame = frames.begin; frame < end; ++frame) {
-      sums_[frame] = buffer.normalise(frame, lesser(frame + lead, this->frames() - 1), item(), grad);
+      sums_[frame] = buffer.normalise(frame, lesser(frame + lead, this->frames() - 1), item());
     }
     if (buffer.streams()) finish_streaming();
-    if (grad) buffer.fill(grad, {end, frames.end}, item(), 0);
+    buffer.fill({end, frames.end}, item(), 0);
   }
 
   const FrameSum<Real>* sums() const { return sums_; }

@@ -102,14 +102,7 @@ class LatticeJob {
 
   FrameBuffer<Real> buffer_of(int worker) const {
     WorkspaceCarver carver(buffers_ + worker * buffer_bytes_);
-    return {problem_, carver, streams()};
-  }
-
-  // The way back fetches the labels' cache lines again, so they must be few of a frame's.
-  bool streams() const {
-    constexpr int64_t kFewestClasses = 4096;
-    return workers_ > kFewWorkers && problem_.classes >= kFewestClasses &&
-           problem_.frames * problem_.batch > kCacheBytes / (2 * int64_t{sizeof(Real)} * problem_.classes);
+    return {problem_, carver};
   }
 
   Range frames_of(int64_t block) const {

@@ -51,9 +51,7 @@ class LossSolver {
     for (int64_t frame = 0; frame < lattice_.frames(); ++frame) edges_[frame] = {1, Sum::kLeast};
   }
 
-  void normalise(Range frames, const FrameBuffer<Real>& buffer) const {
-    lattice_.normalise(frames, buffer, problem_.grad);
-  }
+  void normalise(Range frames, const FrameBuffer<Real>& buffer) const { lattice_.normalise(frames, buffer); }
 
   [[gnu::flatten]] void advance(Range frames, Range positions) const {
     positions.end = lesser(positions.end, lattice_.positions());
@@ -83,8 +81,7 @@ class LossSolver {
     const bool is_zero = total.exponent[0] < Sum::kLeast + 64 + 2 * frames;
     if (__builtin_isnan(loss) || is_zero) {
       result = __builtin_isnan(loss) ? kNotANumber<Real> : problem_.impossible_loss;
-      if (problem_.grad)
-        buffer.fill(problem_.grad, {0, frames}, lattice_.item(), __builtin_isnan(loss) ? result : 0);
+      buffer.fill({0, frames}, lattice_.item(), __builtin_isnan(loss) ? result : 0);
       return;
     }
     result = !lattice_.is_feasible() ? problem_.infeasible_loss : loss > 0 ? static_cast<Real>(loss) : 0;
@@ -147,6 +144,7 @@ class LossSolver {
       held.end = lesser(held.end, lattice_.band(frame).end / kWidth);
       while (held.size() > 1 && is_empty(held.end - 1)) --held.end;
       while (held.size() > 1 && is_empty(held.begin)) ++held.begin;
+      if (buffer.streams()) fetch_gradient(greater(frame - 3, 0), held);
       subtract_occupancy(frame, held, buffer.values());
       const V passed_down = hand_back(frame, held);
       if (held.begin == 0 || passed_down[0] <= kNegligible) continue;
@@ -170,6 +168,14 @@ class LossSolver {
       above = from_label;
     }
     return above;
+  }
+
+  // A gradient that was streamed is in no cache. The labels that hold any occupancy change only slowly.
+  SEQKERN_HOST_INLINE void fetch_gradient(int64_t frame, Range held) const {
+    const Real* grad = static_cast<Real*>(problem_.grad.data) + problem_.grad.offset(frame, lattice_.item());
+    for (int64_t position = held.begin * kWidth; position < held.end * kWidth; ++position) {
+      __builtin_prefetch(grad + lattice_.classes()[position]);
+    }
   }
 
   // `by_class` is all zeros, before and after.

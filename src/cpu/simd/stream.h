@@ -15,10 +15,6 @@ inline constexpr int kStreamAlignment = 16;
 // Streaming pays only once a call's tensors are larger than this, and would leave the caches anyway.
 inline constexpr int64_t kCacheBytes = 32 << 20;
 
-// Up to this many threads are held up by their exponentials and not by memory. Those hide the reading of a
-// result's lines, but not a burst of streaming stores.
-inline constexpr int kFewWorkers = 2;
-
 template <class T>
 SEQKERN_HOST_INLINE void stream(T* target, Vec<T> vector) {
 #ifdef __x86_64__

@@ -80,8 +80,9 @@ def test_any_number_of_threads_gives_the_same_bits(target, counts):
 
 @pytest.mark.targets("cpu")
 @pytest.mark.parametrize("counts", [[30], [30, 0, 11, 20]], ids=str)
-def test_a_gradient_too_large_for_the_cache_has_the_same_bits(target, counts):
-    problem = random_problem(1000 // len(counts), counts, 5003)
+def test_a_gradient_too_large_for_the_cache(target, counts):
+    problem = random_problem(880 // len(counts), counts, 5003)
+    problem.check_loss(target)
     assert_same_on_any_threads(lambda: dict(zip(("loss", "grad"), problem.loss(target), strict=True)), counts=[3])
 
 
