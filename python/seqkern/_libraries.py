@@ -19,7 +19,7 @@ DTYPE_NAMES = (
 )
 NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
-_CACHE_LINE = 64
+_PAGE = 4096
 _ALIGNING_PAYS_FROM = 1 << 20  # Bytes.
 
 Dims = tuple[int, ...]
@@ -81,9 +81,9 @@ def table_of(operator: str, name: str, rows: Any) -> Any:
 
 
 def aligned_bytes(count: int) -> Any:
-    """Make a uint8 array that starts on a cache line."""
-    memory = np.empty(count + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:count]
+    """Make a uint8 array that starts on a page."""
+    memory = np.empty(count + _PAGE, np.uint8)
+    return memory[-memory.ctypes.data % _PAGE :][:count]
 
 
 def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
@@ -92,7 +92,8 @@ def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> An
     steps, total = [stride * size for stride in strides], size * math.prod(shape)
     if total < _ALIGNING_PAYS_FROM:
         return np.ndarray(shape, dtype, None, 0, steps)
-    # NumPy aligns to 16 bytes, so wide vectors would be stored across two cache lines.
+    # NumPy aligns to 16 bytes, so wide vectors would be stored across two cache lines. A result that starts
+    # just after its input, within a page, is slow too: loads then wait for stores with the same low address bits.
     return np.ndarray(shape, dtype, aligned_bytes(total), 0, steps)
 
 
