@@ -20,7 +20,8 @@ class Epilogue {
     // So few threads are held up by their exponentials and not by memory. Those hide the reading of the
     // result's lines, but not a burst of streaming stores.
     constexpr int kFewWorkers = 2;
-    const bool waits_for_memory = tiling.across || workers > kFewWorkers;
+    constexpr int64_t kLongRow = (256 << 10) / sizeof(Real);  // With its result it leaves a core's caches.
+    const bool waits_for_memory = tiling.across || workers > kFewWorkers || tiling.geometry.length > kLongRow;
     if (waits_for_memory && only_stores() && problem.result != problem.source) result_.allow_streaming(2);
   }
 

@@ -53,7 +53,7 @@ class SoftmaxForward {
     Real* sums = statistics + tiling_.padded_rows;
     const Matrix<Real> powers = problem_.log ? powers_ : epilogue_.waiting_place(tile, values);
     fold_rows(tile, sums, Keeping(AddingPowers(slope_ * kLog2E<Real>), powers), below_largest,
-              source_.upcoming(next), epilogue_.result().upcoming(tile));
+              source_.upcoming(next), epilogue_.result().upcoming(next));
     if (problem_.log) leave_out_largest(tile, sums);
   }
 
