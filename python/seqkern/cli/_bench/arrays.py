@@ -33,14 +33,25 @@ def peer_backend(backend: str) -> str:
     return "cuda" if sk.opencl_devices()[sk.get_opencl_device()].name in _cuda_names() else "cpu"
 
 
+def aligned_array(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Return an empty array that is aligned as our own results are, so that a peer's loads and stores are as fast."""
+    return aligned_bytes(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+
+
+def aligned_copy(array: Any) -> Any:
+    """Return the values in C order, aligned in that way."""
+    copy = aligned_array(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
 def random_array(shape: tuple[int, ...], dtype: str, backend: str) -> Any:
-    """Return unit-normal values that start on a cache line, as a framework's tensors do."""
+    """Return unit-normal values."""
     if peer_backend(backend) == "cuda":
         import torch
 
         return torch.randn(shape, dtype=getattr(torch, DTYPES[dtype].name), device="cuda")
-    size = int(np.prod(shape)) * DTYPES[dtype].itemsize
-    array = aligned_bytes(size).view(DTYPES[dtype]).reshape(shape)
+    array = aligned_array(shape, DTYPES[dtype])
     array[...] = _random.standard_normal(shape, np.float32)
     return array
 

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 import seqkern as sk
-from seqkern.cli._bench.arrays import as_tensor, random_array
+from seqkern.cli._bench.arrays import aligned_copy, as_tensor, random_array
 from seqkern.cli._bench.contenders import TORCH
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
@@ -28,11 +28,11 @@ def _onednn_product(inputs: Inputs) -> Call:
 
 
 def _ort_product(inputs: Inputs) -> Call:
-    return bind_node("MatMul", inputs, np.empty_like(inputs["a"]))
+    return bind_node("MatMul", inputs, aligned_copy(inputs["a"]))
 
 
 def _numpy_product(inputs: Inputs) -> Call:
-    return partial(np.matmul, inputs["a"], inputs["b"], out=np.empty_like(inputs["a"]))
+    return partial(np.matmul, inputs["a"], inputs["b"], out=aligned_copy(inputs["a"]))
 
 
 def _products(backend: str, dtype: str) -> list[Contender]:

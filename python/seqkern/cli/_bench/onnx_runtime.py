@@ -3,9 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 import seqkern as sk
+from seqkern.cli._bench.arrays import aligned_copy
 from seqkern.cli._problems import Inputs
 
 ONNX_RUNTIME = ("onnx", "onnxruntime")
@@ -30,7 +29,7 @@ def bind_node(operator: str, inputs: Inputs, out: Any, **attributes: Any) -> Cal
     session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
     binding = session.io_binding()
     for name, array in inputs.items():
-        binding.bind_cpu_input(name, np.asarray(array, order="C"))
+        binding.bind_cpu_input(name, aligned_copy(array))
     binding.bind_ortvalue_output("out", onnxruntime.OrtValue.ortvalue_from_numpy(out))
 
     def run() -> Any:

@@ -10,7 +10,7 @@ import numpy as np
 
 import seqkern as sk
 from seqkern._libraries import is_tensor
-from seqkern.cli._bench.arrays import as_tensor
+from seqkern.cli._bench.arrays import aligned_array, as_tensor
 from seqkern.cli._bench.contenders import TORCH, bind_flash_window, bind_torch, only_sdpa_kernel
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._operators.attention.problem import Problem
@@ -134,7 +134,7 @@ def ort_attention(problem: Problem) -> Contender:
 
     def bind(inputs: Inputs) -> Call:
         attributes = {"is_causal": int(problem.causal), "softcap": float(problem.softcap or 0)}
-        return bind_node("Attention", inputs, np.empty(inputs["q"].shape, np.float32), **attributes)
+        return bind_node("Attention", inputs, aligned_array(inputs["q"].shape, np.float32), **attributes)
 
     return Contender("ORT Attention", bind, ONNX_RUNTIME)
 
@@ -145,7 +145,7 @@ def ort_multi_head(problem: Problem) -> Contender:
     def bind(inputs: Inputs) -> Call:
         batch, heads, queries, channels = inputs["q"].shape
         feeds = inputs | {"q": inputs["q"].swapaxes(1, 2).reshape(batch, queries, -1)}
-        out = np.empty((batch, queries, heads * channels), np.float32)
+        out = aligned_array((batch, queries, heads * channels), np.float32)
         attributes = {"num_heads": heads, "unidirectional": int(problem.causal)}
         run = bind_node("MultiHeadAttention", feeds, out, domain="com.microsoft", **attributes)
         return lambda: run().reshape(batch, queries, heads, channels).swapaxes(1, 2)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import seqkern as sk
-from seqkern.cli._bench.arrays import as_tensor
+from seqkern.cli._bench.arrays import aligned_array, as_tensor
 from seqkern.cli._bench.contenders import TORCH, bind_torch
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._operators.matmul.problem import Problem
@@ -73,7 +73,7 @@ def ort(problem: Problem) -> Contender:
     """Call ONNX Runtime's MatMul, or FusedMatMul for a transposed y."""
 
     def bind(inputs: Inputs) -> Call:
-        out = np.empty(problem.out, np.float32)
+        out = aligned_array(problem.out, np.float32)
         if not problem.trans_y:
             return bind_node("MatMul", inputs, out)
         return bind_node("FusedMatMul", inputs | {"y": inputs["y"].mT}, out, domain="com.microsoft", transB=1)
@@ -88,6 +88,6 @@ def ort_integer(problem: Problem, *, unsigned_y: bool) -> Contender:
         zero = np.array(128, np.uint8)
         x, y = (inputs[name].view(np.uint8) ^ zero for name in "xy")
         feeds = {"x": x, "y": y, "x0": zero, "y0": zero} if unsigned_y else {"x": x, "y": inputs["y"], "x0": zero}
-        return bind_node("MatMulInteger", feeds, np.empty(problem.out, np.int32))
+        return bind_node("MatMulInteger", feeds, aligned_array(problem.out, np.int32))
 
     return Contender("ORT u8 u8" if unsigned_y else "ORT u8 s8", bind, ONNX_RUNTIME)

@@ -6,8 +6,8 @@ from functools import partial
 from typing import Any
 
 import seqkern as sk
-from seqkern.cli._accuracy import relative_error
-from seqkern.cli._bench.arrays import as_tensor, random_array
+from seqkern.cli._accuracy import DTYPES, relative_error
+from seqkern.cli._bench.arrays import aligned_array, as_tensor
 from seqkern.cli._bench.contenders import TORCH
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._operators.softmax.problem import DROPOUT_P, Problem, Shape
@@ -36,7 +36,7 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
         axis, tensors = problem.shape.axis, [as_tensor(array) for array in inputs.values()]
         first = tensors[0]
         # On the CPU its allocator may hand a large result back to the system, and it would be timed on page faults.
-        out = torch.empty_like(first) if problem.backend == "cpu" else None
+        out = as_tensor(aligned_array(first.shape, DTYPES[problem.dtype])) if problem.backend == "cpu" else None
         if problem.backward and problem.log:
             return partial(torch._log_softmax_backward_data, first, tensors[1], axis, first.dtype, out=out)
         if problem.backward:
@@ -58,7 +58,7 @@ def onnx_runtime(problem: Problem) -> Contender:
     """Call ONNX Runtime's Softmax or LogSoftmax."""
 
     def bind(inputs: Inputs) -> Call:
-        out = random_array(inputs["x"].shape, "f32", "cpu")
+        out = aligned_array(inputs["x"].shape, DTYPES["f32"])
         return bind_node("LogSoftmax" if problem.log else "Softmax", inputs, out, axis=problem.shape.axis)
 
     return Contender("ORT", bind, ONNX_RUNTIME)
