@@ -8,10 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _are_functorch_transforms_active
 
 from seqkern import _native
 from seqkern._torch.dispatch import DIRECT, RECORDED, refuse_tangents, route
-from seqkern._torch.registration import Derivative, Operator, is_under_func_grad
+from seqkern._torch.registration import Derivative, Operator
 from seqkern._torch.tensors import accumulator_of, empty_dense_like, listed_or_tensor
 
 _LABELS = "Tensor labels, Tensor? label_lengths, Tensor? indices"
@@ -24,11 +25,12 @@ def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     if way == DIRECT:
         return _native.ctc_loss(logits, *arguments)
     *options, return_grad = arguments[4:]
-    needs_grad = return_grad or (logits.requires_grad and torch.is_grad_enabled())
+    # A transform hides whether the tensor that it wraps requires a gradient.
+    may_require_grad = logits.requires_grad or _are_functorch_transforms_active()
+    needs_grad = return_grad or (may_require_grad and torch.is_grad_enabled())
     if way == RECORDED:
         loss, grad = _loss_op.record(_native.ctc_loss(logits, *arguments[:4], *options, needs_grad), logits)
     else:
-        needs_grad = needs_grad or is_under_func_grad()  # An inner transform hides what an outer one requires.
         refuse_tangents("ctc_loss", (logits,))
         loss, grad = _loss_op(logits, *map(listed_or_tensor, arguments[:4]), *options, needs_grad)
     return loss, grad.detach() if return_grad else None

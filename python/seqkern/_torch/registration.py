@@ -55,7 +55,7 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """Run through the dispatcher."""
-        if not is_under_func_grad():
+        if not _is_under_func_grad():
             return self.registered(*arguments)
         leaves, structure = tree_flatten(arguments)
         return _Transformed.apply(*leaves, _Call(self, structure))
@@ -66,6 +66,8 @@ class Operator:
 
     def _map(self, info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
         """Serve `torch.vmap` by a loop. PyTorch's own takes no lists of tensors, which the backwards return."""
+        if info.batch_size == 0:
+            raise RuntimeError(f"{self.name}: vmap runs over a dimension of size 0, expected 1 or more")
 
         def run(index: int) -> Any:
             return self(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, tuple(dims)))
@@ -75,11 +77,12 @@ class Operator:
             return tree_map(lambda *parts: torch.stack(parts), *results), 0
 
 
-def is_under_func_grad() -> bool:
-    """Tell whether `torch.func.grad` or `vjp` is at work, at any depth of transforms."""
+def _is_under_func_grad() -> bool:
+    """Tell whether `torch.func.grad` or `vjp` is at work, and not `functionalize`, which takes no autograd.Function."""
     if is_dynamo_compiling() or not _are_functorch_transforms_active():
         return False
-    return any(level.key() == TransformType.Grad for level in get_interpreter_stack() or ())
+    kinds = [level.key() for level in get_interpreter_stack() or ()]
+    return TransformType.Grad in kinds and TransformType.Functionalize not in kinds
 
 
 def split_tensors(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:

@@ -79,6 +79,33 @@ def test_vmap_outside_and_inside_of_grad(inputs, function):
 
 
 @each_function
+@pytest.mark.parametrize("is_compiled", [False, True], ids=["eager", "compiled"])
+def test_autograd_outside_of_vmap(inputs, function, is_compiled):
+    (x, w), loss = inputs, loss_of(function)
+    inputs = torch.stack([x, x.cos()]), w
+    mapped = func.vmap(loss, (0, None))
+    if is_compiled:
+        torch.compiler.reset()
+        mapped = torch.compile(mapped, backend="aot_eager", fullgraph=True)
+    expected = by_autograd(lambda samples, w: sum(loss(sample, w) for sample in samples), inputs)
+    assert_all_within(by_autograd(lambda *inputs: mapped(*inputs).sum(), inputs), expected)
+
+
+@each_function
+def test_vmap_refuses_no_samples(inputs, function):
+    x, w = inputs
+    with pytest.raises(RuntimeError, match=r"^\w+: vmap runs over a dimension of size 0"):
+        func.vmap(function, (0, None))(x.new_empty(0, *x.shape), w)
+
+
+@each_function
+def test_a_functionalized_gradient_may_take_a_result_as_a_constant(inputs, function):
+    expected = function(*inputs)
+    gradient = func.grad(lambda weights: (weights * function(*inputs)).sum())
+    assert_within(func.functionalize(gradient)(torch.ones_like(expected)), expected, 1e-5)
+
+
+@each_function
 def test_jacrev(inputs, function):
     assert_all_within(func.jacrev(function, (0, 1))(*inputs), torch.autograd.functional.jacobian(function, inputs))
 
