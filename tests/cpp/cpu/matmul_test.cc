@@ -124,6 +124,25 @@ TEST(CpuMatmul, SplitsAndMergesHeadsInPlace) {
   EXPECT_EQ(merged, (std::array<float, 8>{2, 1, 30, 40, 6, 5, 70, 80}));
 }
 
+// The first to start takes the other's slices too: of rows in one shape, and of columns in the next.
+TEST(CpuMatmul, WorkersMayRunOneAfterAnother) {
+  const auto last_first = [](int count, void (*body)(void*, int), void* closure) {
+    while (count > 0) body(closure, --count);
+  };
+  Random random(0);
+  for (const auto& [batch, rows, depth, columns] : {Sizes{2, 500, 250, 70}, Sizes{1, 100, 600, 250}}) {
+    Array x(DType::kF32, {batch, rows, depth}, random);
+    Array y(DType::kF32, {batch, depth, columns}, random);
+    for (Array* array : {&x, &y}) randomise(*array, random);
+    Array alone(DType::kF32, {batch, rows, columns}, random);
+    Array in_turns(DType::kF32, {batch, rows, columns}, random);
+    matmul(Context::cpu({.threads = 1}), {x.tensor(), y.tensor(), alone.tensor()});
+    matmul(Context::cpu({.threads = 2, .parallel_for = last_first}),
+           {x.tensor(), y.tensor(), in_turns.tensor()});
+    EXPECT_EQ(relative_error(in_turns, alone), 0) << rows;
+  }
+}
+
 TEST(CpuMatmul, TheWorkspaceStaysSmallOnAnyNumberOfThreads) {
   const auto dense = [](const Dims& shape) { return Tensor(nullptr, DType::kBF16, shape); };
   const Tensor x = dense({64, 16, 4096, 4096});
