@@ -34,5 +34,6 @@ def patch(model: _Model) -> _Model:
             f"patch: {type(model).__name__} has attention code of its own, expected a model that uses transformers' "
             "attention interface, a Longformer, an LED or a model with a CTC head"
         )
-    warn_of_own_attention(model)
+    if not has_longformer:  # An LED's decoder is meant to keep its own.
+        warn_of_own_attention(model)
     return model

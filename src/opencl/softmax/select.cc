@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cmath>
 #include <cstddef>
 #include <type_traits>
 #include <utility>
@@ -60,7 +61,7 @@ struct Schedule {
            bool aligned)
       : general(!gpu::is_plain(problem, extras)),
         has_table(extras.post_op_count > 0 || !gpu::is_simple(problem.geometry)) {
-    type = !general ? problem.source_type : problem.in_f64 ? DType::kF64 : DType::kF32;
+    type = !general ? problem.source_type : problem.in_f64 && device.has_f64 ? DType::kF64 : DType::kF32;
 
     // A CPU runs the work-items one after another, so rows get few. It compiles a kernel anew for each size
     // of group.
@@ -212,11 +213,19 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
   }
 }
 
+// Scales that would be safer in f64 still serve in f32, as long as their quotient is a number there.
+bool fits_f32(const SoftmaxCommon& problem, const gpu::SoftmaxExtras& extras) {
+  return problem.source_type != DType::kF64 && problem.result_type != DType::kF64 &&
+         extras.gradient_type != DType::kF64 &&
+         std::isfinite(static_cast<float>(problem.src_scale.value) /
+                       static_cast<float>(problem.dst_scale.value));
+}
+
 template <class Problem>
 Kernel<Problem> select(const Checker& check, const Problem& problem, const DeviceInfo& device) {
-  if (problem.in_f64 && !device.has_f64)
-    check.fail<BackendError>("the types or scales need f64, which ", device.name, " lacks");
   const gpu::SoftmaxExtras extras(problem);
+  if (!device.has_f64 && !fits_f32(problem, extras))
+    check.fail<BackendError>("the types or scales need f64, which ", device.name, " lacks");
   const bool aligned = gpu::is_aligned(problem, extras);
   const Schedule schedule(problem, extras, device, aligned);
   return {schedule.name(), Workspace(schedule).size, aligned ? run<Problem, true> : run<Problem, false>};

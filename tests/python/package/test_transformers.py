@@ -210,6 +210,13 @@ def test_a_model_that_is_all_ours_gets_no_warning(name):
     assert model.config._attn_implementation == "seqkern"
 
 
+@pytest.mark.filterwarnings("error:seqkern does not run")
+def test_an_led_gets_no_warning_for_its_decoder():
+    sizes = {f"{side}_{name}": 1 for side in ("encoder", "decoder") for name in ("layers", "attention_heads")}
+    model = hf.LEDModel(hf.LEDConfig(vocab_size=50, d_model=16, attention_window=8, **sizes))
+    assert patch(model) is model
+
+
 @pytest.mark.parametrize("keyword", ["indices", "block_indices", "head_mask", "cu_seq_lens_q"])
 def test_keywords_that_cannot_be_honoured_are_refused(keyword):
     with pytest.raises(RuntimeError, match=keyword):
