@@ -62,7 +62,6 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/forward_plain.cu
   attention/mma/operands.cc
   attention/mma/query_terms.cu
-  attention/round_gradient.cu
   attention/select.cc
   attention/small_inputs.cc
   backend.cc
@@ -76,11 +75,13 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   ctc/select.cc
   ctc/sweep.cu
   fill.cu
+  longformer/global_rows.cc
   longformer/kernels_bf16.cu
   longformer/kernels_f16.cu
   longformer/kernels_f32.cu
   longformer/kernels_plain.cu
-  longformer/mma_rows.cc
+  longformer/mma_passes.cc
+  longformer/ordinary_rows.cc
   longformer/select.cc
   matmul/cublas.cc
   matmul/cublas_library.cc
@@ -108,6 +109,7 @@ endforeach()
 seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   attention/mma/decode.cu
   attention/mma/split_merge.cu
+  attention/round_gradient.cu
   longformer/gathered_rows.cu
   longformer/token_index.cu
   softmax/kernels_bf16.cu
@@ -134,7 +136,10 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/f16_64.cu
   attention/hopper/forward/f16_128.cu
   attention/hopper/forward/f16_256.cu
-  longformer/early_rows.cu
+  attention/hopper/narrow/decode.cu
+  longformer/narrow/backward_rows.cu
+  longformer/narrow/forward_rows.cu
+  longformer/narrow/global_keys.cu
   matmul/hopper/kernel.cu
   matmul/hopper/plan.cc
   ptx/tensor_map.cc)

@@ -61,7 +61,7 @@ target_link_libraries(seqkern_tests PRIVATE seqkern GTest::gmock GTest::gtest_ma
 
 if(TARGET seqkern_cuda)
   target_sources(seqkern_tests PRIVATE cuda/attention_test.cc cuda/device_case.cc cuda/select_test.cc)
-  target_sources(seqkern_tests PRIVATE cuda/matmul_select_test.cc)
+  target_sources(seqkern_tests PRIVATE cuda/longformer_test.cc cuda/matmul_select_test.cc)
   target_link_libraries(seqkern_tests PRIVATE CUDA::cudart_static)
 endif()
 

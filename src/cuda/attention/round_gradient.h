@@ -15,10 +15,8 @@ void round_gradient(const Queue& queue, const GradientSums& sums, const HeadsVie
 void round_query_gradient(const Queue& queue, const GradientSums& sums,
                           const AttentionBackwardProblem& problem);
 
-// The same two for Longformer, where the rows of a key's sums count an item's global tokens.
+// For Longformer's global keys, whose sums lie in GatheredTile's order.
 void round_gathered_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient,
                              const TokenIndex& tokens);
-void round_query_gradient(const Queue& queue, const GradientSums& sums,
-                          const AttentionBackwardProblem& problem, const TokenIndex& tokens);
 
 }  // namespace seqkern::cuda

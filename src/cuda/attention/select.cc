@@ -5,10 +5,12 @@
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/hopper/forward.h"
+#include "cuda/attention/hopper/narrow/decode.h"
 #include "cuda/attention/merge.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/small_inputs.h"
+#include "gpu/reject_f64.h"
 
 namespace seqkern::cuda {
 namespace {
@@ -18,12 +20,6 @@ struct Family {
   CudaPath path;
   Candidate<Problem> (*offer)(const Problem& problem, const DeviceInfo& device);
 };
-
-void check_type(const Checker& check, DType dtype) {
-  if (dtype == DType::kF64) {
-    check.fail<BackendError>("the cuda back end lacks ", dtype, ", expected float32, float16 or bfloat16");
-  }
-}
 
 // The last family takes everything.
 template <class Problem>
@@ -38,10 +34,10 @@ Kernel<Problem> first_offer(std::initializer_list<Family<Problem>> families, con
 
 }  // namespace
 
-void check_support(const Checker& check, const AttentionInputs& inputs) {
-  check_type(check, inputs.dtype);
+void check_support(const char* operator_name, const AttentionInputs& inputs) {
+  gpu::reject_f64(operator_name, "cuda", inputs.dtype);
   if (mma::fits_indices(inputs)) return;
-  check.fail<BackendError>(
+  Checker{operator_name}.fail<BackendError>(
       "the cuda back end has no kernel for ", inputs.batch, " items of ", inputs.q_heads, " heads, ",
       inputs.q_len, " queries and ", inputs.k_len,
       " keys, expected fewer than 2^29 keys, 2^29 queries per key head, and 2^31 tiles in all");
@@ -49,9 +45,10 @@ void check_support(const Checker& check, const AttentionInputs& inputs) {
 
 Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const DeviceInfo& device,
                                        CudaPath path) {
-  check_support({"attention"}, problem);
+  check_support("attention", problem);
   auto kernel = first_offer<AttentionProblem>(
       {
+          {CudaPath::kHopper, hopper_decoding},
           {CudaPath::kAmpere, decoding_attention},
           {CudaPath::kHopper, hopper_attention},
           {CudaPath::kAmpere, ampere_attention},
@@ -64,7 +61,7 @@ Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const De
 
 Kernel<AttentionBackwardProblem> select_kernel(const AttentionBackwardProblem& problem,
                                                const DeviceInfo& device, CudaPath path) {
-  check_support({"attention_backward"}, problem);
+  check_support("attention_backward", problem);
   const BackwardStages stages(problem);
   auto kernel = first_offer<AttentionBackwardProblem>(
       {
@@ -78,7 +75,7 @@ Kernel<AttentionBackwardProblem> select_kernel(const AttentionBackwardProblem& p
 }
 
 Kernel<MergeAttentionProblem> select_kernel(const MergeAttentionProblem& problem) {
-  check_type({"merge_attention"}, problem.out.dtype);
+  gpu::reject_f64("merge_attention", "cuda", problem.out.dtype);
   return plain_merge_attention(problem);
 }
 

@@ -2,13 +2,12 @@
 #pragma once
 
 #include "backend/attention_problem.h"
-#include "core/checker.h"
 #include "cuda/candidate.h"
 
 namespace seqkern::cuda {
 
 // Throws BackendError for a type or size that no path takes. The plain path takes all others.
-void check_support(const Checker& check, const AttentionInputs& inputs);
+void check_support(const char* operator_name, const AttentionInputs& inputs);
 
 // Each takes the fastest kernel up to `path`, and throws BackendError if there is none.
 Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const DeviceInfo& device,

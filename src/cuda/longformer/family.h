@@ -5,16 +5,16 @@
 #include <cstddef>
 #include <optional>
 
-#include "cuda/longformer/token_index.h"
+#include "cuda/longformer/companion.h"
 
 namespace seqkern::cuda {
 
 // Writes every row of the problem's results, as if the global rows were padding; a forward may leave anything
 // in those. For an item that is not valid all are NaN. The addresses may be better aligned than when the
-// launcher was chosen.
+// launcher was chosen. Only the Hopper family is given a companion.
 template <class Problem>
 using RowsLauncher = void (*)(const Queue& queue, const Problem& ordinary, const TokenIndex& index,
-                              std::byte* workspace);
+                              const Companion& companion, std::byte* workspace);
 
 template <class Problem>
 struct RowsKernel {

@@ -1,7 +1,7 @@
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/query_terms.cuh"
 #include "cuda/attention/mma/splits.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/launch_following.cuh"
 #include "cuda/longformer/gathered_rows.h"
 
 namespace seqkern::cuda::longformer {
@@ -27,17 +27,19 @@ template <class Kernel, class... Arguments>
 void launch_per_head(const Queue& queue, Kernel kernel, const AttentionInputs& inputs, int64_t blocks,
                      const Arguments&... arguments) {
   blocks = lesser(blocks, kMaxBlocks / (inputs.batch * inputs.q_heads));
-  launch(queue, kernel, {inputs.batch * inputs.q_heads * blocks, kThreads},
-         HeadBlocks{static_cast<unsigned>(blocks), static_cast<unsigned>(inputs.q_heads)}, arguments...);
+  launch_following(queue, kernel, {inputs.batch * inputs.q_heads * blocks, kThreads},
+                   HeadBlocks{static_cast<unsigned>(blocks), static_cast<unsigned>(inputs.q_heads)},
+                   arguments...);
 }
 
 __global__ void __launch_bounds__(kThreads)
     merge_kernel(HeadBlocks blocks, TokenPass pass, const __grid_constant__ GatheredMerge merge, int lanes,
                  int channels) {
+  ptx::follow_previous_kernel();
   const int item = blocks.item();
   const int rows = pass.row_count(item);
   const int count = split_count(merge.splits.count, rows, merge.tile_rows);
-  if (count == 1) return;
+  if (count == 1 && merge.lone_blocks_write_rows) return;
   const int pieces = merge.splits.width / mma::MergedRow::kChannels;
   const unsigned first_slot = blocks.matrix() * merge.splits.count * merge.tile_rows;
   for (int first = blocks.own() * kThreads; first < rows * pieces * lanes; first += blocks.count * kThreads) {
@@ -56,6 +58,7 @@ __global__ void __launch_bounds__(kThreads)
     terms_kernel(HeadBlocks blocks, TokenIndex index,
                  const __grid_constant__ AttentionBackwardProblem problem, bool in_pieces,
                  mma::QueryTerms* terms) {
+  ptx::follow_previous_kernel();
   const int rows = index.global_count(blocks.item());
   for (int first = blocks.own() * kQueriesPerBlock; first < rows; first += blocks.count * kQueriesPerBlock) {
     const int row = min(first + static_cast<int>(threadIdx.x) / mma::kLanesPerQuery, rows - 1);
@@ -70,6 +73,7 @@ constexpr int kClearedRowsPerPass = kThreads / kLanesPerClearedRow;
 __global__ void __launch_bounds__(kThreads)
     clear_kernel(HeadBlocks blocks, TokenIndex index,
                  const __grid_constant__ AttentionBackwardProblem problem, int rows, bool in_pieces) {
+  ptx::follow_previous_kernel();
   const HeadsView& dq = problem.dq;
   const float value = 0 * validity(problem, {.valid = index.is_valid(blocks.item())});
   const int lane = threadIdx.x % kLanesPerClearedRow;
@@ -90,7 +94,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, const TokenPass& pass,
                          const GatheredMerge& merge) {
-  if (merge.splits.count == 1 || !merge.out) return;
+  if ((merge.splits.count == 1 && merge.lone_blocks_write_rows) || !merge.out) return;
   const int lanes = mma::MergedRow::lanes_for(merge.splits.count);
   const int64_t threads = int64_t{kUsualRows} * (merge.splits.width / mma::MergedRow::kChannels) * lanes;
   launch_per_head(queue, merge_kernel, inputs, ceil_div(threads, kThreads), pass, merge, lanes,

@@ -9,13 +9,13 @@ namespace seqkern::cuda::longformer {
 struct GatheredMerge {
   mma::SplitResults splits;  // Its count is the number of blocks per head.
   int tile_rows;
-  float late;
   HeadsView out;
-  HeadsView lse;
-  bool is_compact;
+  HeadsView lse = {};
+  float late = 1;
+  bool is_compact = false;
+  bool lone_blocks_write_rows = true;  // A block that shares its rows with no other uses no slots.
 };
 
-// Does nothing for the items whose rows were written in place.
 void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, const TokenPass& pass,
                          const GatheredMerge& merge);
 

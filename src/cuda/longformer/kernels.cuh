@@ -7,7 +7,8 @@
 namespace seqkern::cuda::longformer {
 
 template <class Shape, class Parameters>
-__device__ __forceinline__ void run_pass(const Parameters& parameters, const TokenPass& pass) {
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
+    longformer_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ TokenPass pass) {
   const mma::Job job(parameters.work);
   const int first_channel = job.first_channel<Shape>();
   const int blocks = parameters.work.tiles.value();
@@ -24,12 +25,6 @@ __device__ __forceinline__ void run_pass(const Parameters& parameters, const Tok
     }
     __syncthreads();
   }
-}
-
-template <class Shape, class Parameters>
-__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
-    longformer_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ TokenPass pass) {
-  run_pass<Shape>(parameters, pass);
 }
 
 template <mma::Pass kPass, mma::Format kFormat, class Parameters>

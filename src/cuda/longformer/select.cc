@@ -1,19 +1,18 @@
 #include "cuda/longformer/select.h"
 
-#include <algorithm>
 #include <type_traits>
 
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/hopper/forward.h"
 #include "cuda/attention/select.h"
-#include "cuda/longformer/mma_rows.h"
+#include "cuda/longformer/global_rows.h"
+#include "cuda/longformer/ordinary_rows.h"
 
 namespace seqkern::cuda {
 namespace {
 
-// The workspace holds the token index and perhaps a dense dout. The ordinary and the global rows use the rest
-// in turn; the Hopper forward, which runs beside its global rows, uses none.
+// The workspace holds the token index, perhaps a dense dout, and what the global and the ordinary rows need.
 template <class Problem>
 class Stages {
  public:
@@ -31,19 +30,17 @@ class Stages {
   const auto& ordinary() const { return problem_.ordinary; }
 
   size_t workspace_size(size_t of_family, const DeviceInfo& device) const {
-    return carver_.size() + std::max(of_family, global_rows_workspace_size(problem_, device));
+    return carver_.size() + global_rows_workspace_size(problem_, device) + of_family;
   }
 
   template <class Launcher>
   void launch(const Queue& queue, CudaPath path, Launcher family) const {
     build_token_index(queue, problem_.roles, problem_.ordinary.batch, index_);
     if (dense_dout_) dense_dout_->write(queue);
-    Queue of_family = queue;
-    if constexpr (std::is_same_v<Problem, LongformerProblem>) {
-      of_family.device.multiprocessors -= multiprocessors_for_global_rows(problem_, queue.device, path);
-    }
-    family(of_family, problem_.ordinary, index_, workspace_ + carver_.size());
-    launch_global_rows(queue, path, problem_, index_, workspace_ + carver_.size());
+    std::byte* for_global_rows = workspace_ + carver_.size();
+    family(queue, problem_.ordinary, index_, companion_for(queue, path, problem_, index_, for_global_rows),
+           for_global_rows + global_rows_workspace_size(problem_, queue.device));
+    launch_global_rows(queue, path, problem_, index_, for_global_rows);
   }
 
  private:
@@ -75,9 +72,9 @@ struct Family {
 
 // The last family takes everything.
 template <class... Families, class Problem>
-Kernel<Problem> first_offer(const Checker& check, const Problem& problem, const DeviceInfo& device,
+Kernel<Problem> first_offer(const char* operator_name, const Problem& problem, const DeviceInfo& device,
                             CudaPath path) {
-  check_support(check, problem.ordinary);
+  check_support(operator_name, problem.ordinary);
   const Stages stages(problem);
   Candidate<Problem> kernel;
   ((kernel = Families::offer_for(stages, device, path)) || ...);
@@ -90,7 +87,7 @@ Kernel<LongformerProblem> select_kernel(const LongformerProblem& problem, const 
                                         CudaPath path) {
   return first_offer<Family<CudaPath::kHopper, hopper_longformer>,
                      Family<CudaPath::kAmpere, ampere_longformer>,
-                     Family<CudaPath::kPlain, plain_longformer>>({"longformer_attention"}, problem, device,
+                     Family<CudaPath::kPlain, plain_longformer>>("longformer_attention", problem, device,
                                                                  path);
 }
 
@@ -98,7 +95,7 @@ Kernel<LongformerBackwardProblem> select_kernel(const LongformerBackwardProblem&
                                                 const DeviceInfo& device, CudaPath path) {
   return first_offer<Family<CudaPath::kHopper, hopper_longformer_backward>,
                      Family<CudaPath::kAmpere, ampere_longformer_backward>,
-                     Family<CudaPath::kPlain, plain_longformer_backward>>({"longformer_attention_backward"},
+                     Family<CudaPath::kPlain, plain_longformer_backward>>("longformer_attention_backward",
                                                                           problem, device, path);
 }
 

@@ -1,4 +1,4 @@
-#include "cuda/launch.cuh"
+#include "cuda/launch_following.cuh"
 #include "cuda/longformer/token_index.h"
 #include "cuda/parcels.h"
 
@@ -16,6 +16,7 @@ struct Sent {
 
 // A thread to a token.
 __global__ void __launch_bounds__(kMarkThreads) mark_kernel(TokenRoles roles, TokenIndex index, Sent sent) {
+  ptx::follow_previous_kernel();
   if (blockIdx.x == 0 && threadIdx.x == 0) *index.counter = *index.items_with_few = 0;
   const unsigned blocks_per_item = index.words / (kMarkThreads / kWarpSize);
   const int64_t item = blockIdx.x / blocks_per_item;
@@ -36,6 +37,7 @@ __global__ void __launch_bounds__(kMarkThreads) mark_kernel(TokenRoles roles, To
 // A block to an item, and a thread to a word.
 __global__ void __launch_bounds__(kListThreads) list_kernel(TokenIndex index, int64_t most) {
   __shared__ int warp_totals[kListThreads / kWarpSize];
+  ptx::follow_previous_kernel();
   const int64_t item = blockIdx.x;
   const int lane = threadIdx.x % kWarpSize;
   int count = 0;
@@ -91,9 +93,9 @@ void build_token_index(const Queue& queue, const TokenRoles& roles, int64_t batc
       send_if_on_host(queue, on_device.mask, {.mask = roles.mask}, batch, index, index.padding_bits),
       send_if_on_host(queue, on_device.is_global, {.is_global = roles.is_global}, batch, index,
                       index.special_bits)};
-  launch(queue, mark_kernel, {batch * index.words / (kMarkThreads / kWarpSize), kMarkThreads}, on_device,
-         index, sent);
-  launch(queue, list_kernel, {batch, kListThreads}, index, roles.global_q_rows);
+  launch_following(queue, mark_kernel, {batch * index.words / (kMarkThreads / kWarpSize), kMarkThreads},
+                   on_device, index, sent);
+  launch_following(queue, list_kernel, {batch, kListThreads}, index, roles.global_q_rows);
 }
 
 }  // namespace seqkern::cuda

@@ -8,30 +8,14 @@
 #include <thread>
 
 #include "cuda/device_case.h"
+#include "cuda/path_test.h"
 #include "support/tolerance.h"
 
 namespace seqkern::test {
 namespace {
 
-#define ASSERT_CUDA(call) ASSERT_STREQ(cudaGetErrorName(call), "cudaSuccess")
-
-class CudaAttention : public testing::TestWithParam<std::string_view> {
+class CudaAttention : public CudaPathTest {
  protected:
-  void SetUp() override {
-    const std::vector<CudaDevice> devices = cuda_devices();
-    if (devices.empty() || devices[0].index != 0) GTEST_SKIP() << "no CUDA device";
-    if (path() > devices[0].paths.back()) GTEST_SKIP() << "the device lacks this path";
-    ASSERT_CUDA(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking));
-  }
-
-  void TearDown() override {
-    if (!stream_) return;
-    ASSERT_CUDA(cudaStreamDestroy(stream_));
-  }
-
-  static CudaPath path() { return parse_cuda_path(GetParam()); }
-  Context context() const { return Context::cuda(0, stream_, {path()}); }
-
   AttentionResults run(const AttentionCase& given) const {
     DeviceStep step(context(), given);
     step.run();
@@ -53,8 +37,6 @@ class CudaAttention : public testing::TestWithParam<std::string_view> {
     given.options.deterministic = true;
     return given;
   }
-
-  cudaStream_t stream_ = nullptr;
 };
 
 void expect_close(const AttentionResults& found, const AttentionResults& expected) {

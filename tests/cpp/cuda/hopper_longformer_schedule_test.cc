@@ -54,7 +54,7 @@ void count_scores(const Job& job, const Item& item, std::vector<std::vector<int>
   }
 }
 
-TEST(HopperLongformerSchedule, MeetsEachKeyOfTheBandAndEachGlobalKeyOnce) {
+TEST(HopperLongformerSchedule, MeetsEachKeyOfTheBandAndEachOfManyGlobalKeysOnce) {
   for (int seed = 0; seed < 30; ++seed) {
     Item item(seed);
     const auto length = static_cast<int>(item.is_global.size());
@@ -66,13 +66,15 @@ TEST(HopperLongformerSchedule, MeetsEachKeyOfTheBandAndEachGlobalKeyOnce) {
     band.lanes = 1;
     band.key_tiles = static_cast<int>(ceil_div(length, kLongformerJobKeys));
     // Another item may have more global tokens.
-    const LongformerSchedule schedule{band, item.inputs, tokens, item.count / kLongformerJobKeys + seed % 2};
+    const LongformerSchedule schedule{band, item.inputs, tokens,
+                                      LongformerSchedule::tiles_needed(tokens, 0) + seed % 2};
 
     std::vector visits(length, std::vector<int>(length));
     for (int ticket = 0; ticket < schedule.jobs(); ++ticket) count_scores(schedule.job(ticket), item, visits);
     for (int key = 0; key < length; ++key) {
       for (int query = 0; query < length; ++query) {
-        const bool is_seen = item.is_global[key] || std::abs(key - query) <= item.inputs.visibility.left;
+        const bool is_seen = item.is_global[key] ? tokens.has_many_globals(0)
+                                                 : std::abs(key - query) <= item.inputs.visibility.left;
         ASSERT_EQ(visits[key][query], is_seen ? 1 : 0)
             << "seed " << seed << ", key " << key << ", query " << query;
       }

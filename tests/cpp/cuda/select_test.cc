@@ -112,9 +112,12 @@ TEST(CudaSelection, PacksAGroupsHeadsForFewKeysToo) {
 }
 
 TEST(CudaSelection, SplitsTheKeysOfFewQueries) {
-  EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 32768}.forward()), "ampere_decode");
-  EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward()), "ampere_decode");
-  EXPECT_EQ(name_for(Sizes{1, 32, 8, 16, 32768}.forward()), "ampere_split");
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 32768}.forward()), "hopper_decode");
+  EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward()), "hopper_decode");
+  EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward(), kRtx4090), "ampere_decode");
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 32768, 256}.forward()), "ampere_decode");
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 16, 32768}.forward(), kRtx4090), "ampere_split");
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 32, 32768}.forward()), "ampere_split");
 }
 
 TEST(CudaSelection, BoundsTheForwardsWorkspace) {

@@ -29,6 +29,31 @@ def test_usual_head_sizes(target, dtype, channels, causal):
     Problem(*random_qkv(dtype, batch=1, queries=270, keys=270, channels=channels), causal=causal).check(target)
 
 
+# By name: the options, and the number of keys.
+DECODING = {
+    "all": ({}, 1111),
+    "causal": ({"causal": True}, 600),
+    "ragged": ({"causal": True, "kv_lengths": [1500, 0, 3, 700]}, 1500),
+    "window": ({"causal": True, "window": (520, 0), "scale": -0.1}, 1500),
+}
+
+
+@pytest.mark.parametrize("name", DECODING)
+@pytest.mark.parametrize(
+    ("group", "queries", "channels", "value_channels", "dtype"),
+    [(4, 1, 128, 128, BF16), (1, 1, 64, 64, F16), (7, 5, 40, 72, BF16), (8, 8, 104, 16, F16)],
+    ids=str,
+)
+def test_decoding_few_queries_against_many_keys(target, name, group, queries, channels, value_channels, dtype):
+    options, keys = DECODING[name]
+    sizes = {"queries": queries, "keys": keys, "channels": channels, "value_channels": value_channels}
+    q, k, v = random_qkv(dtype, batch=4, heads=group, kv_heads=1, **sizes)
+    for item, length in enumerate(options.get("kv_lengths", ())):
+        k[item, :, length:] = v[item, :, length:] = np.nan
+    problem = Problem(q, k, v, **options)
+    problem.compare(problem.forward(target))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_array_in_each_layout(target, dtype, layout):
     q, k, v = (lay_out(array, layout) for array in random_qkv(dtype, queries=37, keys=70))

@@ -108,9 +108,9 @@ def test_a_batch_whose_workspace_needs_64_bit_sizes(target):
     ids=str,
 )
 def test_many_long_heads(target, window, channels, dtype):
-    tokens, counts = 1111, (0, 1, 16, 17, 32, 33, 130)
+    tokens, counts = 1111, (0, 1, 16, 17, 33, 64, 65, 130)
     is_global = marked(tokens, *(range(5, 5 + 7 * count, 7) for count in counts))
-    mask = np.arange(tokens) < np.array([1111, 300, 1111, 1000, 1111, 700, 1111])[:, None]
+    mask = np.arange(tokens) < np.array([1111, 300, 1111, 1000, 1111, 1111, 700, 1111])[:, None]
     inputs = random_inputs(dtype, batch=len(counts), heads=1, tokens=tokens, channels=channels)
     one = LongformerProblem(**inputs, window=window, is_global=is_global, mask=mask)
 
@@ -120,6 +120,18 @@ def test_many_long_heads(target, window, channels, dtype):
     for name, found in repeated(one, target, broadcast, lambda x: x).items():
         for extreme in (np.min, np.max):
             one.compare({name: extreme(found.astype(F32), axis=1, keepdims=True)})
+
+
+# Hopper has other kernels for up to 64 global tokens than for more, and adds to a shared gradient in another way.
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("twins", [(), ("global_k",), TWINS], ids=str)
+@pytest.mark.parametrize(("channels", "dtype"), [(64, BF16), (104, F16)], ids=str)
+def test_dropout_with_few_and_with_many_globals(target, twins, channels, dtype):
+    tokens, counts = 530, (0, 3, 64, 65)
+    is_global = marked(tokens, *(range(2, 2 + 7 * count, 7) for count in counts))
+    inputs = random_inputs(dtype, batch=len(counts), heads=1, tokens=tokens, channels=channels, twins=twins)
+    options = {"window": 64, "is_global": is_global, "dropout": sk.Dropout(0.2, 5, 6), "with_dlse": True}
+    LongformerProblem(**inputs, **options).check(target)
 
 
 @also_opencl

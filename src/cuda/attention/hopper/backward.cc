@@ -2,13 +2,14 @@
 #include "cuda/attention/hopper/backward.h"
 
 #include <algorithm>
-#include <numbers>
 #include <span>
 
 #include "backend/workspace.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/shapes.h"
 #include "cuda/attention/round_gradient.h"
+#include "cuda/longformer/narrow/global_keys.h"
+#include "cuda/runtime.h"
 #include "gpu/as_const.h"
 
 namespace seqkern::cuda {
@@ -66,7 +67,9 @@ struct Workspace {
   OrderedSums dk;
   OrderedSums dv;
   int* tickets;
-  size_t zeros_begin;  // All from here to the end starts as zeros.
+  int* finished_shares;
+  size_t dq_begin;  // All from here to the end starts as zeros,
+  size_t dq_end;    // or for Longformer from here.
   size_t size;
 
   // The first `shared_keys` of a head get their gradients from several jobs.
@@ -77,9 +80,11 @@ struct Workspace {
       return {sums, problem.deterministic ? carver.take<int>(sums.strips(), kTurnsPerStrip) : nullptr};
     };
     statistics = RowStatistics::take(carver, problem);
-    zeros_begin = carver.size();
-    tickets = carver.take<int>(1);
+    dq_begin = carver.size();
     if (problem.dq) dq = take_sums(query_shape(problem, problem.head_dim));
+    dq_end = carver.size();
+    tickets = carver.take<int>(1);
+    finished_shares = carver.take<int>(problem.batch, problem.q_heads);
     if (problem.dk && shared_keys > 0)
       dk = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.head_dim});
     if (problem.dv && shared_keys > 0)
@@ -116,6 +121,8 @@ Arguments make_arguments(const Problem& problem, const Schedule& schedule, const
       .softcap = softcap,
       .product_factor = product_factor(scale, softcap),
       .tokens = {},
+      .division = {},
+      .finished_shares = workspace.finished_shares,
   };
 }
 
@@ -135,8 +142,8 @@ void run(const Queue& queue, const Problem& problem, std::byte* memory) {
   const auto launch_main =
       problem.dtype == DType::kF16 ? launcher_of<Float16>(head_size) : launcher_of<BFloat16>(head_size);
 
-  compute_row_statistics(queue, problem, std::numbers::log2e_v<float>, workspace.statistics,
-                         {memory + workspace.zeros_begin, memory + workspace.size});
+  compute_row_statistics(queue, problem, workspace.statistics,
+                         {memory + workspace.dq_begin, memory + workspace.size});
   launch_main(queue, variant, arguments);
   if (workspace.dq.sums) round_query_gradient(queue, workspace.dq.sums, problem);
   if (workspace.dk.sums) round_gradient(queue, workspace.dk.sums, problem.dk);
@@ -148,7 +155,8 @@ auto longformer_launcher_of(int head_size) {
   return head_size == 64 ? launch_longformer_kernel<T, 64> : launch_longformer_kernel<T, 128>;
 }
 
-void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex& tokens, std::byte* memory) {
+void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex& tokens,
+                    const Companion& companion, std::byte* memory) {
   if (!problem.dq && !problem.dk && !problem.dv) return;
   Schedule band{};
   band.job_keys = kLongformerJobKeys;
@@ -157,14 +165,16 @@ void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex
   const Workspace workspace(problem, kLongformerJobKeys, memory);
   Arguments arguments = make_arguments(problem, band, workspace);
   arguments.tokens = tokens;
+  arguments.division = companion.division;
   const int head_size = head_size_of(problem);
   const auto launch_main = problem.dtype == DType::kF16 ? longformer_launcher_of<Float16>(head_size)
                                                         : longformer_launcher_of<BFloat16>(head_size);
 
-  compute_row_statistics(queue, problem, std::numbers::log2e_v<float>, workspace.statistics,
-                         {memory + workspace.zeros_begin, memory + workspace.size}, &tokens);
+  check(cudaMemsetAsync(memory + workspace.dq_end, 0, workspace.size - workspace.dq_end, queue.stream),
+        "clearing a workspace");
+  narrow::differentiate_global_keys(queue, arguments);
   launch_main(queue, arguments);
-  if (problem.dq) round_query_gradient(queue, workspace.dq.sums, problem, tokens);
+  companion.launch();
   if (problem.dk) round_gathered_gradient(queue, workspace.dk.sums, problem.dk, tokens);
   if (problem.dv) round_gathered_gradient(queue, workspace.dv.sums, problem.dv, tokens);
 }

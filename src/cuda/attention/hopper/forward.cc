@@ -103,8 +103,9 @@ Schedule schedule_of(const AttentionProblem& problem, const Tiling& tiling, cons
           .taken = tiles > blocks ? counter : nullptr};
 }
 
-Parameters make_parameters(const AttentionProblem& problem, Variant variant, const Tiling& tiling,
-                           const DeviceInfo& device, const TokenIndex& tokens, unsigned* counter) {
+Parameters make_parameters(const AttentionProblem& problem, Variant variant, const DeviceInfo& device,
+                           unsigned* counter) {
+  const Tiling tiling = tiling_of(head_size_of(problem, variant), variant);
   const int box_keys = is_longformer(variant) ? kPieceKeys : tiling.keys;
   const bool stages_mask = can_stage_mask(problem, tiling);
   const int mask_rows = problem.mask.token_stride != 0 ? kGroupRows : 1;
@@ -121,7 +122,8 @@ Parameters make_parameters(const AttentionProblem& problem, Variant variant, con
       .cap = static_cast<float>(problem.softcap),
       .schedule = schedule_of(problem, tiling, device, counter),
       .problem = problem,
-      .tokens = tokens,
+      .tokens = {},
+      .division = {},
   };
 }
 
@@ -136,32 +138,35 @@ auto launcher_of(int head_size) {
   }
 }
 
-void run_variant(const Queue& queue, const AttentionProblem& problem, Variant variant,
-                 const TokenIndex& tokens, unsigned* counter) {
-  const int head_size = head_size_of(problem, variant);
-  const Parameters parameters =
-      make_parameters(problem, variant, tiling_of(head_size, variant), queue.device, tokens, counter);
-  if (parameters.schedule.taken && !is_longformer(variant)) {
-    check(cudaMemsetAsync(parameters.schedule.taken, 0, kCounterBytes, queue.stream), "clearing a counter");
-  }
-  const auto launcher = problem.dtype == DType::kF16 ? launcher_of<DType::kF16>(head_size)
-                                                     : launcher_of<DType::kBF16>(head_size);
+void run_variant(const Queue& queue, Variant variant, const Parameters& parameters) {
+  const int head_size = head_size_of(parameters.problem, variant);
+  const auto launcher = parameters.problem.dtype == DType::kF16 ? launcher_of<DType::kF16>(head_size)
+                                                                : launcher_of<DType::kBF16>(head_size);
   launcher(queue, variant, parameters);
 }
 
 void run_longformer(const Queue& queue, const AttentionProblem& ordinary, const TokenIndex& tokens,
-                    std::byte* /*workspace*/) {
+                    const Companion& companion, std::byte* /*workspace*/) {
   const bool general = ordinary.has_dropout || !suits_softmax(ordinary.scale);
-  run_variant(queue, ordinary, general ? Variant::kGeneralLongformer : Variant::kLongformer, tokens,
-              tokens.counter);
+  const Variant variant = general ? Variant::kGeneralLongformer : Variant::kLongformer;
+  Parameters parameters = make_parameters(ordinary, variant, queue.device, tokens.counter);
+  parameters.tokens = tokens;
+  parameters.division = companion.division;
+  run_variant(queue, variant, parameters);
+  companion.launch();
 }
 
 void run_attention(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  run_variant(queue, problem, variant_of(problem, queue.device), {}, reinterpret_cast<unsigned*>(workspace));
+  const Variant variant = variant_of(problem, queue.device);
+  const Parameters parameters =
+      make_parameters(problem, variant, queue.device, reinterpret_cast<unsigned*>(workspace));
+  if (parameters.schedule.taken) {
+    check(cudaMemsetAsync(parameters.schedule.taken, 0, kCounterBytes, queue.stream), "clearing a counter");
+  }
+  run_variant(queue, variant, parameters);
 }
 
 }  // namespace
-
 }  // namespace hopper::forward
 
 Candidate<AttentionProblem> hopper_attention(const AttentionProblem& problem, const DeviceInfo& /*device*/) {

@@ -1,17 +1,15 @@
 #include "cuda/attention/mma/forward.cuh"
 #include "cuda/attention/mma/operands.h"
+#include "cuda/launch_following.cuh"
 
 namespace seqkern::cuda::mma {
 
 void launch_decode(const Queue& queue, const Variant& variant, const ForwardParameters& parameters) {
-  const Grid grid{.blocks = parameters.work.blocks(),
-                  .threads = variant.threads(),
-                  .shared_memory = variant.shared_memory(),
-                  .early = queue.device.best_path() == CudaPath::kHopper};
+  const Grid grid{parameters.work.blocks(), variant.threads(), variant.shared_memory()};
   with_format(variant.format, [&]<Format kFormat>(std::integral_constant<Format, kFormat>) {
     if constexpr (kFormat != Format::kPlain) {
       with_shape<Pass::kDecode, kFormat>(variant.channels, [&]<class Shape>(Shape) {
-        launch(queue, forward_kernel<Shape>, grid, parameters);
+        launch_following(queue, forward_kernel<Shape>, grid, parameters);
       });
     }
   });

@@ -1,9 +1,8 @@
 // The choice of the forward's variant and of the number of splits.
-#include <algorithm>
-
 #include "backend/workspace.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
+#include "cuda/attention/waves.h"
 
 namespace seqkern::cuda {
 namespace mma {
@@ -14,61 +13,15 @@ constexpr int64_t kMostDecodeRows = 32;
 
 int64_t packed_rows(const AttentionInputs& inputs) { return inputs.group_size() * inputs.q_len; }
 
-// The most keys that a tile of queries can see.
-int64_t key_span(const AttentionInputs& inputs) {
-  const KeyVisibility& visibility = inputs.visibility;
-  const auto side = [&](int64_t keys) {
-    return keys == KeyVisibility::kUnlimited ? inputs.k_len : lesser(keys, inputs.k_len);
-  };
-  return lesser(side(visibility.left) + side(visibility.right) + inputs.q_len, inputs.k_len);
-}
-
-// Blocks run in waves. A wave takes time in proportion to its blocks, once they are enough to saturate the
-// device.
-struct Waves {
-  int64_t most_blocks;
-  int64_t saturating_blocks;
-
-  Waves(const Variant& variant, const DeviceInfo& device) {
-    // Fewer bytes in flight leave the memory idle. More do not help, and so more splits only lengthen the
-    // merge.
-    constexpr int64_t kBytesInFlight = 64 << 10;
-    const Tiling tiling = variant.tiling();
-    const int64_t resident = resident_blocks(variant, device);
-    const int64_t streaming =
-        kBytesInFlight / (int64_t{2} * tiling.columns * row_bytes(variant.format, variant.channels));
-    most_blocks = resident * device.multiprocessors;
-    saturating_blocks =
-        (variant.pass == Pass::kDecode ? lesser(streaming, resident) : resident) * device.multiprocessors;
-  }
-
-  int64_t time_per_tile(int64_t blocks) const {
-    const int64_t last = blocks % most_blocks;
-    return blocks - last + (last > 0 ? greater(last, saturating_blocks) : 0);
-  }
-};
-
-// Picks the count that ends soonest.
-int split_count(const Variant& variant, const Work& work, const AttentionInputs& inputs,
-                const DeviceInfo& device, int64_t bytes_per_row) {
-  constexpr int64_t kWorkspaceLimit = int64_t{30} << 20;
-  constexpr int64_t kTilesPerBlockStart = 1;
-  constexpr int64_t kTilesPerMerge = 2;
-  const Waves waves(variant, device);
-  const int64_t tiles = ceil_div(key_span(inputs), variant.tiling().columns);
-  const int64_t affordable = kWorkspaceLimit / bytes_per_row / (inputs.batch * inputs.q_heads * inputs.q_len);
-  const int64_t most =
-      std::min({affordable, tiles, 4 * waves.most_blocks / work.blocks(), int64_t{SplitResults::kMaxCount}});
-
-  const auto time = [&](int64_t count) {
-    return waves.time_per_tile(work.blocks() * count) * (ceil_div(tiles, count) + kTilesPerBlockStart) +
-           (count > 1 ? kTilesPerMerge * waves.saturating_blocks : 0);
-  };
-  int best = 1;
-  for (int count = 2; count <= most; ++count) {
-    if (time(count) < time(best)) best = count;
-  }
-  return best;
+Waves waves_of(const Variant& variant, const DeviceInfo& device) {
+  // Fewer bytes in flight leave the memory idle. More do not help, and so more splits only lengthen the
+  // merge.
+  constexpr int64_t kBytesInFlight = 64 << 10;
+  const int64_t resident = resident_blocks(variant, device);
+  const int64_t streaming =
+      kBytesInFlight / (int64_t{2} * variant.tiling().columns * row_bytes(variant.format, variant.channels));
+  const int64_t saturating = variant.pass == Pass::kDecode ? lesser(streaming, resident) : resident;
+  return {resident * device.multiprocessors, saturating * device.multiprocessors, 1};
 }
 
 struct ForwardPlan {
@@ -85,8 +38,9 @@ ForwardPlan plan_forward(CudaPath path, const AttentionProblem& problem, const D
 
   SplitResults splits{};
   splits.width = SplitResults::width_for(problem.value_dim);
-  splits.count = split_count(variant, work, problem, device,
-                             static_cast<int64_t>(splits.width * sizeof(float) + sizeof(SplitResults::Row)));
+  splits.count = waves_of(variant, device)
+                     .best_split_count(work.blocks(), ceil_div(key_span(problem), variant.tiling().columns),
+                                       most_splits(problem));
   work.splits = Divisor(splits.count);
   WorkspaceCarver carver(workspace);
   if (splits.count > 1) {

@@ -38,6 +38,22 @@ bool fits_ampere_tiles(const AttentionBackwardProblem& problem) {
          has_whole_pieces(problem.dv, problem.value_dim);
 }
 
+int64_t key_span(const AttentionInputs& inputs) {
+  const KeyVisibility& visibility = inputs.visibility;
+  const auto side = [&](int64_t keys) {
+    return keys == KeyVisibility::kUnlimited ? inputs.k_len : lesser(keys, inputs.k_len);
+  };
+  return lesser(side(visibility.left) + side(visibility.right) + inputs.q_len, inputs.k_len);
+}
+
+int64_t most_splits(const AttentionInputs& inputs) {
+  constexpr int64_t kWorkspaceLimit = int64_t{30} << 20;
+  const auto slot_bytes = static_cast<int64_t>(SplitResults::width_for(inputs.value_dim) * sizeof(float) +
+                                               sizeof(SplitResults::Row));
+  return lesser(kWorkspaceLimit / slot_bytes / (inputs.batch * inputs.q_heads * inputs.q_len),
+                SplitResults::kMaxCount);
+}
+
 int64_t resident_blocks(const Variant& variant, const DeviceInfo& device) {
   constexpr int64_t kReservedPerBlock = 1024;
   const auto bytes = static_cast<int64_t>(variant.shared_memory());

@@ -27,6 +27,12 @@ bool has_fast_layouts(const AttentionInputs& inputs);
 bool fits_ampere_tiles(const AttentionProblem& problem);
 bool fits_ampere_tiles(const AttentionBackwardProblem& problem);
 
+// The most keys that a tile of queries can see.
+int64_t key_span(const AttentionInputs& inputs);
+
+// The most splits of the forward's keys whose slots fit its workspace.
+int64_t most_splits(const AttentionInputs& inputs);
+
 // How many of the variant's blocks a multiprocessor holds.
 int64_t resident_blocks(const Variant& variant, const DeviceInfo& device);
 

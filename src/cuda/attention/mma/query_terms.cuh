@@ -21,9 +21,9 @@ __device__ __forceinline__ float dot_of_pieces(const void* first, const void* se
   return sum;
 }
 
-// Neighbouring lanes share a query, and whole warps call this. Several groups may take the same query.
-__device__ __forceinline__ void write_query_terms(const AttentionBackwardProblem& problem, bool in_pieces,
-                                                  QueryTerms* terms, int item, int head, int query) {
+// Neighbouring lanes share a query, and whole warps call this.
+__device__ __forceinline__ QueryTerms terms_of(const AttentionBackwardProblem& problem, bool in_pieces,
+                                               int item, int head, int query) {
   const float lse = *static_cast<const float*>(problem.lse.at(item, head, query));
 
   float delta = 0;
@@ -40,10 +40,15 @@ __device__ __forceinline__ void write_query_terms(const AttentionBackwardProblem
     }
   }
   delta = sum_over_lanes(delta, kLanesPerQuery);
-  if (threadIdx.x % kLanesPerQuery != 0) return;
   if (problem.dlse) delta -= *static_cast<const float*>(problem.dlse.at(item, head, query));
-  terms[(item * problem.q_heads + head) * problem.q_len + query] =
-      lse == -INFINITY ? QueryTerms{INFINITY, 0} : QueryTerms{lse, delta};
+  return lse == -INFINITY ? QueryTerms{INFINITY, 0} : QueryTerms{lse, delta};
+}
+
+// Several groups of lanes may take the same query.
+__device__ __forceinline__ void write_query_terms(const AttentionBackwardProblem& problem, bool in_pieces,
+                                                  QueryTerms* terms, int item, int head, int query) {
+  const QueryTerms own = terms_of(problem, in_pieces, item, head, query);
+  if (threadIdx.x % kLanesPerQuery == 0) terms[(item * problem.q_heads + head) * problem.q_len + query] = own;
 }
 
 }  // namespace seqkern::cuda::mma

@@ -1,5 +1,5 @@
 #include "cuda/attention/mma/splits.cuh"
-#include "cuda/ptx/dependent_launch.cuh"
+#include "cuda/launch_following.cuh"
 
 namespace seqkern::cuda::mma {
 namespace {
@@ -29,11 +29,8 @@ void launch_split_merge(const Queue& queue, const ForwardParameters& parameters)
   const int64_t rows = problem.batch * problem.q_heads * problem.q_len;
   const int lanes = MergedRow::lanes_for(parameters.splits.count);
   const int64_t threads = rows * (parameters.splits.width / MergedRow::kChannels) * lanes;
-  launch(queue, split_merge_kernel,
-         {.blocks = ceil_div(threads, kThreads),
-          .threads = kThreads,
-          .early = queue.device.best_path() == CudaPath::kHopper},
-         parameters, lanes, static_cast<unsigned>(rows));
+  launch_following(queue, split_merge_kernel, {ceil_div(threads, kThreads), kThreads}, parameters, lanes,
+                   static_cast<unsigned>(rows));
 }
 
 }  // namespace seqkern::cuda::mma

@@ -11,7 +11,7 @@
 #include "cuda/attention/hopper/backward/row_statistics.h"
 #include "cuda/attention/hopper/backward/schedule.h"
 #include "cuda/device.h"
-#include "cuda/longformer/token_index.h"
+#include "cuda/longformer/companion.h"
 #include "cuda/ptx/tensor_map.h"
 
 namespace seqkern::cuda::hopper::backward {
@@ -68,7 +68,11 @@ struct Arguments {
   float scale;
   float softcap;
   float product_factor;
-  TokenIndex tokens;  // For Longformer.
+
+  // For Longformer.
+  TokenIndex tokens;
+  Division division;
+  int* finished_shares;  // For each head, how many warps have added their share of a job to the sums of dq.
 };
 
 template <class T, int kHeadSize>

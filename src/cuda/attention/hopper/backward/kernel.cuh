@@ -7,6 +7,8 @@
 #include "cuda/attention/hopper/backward/key_gradients.cuh"
 #include "cuda/attention/hopper/backward/loader.cuh"
 #include "cuda/attention/hopper/backward/query_gradients.cuh"
+#include "cuda/attention/hopper/backward/rounding.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 
 namespace seqkern::cuda::hopper::backward {
 
@@ -17,11 +19,14 @@ template <class Config>
 __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Config>& shared) {
   if constexpr (Config::kScalesChannels) shared.channel_scales.load(arguments.problem);
   if constexpr (Config::kIsLongformer) {
-    int most = 1;
+    int most = 0;
     for (int item = threadIdx.x; item < arguments.problem.batch; item += kWarpSize)
-      most = max(most, arguments.tokens.global_count(item));
+      most = max(most, LongformerSchedule::tiles_needed(arguments.tokens, item));
     most = __reduce_max_sync(kAllLanes, most);
-    if (threadIdx.x == 0) shared.further_tiles = (most - 1) / Config::kJobKeys;
+    if (threadIdx.x == 0) {
+      shared.gathered_tiles = most;
+      shared.strips_taken = 0;
+    }
   }
   if (threadIdx.x != 0) return;
   constexpr int kKeyWarps = Config::kKeyGroups * kWarpgroupWarps;
@@ -47,6 +52,10 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   // Hides the address's origin from the compiler, which would otherwise derive it anew in every step.
   const int address = uniform(ptx::shared_address(backward_memory));
   auto& shared = *static_cast<Storage<Config>*>(__cvta_shared_to_generic(address));
+  if constexpr (Config::kIsLongformer) {
+    ptx::let_next_kernel_start();
+    if (blockIdx.x >= arguments.division.working_blocks(gridDim.x, arguments.tokens)) return;
+  }
   if (threadIdx.x < kWarpSize) prepare(arguments, shared);
   __syncthreads();
 
@@ -55,6 +64,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   if (group < Config::kKeyGroups) {
     ptx::grow_registers<208>();
     KeyGradients<Config>(arguments, shared, group).run();
+    if constexpr (Config::kIsLongformer) round_finished_strips(arguments, shared);
   } else if (group == Config::kKeyGroups) {
     ptx::shrink_registers<64>();
     if (arguments.dq.sums) QueryGradients<Config>(arguments, shared).run();
@@ -63,6 +73,8 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
     const int warp = uniform(threadIdx.x / kWarpSize % kWarpgroupWarps);
     if (warp == Config::kKeyGroups) {
       if (ptx::elect_one()) Loader<Config>(arguments, shared).run();
+    } else if constexpr (Config::kIsLongformer) {
+      round_finished_strips(arguments, shared);
     } else if constexpr (Config::kStagesMask) {
       if (arguments.is_mask_staged && warp < Config::kKeyGroups) load_masks(arguments, shared, warp);
     }

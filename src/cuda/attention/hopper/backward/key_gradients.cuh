@@ -50,6 +50,10 @@ class KeyGradients {
                         query, query < whole.begin || query >= whole.end, group_,
                         row};
       if (steps.starts_head(query)) mask_.start_head(at);
+      // A step that sees none of the keys is two tiles beyond one that sees all.
+      constexpr int kRamp = 2 * (kStepQueries - 1);
+      if (Config::kIsLongformer && (query < whole.begin - kRamp || query >= whole.end + kRamp))
+        return skip(at);
       step(at, k, v, dk, dv);
     });
     shared_.key_ring.release(key_position_);
@@ -90,6 +94,14 @@ class KeyGradients {
     ptx::wgmma_wait<0>();
     ptx::pin(dk);
     ptx::pin(dv);
+    shared_.step_ring.release(step_position_);
+    step_position_.advance();
+  }
+
+  // The first or last step of a band, which only the other warpgroup's keys take part in.
+  __device__ __forceinline__ void skip(const WarpStep& at) {
+    shared_.step_ring.wait_full(step_position_);
+    if (arguments_.dq.sums) send(at, {});
     shared_.step_ring.release(step_position_);
     step_position_.advance();
   }

@@ -43,7 +43,7 @@ class Loader {
     const AttentionInputs& inputs = arguments_.problem;
     if constexpr (Config::kIsLongformer) {
       const LongformerSchedule schedule{arguments_.schedule, inputs, arguments_.tokens,
-                                        shared_.further_tiles};
+                                        shared_.gathered_tiles};
       if (ticket >= schedule.jobs()) return false;
       job = schedule.job(ticket);
       job.validity = validity(inputs, {.valid = arguments_.tokens.is_valid(job.item)});

@@ -1,9 +1,10 @@
 // The jobs of the backward of Longformer's ordinary rows.
 //
-// The band's jobs are those of plain attention, with the tokens that are not ordinary hidden. The global keys
-// are gathered into tiles of their own, which meet every query. The first of these tiles is shared out among
-// jobs that run beside the band's jobs for the same queries, and add to sums. Any further tile is one long
-// job, so the workspace does not depend on the number of global tokens.
+// The band's jobs are those of plain attention, with the tokens that are not ordinary hidden. A few global
+// keys are left to a narrow kernel. An item's many are gathered into tiles of their own, which meet every
+// query. The first of these tiles is shared out among jobs that run beside the band's jobs for the same
+// queries, and add to sums. Any further tile is one long job, so the workspace does not depend on the number
+// of global tokens.
 #pragma once
 
 #include "cuda/attention/hopper/backward/schedule.h"
@@ -18,7 +19,11 @@ struct LongformerSchedule {
   const Schedule& band;  // Only its numbers of lanes, which are whole heads, and of tiles count.
   const AttentionInputs& inputs;
   const TokenIndex& tokens;
-  int further_tiles;  // For each head: as many as the item with the most global tokens needs.
+  int gathered_tiles;  // For each head: the most that any item needs.
+
+  SEQKERN_INLINE static int tiles_needed(const TokenIndex& tokens, int item) {
+    return tokens.has_many_globals(item) ? (tokens.global_count(item) + kJobKeys - 1) / kJobKeys : 0;
+  }
 
   SEQKERN_INLINE int jobs() const { return long_jobs() + band.lanes * jobs_per_lane(); }
 
@@ -28,6 +33,7 @@ struct LongformerSchedule {
     if (ticket < long_jobs()) return gathered_job(ticket % lanes, 1 + ticket / lanes, {0, tokens.length});
     const uint32_t lane = (ticket - long_jobs()) / jobs_per_lane();
     const uint32_t place = (ticket - long_jobs()) % jobs_per_lane();
+    if (gathered_tiles == 0) return band_job(lane, static_cast<int>(place));
     const auto first_tile = static_cast<int>(place / (kRunTiles + 1) * kRunTiles);
     const auto in_run = static_cast<int>(place % (kRunTiles + 1));
     if (in_run > 0) return band_job(lane, first_tile + in_run - 1);
@@ -37,9 +43,11 @@ struct LongformerSchedule {
  private:
   static constexpr int kJobKeys = kLongformerJobKeys;
 
-  SEQKERN_INLINE uint32_t long_jobs() const { return band.lanes * further_tiles; }
+  SEQKERN_INLINE uint32_t long_jobs() const {
+    return gathered_tiles > 0 ? band.lanes * (gathered_tiles - 1) : 0;
+  }
   SEQKERN_INLINE uint32_t jobs_per_lane() const {
-    return band.key_tiles + (band.key_tiles + kRunTiles - 1) / kRunTiles;
+    return band.key_tiles + (gathered_tiles > 0 ? (band.key_tiles + kRunTiles - 1) / kRunTiles : 0);
   }
 
   SEQKERN_INLINE Job band_job(uint32_t lane, int tile) const {
@@ -58,7 +66,7 @@ struct LongformerSchedule {
   SEQKERN_INLINE Job gathered_job(uint32_t lane, int tile, QueryRange queries) const {
     Job job = job_of(lane, tile * kJobKeys, tokens.length + kJobKeys, queries);
     job.is_gathered = true;
-    const int count = tokens.global_count(job.item) - job.first_key;
+    const int count = tokens.has_many_globals(job.item) ? tokens.global_count(job.item) - job.first_key : 0;
     for (int word = 0; word < kJobKeys / 32; ++word) {
       job.hidden[word] =
           GatheredTile::empty_rows(2 * word, count) | GatheredTile::empty_rows(2 * word + 1, count) << 16;

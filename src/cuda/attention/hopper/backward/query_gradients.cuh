@@ -1,6 +1,7 @@
 // The warpgroup that computes dQ = dS K for each step, and adds it to the sums in global memory.
 #pragma once
 
+#include "cuda/attention/hopper/backward/rounding.cuh"
 #include "cuda/attention/hopper/backward/storage.cuh"
 #include "cuda/attention/hopper/backward/turns.cuh"
 
@@ -14,13 +15,8 @@ class QueryGradients {
 
   __device__ __forceinline__ void run() {
     for_each_job(shared_, [&](const Job& job) {
-      const QuerySteps steps = uniform(job.steps);
-      if (steps.tiles == 0) return;
-      const int item = uniform(job.item);
-      shared_.key_ring.wait_full(key_position_);
-      steps.for_each([&](int head, int query) { add_step(job, item, head, query); });
-      shared_.key_ring.release(key_position_);
-      key_position_.advance();
+      add_job(job);
+      if constexpr (Config::kIsLongformer) report_share(arguments_, job);
     });
     ptx::bulk_wait_read();
   }
@@ -28,6 +24,16 @@ class QueryGradients {
  private:
   using Shared = Storage<Config>;
   using T = typename Config::T;
+
+  __device__ __forceinline__ void add_job(const Job& job) {
+    const QuerySteps steps = uniform(job.steps);
+    if (steps.tiles == 0) return;
+    const int item = uniform(job.item);
+    shared_.key_ring.wait_full(key_position_);
+    steps.for_each([&](int head, int query) { add_step(job, item, head, query); });
+    shared_.key_ring.release(key_position_);
+    key_position_.advance();
+  }
 
   // Each warp sends its own strip of the sums, so the four never wait for each other.
   __device__ __forceinline__ void add_step(const Job& job, int item, int head, int query) {

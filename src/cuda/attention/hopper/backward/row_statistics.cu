@@ -3,7 +3,7 @@
 #include <cmath>
 
 #include "cuda/attention/dot_product.cuh"
-#include "cuda/launch.cuh"
+#include "cuda/lanes.cuh"
 
 namespace seqkern::cuda::hopper::backward {
 namespace {
@@ -15,8 +15,6 @@ constexpr int kPasses = RowStatistics::kRowPadding / kRowsPerPass;
 constexpr int kVectorChannels = 8;
 // Where there is much to clear and few rows, more blocks than the rows need keep the memory busy.
 constexpr int64_t kMostZerosPerBlock = 16 * kThreads;
-// Beyond it rounding moves a score by more than 1, and a recomputed weight could overflow.
-constexpr float kLargestUsableLse = 0x1p24F;
 
 struct Arguments {
   ConstHeadsView dout;
@@ -25,14 +23,12 @@ struct Arguments {
   ConstHeadsView dlse;
   int64_t rows;
   int channels;
-  float lse_factor;
   RowStatistics statistics;
   uint32_t tiles_per_head;
   uint32_t tiles;
   uint4* zeros;
   int64_t zero_count;
   int64_t zeros_per_block;
-  TokenIndex tokens;  // Without words for plain attention.
 };
 
 template <class T>
@@ -70,9 +66,7 @@ __global__ void __launch_bounds__(kThreads)
   float sum = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    for (int distance = 1; distance < kLanesPerRow; distance *= 2) {
-      sums[pass] += __shfl_xor_sync(kAllLanes, sums[pass], distance);
-    }
+    sums[pass] = sum_over_lanes(sums[pass], kLanesPerRow);
     if (lane == pass) sum = sums[pass];
   }
   if (lane >= kPasses) return;
@@ -80,21 +74,17 @@ __global__ void __launch_bounds__(kThreads)
   const auto read = [&](const ConstHeadsView& view) {
     return *static_cast<const float*>(view.at(item, head, row));
   };
-  const TokenIndex& tokens = arguments.tokens;
-  const bool is_special = tokens.words != 0 && (tokens.special(item)[row / 32] >> row % 32 & 1) != 0;
-  const float given = row < arguments.rows ? read(arguments.lse) : -INFINITY;
-  const float lse = is_special ? -INFINITY : given;
+  const float lse = row < arguments.rows ? read(arguments.lse) : -INFINITY;
   const bool is_empty = lse == -INFINITY;
   const int64_t index = statistics.index(item, head, row);
-  statistics.lse[index] = fabsf(lse) > kLargestUsableLse ? INFINITY : lse * arguments.lse_factor;
+  statistics.lse[index] = RowStatistics::usable_lse(lse);
   statistics.delta[index] = is_empty ? 0 : sum - (arguments.dlse ? read(arguments.dlse) : 0);
 }
 
 }  // namespace
 
-void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& problem, float lse_factor,
-                            const RowStatistics& statistics, std::span<std::byte> zeros,
-                            const TokenIndex* tokens) {
+void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& problem,
+                            const RowStatistics& statistics, std::span<std::byte> zeros) {
   const int64_t tiles_per_head = statistics.padded_rows / RowStatistics::kRowPadding;
   const int64_t tiles = problem.batch * problem.q_heads * tiles_per_head;
   const auto zero_count = static_cast<int64_t>(zeros.size() / sizeof(uint4));
@@ -105,14 +95,12 @@ void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& 
                             .dlse = problem.dlse,
                             .rows = problem.q_len,
                             .channels = static_cast<int>(problem.value_dim),
-                            .lse_factor = lse_factor,
                             .statistics = statistics,
                             .tiles_per_head = static_cast<uint32_t>(tiles_per_head),
                             .tiles = static_cast<uint32_t>(tiles),
                             .zeros = reinterpret_cast<uint4*>(zeros.data()),
                             .zero_count = zero_count,
-                            .zeros_per_block = round_up(ceil_div(zero_count, blocks), kWarpSize),
-                            .tokens = tokens ? *tokens : TokenIndex{}};
+                            .zeros_per_block = round_up(ceil_div(zero_count, blocks), kWarpSize)};
   const auto kernel =
       problem.dtype == DType::kF16 ? row_statistics_kernel<Float16> : row_statistics_kernel<BFloat16>;
   launch(queue, kernel, {blocks, kThreads}, arguments);

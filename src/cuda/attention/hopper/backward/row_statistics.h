@@ -1,14 +1,15 @@
 // The two numbers per query from which the backward rebuilds a row of the softmax and of its gradient.
 #pragma once
 
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
+#include <numbers>
 #include <span>
 
 #include "backend/attention_problem.h"
 #include "backend/workspace.h"
 #include "cuda/device.h"
-#include "cuda/longformer/token_index.h"
 
 namespace seqkern::cuda::hopper::backward {
 
@@ -17,7 +18,7 @@ namespace seqkern::cuda::hopper::backward {
 struct RowStatistics {
   static constexpr int kRowPadding = 64;
 
-  float* lse;    // Times the factor that compute_row_statistics was given.
+  float* lse;    // In units of log 2.
   float* delta;  // sum(dout * out) - dlse.
   int64_t heads;
   int64_t padded_rows;
@@ -28,6 +29,12 @@ struct RowStatistics {
     return {take_one(), take_one(), inputs.q_heads, padded_rows};
   }
 
+  SEQKERN_INLINE static float usable_lse(float natural) {
+    // Beyond it rounding moves a score by more than 1, and a recomputed weight could overflow.
+    constexpr float kLargest = 0x1p24F;
+    return fabsf(natural) > kLargest ? INFINITY : natural * std::numbers::log2e_v<float>;
+  }
+
   SEQKERN_INLINE int64_t index(int64_t item, int64_t head, int64_t query) const {
     return (item * heads + head) * padded_rows + query;
   }
@@ -35,9 +42,8 @@ struct RowStatistics {
 
 // For f16 or bf16 rows of out and dout that start on 16 bytes and have a multiple of 8 adjacent channels. The
 // same kernel clears `zeros`, whole pieces of a workspace, since a pass that both reads and writes is faster
-// than two. With `tokens`, only Longformer's ordinary rows see anything.
-void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& problem, float lse_factor,
-                            const RowStatistics& statistics, std::span<std::byte> zeros,
-                            const TokenIndex* tokens = nullptr);
+// than two.
+void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& problem,
+                            const RowStatistics& statistics, std::span<std::byte> zeros);
 
 }  // namespace seqkern::cuda::hopper::backward

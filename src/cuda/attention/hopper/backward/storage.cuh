@@ -64,7 +64,7 @@ struct Storage {
   using QueryTile = ptx::SwizzledTile<T, kStepQueries, Config::kHeadSize>;
   using ScoreTile = ptx::SwizzledTile<T, Config::kJobKeys, kStepQueries>;
   static constexpr int kJobStages = 2;
-  static constexpr int kScoreStages = 2;
+  static constexpr int kScoreStages = Config::kIsLongformer && Config::kHeadSize == 64 ? 3 : 2;
 
   struct Keys {
     KeyTile k;
@@ -96,7 +96,8 @@ struct Storage {
   float kept_scale;
   float scale;
   float product_factor;
-  int further_tiles;  // Of Longformer's gathered keys.
+  int gathered_tiles;  // These two for Longformer.
+  int strips_taken;
   ChannelScales<Config::kScalesChannels ? Config::kHeadSize : 1> channel_scales;
 
   ptx::RingBarriers<kJobStages, ptx::Release::kByLane> job_ring;

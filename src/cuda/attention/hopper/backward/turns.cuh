@@ -1,4 +1,5 @@
-// Makes blocks add to a sum in a fixed order. A counter in global memory says how many have done so.
+// Counters in global memory that say how many blocks have added to a sum. With them blocks can add in a fixed
+// order, or wait for a sum to be complete.
 #pragma once
 
 #include <cuda/atomic>
@@ -21,6 +22,19 @@ __device__ __forceinline__ void end_turn(int& counter, int turn) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
   __syncwarp();
   if (ptx::elect_one()) TurnCounter(counter).store(turn + 1, ::cuda::memory_order_release);
+}
+
+__device__ __forceinline__ void count_up(int& counter) {
+  asm volatile("fence.proxy.async.global;" ::: "memory");
+  __syncwarp();
+  if (ptx::elect_one()) TurnCounter(counter).fetch_add(1, ::cuda::memory_order_release);
+}
+
+// It sleeps, as the wait is long and other warps have work to do.
+__device__ __forceinline__ void wait_for_count(int& counter, int count) {
+  constexpr unsigned kNanoseconds = 1000;
+  while (__any_sync(kAllLanes, TurnCounter(counter).load(::cuda::memory_order_acquire) != count))
+    __nanosleep(kNanoseconds);
 }
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -34,7 +34,7 @@ class Attender {
     for (Work work = queries_.next_work(); work.steps > 0; work = queries_.next_work()) {
       cursor_.enter(work);
       const Row row{work.item, work.head, work.first_query + warp() * kWarpRows + first_row_in_warp()};
-      Pattern<Config> pattern(parameters_, work, row.query);
+      Pattern<Config> pattern(work, row.query);
       queries_.prepare();
 
       start_products(has_previous, 0);

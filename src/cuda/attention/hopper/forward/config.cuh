@@ -1,6 +1,7 @@
 // One variant of the forward kernel as compile-time constants.
 #pragma once
 
+#include "cuda/attention/hopper/accumulator.cuh"
 #include "cuda/attention/hopper/forward/tiling.h"
 #include "cuda/pairs.cuh"
 
@@ -27,17 +28,13 @@ struct Config {
   static constexpr bool kLongformer = is_longformer(kVariant);
   // Larger heads lack the shared memory to hold two tiles of keys while more arrive.
   static constexpr bool kStaggered = kVariant == Variant::kLongformer && kHead == 64;
+  // Values are released a step later than keys. Without this stage, each work would begin by waiting for
+  // them.
+  static constexpr int kValueStages = kStages + (kStaggered ? 1 : 0);
   static constexpr bool kAlwaysCapped = kVariant == Variant::kCap || kVariant == Variant::kCapAndMask;
   static constexpr bool kAlwaysMasked = kVariant == Variant::kMask || kVariant == Variant::kCapAndMask;
   static constexpr bool kMayMask = kMaskBytes > 0;
   static constexpr bool kChannelScale = kVariant == Variant::kChannelScale;
 };
-
-// Where register i of a thread's accumulator lies: in which of its two rows, which are 8 apart, and how many
-// columns after its first.
-__device__ __forceinline__ constexpr int row_of(int i) { return i / 2 % 2; }
-__device__ __forceinline__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-__device__ __forceinline__ int first_row_in_warp() { return threadIdx.x % 32 / 4; }
-__device__ __forceinline__ int first_column() { return threadIdx.x % 4 * 2; }
 
 }  // namespace seqkern::cuda::hopper::forward

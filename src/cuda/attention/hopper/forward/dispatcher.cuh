@@ -11,8 +11,8 @@ class Dispatcher {
   // Whether the next queries can be loaded while the present ones are in use.
   static constexpr bool kHasRoomForNext = Config::kQueriesInRegisters || Config::kQueryStages > 1;
 
-  __device__ __forceinline__ Dispatcher(const Parameters& parameters, Storage<Config>& storage)
-      : parameters_(parameters), storage_(storage) {}
+  __device__ __forceinline__ Dispatcher(const Parameters& parameters, Storage<Config>& storage, int blocks)
+      : parameters_(parameters), storage_(storage), blocks_(blocks) {}
 
   // As a warp of its own. Longformer's works are short and slow to look up, which would hold up the loader.
   __device__ __forceinline__ void run() {
@@ -30,12 +30,17 @@ class Dispatcher {
   __device__ __forceinline__ Work next() {
     unsigned* taken = parameters_.schedule.taken;
     if (taken && threadIdx.x % kWarpSize == 0) ticket_ = atomicAdd(taken, 1);
-    ticket_ = __shfl_sync(kAllLanes, ticket_, 0) + gridDim.x;
+    ticket_ = __shfl_sync(kAllLanes, ticket_, 0) + blocks_;
     return work_of<Config>(parameters_, ticket_);
   }
 
   __device__ __forceinline__ void publish(const Work& work) {
     ptx::Mbarrier& full = storage_.query_ring.wait_empty(position_);
+    if constexpr (Config::kLongformer) {
+      storage_.padding_rows[position_.stage][threadIdx.x % kWarpSize] =
+          bits_of_rows<Config>(parameters_.tokens.padding(work.item), work);
+      __syncwarp();
+    }
     if (ptx::elect_one()) {
       auto& tile = storage_.queries[position_.stage];
       storage_.works[position_.stage] = work;
@@ -48,6 +53,7 @@ class Dispatcher {
  private:
   const Parameters& parameters_;
   Storage<Config>& storage_;
+  int blocks_;
   int ticket_ = blockIdx.x;
   ptx::RingPosition<Config::kQueryStages> position_;
 };

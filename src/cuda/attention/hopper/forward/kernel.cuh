@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/attention/hopper/forward/attender.cuh"
-#include "cuda/attention/hopper/forward/gather.cuh"
 #include "cuda/attention/hopper/forward/loader.cuh"
+#include "cuda/attention/hopper/forward/longformer_loader.cuh"
 #include "cuda/ptx/dependent_launch.cuh"
 
 namespace seqkern::cuda::hopper::forward {
@@ -19,7 +19,6 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
   auto& storage = *reinterpret_cast<Storage<Config>*>(shared_memory);
   const int warp = __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 
-  if constexpr (Config::kLongformer) ptx::let_next_kernel_start();  // The global rows.
   if (warp == 0 && ptx::elect_one()) {
     ptx::prefetch_map(parameters.k);
     ptx::prefetch_map(parameters.q);
@@ -29,20 +28,26 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
   if constexpr (Config::kChannelScale) {
     if (warp == 1) storage.channel_scales.load(parameters.problem);
   }
+  int blocks = gridDim.x;
+  if constexpr (Config::kLongformer) {
+    ptx::follow_previous_kernel();
+    blocks = parameters.division.working_blocks(blocks, parameters.tokens);
+    if (blockIdx.x >= blocks) return;
+  }
   __syncthreads();
 
   if (warp < 4) {
     ptx::shrink_registers<Config::kGroups == 2 ? 40 : 32>();
     if constexpr (Config::kLongformer) {
       if (warp == 0) {
-        Loader<Config>(parameters, storage).follow();
-      } else if (warp <= kGatherers) {
-        gather_globals(parameters, storage, /*of_keys=*/warp == 1);
-      } else {
-        Dispatcher<Config>(parameters, storage).run();
+        load_longformer_tiles(parameters, storage, storage.keys, storage.key_ring, /*are_keys=*/true);
+      } else if (warp == 1) {
+        load_longformer_tiles(parameters, storage, storage.values, storage.value_ring, /*are_keys=*/false);
+      } else if (warp == kLongformerLoaders) {
+        Dispatcher<Config>(parameters, storage, blocks).run();
       }
     } else if (warp == 0) {
-      Loader<Config>(parameters, storage).lead();
+      Loader<Config>(parameters, storage).run();
     } else if constexpr (Config::kMayMask) {
       if (parameters.stages_mask && warp <= Config::kGroups) load_masks(parameters, storage, warp - 1);
     }
@@ -56,7 +61,11 @@ template <class Config>
 void launch_variant(const Queue& queue, const Parameters& parameters) {
   static_assert(sizeof(Storage<Config>) <= 227 << 10);
   launch(queue, forward_kernel<Config>,
-         {parameters.schedule.blocks, kForwardThreads<Config>, sizeof(Storage<Config>)}, parameters);
+         {.blocks = parameters.schedule.blocks,
+          .threads = kForwardThreads<Config>,
+          .shared_memory = sizeof(Storage<Config>),
+          .early = Config::kLongformer},
+         parameters);
 }
 
 template <class T, int kHeadSize, Variant... kVariants>

@@ -33,7 +33,7 @@ class TileCursor {
   }
 
   __device__ __forceinline__ void release_keys(bool /*ends_work*/) { storage_.key_ring.release(position_); }
-  __device__ __forceinline__ void release_values(bool /*end_work*/) {
+  __device__ __forceinline__ void release_values(bool /*ends_work*/) {
     storage_.value_ring.release(previous_);
   }
 
@@ -73,8 +73,8 @@ class StaggeredCursor {
     storage_.key_ring.wait_full(position_.next());
 #pragma unroll
     for (int part = 0; part < kParts; ++part) {
-      const int piece = part + (step * kParts + part < gathered_ ? 0 : skipped_);
-      pieces_[part] = static_cast<uint32_t>(position_.stage * kParts + piece) % kRingPieces;
+      offsets_[part] = part + (step * kParts + part < gathered_ ? 0 : skipped_);
+      pieces_[part] = piece_at(position_, offsets_[part]);
     }
   }
 
@@ -104,21 +104,24 @@ class StaggeredCursor {
     if (ends_work) storage_.key_ring.release(position_.next());
   }
 
-  __device__ __forceinline__ void release_values(bool end_work) {
+  __device__ __forceinline__ void release_values(bool ends_work) {
     storage_.value_ring.release(previous_);
-    if (end_work) storage_.value_ring.release(previous_.next());
+    if (ends_work) storage_.value_ring.release(previous_.next());
   }
 
   __device__ __forceinline__ void advance() {
-    previous_ = position_;
-    position_.advance();
-    for (int part = 0; part < kParts; ++part) previous_pieces_[part] = pieces_[part];
+    previous_ = value_position_;
+    for (int part = 0; part < kParts; ++part) previous_pieces_[part] = piece_at(previous_, offsets_[part]);
+    leave();
   }
 
-  __device__ __forceinline__ void leave() { position_.advance(); }
+  // Steps over a work's last tile.
+  __device__ __forceinline__ void leave() {
+    position_.advance();
+    value_position_.advance();
+  }
 
  private:
-  static constexpr uint32_t kRingPieces = Config::kStages * kParts;
   using KeyTile = typename Storage<Config>::KeyTile;
   using Piece = ptx::SwizzledTile<typename Config::Element, kPieceKeys, Config::kHeadSize>;
   static_assert(KeyTile::kPanels == 1, "a ring of tiles is also one of pieces");
@@ -127,12 +130,20 @@ class StaggeredCursor {
     return reinterpret_cast<const Piece*>(ring);
   }
 
+  template <int kStages>
+  __device__ __forceinline__ static uint32_t piece_at(ptx::RingPosition<kStages> tile, int offset) {
+    const int piece = tile.stage * kParts + offset;
+    return piece < kStages * kParts ? piece : piece - kStages * kParts;
+  }
+
   Storage<Config>& storage_;
   int group_;
   int gathered_ = 0;  // These two count pieces.
   int skipped_ = 0;
   ptx::RingPosition<Config::kStages> position_;
-  ptx::RingPosition<Config::kStages> previous_;
+  ptx::RingPosition<Config::kValueStages> value_position_;
+  ptx::RingPosition<Config::kValueStages> previous_;
+  int offsets_[kParts] = {};  // Of the step's pieces, from the start of its first tile.
   uint32_t pieces_[kParts] = {};
   uint32_t previous_pieces_[kParts] = {};
 };

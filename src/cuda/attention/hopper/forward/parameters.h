@@ -6,7 +6,7 @@
 #include "backend/attention_problem.h"
 #include "cuda/attention/hopper/forward/tiling.h"
 #include "cuda/device.h"
-#include "cuda/longformer/token_index.h"
+#include "cuda/longformer/companion.h"
 #include "cuda/ptx/tensor_map.h"
 
 namespace seqkern::cuda::hopper::forward {
@@ -36,10 +36,11 @@ struct Parameters {
   float cap;
   Schedule schedule;
   AttentionProblem problem;
-  TokenIndex tokens;  // For Longformer.
+  TokenIndex tokens;  // These two for Longformer.
+  Division division;
 };
 
-// Each instantiation has a file of its own.
+// The instantiations are spread over several files.
 template <DType kDType, int kHeadSize>
 void launch_forward(const Queue& queue, Variant variant, const Parameters& parameters);
 

@@ -35,7 +35,7 @@ __device__ __forceinline__ void hide_all_but(uint32_t visible, int row, float (&
 template <class Config>
 class Band {
  public:
-  __device__ __forceinline__ Band(const Parameters& /*parameters*/, const Work& work, int query)
+  __device__ __forceinline__ Band(const Work& work, int query)
       : begin_(columns_before(query + work.first_shift, work)),
         end_{columns_before(min(query + work.last_shift + 1, work.key_count), work),
              columns_before(min(query + work.last_shift + 9, work.key_count), work)} {}
@@ -70,10 +70,10 @@ class Band {
 template <class Config>
 class BandAndGlobals {
  public:
-  __device__ __forceinline__ BandAndGlobals(const Parameters& parameters, const Work& work, int query)
-      : band_(parameters, work, query),
+  __device__ __forceinline__ BandAndGlobals(const Work& work, int query)
+      : band_(work, query),
         gathered_(columns_before(work.first_key_of_band(), work)),
-        padding_(parameters.tokens.padding(work.item)[max(query, 0) / 32]) {}
+        padding_(work.padding) {}
 
   __device__ __forceinline__ void inspect(const KeyCursor<Config>& cursor) {
     present_ = cursor.present_keys();

@@ -16,6 +16,7 @@ class Queries {
     storage_.query_ring.wait_full(position_);
     Work work = storage_.works[position_.stage];
     work.steps = __shfl_sync(kAllLanes, work.steps, 0);  // Lets the loops run on uniform registers.
+    if constexpr (Config::kLongformer) work.padding = storage_.padding_rows[position_.stage][warp_row() / 32];
     return work;
   }
 

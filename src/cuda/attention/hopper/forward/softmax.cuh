@@ -8,7 +8,7 @@
 #include <climits>
 #include <cmath>
 
-#include "cuda/attention/hopper/forward/config.cuh"
+#include "cuda/attention/hopper/accumulator.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
 
@@ -45,6 +45,7 @@ class OnlineSoftmax {
     for (int i = 0; i < kSums; ++i) sums[i] *= correction_[row_of(i)];
   }
 
+  __device__ __forceinline__ float reference(int row) const { return reference_[row]; }
   __device__ __forceinline__ float total(int row) const { return sum_over_lanes(sum_[row], 4); }
 
   __device__ __forceinline__ float log_sum_exp(int row, float total) const {

@@ -10,8 +10,20 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-// The warps that gather Longformer's global tokens: one for the keys, one for the values.
-inline constexpr int kGatherers = 2;
+// One warp for the keys, and one for the values.
+inline constexpr int kLongformerLoaders = 2;
+
+// A whole warp calls it.
+template <class Tile>
+__device__ __forceinline__ void clear_rows(Tile& tile, int begin, int end) {
+  const int first_byte = begin * ptx::kSwizzleBytes + threadIdx.x % kWarpSize * sizeof(uint4);
+#pragma unroll 1
+  for (int byte = first_byte; byte < end * ptx::kSwizzleBytes; byte += kWarpSize * sizeof(uint4)) {
+    for (int panel = 0; panel < Tile::kPanels; ++panel) {
+      *reinterpret_cast<uint4*>(tile.bytes + panel * Tile::kPanelBytes + byte) = {};
+    }
+  }
+}
 
 struct Absent {};
 
@@ -23,14 +35,15 @@ struct Storage {
   using T = typename Config::Element;
   using QueryTile = ptx::SwizzledTile<T, Config::kRows, Config::kHeadSize>;
   using KeyTile = ptx::SwizzledTile<T, Config::kKeys, Config::kHeadSize>;
-  using KeyRing =
-      ptx::RingBarriers<Config::kStages, Config::kLongformer ? ptx::Release::kByLane : ptx::Release::kByWarp>;
+  template <int kStages>
+  using TileRing =
+      ptx::RingBarriers<kStages, Config::kLongformer ? ptx::Release::kByLane : ptx::Release::kByWarp>;
   using OutTile = ptx::SwizzledTile<T, kWarpRows, Config::kOutColumns>;
   using MaskTile = ptx::SwizzledTile<uint8_t, kGroupRows, Config::kKeys * Config::kMaskBytes>;
 
   QueryTile queries[Config::kQueryStages];
   KeyTile keys[Config::kStages];
-  KeyTile values[Config::kStages];
+  KeyTile values[Config::kValueStages];
   OutTile outs[Config::kWarps];
   [[no_unique_address]] Optional<Config::kMayMask, MaskTile[Config::kGroups]> masks;
   [[no_unique_address]] Optional<Config::kChannelScale, QueryTile> query_remainders;
@@ -38,11 +51,12 @@ struct Storage {
 
   // For each tile of keys and each lane % 4, which of that lane's columns hold a key that counts.
   [[no_unique_address]] Optional<Config::kLongformer, uint32_t[Config::kStages][4]> present_keys;
+  [[no_unique_address]] Optional<Config::kLongformer, uint32_t[Config::kQueryStages][kWarpSize]> padding_rows;
 
   Work works[Config::kQueryStages];
   ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
-  KeyRing key_ring;
-  KeyRing value_ring;
+  TileRing<Config::kStages> key_ring;
+  TileRing<Config::kValueStages> value_ring;
   ptx::RingBarriers<1> mask_rings[Config::kGroups];
   ptx::Mbarrier ragged_values;
 
@@ -57,10 +71,10 @@ struct Storage {
 
   __device__ __forceinline__ void init_barriers(const Parameters& parameters) {
     const int mask_loaders = parameters.stages_mask ? Config::kGroups : 0;
-    const int writers = Config::kLongformer ? 2 : 1;
-    query_ring.init(Config::kWarps + (Config::kLongformer ? 1 + kGatherers : mask_loaders));
-    key_ring.init(Config::kWarps, writers);
-    value_ring.init(Config::kWarps, writers);
+    const int arrivals = Config::kLongformer ? 2 : 1;  // For the band, and for the gathered keys.
+    query_ring.init(Config::kWarps + (Config::kLongformer ? kLongformerLoaders : mask_loaders));
+    key_ring.init(Config::kWarps, arrivals);
+    value_ring.init(Config::kWarps, arrivals);
     for (auto& ring : mask_rings) ring.init(Config::kWarps / Config::kGroups);
     ragged_values.init(1);
     ptx::fence_barrier_init();

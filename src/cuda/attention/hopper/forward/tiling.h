@@ -35,7 +35,7 @@ inline constexpr int kPieceKeys = 64;
 struct Tiling {
   int groups;        // Warpgroups that compute, each on kGroupRows queries.
   int keys;          // Per step.
-  int stages;        // Tiles of keys in shared memory, and as many of values.
+  int stages;        // Tiles of keys in shared memory, and at least as many of values.
   int query_stages;  // 0 keeps the queries in registers, with one stage on their way there.
   int out_columns;   // How many channels of the result leave through shared memory at a time.
   int mask_bytes;    // The largest element of a mask whose tiles fit shared memory, or 0 for no mask.
@@ -48,8 +48,7 @@ constexpr bool has_all_variants(int head_size) {
   return head_size == 64 || head_size == 128 || head_size == 256;
 }
 
-// At head size 64 the softmax takes as long as the products, and a third
-// warpgroup fills the gaps.
+// At head size 64 the softmax takes as long as the products, and a third warpgroup fills the gaps.
 constexpr Tiling tiling_of(int head_size, Variant variant) {
   const bool masked = variant == Variant::kMask || variant == Variant::kCapAndMask;
   const bool general = is_general(variant);

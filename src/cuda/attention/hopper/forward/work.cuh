@@ -22,11 +22,7 @@ struct alignas(16) Work {
   float validity;
   int globals;         // Longformer's gathered keys are visited as though they lay just before the band.
   int clipped_pieces;  // What the start of the sequence cuts off the first query's band.
-
-  template <class Config>
-  __device__ __forceinline__ int key_tiles() const {
-    return steps + Config::kStaggered;
-  }
+  uint32_t padding;  // Each warp that computes fills in the word of Longformer's bitmap that holds its rows.
 
   __device__ __forceinline__ int first_key_of_band() const {
     return first_key + ((globals + kPieceKeys - 1) & -kPieceKeys);
@@ -58,10 +54,11 @@ __device__ __forceinline__ Work queries_of(const Parameters& parameters, int tic
           .first_query = static_cast<int>(in_section / heads) * Config::kRows - schedule.rows_before_first};
 }
 
+// The words of one of Longformer's bitmaps that hold the work's rows, one to a lane.
 template <class Config>
-__device__ __forceinline__ bool has_ordinary_rows(const TokenIndex& tokens, const Work& work) {
+__device__ __forceinline__ uint32_t bits_of_rows(const uint32_t* bitmap, const Work& work) {
   const int word = threadIdx.x % kWarpSize % (Config::kRows / 32);
-  return __any_sync(kAllLanes, tokens.special(work.item)[max(work.first_query / 32 + word, 0)] != ~0U);
+  return bitmap[max(work.first_query / 32 + word, 0)];
 }
 
 // A whole warp calls it.
@@ -81,7 +78,8 @@ __device__ __forceinline__ Work work_of(const Parameters& parameters, int ticket
 
   if constexpr (Config::kLongformer) {
     const int globals = parameters.tokens.global_count(work.item);
-    if (!has_ordinary_rows<Config>(parameters.tokens, work)) keys = {};
+    if (__all_sync(kAllLanes, bits_of_rows<Config>(parameters.tokens.special(work.item), work) == ~0U))
+      keys = {};
     if (!parameters.tokens.is_valid(work.item)) work.validity = NAN;
     work.globals = keys.empty() ? 0 : globals;
   }

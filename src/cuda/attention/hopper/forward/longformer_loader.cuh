@@ -1,5 +1,5 @@
-// Longformer's global keys and values, copied row by row into the pieces of a tile that the loader leaves
-// out.
+// The warps that fetch Longformer's keys and values. A tile is filled in pieces: first those of the global
+// tokens, row by row, and then the band's by the copy engine.
 #pragma once
 
 #include "cuda/attention/hopper/forward/storage.cuh"
@@ -20,11 +20,13 @@ __device__ __forceinline__ void gather_rows(typename Storage<Config>::KeyTile& t
   const auto* head = static_cast<const T*>(source.data) + source.offset(work.item, work.head, 0);
   const int count = work.globals - first;
   const int rows = min(work.first_key_of_band() - work.first_key - first, Config::kKeys);
+  constexpr int kPassRows = kWarpSize / kLanesPerRow;
+  const int copied = min((count + kPassRows - 1) & -kPassRows, rows);
 #pragma unroll 1
-  for (int base = 0; base < rows; base += kWarpSize) {
+  for (int base = 0; base < copied; base += kWarpSize) {
     const int own_position = base + lane < count ? positions[base + lane] : 0;
 #pragma unroll 1
-    for (int row = base + lane / kLanesPerRow; row < base + kWarpSize; row += kWarpSize / kLanesPerRow) {
+    for (int row = base + lane / kLanesPerRow; row < min(base + kWarpSize, copied); row += kPassRows) {
       const T* from = head + __shfl_sync(kAllLanes, own_position, row) * source.token_stride;
 #pragma unroll
       for (int panel = 0; panel < tile.kPanels; ++panel) {
@@ -34,6 +36,7 @@ __device__ __forceinline__ void gather_rows(typename Storage<Config>::KeyTile& t
       }
     }
   }
+  clear_rows(tile, copied, rows);
   ptx::commit_copies();
   ptx::wait_for_copies();
   ptx::fence_async_shared();
@@ -50,6 +53,7 @@ __device__ __forceinline__ uint32_t present_keys(const TokenIndex& tokens, const
   } else if (key < first_key + Config::kKeys) {
     eight = ~tokens.special(work.item)[key >> 5] >> (key & 31);
   }
+  if (__all_sync(kAllLanes, (~eight & 0xFF) == 0)) return ~0U;
   uint32_t present = 0;
 #pragma unroll
   for (int owner = 0; owner < 4; ++owner) {
@@ -59,23 +63,38 @@ __device__ __forceinline__ uint32_t present_keys(const TokenIndex& tokens, const
   return present;
 }
 
-// One warp does this for the keys, and one for the values. Each is its ring's second writer.
+// Has the pieces of a tile fetched that lie in the band.
 template <class Config>
-__device__ __forceinline__ void gather_globals(const Parameters& parameters, Storage<Config>& storage,
-                                               bool of_keys) {
+__device__ __forceinline__ void load_band(typename Storage<Config>::KeyTile& tile, const ptx::TensorMap& map,
+                                          const Work& work, int first_key, ptx::Mbarrier& full) {
+  const int gathered = min(max(work.first_key_of_band() - first_key, 0), Config::kKeys);
+  full.arrive_expecting((Config::kKeys - gathered) * (tile.kBytes / Config::kKeys));
+#pragma unroll
+  for (int row = 0; row < Config::kKeys; row += kPieceKeys) {
+    if (row >= gathered) tile.load(map, {work.item, work.head, first_key + row, 0}, full, row);
+  }
+}
+
+// Keys and values have a warp each, so that neither waits for the other's buffers.
+template <class Config, int kStages>
+__device__ __forceinline__ void load_longformer_tiles(const Parameters& parameters, Storage<Config>& storage,
+                                                      typename Storage<Config>::KeyTile (&tiles)[kStages],
+                                                      ptx::RingBarriers<kStages, ptx::Release::kByLane>& ring,
+                                                      bool are_keys) {
   const int lane = threadIdx.x % kWarpSize;
-  auto& ring = of_keys ? storage.key_ring : storage.value_ring;
-  auto* tiles = of_keys ? storage.keys : storage.values;
-  const ConstHeadsView& source = of_keys ? parameters.problem.k : parameters.problem.v;
-  ptx::RingPosition<Config::kStages> position;
+  const ConstHeadsView& source = are_keys ? parameters.problem.k : parameters.problem.v;
+  const ptx::TensorMap& map = are_keys ? parameters.k : parameters.v;
+  ptx::RingPosition<kStages> position;
   ptx::RingPosition<Config::kQueryStages> query_position;
   for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
-    for (int first = 0; first < work.key_tiles<Config>() * Config::kKeys;
-         first += Config::kKeys, position.advance()) {
-      const uint32_t present =
-          of_keys ? present_keys<Config>(parameters.tokens, work, work.first_key + first) : 0;
+    const int keys = (work.steps + Config::kStaggered) * Config::kKeys;
+    for (int first = 0; first < keys; first += Config::kKeys, position.advance()) {
       ptx::Mbarrier& full = ring.wait_empty(position);
-      if (of_keys && lane < 4) storage.present_keys[position.stage][lane] = present;
+      if (ptx::elect_one()) load_band<Config>(tiles[position.stage], map, work, work.first_key + first, full);
+      if (are_keys) {
+        const uint32_t present = present_keys<Config>(parameters.tokens, work, work.first_key + first);
+        if (lane < 4) storage.present_keys[position.stage][lane] = present;
+      }
       if (first < work.globals) gather_rows<Config>(tiles[position.stage], source, parameters, work, first);
       __syncwarp();
       if (lane == 0) full.arrive();

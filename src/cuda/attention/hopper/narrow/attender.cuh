@@ -1,0 +1,60 @@
+// The forward of one tile of queries. Warps that hold none of them skip the softmax.
+#pragma once
+
+#include "cuda/attention/hopper/forward/softmax.cuh"
+#include "cuda/attention/hopper/narrow/products.cuh"
+#include "cuda/attention/hopper/narrow/stream.cuh"
+#include "cuda/attention/mma/parameters.h"
+
+namespace seqkern::cuda::hopper::narrow {
+
+template <class T, int kColumns>
+class Attender {
+ public:
+  float sums[kColumns / 2] = {};  // Of weights times values.
+
+  __device__ __forceinline__ Attender(const Tile<T, kColumns>& q, int rows, double scale)
+      : q_(q), has_rows_(warp_row() < rows), scale_(static_cast<float>(scale)) {}
+
+  // hide(scores) comes before the softmax, and drop(weights) after it.
+  template <class Hide, class Drop>
+  __device__ __forceinline__ void add(const Tile<T, kColumns>& k, const Tile<T, kColumns>& v, Hide hide,
+                                      Drop drop) {
+    Values scores;
+    start_dot_products(scores, q_, k);
+    finish_products(scores);
+    if (has_rows_) {
+#pragma unroll
+      for (float& score : scores) score *= scale_;
+      hide(scores);
+      if (has_started_) {
+        softmax_.update(scores);
+        softmax_.rescale(sums);
+      } else {
+        softmax_.start(scores);
+      }
+      has_started_ = true;
+      drop(scores);
+#pragma unroll
+      for (int i = 0; i < kValues; i += 2) weights_[i / 2] = pack<T>(scores[i], scores[i + 1]);
+    }
+    ptx::pin(sums);
+    start_weighted_sum(sums, weights_, v, 0, true);
+    finish_products(sums, weights_);
+  }
+
+  // What the sums of the thread's first or second row are relative to. The whole warp calls it.
+  __device__ __forceinline__ mma::SplitResults::Row totals(int row, float validity) const {
+    return {has_started_ ? softmax_.reference(row) : -INFINITY, softmax_.total(row) * validity};
+  }
+
+ private:
+  const Tile<T, kColumns>& q_;
+  bool has_rows_;
+  bool has_started_ = false;
+  float scale_;
+  forward::OnlineSoftmax softmax_{1};
+  Pairs weights_ = {};
+};
+
+}  // namespace seqkern::cuda::hopper::narrow

@@ -1,0 +1,39 @@
+// How many blocks should share the keys of the same queries.
+#pragma once
+
+#include <cstdint>
+
+#include "core/integers.h"
+
+namespace seqkern::cuda {
+
+// Blocks run in waves. A wave takes time in proportion to its blocks, once they are enough to saturate the
+// device.
+struct Waves {
+  int64_t most_blocks;
+  int64_t saturating_blocks;
+  int64_t tiles_per_start;  // What a block's start and end cost, in tiles of keys.
+
+  // The count up to `most` that ends soonest, where one split would take `blocks` of `tiles` each.
+  int best_split_count(int64_t blocks, int64_t tiles, int64_t most) const {
+    constexpr int64_t kTilesPerMerge = 2;
+    constexpr int64_t kMostWaves = 4;
+    const auto time = [&](int64_t count) {
+      return time_per_tile(blocks * count) * (ceil_div(tiles, count) + tiles_per_start) +
+             (count > 1 ? kTilesPerMerge * saturating_blocks : 0);
+    };
+    most = lesser(lesser(most, tiles), kMostWaves * most_blocks / blocks);
+    int best = 1;
+    for (int count = 2; count <= most; ++count) {
+      if (time(count) < time(best)) best = count;
+    }
+    return best;
+  }
+
+  int64_t time_per_tile(int64_t blocks) const {
+    const int64_t last = blocks % most_blocks;
+    return blocks - last + (last > 0 ? greater(last, saturating_blocks) : 0);
+  }
+};
+
+}  // namespace seqkern::cuda

@@ -1,0 +1,75 @@
+// The step between the products of both narrow backward kernels. Rows are streamed tokens, and columns global
+// ones.
+#pragma once
+
+#include "cuda/attention/hopper/narrow/tiles.cuh"
+#include "cuda/attention/mma/parameters.h"
+#include "cuda/attention/scores.cuh"
+
+namespace seqkern::cuda::hopper::narrow {
+
+// A bit for each of a thread's values that dropout keeps. of_fragment(rule, column) gives the four of 8
+// columns.
+template <class OfFragment>
+__device__ __forceinline__ uint32_t kept_values(const AttentionInputs& inputs, int globals,
+                                                OfFragment of_fragment) {
+  if (!inputs.has_dropout) return ~0U;
+  const DropoutRule rule(inputs.dropout);
+  uint32_t kept = rule.active() ? 0 : ~0U;
+#pragma unroll 1
+  for (int i = 0; column_of(i) < globals; i += 4) kept |= of_fragment(rule, column_of(i)) << i;
+  return kept;
+}
+
+template <class T>
+class ScoreGradients {
+ public:
+  Pairs weights;  // After dropout, but for the factor of the kept ones.
+  Pairs dscores;
+
+  // `factor` turns a product into a score in units of log 2.
+  __device__ __forceinline__ ScoreGradients(const AttentionInputs& inputs, float factor, int globals)
+      : factor_(factor), kept_scale_(kept_scale(inputs)), globals_(globals) {
+#pragma unroll
+    for (int i = 0; i < kValues; ++i) present_ |= uint32_t{first_column() + column_of(i) < globals} << i;
+  }
+
+  // `hidden_rows` has a bit for each row of the tile, and `kept` for each of the thread's values. terms_of(i)
+  // gives the QueryTerms of value i, with the lse in units of log 2.
+  template <class TermsOf>
+  __device__ __forceinline__ void compute(const Values& products, const Values& dweights,
+                                          uint64_t hidden_rows, uint32_t kept, TermsOf terms_of) {
+    constexpr uint32_t kFirstRow = 0x33333333;
+    const uint64_t hidden = hidden_rows >> tile_row(0);
+    const uint32_t visible = present_ & ((hidden & 1 ? 0 : kFirstRow) | (hidden >> 8 & 1 ? 0 : ~kFirstRow));
+#pragma unroll
+    for (int first = 0; first < kValues; first += 8) {
+      float weight[8] = {};
+      float dscore[8] = {};
+      if (column_of(first) < globals_) {
+#pragma unroll
+        for (int j = 0; j < 8; ++j) {
+          const int i = first + j;
+          const mma::QueryTerms terms = terms_of(i);
+          const float whole = fast_exp2(fmaf(products[i], factor_, -terms.lse));
+          const float dweight = kept >> i & 1 ? dweights[i] * kept_scale_ : 0;
+          weight[j] = (visible & kept) >> i & 1 ? whole : 0;
+          dscore[j] = visible >> i & 1 ? whole * (dweight - terms.delta) : 0;
+        }
+      }
+#pragma unroll
+      for (int j = 0; j < 8; j += 2) {
+        weights[(first + j) / 2] = pack<T>(weight[j], weight[j + 1]);
+        dscores[(first + j) / 2] = pack<T>(dscore[j], dscore[j + 1]);
+      }
+    }
+  }
+
+ private:
+  float factor_;
+  float kept_scale_;
+  int globals_;
+  uint32_t present_ = 0;  // A bit for each value whose column holds a global token.
+};
+
+}  // namespace seqkern::cuda::hopper::narrow
