@@ -3,8 +3,8 @@
 // The scores come in chunks, and each is exponentiated between the tile products of the next. Two chunks stay
 // in the level 1 cache, where a tile is stored four times as fast as beyond it.
 //
-// So the weights cannot wait for the maximum of the tile, and take the references that one chunk
-// leaves. If their sums then show a score far above those, the tile is done again in the plain way.
+// The weights cannot wait for the tile's maximum, so only the leading chunk raises the references. If the
+// sums then show a score far above those, the caller repeats the tile with OnlineSoftmax::weigh.
 #pragma once
 
 #include "cpu/attention/online_softmax.h"
@@ -23,7 +23,7 @@ class OverlappedTiling<kKeys>::Overlap {
   static constexpr int64_t kRows = Tiles::kPanelRows;
   static constexpr int64_t kChunkKeys = 2 * kTileSide;
 
-  // What a tile's weights can add up to in the plain way too.
+  // The most that a tile's weights can add up to in OnlineSoftmax::weigh, where none passes the slack.
   static constexpr float kLargestSum = kKeys << static_cast<int>(kReferenceSlack);
 
   // Up to here a reference can be scaled before it is subtracted, and err by less than rough_exp2 does.
