@@ -12,7 +12,8 @@ namespace seqkern::cuda {
 struct Waves {
   int64_t most_blocks;
   int64_t saturating_blocks;
-  int64_t tiles_per_start;  // What a block's start and end cost, in tiles of keys.
+  int64_t blocks_per_round;  // The multiprocessors, if the busiest of them sets a wave's time, or else 1.
+  int64_t tiles_per_start;   // What a block's start and end cost, in tiles of keys.
 
   // The count up to `most` that ends soonest, where one split would take `blocks` of `tiles` each.
   int best_split_count(int64_t blocks, int64_t tiles, int64_t most) const {
@@ -32,7 +33,7 @@ struct Waves {
 
   int64_t time_per_tile(int64_t blocks) const {
     const int64_t last = blocks % most_blocks;
-    return blocks - last + (last > 0 ? greater(last, saturating_blocks) : 0);
+    return blocks - last + (last > 0 ? greater(round_up(last, blocks_per_round), saturating_blocks) : 0);
   }
 };
 

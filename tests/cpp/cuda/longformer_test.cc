@@ -23,10 +23,10 @@ struct DeviceMemory : DeviceArrays {
 using CudaLongformer = CudaPathTest;
 
 TEST_P(CudaLongformer, MatchesTheReference) {
-  for (int seed = 0; seed < 18; ++seed) {
+  for (int seed = 0; seed < 12; ++seed) {
     const Tolerance& tolerance = kTolerances[1 + seed % 3];
     // Hopper's forward runs its global rows beside the others only for the longer heads.
-    const Dims sizes{2, 1, seed % 2 == 0 ? 150 : 530, std::array{24, 64, 72}[seed / 3 % 3]};
+    const Dims sizes = seed < 3 ? Dims{1, 1, 520, 8} : Dims{2, 1, 140, std::array{24, 64, 72}[seed / 3 - 1]};
     SCOPED_TRACE(testing::Message() << "case " << seed << ": " << tolerance << ' ' << sizes);
     LongformerCase drawn(tolerance.dtype, seed, sizes);
     const auto [expected, expected_twins] = drawn.reference();

@@ -21,7 +21,7 @@ Waves waves_of(const Variant& variant, const DeviceInfo& device) {
   const int64_t streaming =
       kBytesInFlight / (int64_t{2} * variant.tiling().columns * row_bytes(variant.format, variant.channels));
   const int64_t saturating = variant.pass == Pass::kDecode ? lesser(streaming, resident) : resident;
-  return {resident * device.multiprocessors, saturating * device.multiprocessors, 1};
+  return {resident * device.multiprocessors, saturating * device.multiprocessors, 1, 1};
 }
 
 struct ForwardPlan {

@@ -119,7 +119,8 @@ mma::SplitResults slots_for(const AttentionProblem& problem, const DeviceInfo& d
   with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
     // All but one of a multiprocessor's blocks are enough to keep the memory busy.
     constexpr int64_t kResident = kResidentBlocks<kColumns>;
-    waves = {kResident * device.multiprocessors, (kResident - 1) * device.multiprocessors, 2};
+    waves = {kResident * device.multiprocessors, (kResident - 1) * device.multiprocessors,
+             device.multiprocessors, 2};
   });
   const int count =
       waves.best_split_count(problem.batch * problem.kv_heads, ceil_div(mma::key_span(problem), kTileRows),
