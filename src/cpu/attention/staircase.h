@@ -19,6 +19,7 @@ class Staircase {
   // Products are slow on a single vector.
   static constexpr int64_t kGroupRows = 2 * kLanes<typename Tiles::Real>;
   static constexpr int64_t kGroups = Tiles::kPanelRows / kGroupRows;
+  static_assert(Tiles::kPanelRows % kGroupRows == 0);
 
  public:
   void assign(const RowSet<Tiles::kPanelRows>& rows, int64_t width, const KeyPattern& pattern, Range keys) {
