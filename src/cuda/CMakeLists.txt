@@ -101,7 +101,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
 
 # On Hopper these kernels use clusters or start early, which code made for compute_80 cannot.
 string(REGEX MATCHALL "[a-z]+_[0-9a-z]+" codes "${SEQKERN_CUDA_CODE}")
-list(REMOVE_ITEM codes sm_90)
+list(REMOVE_ITEM codes sm_90 sm_90a)
 set(gencodes "arch=compute_90,code=sm_90")
 foreach(code ${codes})
   list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")

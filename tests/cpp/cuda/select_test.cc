@@ -177,8 +177,15 @@ TEST(CudaSelection, ObeysTheCapForLongformer) {
   }
 }
 
+TEST(CudaSelection, KeepsNoTileForEachHeadOfLongformersBackwardOnAmpere) {
+  LongformerBackwardProblem problem = longformer_backward({4096, 16, 16, 8, 8, 64});
+  EXPECT_LE(select_kernel(problem, kRtx4090, CudaPath::kAmpere).workspace_size, size_t{32} << 20);
+  problem.ordinary.deterministic = problem.global.deterministic = true;
+  EXPECT_LE(select_kernel(problem, kH100, CudaPath::kHopper).workspace_size, size_t{32} << 20);
+}
+
 TEST(CudaSelection, BoundsLongformersForwardWorkspace) {
-  for (const int64_t batch : {1, 3, 64}) {
+  for (const int64_t batch : {1, 3, 64, 128}) {
     for (const int64_t length : {1, 4096, 1 << 17}) {
       for (const int64_t channels : {8, 128, 1024}) {
         const LongformerProblem problem = longformer({batch, 12, 12, length, length, channels});

@@ -54,6 +54,15 @@ def test_decoding_few_queries_against_many_keys(target, name, group, queries, ch
     problem.compare(problem.forward(target))
 
 
+# Hopper splits the keys of few heads among blocks, and gives each of many heads one block.
+@pytest.mark.parametrize("kv_heads", [3, 132])
+@pytest.mark.parametrize("kv_batch", [1, 4])
+def test_decoding_at_an_offset_for_each_item(target, kv_batch, kv_heads):
+    q, k, v = random_qkv(BF16, batch=4, heads=2 * kv_heads, kv_heads=kv_heads, queries=3, keys=600, channels=8)
+    problem = Problem(q, k[:kv_batch], v[:kv_batch], window=(400, 130), q_offset=np.array([597, -132, 450, 2000]))
+    problem.compare(problem.forward(target))
+
+
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_array_in_each_layout(target, dtype, layout):
     q, k, v = (lay_out(array, layout) for array in random_qkv(dtype, queries=37, keys=70))

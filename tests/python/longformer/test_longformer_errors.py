@@ -93,9 +93,8 @@ def test_longformer_does_not_run_in_place(target, name):
 
 @pytest.mark.targets("cuda", "opencl")
 @pytest.mark.parametrize("fault", ["positive_mask", "nan_mask", "one_global_too_many", "all_global"])
-@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
-def test_a_bad_value_on_the_device_makes_nan_of_its_item_alone(target, dtype, fault):
-    tokens = 150
+@pytest.mark.parametrize(("dtype", "tokens"), [(F32, 150), (BF16, 150), (BF16, 530)], ids=str)
+def test_a_bad_value_on_the_device_makes_nan_of_its_item_alone(target, dtype, tokens, fault):
     arguments = random_inputs(dtype, batch=3, heads=1, tokens=tokens, compact_rows=2) | {"window": 20}
     is_global, mask = marked(tokens, [0], [3, 90], [7, 149]), np.zeros((3, tokens), F32)
     good = LongformerProblem(**arguments, is_global=is_global.copy(), mask=mask.copy())

@@ -77,15 +77,19 @@ def test_a_training_step_replays_with_an_advancing_offset(dtype):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_longformer_replays_with_the_global_tokens_of_the_moment(dtype):
-    q, k, v, dout = (randn(2, 2, 300, 64, seed=seed, device="cuda", dtype=dtype) for seed in range(4))
-    is_global = torch.zeros(2, 300, dtype=torch.bool, device="cuda")
-    mask_on_host = torch.arange(300) < torch.tensor([[300], [250]])
-    options = {"window": 20, "is_global": is_global, "mask": mask_on_host}
+@pytest.mark.parametrize("side_by_side", [False, True])
+def test_longformer_replays_with_the_global_tokens_of_the_moment(dtype, side_by_side):
+    # With the longer heads and with twins, Hopper runs the global rows beside the others.
+    tokens, twins = (600, ("global_k", "global_v")) if side_by_side else (300, ())
+    q, k, v, dout, *more = (randn(2, 2, tokens, 64, seed=seed, device="cuda", dtype=dtype) for seed in range(6))
+    is_global = torch.zeros(2, tokens, dtype=torch.bool, device="cuda")
+    mask_on_host = torch.arange(tokens) < torch.tensor([[tokens], [250]])
+    options = {"window": 20, "is_global": is_global, "mask": mask_on_host} | dict(zip(twins, more, strict=False))
 
     def train():
         out, lse = sk.longformer_attention(q, k, v, return_lse=True, **options)
-        return out, *sk.longformer_attention_backward(dout, q, k, v, out, lse, **options)[:3]
+        gradients = sk.longformer_attention_backward(dout, q, k, v, out, lse, **options)
+        return out, *(gradient for gradient in gradients if gradient is not None)
 
     graph, results = captured(train)
     for distance in (100, 2, 1, 30):

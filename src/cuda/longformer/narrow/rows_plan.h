@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <type_traits>
 
 #include "cuda/attention/hopper/shapes.h"
@@ -22,7 +23,7 @@ class RowsPlan {
  public:
   RowsPlan(const Problem& problem, const DeviceInfo& device, std::byte* workspace = nullptr)
       : problem_(problem), device_(device) {
-    if (!has_right_sizes()) return;
+    if (!may_serve()) return;
     const AttentionInputs& global = problem.global;
     // At head size 64 that is one wave of the forward's blocks, and two of the backward's slower ones.
     const int count = splits_for(global, device, kIsForward ? 4 : 6);
@@ -36,9 +37,7 @@ class RowsPlan {
 
   size_t workspace_size() const { return workspace_size_; }
 
-  bool serves(CudaPath path) const {
-    return path == CudaPath::kHopper && has_right_sizes() && has_right_layouts();
-  }
+  bool serves(CudaPath path) const { return path == CudaPath::kHopper && may_serve() && has_right_layouts(); }
 
   // It cannot add to gradients that the ordinary rows are still writing.
   bool is_companion() const {
@@ -88,12 +87,23 @@ class RowsPlan {
  private:
   using GatheredMerge = longformer::GatheredMerge;
 
-  bool has_right_sizes() const {
-    // For shorter heads the slots would be more than a tenth of the forward's inputs.
-    constexpr int64_t kShortestForward = 512;
+  // Only then does the workspace have slots.
+  bool may_serve() const {
     const AttentionInputs& global = problem_.global;
-    return problem_.roles.is_global && global.dtype != DType::kF32 && global.head_dim <= kMostChannels &&
-           (!kIsForward || global.k_len >= kShortestForward);
+    if (device_.best_path() != CudaPath::kHopper || !problem_.roles.is_global) return false;
+    if (global.dtype == DType::kF32 || global.head_dim > kMostChannels) return false;
+    // Heads that are many enough to reach either limit on the slots have one block each.
+    const int64_t slots = global.batch * global.q_heads * kTileRows;
+    if constexpr (kIsForward) {
+      // For shorter heads the slots would be more than a tenth of the inputs.
+      constexpr int64_t kShortest = 512;
+      constexpr size_t kWorkspaceLimit = size_t{30} << 20;
+      const size_t slot_bytes = global.head_dim * sizeof(float) + sizeof(mma::SplitResults::Row);
+      return global.k_len >= kShortest && slots * slot_bytes <= kWorkspaceLimit;
+    } else {
+      // The merge finds the values by 32-bit indices.
+      return !problem_.ordinary.deterministic && slots * global.head_dim <= UINT32_MAX;
+    }
   }
 
   bool has_right_layouts() const {
