@@ -2,7 +2,7 @@ set(SEQKERN_CUDA_CODE "sm_80,sm_90,compute_80" CACHE STRING "What nvcc makes of 
 
 target_sources(seqkern PRIVATE buffer.cc path.cc)
 
-set(oldest_toolkit 12.1)
+set(oldest_toolkit 12.5)  # The first with cudaGetDriverEntryPointByVersion.
 set(with_cuda ${SEQKERN_CUDA})
 if(SEQKERN_CUDA STREQUAL "AUTO")
   include(CheckLanguage)
@@ -102,7 +102,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
 # On Hopper these kernels use clusters or start early, which code made for compute_80 cannot.
 string(REGEX MATCHALL "[a-z]+_[0-9a-z]+" codes "${SEQKERN_CUDA_CODE}")
 list(REMOVE_ITEM codes sm_90 sm_90a)
-set(gencodes "arch=compute_90,code=sm_90")
+set(gencodes "arch=compute_90,code=[sm_90,compute_90]")  # The PTX is for CUDA_FORCE_PTX_JIT.
 foreach(code ${codes})
   list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")
 endforeach()

@@ -122,6 +122,19 @@ def test_many_long_heads(target, window, channels, dtype):
             one.compare({name: extreme(found.astype(F32), axis=1, keepdims=True)})
 
 
+# The second count is one more than the workspace of Hopper's narrow forward has room for.
+@pytest.mark.targets("cuda-hopper")
+@pytest.mark.parametrize("heads", [945, 946])
+def test_very_many_wide_heads(target, heads):
+    inputs = random_inputs(BF16, batch=1, heads=1, tokens=512, channels=128)
+    one = LongformerProblem(**inputs, window=8, is_global=marked(512, [0, 300]))
+
+    def broadcast(array):
+        return np.broadcast_to(array, (1, heads, 512, 128)) if array.ndim == 4 else array
+
+    one.compare(repeated(one, target, broadcast, lambda result: result[:, -1:]))
+
+
 # Hopper has other kernels for up to 64 global tokens than for more, and adds to a shared gradient in another way.
 @pytest.mark.targets("cuda")
 @pytest.mark.parametrize("twins", [(), ("global_k",), TWINS], ids=str)

@@ -34,7 +34,9 @@ __device__ __forceinline__ void for_each_mask_value(Scores& scores, const Walk& 
   }
   scores.for_each([&](float& score, int row, int column) {
     const int inside = min(first_column + Scores::block_column(column, thread), walk.end - 1);
-    apply(score, __ldg(reinterpret_cast<const Mask*>(rows[row] + int64_t{inside} * step)));
+    const auto* value = reinterpret_cast<const Mask*>(rows[row] + int64_t{inside} * step);
+    // Decoding starts early, perhaps while its mask is still being written.
+    apply(score, Shape::kPass == Pass::kDecode ? *value : __ldg(value));
   });
 }
 

@@ -30,6 +30,7 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
   }
   int blocks = gridDim.x;
   if constexpr (Config::kLongformer) {
+    // The companion reads the index and the inputs without waiting, so it must not start before this wait.
     ptx::follow_previous_kernel();
     blocks = parameters.division.working_blocks(blocks, parameters.tokens);
     if (blockIdx.x >= blocks) return;
