@@ -38,7 +38,10 @@ class SoftmaxBackward {
     next_dy_ = gradient_.upcoming(next);
     next_y_ = source_.upcoming(next);
     if constexpr (std::is_same_v<Real, float>) {
-      if (const Pairs pairs = pairs_of(tile); pairs.exist()) return measure_pairs(pairs, tile, sums);
+      if (const Pairs pairs = pairs_of(tile); pairs.exist()) {
+        if (!has_whole_rows(tile)) fold_rows(halved(tile), sums, Adding{}, terms_of(pairs));
+        return;
+      }
     }
     const Matrix<Real> dy = dy_of(tile, kept);
     const Matrix<Real> y = y_of(tile, kept);
@@ -51,17 +54,13 @@ class SoftmaxBackward {
       source_.read(tile, y);
       pad_lines(tile, y, Real{0});
     }
-    const auto terms = [=, log = problem_.log](auto /*of_row*/) {
-      return [&](int64_t line, int64_t index) {
-        return log ? load(dy[line] + index) : load(dy[line] + index) * load(y[line] + index);
-      };
-    };
+    if (has_whole_rows(tile) && result_.in_place_or(tile, {}).data) return;
     // With so little arithmetic, fetching pays most while the result is being written. A tile across rows is
     // too large to wait in the cache until then.
     if (tile.across && !is_small()) {
-      fold_across(tile, sums, Adding{}, terms, next_dy_, next_y_, result_.upcoming(tile));
+      fold_across(tile, sums, Adding{}, terms_of(dy, y), next_dy_, next_y_, result_.upcoming(tile));
     } else {
-      fold_rows(tile, sums, Adding{}, terms);
+      fold_rows(tile, sums, Adding{}, terms_of(dy, y));
     }
   }
 
@@ -86,6 +85,10 @@ class SoftmaxBackward {
           return formula(load(dy[line] + index), load(y[line] + index), sum);
         };
       };
+      if (dx.data && has_whole_rows(tile)) {
+        if (result_.streams()) return sum_and_map_rows<Real, true>(tile, dx, terms_of(dy, y), values);
+        return sum_and_map_rows<Real>(tile, dx, terms_of(dy, y), values);
+      }
       if (dx.data && is_small()) return map_rows<Real>(tile, dx, values);
       result_.map(tile, {kept, tiling_.pitch}, values, next_dy_, next_y_, result_.upcoming(tile).ahead());
     });
@@ -100,6 +103,9 @@ class SoftmaxBackward {
   bool is_small() const {
     return problem_.geometry.rows * problem_.geometry.length <= kCacheBytes / 2 / (3 * int64_t{sizeof(Real)});
   }
+
+  // If the result can be swept where it lies, emit() then takes the sums itself.
+  bool has_whole_rows(const Tile& tile) const { return tiling_.tiles == 1 && !tile.across; }
 
   // There is so little arithmetic that converting bf16 in sweeps of its own would take most of the time.
   struct Pairs {
@@ -117,8 +123,17 @@ class SoftmaxBackward {
 
   Sheet halved(const Tile& tile) const { return tiling_.sheet_of({tile.lines, tile.count / 2}); }
 
-  void measure_pairs(const Pairs& pairs, const Tile& tile, float* sums) const {
-    const auto terms = [pairs, log = problem_.log](auto /*of_row*/) {
+  // The sweeps' bodies for the terms of a row's sum.
+  auto terms_of(Matrix<Real> dy, Matrix<Real> y) const {
+    return [=, log = problem_.log](auto /*of_row*/) {
+      return [&](int64_t line, int64_t index) {
+        return log ? load(dy[line] + index) : load(dy[line] + index) * load(y[line] + index);
+      };
+    };
+  }
+
+  auto terms_of(const Pairs& pairs) const {
+    return [pairs, log = problem_.log](auto /*of_row*/) {
       return [&](int64_t line, int64_t index) {
         const PairHalves dy = split_pairs(load(pairs.dy[line] + index));
         if (log) return dy.first + dy.second;
@@ -126,7 +141,6 @@ class SoftmaxBackward {
         return multiply_add(dy.first, y.first, dy.second * y.second);
       };
     };
-    fold_rows(halved(tile), sums, Adding{}, terms);
   }
 
   void emit_pairs(const Pairs& pairs, const Tile& tile, const float* total) const {
@@ -138,6 +152,8 @@ class SoftmaxBackward {
           return join_pairs(formula(dy.first, y.first, sum), formula(dy.second, y.second, sum));
         };
       };
+      if (has_whole_rows(tile))
+        return sum_and_map_rows<float>(halved(tile), pairs.dx, terms_of(pairs), values);
       map_rows<float>(halved(tile), pairs.dx, values, next_dy_.in_pairs(), next_y_.in_pairs(),
                       result_.upcoming(tile).ahead().in_pairs());
     });

@@ -117,33 +117,36 @@ SEQKERN_HOST_INLINE void for_batches(int64_t line, int64_t whole, Visit visit) {
   }
 }
 
+// Combines a line's terms, down to one for each lane.
+template <class Real, bool kIsShort, class Fold, class Term, class... Memory>
+SEQKERN_HOST_INLINE Vec<Real> fold_line(const Sheet& tile, int64_t line, const Fold& fold, Term term,
+                                        const Memory&... upcoming) {
+  Vec<Real> total = splat(Real{Fold::kIdentity});
+  Batch<Real, 1, false> last{line, tile.count - kLanes<Real>};
+  if (tile.overlaps()) {
+    last.make(fold, term);
+    total = lane_numbers<Real>() >= static_cast<Real>(tile.width - tile.count) ? last.vectors[0] : total;
+  }
+  for_batches<Real, kIsShort>(line, tile.whole, [&](auto batch) {
+    batch.run(fold, term, upcoming...);
+    total = fold.combine(total, batch.combined(fold));
+  });
+  if (tile.overlaps()) last.keep(fold);
+  return total;
+}
+
 template <bool kIsShort, class Real, class Fold, class Body, class... Memory>
 [[gnu::noinline, gnu::flatten]] void fold_along(const Sheet tile, Real* results, Fold fold, Body body,
                                                 Memory... upcoming) {
   using V = Vec<Real>;
   constexpr int64_t kStep = kLanes<Real>;
-  const V identity = splat(Real{Fold::kIdentity});
-  const auto is_new = lane_numbers<Real>() >= static_cast<Real>(tile.width - tile.count);
   // As many rows as there are lanes share the work across lanes, which would be most of a short row's.
   V partial[kStep];
   for (int64_t first = 0; first < tile.lines; first += kStep) {
     const int64_t end = lesser(first + kStep, tile.lines);
-    if (end - first < kStep) unroll<kStep>([&](int row) { partial[row] = identity; });
-    for (int64_t line = first; line < end; ++line) {
-      const auto term = body(of_line(line));
-      V total = identity;
-      Batch<Real, 1, false> last{line, tile.count - kStep};
-      if (tile.overlaps()) {
-        last.make(fold, term);
-        total = is_new ? last.vectors[0] : identity;
-      }
-      for_batches<Real, kIsShort>(line, tile.whole, [&](auto batch) {
-        batch.run(fold, term, upcoming...);
-        total = fold.combine(total, batch.combined(fold));
-      });
-      if (tile.overlaps()) last.keep(fold);
-      partial[line - first] = total;
-    }
+    if (end - first < kStep) unroll<kStep>([&](int row) { partial[row] = splat(Real{Fold::kIdentity}); });
+    for (int64_t line = first; line < end; ++line)
+      partial[line - first] = fold_line<Real, kIsShort>(tile, line, fold, body(of_line(line)), upcoming...);
     store(results + first, reduce_each(partial, [&](V a, V b) { return fold.combine(a, b); }));
   }
 }
@@ -160,41 +163,63 @@ void fold_rows(const Sheet& tile, Real* results, const Arguments&... arguments) 
   }
 }
 
+template <bool kStreams, class Stored, class V>
+SEQKERN_HOST_INLINE void put(Stored* place, V value) {
+  if constexpr (kStreams) {
+    stream(place, value);
+  } else {
+    store_as(place, value);
+  }
+}
+
+template <class Real, bool kIsShort, bool kStreams, class Stored, class Value, class... Memory>
+SEQKERN_HOST_INLINE void map_line(const Sheet& tile, int64_t line, Stored* target, Value value,
+                                  const Memory&... upcoming) {
+  const int64_t last = tile.count - kLanes<Real>;
+  const Vec<Real> last_value = tile.overlaps() ? value(line, last) : Vec<Real>{};
+  for_batches<Real, kIsShort>(line, tile.whole, [&]<int kCount>(Batch<Real, kCount, false> batch) {
+    batch.fetch(upcoming...);
+    unroll<kCount>([&](int k) { put<kStreams>(target + batch.index_of(k), value(line, batch.index_of(k))); });
+  });
+  if (tile.overlaps()) store_as(target + last, last_value);
+}
+
 // Stores the body's values. Along rows, it meanwhile fetches what is upcoming.
 template <class Real, bool kStreams = false, class Stored, class Body, class... Memory>
 [[gnu::noinline, gnu::flatten]] void map_rows(const Sheet tile, Matrix<Stored> target, Body body,
                                               Memory... upcoming) {
   using V = Vec<Real>;
-  const auto put = [](Stored* place, V value) {
-    if constexpr (kStreams) {
-      stream(place, value);
-    } else {
-      store_as(place, value);
-    }
-  };
-  const int64_t last = tile.count - kLanes<Real>;
   if (tile.across) {
+    const int64_t last = tile.count - kLanes<Real>;
     for (int64_t line = 0; line < tile.lines; ++line) {
       const V last_value = tile.overlaps() ? body(of_lanes(last))(line, last) : V{};
       for (int64_t index = 0; index < tile.whole; index += kLanes<Real>) {
-        put(target[line] + index, body(of_lanes(index))(line, index));
+        put<kStreams>(target[line] + index, body(of_lanes(index))(line, index));
       }
       if (tile.overlaps()) store_as(target[line] + last, last_value);
     }
     return;
   }
   const auto map_along = [&]<bool kIsShort>(std::bool_constant<kIsShort>) {
-    for (int64_t line = 0; line < tile.lines; ++line) {
-      const auto value = body(of_line(line));
-      const V last_value = tile.overlaps() ? value(line, last) : V{};
-      for_batches<Real, kIsShort>(line, tile.whole, [&]<int kCount>(Batch<Real, kCount, false> batch) {
-        batch.fetch(upcoming...);
-        unroll<kCount>([&](int k) { put(target[line] + batch.index_of(k), value(line, batch.index_of(k))); });
-      });
-      if (tile.overlaps()) store_as(target[line] + last, last_value);
-    }
+    for (int64_t line = 0; line < tile.lines; ++line)
+      map_line<Real, kIsShort, kStreams>(tile, line, target[line], body(of_line(line)), upcoming...);
   };
   is_short<Real>(tile) ? map_along(std::true_type{}) : map_along(std::false_type{});
+}
+
+// Along rows: sums a line's terms and at once stores its values, whose of_row gives that sum. Loads and
+// stores then alternate finely enough for the processor's own prefetchers.
+template <class Real, bool kStreams = false, class Terms, class Values>
+[[gnu::noinline, gnu::flatten]] void sum_and_map_rows(const Sheet tile, Matrix<Real> target, Terms terms,
+                                                      Values values) {
+  const auto sweep = [&]<bool kIsShort>(std::bool_constant<kIsShort>) {
+    for (int64_t line = 0; line < tile.lines; ++line) {
+      const Real sum = sum_of_lanes(fold_line<Real, kIsShort>(tile, line, Adding{}, terms(of_line(line))));
+      map_line<Real, kIsShort, kStreams>(tile, line, target[line],
+                                         values([sum](const Real* /*per_row*/) { return splat(sum); }));
+    }
+  };
+  is_short<Real>(tile) ? sweep(std::true_type{}) : sweep(std::false_type{});
 }
 
 // Replaces each vector v by change(v, line, index).

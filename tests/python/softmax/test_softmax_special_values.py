@@ -169,3 +169,12 @@ def test_the_backward_passes_nan_on_in_its_row_alone(target, dtype, log):
     dy[1, 6:7].view(np.uint8)[...] = 0xFF  # The NaN that rounding could carry into a number.
     dx = target.softmax_backward(dy, y, log=log)
     assert_close("dx", dx, softmax_backward(dy, y, log=log), GRADIENT_TOLERANCE[dtype])
+
+
+def test_a_bf16_gradient_rounds_to_even(target):
+    # Each row's terms cancel exactly, so the gradient is dy * y, which f32 holds whole.
+    dy, y = np.random.default_rng(0).integers(128, 256, (2, 200, 32)).astype(F32)
+    dy, y = np.hstack([dy, -dy]), np.hstack([y, y]) / 2**14
+    assert ((dy * y).view(np.uint32) & 0xFFFF == 0x8000).sum() > 100, "too few ties"
+    found = target.softmax_backward(dy.astype(BF16), y.astype(BF16))
+    np.testing.assert_array_equal(found.astype(F32), (dy * y).astype(BF16).astype(F32))
