@@ -21,6 +21,10 @@ struct FloatStep {
   }
 };
 
+// Whether a step's sums start from the row that follows the right operand's last, and not from zero.
+template <class Step>
+inline constexpr bool kStartsFromSpareRow = false;
+
 struct Idle {
   void operator()() const {}
 };
@@ -37,7 +41,11 @@ SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, in
   constexpr int64_t kWidth = kLanes<Real>;
   // Summing from zero and adding c last keeps the rounding error of long sums small.
   Vec<Real> sums[kRows][kVectors];
-  unroll<kRows * kVectors>([&](int index) { sums[index / kVectors][index % kVectors] = Vec<Real>{}; });
+  unroll<kVectors>([&](int vector) {
+    Vec<Real> start{};
+    if constexpr (kStartsFromSpareRow<Step>) start = load(b[depth] + vector * kWidth);
+    unroll<kRows>([&](int row) { sums[row][vector] = start; });
+  });
   const auto add_steps = [&](int64_t first, int64_t end) {
 #pragma GCC unroll 4
     for (int64_t step = first; step < end; ++step) {

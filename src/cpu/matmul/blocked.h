@@ -123,10 +123,9 @@ class BlockWorker {
       return {Packer<Encoding>::words_of(x.at(problem_.sums.offsets(block.items.begin).x)), x.line_stride};
     }
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
-      Packer<Encoding>::pack_left(x.at(offsets.x), words, left_.from(0, first));
+      Packer<typename Engine::LeftEncoding>::pack_left(x.at(offsets.x), words, left_.from(0, first));
       scale_depth<Encoding>(problem_, block.depth, x.lines, left_.from(0, first));
     });
-    Engine::adapt_left(left_, x.lines, words_in(block));
     return left_;
   }
 

@@ -44,6 +44,7 @@ template <class Encoding, class Word, class Sum>
 template <class Coding>
 struct VectorEngine {
   using Encoding = Coding;
+  using LeftEncoding = Coding;  // What x is packed by.
   using Word = typename Encoding::Word;
   using Sum = typename Encoding::Sum;
 
@@ -60,8 +61,7 @@ struct VectorEngine {
 
   struct Scope {};
 
-  // These two follow the packing of a block. Each panel has a spare row after its words.
-  static void adapt_left(Matrix<Word> /*left*/, int64_t /*rows*/, int64_t /*words*/) {}
+  // Follows the packing of a block. Each panel has a spare row after its words.
   static void adapt_right(Panels<Word> /*right*/, int64_t /*columns*/, int64_t /*words*/) {}
 
   SEQKERN_HOST_INLINE static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
@@ -104,18 +104,25 @@ struct VectorQuads : IntegerQuads {
   SEQKERN_HOST_INLINE static U32 accumulate(U32 a, U32 b, U32 sums) { return add_quad_products(a, b, sums); }
 };
 
+struct FlippedQuads : VectorQuads {};
+
+template <>
+inline constexpr bool kStartsFromSpareRow<FlippedQuads> = true;
+
 // For an x whose bytes are not of the instruction's kind, signed or unsigned. Flipping their top bits makes
-// them so, and adds to each what a zero becomes. The products of those flipped zeros are taken off again.
-struct FlippingEngine : VectorEngine<VectorQuads> {
+// them so, and adds to each what a zero becomes. Sums start from minus the products of those flipped zeros.
+struct FlippingEngine : VectorEngine<FlippedQuads> {
   static constexpr uint32_t kTopBits = 0x80808080;
   static constexpr int64_t kWidth = kLanes<Word>;
 
-  static void adapt_left(Matrix<Word> left, int64_t rows, int64_t words) {
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t word = 0; word < words; word += kWidth)
-        store(&left(row, word), load(&left(row, word)) ^ kTopBits);
+  struct LeftEncoding : IntegerQuads {
+    SEQKERN_HOST_INLINE static U32 along(const uint8_t* source) {
+      return IntegerQuads::along(source) ^ kTopBits;
     }
-  }
+    SEQKERN_HOST_INLINE static U32 across(const uint8_t* source, int64_t depth_stride) {
+      return IntegerQuads::across(source, depth_stride) ^ kTopBits;
+    }
+  };
 
   static void adapt_right(Panels<Word> right, int64_t columns, int64_t words) {
     for (int64_t column = 0; column < columns; column += kWidth) {
@@ -123,17 +130,7 @@ struct FlippingEngine : VectorEngine<VectorQuads> {
       U32 excess{};
       for (int64_t word = 0; word < words; ++word)
         excess = add_quad_products(splat(kTopBits), load(panel[word]), excess);
-      store(panel[words], excess);
-    }
-  }
-
-  static void multiply(Matrix<Word> a, Word* panel, int64_t panel_stride, Matrix<Sum> c,
-                       const ProductShape& shape, Update update, Lookahead& ahead) {
-    VectorEngine::multiply(a, panel, panel_stride, c, shape, update, ahead);
-    const Panels<Word> right{{panel, Panels<Word>::kWidth}, panel_stride};
-    for (int64_t column = 0; column < shape.columns; column += kWidth) {
-      const U32 excess = load(right.at(shape.depth, column).data);
-      for (int64_t row = 0; row < shape.rows; ++row) store(&c(row, column), load(&c(row, column)) - excess);
+      store(panel[words], -excess);
     }
   }
 };

@@ -134,6 +134,15 @@ class ResultWriter {
         for (; index < whole; index += kWidth)
           store_result(target + index, load(source + index), load(factors + index));
       }
+#ifdef SEQKERN_SIMD_BF16
+      if constexpr (std::is_same_v<Stored, BFloat16> && !kIsInteger) {  // One instruction rounds two vectors.
+        for (; index + 2 * kWidth <= whole; index += 2 * kWidth) {
+          const U32 pairs =
+              pair_neighbours(load(source + index) * factor, load(source + index + kWidth) * factor);
+          store(&target[index].bits, bits_as<Vec<uint16_t>>(pairs));
+        }
+      }
+#endif
       for (; index < whole; index += kWidth) store_result(target + index, load(source + index), factor);
       for (; index < count; index += kWidth) {
         Staged<Stored> staged;
