@@ -70,17 +70,18 @@ def test_fine_tuning_follows_the_loss_curve_of_pytorch(recordings, native_calls)
     def curve(model):
         model.requires_grad_(False)
         trained = torch.nn.ModuleList([model.wav2vec2.encoder.layers[-1], model.lm_head]).requires_grad_()
-        optimizer, losses = torch.optim.SGD(trained.parameters(), lr=1e-4), []
+        # Larger steps amplify rounding: at 1e-4, PyTorch's own float32 strays 3e-4 from its float64.
+        optimizer, losses = torch.optim.SGD(trained.parameters(), lr=3e-5), []
         for _ in range(4):
-            loss = model(**batch, labels=labels).loss
+            loss = model(**batch.to(model.dtype), labels=labels).loss
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
             losses.append(loss.item())
         return losses
 
-    theirs = curve(AutoModelForCTC.from_pretrained(example.MODEL))
     ours = curve(seqkern.transformers.patch(AutoModelForCTC.from_pretrained(example.MODEL)))
+    theirs = curve(AutoModelForCTC.from_pretrained(example.MODEL).double())
     assert theirs[-1] < 0.8 * theirs[0]
     np.testing.assert_allclose(ours, theirs, 1e-4)
     assert sum(call.startswith("ctc_loss") for call in native_calls()) == 4
