@@ -100,7 +100,7 @@ class Call {
       work();
       if (staging_) staging_->download_outputs();
       if (must_wait_) cuda_synchronize(device_.index, stream_);
-      if (pyopencl_ && pyopencl_->spans_queues()) opencl_synchronize(pyopencl_->queue());
+      if (pyopencl_ && pyopencl_->must_wait()) opencl_synchronize(pyopencl_->queue());
     }
     if (pyopencl_) pyopencl_->mark_outputs();
   }

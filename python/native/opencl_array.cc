@@ -43,7 +43,8 @@ ArrayView OpenClArrays::view(const Named& array) {
   const Dims strides = element_strides(array, dtype, shape, to_dims(facts[2]));
   array.check.type(!facts[3].is_none(), array.name,
                    " is in shared virtual memory, expected an OpenCL buffer");
-  spans_queues_ |= nb::cast<bool>(helper("join")(array.value, queue_object_));
+  must_wait_ |= nb::cast<bool>(helper("join")(array.value, queue_object_));
+  must_wait_ |= nb::cast<bool>(facts[6]);
   const auto memory = reinterpret_cast<OpenClMemory>(nb::cast<intptr_t>(facts[3]));
   auto* start = static_cast<std::byte*>(buffers_.emplace_back(OpenClBuffer::wrap(queue_, memory)).data());
   return {{start ? start + nb::cast<int64_t>(facts[4]) : nullptr, {dtype, shape, strides, device_}},

@@ -18,8 +18,9 @@ class OpenClArrays {
   OpenClQueue queue() const { return queue_; }
   Device device() const { return device_; }
 
-  // Whether some array's own queue is another one, which knows nothing of our work.
-  bool spans_queues() const { return spans_queues_; }
+  // Whether some array's own queue is another one, which knows nothing of our work, or its memory is the
+  // host's, which pyopencl frees with the array whatever is still queued.
+  bool must_wait() const { return must_wait_; }
 
   // The tensor's address is valid for as long as this object lives.
   ArrayView view(const Named& array);
@@ -33,7 +34,7 @@ class OpenClArrays {
   nb::object queue_object_;
   OpenClQueue queue_;
   Device device_;
-  bool spans_queues_ = false;
+  bool must_wait_ = false;
   std::vector<OpenClBuffer> buffers_;
   nb::list outputs_;
 };

@@ -12,12 +12,13 @@ from seqkern._libraries import NUMPY_DTYPES, Dims
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
 
-def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool]:
-    """Return the type's index, shape, strides in bytes, cl_mem if any, offset in it, and whether it is writable."""
+def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool, bool]:
+    """Return the type's index, shape, byte strides, cl_mem if any, offset, and if it is writable and on host memory."""
     data = array.base_data
     memory = 0 if data is None else data.int_ptr if isinstance(data, cl.MemoryObjectHolder) else None
-    is_writable = not (memory and data.get_info(cl.mem_info.FLAGS) & cl.mem_flags.READ_ONLY)
-    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset), is_writable
+    flags = data.get_info(cl.mem_info.FLAGS) if memory else 0
+    access = not flags & cl.mem_flags.READ_ONLY, bool(flags & cl.mem_flags.USE_HOST_PTR)
+    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset), *access
 
 
 def to_host(array: Any) -> Any:

@@ -99,14 +99,21 @@ def test_a_scalar_of_another_context_is_refused(queue, qkv):
         sk.attention(*qkv, dropout=sk.Dropout(p, seed=1))
 
 
-def test_host_memory_in_a_buffer_must_be_aligned(queue, qkv):
-    def on_host_memory(array):
-        buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
-        return cl_array.Array(queue, array.shape, F32, data=buffer)
+def on_host_memory(queue, array):
+    buffer = cl.Buffer(queue.context, cl.mem_flags.USE_HOST_PTR, hostbuf=array)
+    return cl_array.Array(queue, array.shape, F32, data=buffer)
 
-    assert_attention(sk.attention(on_host_memory(QKV[0].copy()), *qkv[1:]).get())
+
+def test_a_buffers_host_memory_is_free_once_the_call_returns(queue, qkv):
+    memory = QKV[0].copy()
+    out = sk.attention(on_host_memory(queue, memory), *qkv[1:])
+    memory[...] = np.nan
+    assert_attention(out.get())
+
+
+def test_host_memory_in_a_buffer_must_be_aligned(queue, qkv):
     with pytest.raises(ValueError, match=r"CL_MEM_USE_HOST_PTR\), expected a multiple of 16"):
-        sk.attention(on_host_memory(blank(QKV[0].shape, F32, "misaligned")), *qkv[1:])
+        sk.attention(on_host_memory(queue, blank(QKV[0].shape, F32, "misaligned")), *qkv[1:])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
