@@ -94,11 +94,12 @@ class Blocking {
     return greater(lesser(16 / pieces, blocks.count() / 8), 1);
   }
 
-  // A task's panels get a third of the level 2 cache, or more of a small one, so that they repay the packing
+  // A task's panels get a part of the level 2 cache, or more of a small one, so that they repay the packing
   // of x.
   Partition divided() const {
     const int64_t share = kSharedBytes / workers;
-    const int64_t cached = lesser(greater(l2_cache_bytes() * 5 / 16, 288 << 10), share);
+    const int64_t cached =
+        lesser(greater(l2_cache_bytes() * Engine::kCacheSixteenths / 16, 288 << 10), share);
     const int64_t panel_bytes = (most_words() + 2 * kLanes<Word>)*kPanel * int64_t{sizeof(Word)};
     const int64_t most_panels = clamped(cached / panel_bytes, 1, kMostColumns / kPanel);
     const int64_t panels = ceil_div(problem.n.size, kPanel);

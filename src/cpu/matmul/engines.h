@@ -54,7 +54,9 @@ struct VectorEngine {
   static constexpr int64_t kGroupRows = 48;  // Packed at once: whole tiles, and whole vectors to transpose.
   static constexpr int64_t kRowStep = 1;     // A tile's rows and words are rounded up to multiples of these.
   static constexpr int64_t kWordStep = 1;
-  static constexpr int64_t kDepthWords = 256;
+  // Bytes multiply so fast that it pays to take deeper blocks, which fill more of the level 2 cache.
+  static constexpr int64_t kDepthWords = Encoding::kPack == 4 ? 512 : 256;
+  static constexpr int64_t kCacheSixteenths = Encoding::kPack == 4 ? 10 : 5;
 
   // Packing a word takes as long as this many of its multiplications.
   static constexpr int64_t kPackingCost = 16;
@@ -149,6 +151,7 @@ struct TileEngine : VectorEngine<Encoding> {
   static constexpr int64_t kRowStep = kTileSide;
   static constexpr int64_t kWordStep = kTileSide;
   static constexpr int64_t kDepthWords = 256;
+  static constexpr int64_t kCacheSixteenths = 5;
   static constexpr int64_t kPackingCost = 128;
 
   using Scope = TileScope;
