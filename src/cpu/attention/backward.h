@@ -78,7 +78,6 @@ class TiledBackward {
       if constexpr (kPack > 1) {
         unpaired_rows_ =
             take_staggered<Word>(carver, kRows, greater(key_channels_.words, value_channels_.words));
-        operand_ = carver.take<Word>(kKeys * kRows / kPack);
       }
     }
 
@@ -151,9 +150,8 @@ class TiledBackward {
       const Range keys = whole_tile.intersect(computed_keys<Tiles>(list, panel.queries()));
       if (keys.empty() || !gradients_.compute(panel, list, keys)) return;
       const Staircase<Tiles>& stairs = gradients_.scores().staircase();
-      const auto add_over_queries = [&](Matrix<Real> factors, Matrix<Word> rows, int64_t channels,
+      const auto add_over_queries = [&](Matrix<Word> left, Matrix<Word> rows, int64_t channels,
                                         Matrix<Real> sums) {
-        const Matrix<Word> left = as_left(factors, keys.size(), panel.width);
         for (const Stair& stair : stairs) {
           const int64_t first_word = stair.lanes.begin / kPack;
           Tiles::multiply(left.from(stair.keys.begin, first_word), rows.from(first_word),
@@ -162,45 +160,10 @@ class TiledBackward {
                           Update::kAdd, ahead_);
         }
       };
-      if (problem_.dv)
-        add_over_queries(gradients_.weights(), panel.douts_by_row, problem_.value_dim, value_sums_);
-      if (problem_.dk)
-        add_over_queries(gradients_.gradients(), panel.queries_by_row, problem_.head_dim, key_sums_);
-      if (!problem_.dq) return;
-      gradients_.keys().add_weighted(stairs, as_right(gradients_.gradients(), keys.size(), panel.width),
-                                     panel.dq_by_channel);
-    }
-
-    // A tile as the operand of a product that sums over its queries.
-    Matrix<Word> as_left(Matrix<Real> tile, int64_t keys, int64_t width) const {
-      if constexpr (kPack == 1) {
-        return tile;
-      } else {
-        const Matrix<Word> packed{operand_, kRows / kPack};
-        for (int64_t key = 0; key < keys; ++key) {
-          for (int64_t lane = 0; lane < width; lane += kPack * kWidth) {
-            store(&packed(key, lane / kPack),
-                  Tiles::pack_along_row({load(&tile(key, lane)), load(&tile(key, lane + kWidth))}));
-          }
-        }
-        return packed;
-      }
-    }
-
-    // And of one that sums over its keys.
-    Matrix<Word> as_right(Matrix<Real> tile, int64_t keys, int64_t width) const {
-      if constexpr (kPack == 1) {
-        return tile;
-      } else {
-        const Matrix<Word> packed{operand_, kRows};
-        for (int64_t key = 0; key < keys; key += kPack) {
-          for (int64_t lane = 0; lane < width; lane += kWidth) {
-            store(&packed(key / kPack, lane),
-                  Tiles::pack_along_column({load(&tile(key, lane)), load(&tile(key + 1, lane))}));
-          }
-        }
-        return packed;
-      }
+      const auto& [weights, gradients, gradients_by_key] = gradients_.operands();
+      if (problem_.dv) add_over_queries(weights, panel.douts_by_row, problem_.value_dim, value_sums_);
+      if (problem_.dk) add_over_queries(gradients, panel.queries_by_row, problem_.head_dim, key_sums_);
+      if (problem_.dq) gradients_.keys().add_weighted(stairs, gradients_by_key, panel.dq_by_channel);
     }
 
     void clear_sums(Range tile) const {
@@ -263,7 +226,6 @@ class TiledBackward {
     Real* scales_;
     Real* old_row_;
     Matrix<Word> unpaired_rows_;
-    Word* operand_ = nullptr;
     Matrix<Real> key_sums_;  // Of the present tile.
     Matrix<Real> value_sums_;
   };
