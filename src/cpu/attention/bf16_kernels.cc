@@ -15,8 +15,9 @@ namespace {
 using ForwardTiles = OverlappedTiling<512>;
 using BackwardTiles = Tiling<TileProducts, 4, 64>;
 #else
-using ForwardTiles = Tiling<PairProducts, 4, 96>;
-using BackwardTiles = ForwardTiles;
+// Pairs halve the steps of a sum, so that long ones gain more than scores in the level 1 cache would.
+using ForwardTiles = Tiling<PairProducts, 4, 576>;
+using BackwardTiles = Tiling<PairProducts, 8, 192>;
 #endif
 
 }  // namespace

@@ -14,7 +14,8 @@ namespace seqkern::cpu::SEQKERN_ISA {
 // A way to multiply, and the size of a tile: a panel of kVectors vectors of queries against kKeys keys.
 //
 // Narrower panels repeat more loads of keys, and wider ones waste more on a causal diagonal. The keys are a
-// multiple of the microkernel's rows, and their scores should stay in the level 1 cache.
+// multiple of the microkernel's rows: with few the scores stay in the level 1 cache, and with many the sums
+// are long.
 template <class Products, int kVectors, int kKeys>
 struct Tiling : Products {
   static constexpr int64_t kPanelRows = kVectors * kLanes<typename Products::Real>;
