@@ -14,24 +14,37 @@ namespace {
 // products sum over.
 using ForwardTiles = OverlappedTiling<512>;
 using BackwardTiles = Tiling<TileProducts, 4, 64>;
+using LongForwardTiles = ForwardTiles;
+using LongBackwardTiles = BackwardTiles;
 #else
+using ForwardTiles = Tiling<PairProducts, 4, 96>;
+using BackwardTiles = ForwardTiles;
 // Pairs halve the steps of a sum, so that long ones gain more than scores in the level 1 cache would.
-using ForwardTiles = Tiling<PairProducts, 4, 576>;
-using BackwardTiles = Tiling<PairProducts, 8, 192>;
+using LongForwardTiles = Tiling<PairProducts, 4, 576>;
+using LongBackwardTiles = Tiling<PairProducts, 8, 192>;
 #endif
+
+// With few keys they would only take memory, and with wide heads they would leave the level 2 cache.
+bool suits_long_tiles(const AttentionInputs& inputs) {
+  return inputs.k_len >= 192 && greater(inputs.head_dim, inputs.value_dim) <= 256;
+}
 
 }  // namespace
 
 template <>
 Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& threads) {
   if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
-  return kernel_of<TiledForward<ForwardTiles>>(SEQKERN_ISA_NAME "_forward", problem, threads);
+  constexpr const char* kName = SEQKERN_ISA_NAME "_forward";
+  if (suits_long_tiles(problem)) return kernel_of<TiledForward<LongForwardTiles>>(kName, problem, threads);
+  return kernel_of<TiledForward<ForwardTiles>>(kName, problem, threads);
 }
 
 template <>
 Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem, const Threads& threads) {
   if (problem.dtype != DType::kBF16) return avx512::select(problem, threads);
-  return kernel_of<TiledBackward<BackwardTiles>>(SEQKERN_ISA_NAME "_backward", problem, threads);
+  constexpr const char* kName = SEQKERN_ISA_NAME "_backward";
+  if (suits_long_tiles(problem)) return kernel_of<TiledBackward<LongBackwardTiles>>(kName, problem, threads);
+  return kernel_of<TiledBackward<BackwardTiles>>(kName, problem, threads);
 }
 
 template <>

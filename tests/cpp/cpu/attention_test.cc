@@ -55,5 +55,17 @@ TEST_P(CpuAttention, GivesTheSameBitsOnAnyThreads) {
 INSTANTIATE_TEST_SUITE_P(Types, CpuAttention, testing::ValuesIn(kTolerances),
                          testing::PrintToStringParamName());
 
+TEST(AttentionWorkspace, IsSmallOnSixteenThreads) {
+  const auto expect_small = [](const Dims& shape, CpuIsa isa) {
+    for (const DType dtype : {DType::kF32, DType::kBF16}) {
+      const Tensor heads(nullptr, dtype, shape);
+      const AttentionPlan plan(Context::cpu({16, isa}), {heads, heads, heads, heads}, {});
+      EXPECT_LT(plan.workspace_size(), 32 << 20) << cpu_isa_name(isa) << ' ' << shape;
+    }
+  };
+  for (const CpuIsa isa : supported_cpu_isas()) expect_small({4, 16, 32768, 128}, isa);
+  expect_small({1, 16, 64, 1024}, CpuIsa::kAvx512Bf16);
+}
+
 }  // namespace
 }  // namespace seqkern::test

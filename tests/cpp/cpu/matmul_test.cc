@@ -20,7 +20,7 @@ struct Sizes {
 
 // For the small, the thin and the blocked kernel.
 constexpr Sizes kSizes[] = {
-    {5, 7, 9, 16}, {2, 1, 150, 77}, {1, 70, 90, 3}, {2, 15, 301, 37}, {1, 7, 1100, 17}};
+    {5, 7, 9, 16}, {2, 1, 150, 77}, {1, 70, 90, 3}, {2, 15, 301, 37}, {1, 7, 2100, 17}};
 
 void randomise(Array& array, Random& random) {
   const DType dtype = array.layout().dtype;

@@ -37,7 +37,7 @@ LARGE = {
     "square": ((530, 1100), (1100, 590)),
     "tall": ((5000, 40), (40, 24)),
     "wide": ((20, 40), (40, 5000)),
-    "deep": ((20, 20000), (20000, 30)),
+    "deep": ((20, 33000), (33000, 30)),
     "dot": ((70001,), (70001,)),
     "vector_matrix": ((1, 2100), (2100, 1300)),
     "few_rows": ((3, 2100), (2100, 300)),
@@ -56,10 +56,10 @@ def test_broadcasts_as_numpy(target, dtype, x, y):
     Problem.of(x, y, dtype).check(target)
 
 
-@pytest.mark.parametrize("operands", [F32, BF16, U8], ids=str)
+@pytest.mark.parametrize("operands", [F32, BF16, I8, U8], ids=str)
 @pytest.mark.parametrize("name", LARGE)
 def test_large(target, name, operands):
-    Problem.of(*LARGE[name], operands, dtype=I32 if operands == U8 else None).check(target)
+    Problem.of(*LARGE[name], operands, dtype=I32 if operands in (I8, U8) else None).check(target)
 
 
 @pytest.mark.parametrize("name", ["vector_matrix", "few_rows", "shared_y"])
