@@ -14,7 +14,7 @@ set_target_properties(seqkern_shared PROPERTIES
   OUTPUT_NAME seqkern
   EXPORT_NAME seqkern
   VERSION ${PROJECT_VERSION}
-  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  SOVERSION 0.1  # Not the version: it changes only when built C programs would stop working.
   LINK_DEPENDS ${exports})
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/seqkern)

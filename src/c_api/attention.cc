@@ -59,7 +59,7 @@ seqkern_status seqkern_merge_attention(const seqkern_context* context,
   return guarded([&] {
     const seqkern::Checker check{"merge_attention"};
     const Reader read{check, required(check, "context", context).context.device()};
-    const auto& given = read.sized("tensors", tensors);
+    const auto given = read.sized("tensors", tensors);
     const auto outs = read.tensors("outs", given.outs, given.count);
     const auto lses = read.tensors("lses", given.lses, given.count);
     merge_attention(context->context,

@@ -1,5 +1,8 @@
 #include "c_api/reader.h"
 
+#include <algorithm>
+#include <cstring>
+
 namespace seqkern::c_api {
 namespace {
 
@@ -17,6 +20,22 @@ std::optional<Dropout> dropout_of(const seqkern_dropout* dropout) {
   if (!dropout) return std::nullopt;
   return Dropout{scalar_of(dropout->p, dropout->p_address), scalar_of(dropout->seed, dropout->seed_address),
                  scalar_of(dropout->offset, dropout->offset_address)};
+}
+
+void Reader::copy_known(const char* name, const void* given, size_t first_size, void* known,
+                        size_t known_size) const {
+  // No struct will come near this, and a size that was never set should not be followed far.
+  constexpr size_t kMaxSize = 1024;
+  size_t size = 0;
+  std::memcpy(&size, given, sizeof(size));
+  check.value(size >= first_size && size <= kMaxSize && size % alignof(size_t) == 0, name,
+              " has struct_size ", size, ", expected its sizeof, which is ", known_size, " in this release");
+  const std::span bytes(static_cast<const char*>(given), size);
+  const size_t shared_size = std::min(size, known_size);
+  check.value(std::ranges::all_of(bytes.subspan(shared_size), [](char byte) { return byte == 0; }), name,
+              " has struct_size ", size, " and sets a field of a later release, expected zeros from byte ",
+              known_size, " on");
+  std::memcpy(known, given, shared_size);
 }
 
 Dims Reader::dims(const char* name, int32_t rank, const int64_t* values) const {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "c_api/boundary.h"
+#include "c_api/growth.h"
 #include "seqkern/dropout.h"
 
 namespace seqkern::c_api {
@@ -21,13 +22,12 @@ struct Reader {
   Checker check;
   Device device = {};
 
-  // A later release that adds fields must accept the sizes of the earlier ones.
+  // The caller's struct may be that of an earlier or a later release.
   template <class Struct>
-  const Struct& sized(const char* name, const Struct* given) const {
-    const Struct& found = required(check, name, given);
-    check.value(found.struct_size == sizeof(Struct), name, " has struct_size ", found.struct_size,
-                ", expected ", sizeof(Struct));
-    return found;
+  Struct sized(const char* name, const Struct* given) const {
+    Struct known = kDefaults<Struct>;
+    copy_known(name, &required(check, name, given), kFirstSize<Struct>, &known, sizeof(Struct));
+    return known;
   }
 
   template <class T>
@@ -46,6 +46,8 @@ struct Reader {
   Tensor tensor(const char* name, const seqkern_tensor* given) const;
   std::optional<Tensor> optional_tensor(const char* name, const seqkern_tensor* given) const;
   std::vector<ConstTensor> tensors(const char* name, const seqkern_tensor* first, size_t count) const;
+  void copy_known(const char* name, const void* given, size_t first_size, void* known,
+                  size_t known_size) const;
 };
 
 }  // namespace seqkern::c_api

@@ -11,7 +11,7 @@ mv "$work/first" "$work/moved"
 cd "$work"
 
 library=$(find moved -name libseqkern.so)
-readelf --dynamic "$library" | grep 'SONAME.*libseqkern\.so\.[0-9]'
+readelf --dynamic "$library" | grep -F 'soname: [libseqkern.so.0.1]'
 if nm --dynamic --defined-only --demangle "$library" | grep -v ' seqkern[_:]'; then
   echo "These symbols should be hidden." >&2
   exit 1
@@ -35,6 +35,9 @@ run_with_cmake() {
 means=$'0.00\n0.50\n1.00\n1.50\n2.00'
 test "$(run_with_cmake C "$checkout/examples/attention.c")" = "$means"
 test "$(run_with_cmake CXX "$manual/cpp.cpp")" = "1 1"
+
+cc -std=c11 -Wall -Wextra -Werror "$checkout/tests/packages/first_release.c" "$library" -lm -o first_release
+LD_LIBRARY_PATH=$(dirname "$library") ./first_release
 
 if ! command -v pkg-config; then
   echo "The rest is skipped: pkg-config is not installed."

@@ -195,6 +195,25 @@ TEST(CInterface, NamesWhatIsWrongWithAStruct) {
                  SEQKERN_VALUE_ERROR, "plan");
 }
 
+TEST(CInterface, TakesALaterReleasesStructOnlyIfItsNewFieldsAreZero) {
+  struct {
+    seqkern_cpu_options known = SEQKERN_CPU_OPTIONS;
+    int64_t later = 0;
+  } options;
+  options.known.struct_size = sizeof(options);
+  seqkern_context* context = nullptr;
+  ASSERT_EQ(seqkern_context_create_cpu(&options.known, &context), SEQKERN_OK);
+  seqkern_context_destroy(context);
+  options.later = 1;
+  expect_failure(seqkern_context_create_cpu(&options.known, &context), SEQKERN_VALUE_ERROR,
+                 "sets a field of a later release");
+  for (const size_t size : {size_t{32}, sizeof(options.known) + 4, SIZE_MAX - 7}) {
+    options.known.struct_size = size;
+    expect_failure(seqkern_context_create_cpu(&options.known, &context), SEQKERN_VALUE_ERROR,
+                   "expected its sizeof");
+  }
+}
+
 TEST(CInterface, ReportsAWorkspaceThatNoMemoryCouldHold) {
   constexpr int64_t kLength = (1 << 30) - 1;
   const seqkern_tensor logits{nullptr, SEQKERN_F64, 3, 0, {kLength, 1, 2}, {2, 2, 1}};
