@@ -43,6 +43,7 @@ add_library(seqkern STATIC
   src/ops/ctc_inputs.cc
   src/ops/longformer.cc
   src/ops/matmul.cc
+  src/ops/matmul_pieces.cc
   src/ops/matmul_planner.cc
   src/ops/merge_attention.cc
   src/ops/softmax.cc

@@ -29,7 +29,7 @@ struct MatmulTensors {
 /// Only the gradients that are given are computed; each has the shape and type of its operand, and is
 /// overwritten.
 struct MatmulBackwardTensors {
-  ConstTensor dout;
+  ConstTensor dout;  ///< Of a type that the result can have
   ConstTensor x;
   ConstTensor y;
   std::optional<Tensor> dx = {};

@@ -60,7 +60,9 @@ def matmul_backward(
     wanted: Iterable[str] = ("x", "y"),
     backend: str | None = None,
 ) -> MatmulGradients[ArrayT]:
-    """Compute the gradients of `matmul` from `dout`, that of its result. All three arrays have one floating type.
+    """Compute the gradients of `matmul` from `dout`, that of its result.
+
+    x and y have one floating type, and `dout` any that their result can have.
 
     `wanted` names the gradients to compute. Each has the shape of its operand, and is summed inside the product over
     the dimensions along which that operand broadcasts.

@@ -20,6 +20,7 @@ struct CtcDecodeProblem;
 struct SoftmaxProblem;
 struct SoftmaxBackwardProblem;
 struct MatmulProblem;
+struct MatmulPartsProblem;
 
 class Backend {
  public:
@@ -56,6 +57,7 @@ class Backend {
   virtual Kernel<SoftmaxProblem> select(const SoftmaxProblem&) const = 0;
   virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const = 0;
   virtual Kernel<MatmulProblem> select(const MatmulProblem&) const = 0;
+  virtual Kernel<MatmulPartsProblem> select(const MatmulPartsProblem&) const = 0;
 };
 
 }  // namespace seqkern

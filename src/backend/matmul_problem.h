@@ -64,7 +64,10 @@ enum class ScaledAxis : uint8_t { kM, kN, kK };
 //   f64          f64    f64                           f64
 //   f32          f32    f32                           f32
 //   f16 or bf16  as x   f32                           as x, or f32
-//   i8 or u8     i8     i32, exact (modulo 2^32)      f32, bf16, f16, i8, u8, or unscaled i32
+//   i8 or u8     i8     i32, exact                    f32, bf16, f16, i8, u8, or unscaled i32
+//
+// On the CPU either operand of a 16-bit product may be f32 instead. A GPU gets no f16 operands with scales by
+// k. ops/matmul_pieces.h sees to both, and to sums that are short enough for their type.
 //
 // An integer sum becomes f32, is scaled in f32, and for an i8 or u8 result is rounded to nearest even and
 // saturated, with NaN as 0. out overlaps nothing, and every element of it is written once, rounded once.
@@ -97,6 +100,9 @@ struct MatmulProblem {
   VectorView scales;
   ScaledAxis scaled_axis;
 
+  // Whether f32 operands stand for 16-bit ones, and so need f32's range but not its precision.
+  bool may_use_tf32 = false;
+
   // The product that gives the same out by swapping rows and columns, and x and y. A u8 operand is then y.
   SEQKERN_INLINE MatmulProblem transposed() const {
     MatmulProblem other = *this;
@@ -118,6 +124,19 @@ struct MatmulProblem {
   SEQKERN_INLINE static MatmulAxis swapped(const MatmulAxis& axis) {
     return {axis.size, {axis.stride.y, axis.stride.x, axis.stride.out}};
   }
+};
+
+// Adds parts of a product's sums to running totals, which are exact for integers and as good as f64's
+// otherwise. After the last parts it scales the totals and writes them to the product's out.
+struct MatmulPartsProblem {
+  // Gives out, its axes and its scales, which are not by k. A batch axis may have a size of 1.
+  MatmulProblem product;
+  const void* sums;  // Row-major (parts, batches, m, n).
+  DType sum_dtype;   // i32, f32 or f64
+  int64_t parts;
+  void* totals;  // 8 bytes for each result, in the back end's own form.
+  bool is_first;
+  bool is_last;
 };
 
 }  // namespace seqkern

@@ -4,6 +4,7 @@
 
 #include "core/views.h"
 #include "cpu/isa.h"
+#include "cpu/matmul/parts.h"
 #include "cpu/scratch.h"
 #include "cpu/threads.h"
 
@@ -73,6 +74,9 @@ class CpuBackend final : public Backend {
   }
   Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
     return select_by_products(problem);
+  }
+  Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
+    return select_kernel(problem);
   }
   Kernel<CtcLossProblem> select(const CtcLossProblem& problem) const override {
     return select_by_vectors(problem);

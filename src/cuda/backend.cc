@@ -93,6 +93,10 @@ class CudaBackend final : public Backend {
     return select_kernel(problem, queue_.device, path_);
   }
 
+  Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
   Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
     return select_kernel(problem, queue_.device, path_);
   }
@@ -141,6 +145,8 @@ template void run_on_device(const Backend&, Launcher<CtcLossProblem>, const CtcL
 template void run_on_device(const Backend&, Launcher<CtcAlignProblem>, const CtcAlignProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const CtcDecodeProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MatmulProblem>, const MatmulProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<MatmulPartsProblem>, const MatmulPartsProblem&,
+                            std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxProblem>, const SoftmaxProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxBackwardProblem>, const SoftmaxBackwardProblem&,
                             std::byte*);

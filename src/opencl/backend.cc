@@ -103,6 +103,10 @@ class OpenClBackend final : public Backend {
     return select_kernel(problem, queue_.device());
   }
 
+  Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
   Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
     return select_kernel(problem, queue_.device());
   }

@@ -5,6 +5,7 @@
 #include <array>
 
 #include "ops/checks.h"
+#include "ops/matmul_pieces.h"
 #include "ops/matmul_planner.h"
 #include "ops/plan.h"
 
@@ -86,9 +87,10 @@ template <>
 struct Kernel<Products> {
   const char* name;
   size_t workspace_size;
-  std::array<Kernel<MatmulProblem>, 2> parts;
+  std::array<MatmulKernels, 2> parts;
 };
 
+template <ProductRole kRole>
 struct MatmulOperator : OperatorDefaults<Products> {
   static bool is_empty(const Products& products) { return !products[0] && !products[1]; }
 
@@ -97,9 +99,9 @@ struct MatmulOperator : OperatorDefaults<Products> {
     for (size_t part = 0; part < products.size(); ++part) {
       const std::optional<MatmulProblem>& product = products[part];
       if (!product) continue;
-      kernel.parts[part] = backend.select(*product);
-      kernel.name = kernel.parts[part].name;
-      kernel.workspace_size = std::max(kernel.workspace_size, kernel.parts[part].workspace_size);
+      kernel.parts[part] = MatmulKernels(backend, *product, kRole);
+      kernel.name = kernel.parts[part].name();
+      kernel.workspace_size = std::max(kernel.workspace_size, kernel.parts[part].workspace_size());
     }
     return kernel;
   }
@@ -109,14 +111,14 @@ struct MatmulOperator : OperatorDefaults<Products> {
     for (size_t part = 0; part < products.size(); ++part) {
       const std::optional<MatmulProblem>& product = products[part];
       if (!product) continue;
-      OperatorDefaults<MatmulProblem>::launch(check, arguments, backend, kernel.parts[part], *product,
-                                              workspace);
+      trace(check, arguments, kernel.parts[part].name());
+      kernel.parts[part].run(backend, *product, workspace);
     }
   }
 };
 
 template <>
-struct Operator<MatmulTensors> : MatmulOperator {
+struct Operator<MatmulTensors> : MatmulOperator<ProductRole::kResult> {
   static constexpr Checker kCheck{"matmul"};
 
   static auto arguments(const MatmulTensors& tensors) {
@@ -140,7 +142,7 @@ struct Operator<MatmulTensors> : MatmulOperator {
 };
 
 template <>
-struct Operator<MatmulBackwardTensors> : MatmulOperator {
+struct Operator<MatmulBackwardTensors> : MatmulOperator<ProductRole::kGradient> {
   static constexpr Checker kCheck{"matmul_backward"};
 
   static auto arguments(const MatmulBackwardTensors& tensors) {
@@ -155,7 +157,10 @@ struct Operator<MatmulBackwardTensors> : MatmulOperator {
   static void check(const MatmulBackwardTensors& tensors, const MatmulOptions& options) {
     check_floating(kCheck, "x", tensors.x);
     check_dtype(kCheck, "y", tensors.y, tensors.x.dtype, "as x");
-    check_dtype(kCheck, "dout", tensors.dout, tensors.x.dtype, "as x");
+    if (tensors.dout.dtype != accumulator_of(tensors.x.dtype)) {
+      check_dtype(kCheck, "dout", tensors.dout, tensors.x.dtype,
+                  size_of(tensors.x.dtype) == 2 ? "as x, or float32" : "as x");
+    }
     check_shape(kCheck, "dout", tensors.dout, result_shape(kCheck, tensors.x.shape, tensors.y.shape, options),
                 "that of the product");
     check_scale(kCheck, tensors.scale, options.scale, tensors.dout);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <utility>
 
 #include "ops/reduction.h"
 
@@ -156,12 +157,27 @@ MatmulProblem product(const Matrices& x, const Matrices& y, const Matrices& out,
   if (problem.k.size == 0) {
     problem.sums = {};
     problem.scales = {};
+    if (is_floating(x.dtype)) problem.x_dtype = problem.y_dtype = out.dtype;
   }
   fold_batches(problem);
   return problem;
 }
 
 }  // namespace
+
+MatmulProblem with_fewest_loops(MatmulProblem problem) {
+  for (MatmulAxis* axis : {&problem.m, &problem.n, &problem.k}) {
+    if (axis->size == 1) *axis = {};
+  }
+  for (MatmulAxes* list : {&problem.batches, &problem.sums}) {
+    const MatmulAxes given = std::exchange(*list, {});
+    for (const MatmulAxis& axis : given.axes) {
+      if (axis.size > 1) append(*list, axis);
+    }
+  }
+  fold_batches(problem);
+  return problem;
+}
 
 // The scales follow the result's last dimension, which is its rows where y is a vector.
 std::optional<MatmulProblem> plan_matmul(const MatmulTensors& tensors, const MatmulOptions& options) {

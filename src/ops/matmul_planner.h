@@ -13,4 +13,7 @@ std::optional<MatmulProblem> plan_matmul(const MatmulTensors& tensors, const Mat
 std::optional<MatmulProblem> plan_dx(const MatmulBackwardTensors& tensors, const MatmulOptions& options);
 std::optional<MatmulProblem> plan_dy(const MatmulBackwardTensors& tensors, const MatmulOptions& options);
 
+// Restores what MatmulProblem promises of its axes, after some were cut or added.
+MatmulProblem with_fewest_loops(MatmulProblem problem);
+
 }  // namespace seqkern

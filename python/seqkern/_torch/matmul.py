@@ -124,7 +124,9 @@ def _differentiate(tensors: Any, options: Any, needed: Sequence[bool], dout: Ten
     x, y, scales = tensors
     dx = dy = dscales = None
     if needed[0] or needed[1]:
-        dx, dy = _gradients(dout.to(x.dtype), (*tensors, *options), needed[0], needed[1])
+        # bfloat16 has the range of a float32 dout, and faster products. float16 lacks that range.
+        narrowed = dout.to(x.dtype) if x.dtype == torch.bfloat16 else dout
+        dx, dy = _gradients(narrowed, (*tensors, *options), needed[0], needed[1])
     if needed[2]:
         # The saved result would not do, as it is lost where a scale is zero.
         terms = _forward_op(x, y, None, *options, DTYPES.index(accumulator_of(x.dtype))) * dout
@@ -146,8 +148,9 @@ def _differentiate_backward(saved: Any, others: Any, needed: Sequence[bool], *co
         terms.append(((cotangents[0], y, scales), (False, needs_y, needs_scales)))
     if has_dy:
         terms.append(((x, cotangents[-1], scales), (needs_x, False, needs_scales)))
+    dtype = DTYPES.index(dout.dtype)
     shares = [
-        (*_differentiate(tensors, options, needs, dout), _forward_op(*tensors, *options, None) if needed[7] else None)
+        (*_differentiate(tensors, options, needs, dout), _forward_op(*tensors, *options, dtype) if needed[7] else None)
         for tensors, needs in terms
     ]
     present = ([share for share in column if share is not None] for column in zip(*shares, strict=True))

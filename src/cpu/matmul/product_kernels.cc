@@ -12,16 +12,15 @@ Kernel<MatmulProblem> select(const MatmulProblem& problem, const Threads& thread
   // Small matrices repay the packing once they fill a microkernel's tiles.
   const bool fills_tiles = lesser(lesser(problem.m.size, problem.n.size), problem.k.size) >= 32;
   if (kind != ProductKind::kBlocked && !fills_tiles) return avx512::select(problem, threads);
+  const bool is_bf16 = problem.x_dtype == DType::kBF16 && problem.y_dtype == DType::kBF16;
 #ifdef SEQKERN_SIMD_AMX
-  if (problem.x_dtype == DType::kBF16)
-    return kernel_of<BlockedProduct<TileEngine<BFloat16Pairs, BFloat16>>>(kName, problem, threads);
+  if (is_bf16) return kernel_of<BlockedProduct<TileEngine<BFloat16Pairs, BFloat16>>>(kName, problem, threads);
   if (problem.x_dtype == DType::kI8 && has_byte_tiles())
     return kernel_of<BlockedProduct<TileEngine<IntegerQuads, int8_t>>>(kName, problem, threads);
   if (problem.x_dtype == DType::kU8 && has_byte_tiles())
     return kernel_of<BlockedProduct<TileEngine<IntegerQuads, uint8_t>>>(kName, problem, threads);
 #else
-  if (problem.x_dtype == DType::kBF16)
-    return kernel_of<BlockedProduct<VectorEngine<BFloat16Pairs>>>(kName, problem, threads);
+  if (is_bf16) return kernel_of<BlockedProduct<VectorEngine<BFloat16Pairs>>>(kName, problem, threads);
 #endif
   return avx512::select(problem, threads);
 }

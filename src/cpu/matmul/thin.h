@@ -161,7 +161,8 @@ class ThinProduct {
           writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.width_)),
           left_(take_staggered<Word>(carver, job.rows_ == 1 ? 1 : greater(kWidth, job.rows_),
                                      job.blocks_.most_words())),
-          sums_(take_staggered<Sum>(carver, job.rows_, job.width_)) {}
+          sums_(take_staggered<Sum>(carver, job.rows_, job.width_)),
+          recent_(take_staggered<Sum>(carver, job.rows_, job.width_)) {}
 
     void run(int64_t task) {
       clear(left_.from(problem_.m.size), job_.rows_ - problem_.m.size, left_.pitch);
@@ -180,8 +181,25 @@ class ThinProduct {
       const Matrix<Sum> sums = is_split ? job_.splits_.part(split, item).from(0, columns.begin) : sums_;
       clear(sums, job_.rows_, columns.size());
       const MatmulOffsets offsets = problem_.batches.offsets(item);
-      const Range rows{0, problem_.m.size};
       const Range blocks = job_.splits_.share(split, job_.blocks_.count());
+      // Later runs of blocks are summed from zero too, which keeps the rounding error of long sums small.
+      constexpr int64_t kRun = 4;
+      add_blocks(offsets, blocks.intersect({blocks.begin, blocks.begin + kRun}), columns, sums);
+      for (int64_t first = blocks.begin + kRun; first < blocks.end; first += kRun) {
+        clear(recent_, job_.rows_, columns.size());
+        add_blocks(offsets, blocks.intersect({first, first + kRun}), columns, recent_);
+        for (int64_t row = 0; row < problem_.m.size; ++row) {
+          for (int64_t column = 0; column < columns.size(); column += kWidth)
+            store(&sums(row, column), load(&sums(row, column)) + load(&recent_(row, column)));
+        }
+      }
+      if (is_split) return;
+      writer_.select(columns);
+      writer_.write(sums, offsets.out, {0, problem_.m.size}, columns);
+    }
+
+    void add_blocks(const MatmulOffsets& offsets, Range blocks, Range columns, Matrix<Sum> sums) {
+      const Range rows{0, problem_.m.size};
       for (int64_t index = blocks.begin; index < blocks.end; ++index) {
         const auto [terms, depth] = job_.blocks_[index];
         for (int64_t term = terms.begin; term < terms.end; ++term) {
@@ -192,9 +210,6 @@ class ThinProduct {
           add_product(right_operand(problem_).at(offsets.y + within.y).slice(columns, depth), sums);
         }
       }
-      if (is_split) return;
-      writer_.select(columns);
-      writer_.write(sums, offsets.out, rows, columns);
     }
 
     void add_product(const Operand& y, Matrix<Sum> sums) const {
@@ -211,6 +226,7 @@ class ThinProduct {
     ResultWriter<Sum> writer_;
     Matrix<Word> left_;
     Matrix<Sum> sums_;
+    Matrix<Sum> recent_;
   };
 
   MatmulProblem problem_;

@@ -42,6 +42,7 @@ struct Gemm {
   int device;
   DType operands;
   DType results;
+  bool may_use_tf32;
   int32_t batches;
   Stored a;
   Stored b;
@@ -68,7 +69,14 @@ std::optional<Gemm> as_gemm(const MatmulProblem& problem, int device) {
   const auto b = stored(problem.k, problem.m, batch, &MatmulOffsets::x);
   const auto c = stored(problem.n, problem.m, batch, &MatmulOffsets::out);
   if (!a || !b || !c || c->is_transposed) return std::nullopt;
-  return Gemm{device, problem.x_dtype, problem.out_dtype, static_cast<int32_t>(batch.size), *a, *b, *c};
+  return Gemm{device,
+              problem.x_dtype,
+              problem.out_dtype,
+              problem.may_use_tf32,
+              static_cast<int32_t>(batch.size),
+              *a,
+              *b,
+              *c};
 }
 
 cudaDataType type_of(DType dtype) {
@@ -82,7 +90,8 @@ using Algorithm = std::optional<cublasLtMatmulHeuristicResult_t>;
 class Call {
  public:
   Call(const Cublas& cublas, const Gemm& gemm) : cublas_(cublas), gemm_(gemm) {
-    cublas.check(cublas.init_operation(&operation_, sizeof operation_, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    const auto arithmetic = gemm.may_use_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F;
+    cublas.check(cublas.init_operation(&operation_, sizeof operation_, arithmetic, CUDA_R_32F));
     set(cublas.set_operation, operation_, CUBLASLT_MATMUL_DESC_TRANSA,
         gemm.a.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(cublas.set_operation, operation_, CUBLASLT_MATMUL_DESC_TRANSB,
@@ -134,8 +143,9 @@ class Call {
     };
     prefer(CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, kMostWorkspace);
     prefer(CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, uint32_t{CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE});
-    prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, uint64_t{~(CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_TF32 |
-                                                      CUBLASLT_NUMERICAL_IMPL_FLAGS_ACCUMULATOR_16F)});
+    const uint64_t shunned = CUBLASLT_NUMERICAL_IMPL_FLAGS_ACCUMULATOR_16F |
+                             (gemm_.may_use_tf32 ? 0 : CUBLASLT_NUMERICAL_IMPL_FLAGS_INPUT_TF32);
+    prefer(CUBLASLT_MATMUL_PREF_IMPL_MASK, ~shunned);
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, alignment(gemm_.a, gemm_.operands));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, alignment(gemm_.b, gemm_.operands));
     prefer(CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, alignment(gemm_.c, gemm_.results));

@@ -15,10 +15,8 @@ constexpr int kWordLines = 4;
 struct Copy {
   const void* from;
   void* to;
-  DType dtype;
-  const float* scales;
-  const float* unit;
-  MatmulLoops loops;  // Of the source as x and the copy as out. The batches are all its distinct matrices.
+  const float* scales;  // Null, or those by k, which come only with f32 and bf16.
+  MatmulLoops loops;    // Of the source as x and the copy as out. The batches are all its distinct matrices.
   LoopSize term_blocks;
   LoopSize line_blocks;
 };
@@ -51,15 +49,12 @@ __global__ void __launch_bounds__(kThreads) pack_kernel(const __grid_constant__ 
 #pragma unroll
   for (int term = 0; term < kTerms; ++term)
     values[term] = term < terms ? __ldg(from + term * depth.inner.stride.x) : 0;
-  if (sizeof(Bits) > 1 && copy.unit) {
-    const float per_unit = 1 / *copy.unit;
-    const DType dtype = sizeof(Bits) == 4           ? DType::kF32
-                        : copy.dtype == DType::kF16 ? DType::kF16
-                                                    : DType::kBF16;
+  if (sizeof(Bits) > 1 && copy.scales) {
+    const DType dtype = sizeof(Bits) == 4 ? DType::kF32 : DType::kBF16;
 #pragma unroll
     for (int term = 0; term < kTerms; ++term) {
       const float scale = term < terms ? copy.scales[start.at.scale + term * depth.inner.stride.scale] : 0;
-      store_element(values, dtype, term, load_element(values, dtype, term) * (scale * per_unit));
+      store_element(values, dtype, term, load_element(values, dtype, term) * scale);
     }
   }
   *reinterpret_cast<uint4*>(static_cast<Bits*>(copy.to) + start.at.out) =
@@ -114,17 +109,14 @@ MatmulLoops loops_of_copy(const MatmulProblem& problem, const MatmulProblem& pac
 
 }  // namespace
 
-void pack_x(const Queue& queue, const MatmulProblem& problem, const MatmulProblem& packed,
-            const float* unit) {
+void pack_x(const Queue& queue, const MatmulProblem& problem, const MatmulProblem& packed) {
   const MatmulLoops loops = loops_of_copy(problem, packed);
   const int64_t size = size_of(problem.x_dtype);
   const bool by_words = size == 1 && is_aligned(problem.x, kWordLines) && problem.m.size % kWordLines == 0 &&
                         loops.has_vectors(&LoopOffsets::x, loops.rows, kWordLines);
   const Copy copy{problem.x,
                   const_cast<void*>(packed.x),
-                  problem.x_dtype,
-                  static_cast<const float*>(problem.scales.data),
-                  unit,
+                  scales_terms(problem) ? static_cast<const float*>(problem.scales.data) : nullptr,
                   loops,
                   LoopSize(ceil_div(problem.k.size * size, kVectorsAtOnce * kVectorBytes)),
                   LoopSize(ceil_div(problem.m.size, kLinesAtOnce * (by_words ? kWordLines : 1)))};

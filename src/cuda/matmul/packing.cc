@@ -2,7 +2,6 @@
 
 #include "core/integers.h"
 #include "cuda/matmul/families.h"
-#include "cuda/matmul/scales.h"
 
 namespace seqkern::cuda::matmul {
 namespace {
@@ -73,16 +72,12 @@ std::optional<MatmulProblem> piece_at(MatmulProblem piece, const MatmulProblem& 
 }
 
 // Returns the problem on the copy of its x, and moves `memory` past that.
-MatmulProblem with_packed_x(const Queue& queue, const MatmulProblem& problem, std::byte*& memory,
-                            const float* unit) {
+MatmulProblem with_packed_x(const Queue& queue, const MatmulProblem& problem, std::byte*& memory) {
   MatmulProblem packed = problem;
   packed.x = memory;
   memory += lay_out_x(packed);
-  pack_x(queue, problem, packed, scales_terms(problem) ? unit : nullptr);
-  if (scales_terms(problem)) {
-    packed.scales = {unit, DType::kF32, false, 0};
-    packed.scaled_axis = ScaledAxis::kN;
-  }
+  pack_x(queue, problem, packed);
+  if (scales_terms(problem)) packed.scales = {};
   return packed;
 }
 
@@ -99,22 +94,19 @@ std::optional<size_t> packed_workspace(const MatmulProblem& problem, const Devic
   const std::optional<MatmulProblem> first = first_piece(problem, packing);
   if (!first) return std::nullopt;
   const bool is_cut = size_of_copies(problem, packing) > kMostBytes;
-  return kWorkspaceAlignment + size_of_copies(*first, packing) +
+  return size_of_copies(*first, packing) +
          (is_cut ? DepthSplit::kMostBytes : kernel_workspace(problem, device));
 }
 
 void launch_packed(const Queue& queue, const MatmulProblem& problem, std::byte* workspace, Packing packing,
                    Launcher<MatmulProblem> launch_kernel) {
-  // Scales over their unit are at most 1, so that the copy cannot overflow f16. The unit scales the sums.
-  auto* unit = reinterpret_cast<float*>(workspace);
-  if (scales_terms(problem)) find_unit_of_scales(queue, problem, unit);
   const MatmulProblem first = first_piece(problem, packing).value_or(problem);
   for (int64_t index = 0; const std::optional<MatmulProblem> next = piece_at(problem, first, index);
        ++index) {
-    std::byte* memory = workspace + kWorkspaceAlignment;
+    std::byte* memory = workspace;
     MatmulProblem piece = *next;
-    if (packing.y) piece = with_packed_x(queue, piece.transposed(), memory, unit).transposed();
-    if (packing.x) piece = with_packed_x(queue, piece, memory, unit);
+    if (packing.y) piece = with_packed_x(queue, piece.transposed(), memory).transposed();
+    if (packing.x) piece = with_packed_x(queue, piece, memory);
     launch_kernel(queue, piece, memory);
   }
 }

@@ -27,8 +27,7 @@ std::optional<size_t> packed_workspace(const MatmulProblem& problem, const Devic
 void launch_packed(const Queue& queue, const MatmulProblem& problem, std::byte* workspace, Packing packing,
                    Launcher<MatmulProblem> launch_kernel);
 
-// Copies the x of `problem` to the x of `packed`. With a unit, term k is multiplied by scale k over that
-// unit.
-void pack_x(const Queue& queue, const MatmulProblem& problem, const MatmulProblem& packed, const float* unit);
+// Copies the x of `problem` to the x of `packed`, times any scales by k.
+void pack_x(const Queue& queue, const MatmulProblem& problem, const MatmulProblem& packed);
 
 }  // namespace seqkern::cuda::matmul

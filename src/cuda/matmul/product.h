@@ -31,6 +31,9 @@ struct Product {
 Product make_product(const MatmulProblem& problem, const MatmulLoops& loops, const DepthSplit& split,
                      std::byte* workspace);
 
+// The sums lie in the order of the loops' results.
+void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const MatmulLoops& loops);
+
 // Follows the kernel, and does nothing without a split.
 void add_parts(const Queue& queue, const MatmulProblem& problem, const MatmulLoops& loops,
                const DepthSplit& split, const std::byte* workspace);

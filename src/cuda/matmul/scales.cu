@@ -1,7 +1,5 @@
-#include <cfloat>
-
 #include "backend/workspace.h"
-#include "cuda/lanes.cuh"
+#include "cuda/launch.cuh"
 #include "cuda/matmul/families.h"
 #include "cuda/matmul/scales.h"
 #include "cuda/parcels.h"
@@ -15,21 +13,6 @@ __global__ void __launch_bounds__(kThreads)
     convert_kernel(VectorView scales, int64_t count, float* converted) {
   const int64_t index = int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (index < count) converted[index] = scales.real(index);
-}
-
-__global__ void __launch_bounds__(kThreads)
-    unit_kernel(const float* scales, int64_t stride, int64_t count, float* unit) {
-  __shared__ float of_warps[kWarpSize];
-  float largest = FLT_MIN;
-  for (int64_t index = threadIdx.x; index < count; index += kThreads) {
-    const float size = fabsf(scales[index * stride]);
-    if (size <= FLT_MAX) largest = fmaxf(largest, size);
-  }
-  largest = maximum_over_lanes(largest, kWarpSize);
-  if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = largest;
-  __syncthreads();
-  largest = maximum_over_lanes(of_warps[threadIdx.x % kWarpSize], kWarpSize);
-  if (threadIdx.x == 0) *unit = ldexpf(1, min(ilogbf(largest) + 1, FLT_MAX_EXP - 2));
 }
 
 int64_t count_to_send(const MatmulProblem& problem) {
@@ -56,11 +39,6 @@ void send_scales(const Queue& queue, MatmulProblem& problem, std::byte* workspac
     launch(queue, convert_kernel, {ceil_div(count, kThreads), kThreads}, scales, count, converted);
   }
   problem.scales = {workspace, DType::kF32, false, scales.stride == 0 ? 0 : 1};
-}
-
-void find_unit_of_scales(const Queue& queue, const MatmulProblem& problem, float* unit) {
-  launch(queue, unit_kernel, {1, kThreads}, static_cast<const float*>(problem.scales.data),
-         problem.scales.stride, count_scales(problem), unit);
 }
 
 }  // namespace seqkern::cuda::matmul

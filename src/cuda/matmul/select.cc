@@ -3,6 +3,7 @@
 #include "core/integers.h"
 #include "cuda/matmul/families.h"
 #include "cuda/matmul/packing.h"
+#include "cuda/matmul/product.h"
 #include "cuda/matmul/scales.h"
 
 namespace seqkern::cuda {
@@ -29,6 +30,12 @@ Offer offer_if(const char* name, std::optional<size_t> workspace_size) {
 template <Launch kLaunch, Packing kPacking>
 void pack_and_launch(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
   launch_packed(queue, problem, workspace, kPacking, kLaunch);
+}
+
+void launch_addition(const Queue& queue, const MatmulPartsProblem& given, std::byte* workspace) {
+  MatmulPartsProblem problem = given;
+  send_scales(queue, problem.product, workspace);
+  add_parts(queue, problem, MatmulLoops(problem.product, SharedAxes::kBatched));
 }
 
 class Chooser {
@@ -112,6 +119,11 @@ Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceIn
   Kernel<MatmulProblem> kernel = matmul::Chooser(problem, device, path).choose();
   kernel.workspace_size += matmul::scales_size(problem);
   return kernel;
+}
+
+Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem) {
+  return offer<MatmulPartsProblem, matmul::launch_addition>("add_parts",
+                                                            matmul::scales_size(problem.product));
 }
 
 }  // namespace seqkern::cuda

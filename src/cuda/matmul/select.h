@@ -8,5 +8,6 @@ namespace seqkern::cuda {
 
 // The fastest kernel on `path` or below. cuBLASLt is considered only on the device's best path.
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
+Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem);
 
 }  // namespace seqkern::cuda

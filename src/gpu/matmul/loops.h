@@ -87,6 +87,10 @@ inline bool scales_terms(const MatmulProblem& problem) {
   return problem.scales && problem.scaled_axis == ScaledAxis::kK;
 }
 
+inline DType sum_type_of(const MatmulProblem& problem) {
+  return is_floating(problem.x_dtype) ? DType::kF32 : DType::kI32;
+}
+
 // How many values `scales` has: none, one for all, or one for each index of its axis.
 int64_t count_scales(const MatmulProblem& problem);
 
@@ -103,6 +107,10 @@ struct DepthSplit {
 
   size_t workspace_size(const MatmulLoops& loops) const {
     return parts > 1 ? parts * loops.results() * 4 : 0;
+  }
+
+  MatmulPartsProblem addition(const MatmulProblem& problem, const std::byte* workspace) const {
+    return {problem, workspace, sum_type_of(problem), parts, nullptr, true, true};
   }
 };
 

@@ -97,11 +97,13 @@ bool prefers_large_tiles(const MatmulLoops& loops, int multiprocessors) {
   return large_tiles >= multiprocessors && 3 * large_tiles < count_tiles(loops, 64);
 }
 
-PartsWork::PartsWork(const MatmulLoops& loops, const DepthSplit& split, int most_lanes)
-    : parts(split.parts),
+PartsWork::PartsWork(const MatmulLoops& loops, const MatmulPartsProblem& problem, int most_lanes)
+    : parts(problem.parts),
       lanes(power_of_two_up_to(parts / 8, most_lanes)),
       results(loops.results()),
       rows(loops.rows.count),
-      columns(loops.columns.count) {}
+      columns(loops.columns.count),
+      is_first(problem.is_first),
+      is_last(problem.is_last) {}
 
 }  // namespace seqkern::gpu::matmul

@@ -90,15 +90,18 @@ struct TiledPlan {
 // Whether tiles of 128 are faster than tiles of 64.
 bool prefers_large_tiles(const MatmulLoops& loops, int multiprocessors);
 
-// The kernel that adds the parts of a split. A group of lanes shares a result.
+// The kernel that adds the parts of a split, or those of a MatmulPartsProblem. A group of lanes shares a
+// result.
 struct PartsWork {
   int64_t parts;
   int64_t lanes;
   int64_t results;
   LoopSize rows;
   LoopSize columns;
+  int64_t is_first;
+  int64_t is_last;
 
-  PartsWork(const MatmulLoops& loops, const DepthSplit& split, int most_lanes);
+  PartsWork(const MatmulLoops& loops, const MatmulPartsProblem& problem, int most_lanes);
 };
 
 }  // namespace seqkern::gpu::matmul

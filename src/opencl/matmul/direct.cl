@@ -1,4 +1,4 @@
-// The direct kernel of gpu/matmul/plans.h, and the one that adds the parts of a split.
+// The direct kernel of gpu/matmul/plans.h, and the one that adds the parts of sums.
 #include "matmul/product.cl"
 
 // Steps are counted in runs along k that 32 bits can hold.
@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
   long parts, lanes, results;
   LoopSize rows, columns;
+  long is_first, is_last;
 } PartsWork;
 
 // Those from `count` on are zero.
@@ -127,25 +128,55 @@ INLINE void multiply_directly(int most_rows, const global Bits* x, const global 
 DEFINE_DIRECT(direct_row, 1)
 DEFINE_DIRECT(direct_squares, 4)
 
-kernel GROUP_OF(SMALL_GROUP) void add_parts(READ_ONLY(parts), BUFFER(out), VECTOR(scales), Product product,
-                                            PartsWork work) {
-  local Sum scratch[SMALL_GROUP];
+#if OPERAND_SIZE == 1
+typedef long Total;
+
+INLINE Total as_total(Sum sum) { return sum; }
+INLINE Total added(Total a, Total b) { return a + b; }
+INLINE long value_of(Total total) { return total; }
+#else
+// Not every device has f64. So x is the rounded sum, and y what the roundings have left out.
+typedef float2 Total;
+
+INLINE Total as_total(Sum sum) { return (Total)(sum, 0); }
+
+INLINE Total added(Total a, Total b) {
+  const float sum = a.x + b.x;
+  const float from_b = sum - a.x;
+  return (Total)(sum, (a.x - (sum - from_b)) + (b.x - from_b) + a.y + b.y);
+}
+
+INLINE float value_of(Total total) { return isfinite(total.x) ? total.x + total.y : total.x; }
+#endif
+
+kernel GROUP_OF(SMALL_GROUP) void add_parts(READ_ONLY(parts), BUFFER(totals), BUFFER(out), VECTOR(scales),
+                                            Product product, PartsWork work) {
+  local Total scratch[SMALL_GROUP];
   const Loops* loops = &product.loops;
   const int item = get_local_id(0);
   const int lanes = work.lanes;
   const int lane = item & (lanes - 1);
   long index = (int)get_global_id(0) / lanes;
   const bool exists = index < work.results;
-  Sum sum = 0;
+  Total total = as_total(0);
   for (int part = lane; part < (exists ? work.parts : 0); part += lanes) {
-    sum += AS_POINTER(const Sum, parts)[part * work.results + index];
+    total = added(total, as_total(AS_POINTER(const Sum, parts)[part * work.results + index]));
   }
-  scratch[item] = sum;
+  scratch[item] = total;
   sync_group();
   if (!exists || lane != 0) return;
-  for (int other = 1; other < lanes; ++other) sum += scratch[item + other];
+  for (int other = 1; other < lanes; ++other) total = added(total, scratch[item + other]);
+  if (!work.is_first) total = added(total, AS_POINTER(Total, totals)[index]);
+  if (!work.is_last) {
+    AS_POINTER(Total, totals)[index] = total;
+    return;
+  }
   Offsets at = moved_in(no_offsets(), loops, &loops->columns, take_place(&index, work.columns));
   at = moved_in(at, loops, &loops->rows, take_place(&index, work.rows));
   at = moved_in(at, loops, &loops->batches, index);
-  store_sum(&product, AS_POINTER(void, out), AS_VECTOR(scales), at, sum);
+  if (OPERAND_SIZE == 1 && product.out_dtype == DTYPE_I32) {
+    store_sum(&product, AS_POINTER(void, out), AS_VECTOR(scales), at, value_of(total));
+  } else {
+    store_scaled(&product, AS_POINTER(void, out), AS_VECTOR(scales), at, value_of(total));
+  }
 }

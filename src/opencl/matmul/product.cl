@@ -109,12 +109,16 @@ INLINE Offsets moved_in(Offsets from, const Loops* loops, const LoopNest* nest, 
 
 INLINE float scale_at(Vector scales, long offset) { return load_real(scales.data, offset, scales.dtype); }
 
+INLINE void store_scaled(const Product* product, global void* out, Vector scales, Offsets at, float sum) {
+  store(sum * (product->scales_sums ? scale_at(scales, at.scale) : product->scale), out, at.out,
+        product->out_dtype);
+}
+
 INLINE void store_sum(const Product* product, global void* out, Vector scales, Offsets at, Sum sum) {
   if (OPERAND_SIZE == 1 && product->out_dtype == DTYPE_I32) {
     ELEMENT(int, out, at.out) = sum;
   } else {
-    store(sum * (product->scales_sums ? scale_at(scales, at.scale) : product->scale), out, at.out,
-          product->out_dtype);
+    store_scaled(product, out, scales, at, sum);
   }
 }
 

@@ -30,9 +30,9 @@ Program program_of(const char* path, const MatmulProblem& problem) {
   return Program(path).define("OPERAND_SIZE", size_of(problem.x_dtype));
 }
 
-Product product_of(const MatmulProblem& problem, const MatmulLoops& loops, const DepthSplit& split) {
+Product product_of(const MatmulProblem& problem, const MatmulLoops& loops, int64_t steps_per_part) {
   return {.loops = loops,
-          .steps_per_part = split.steps_per_part,
+          .steps_per_part = steps_per_part,
           .part_stride = loops.results(),
           .x_dtype = static_cast<int32_t>(problem.x_dtype),
           .y_dtype = static_cast<int32_t>(problem.y_dtype),
@@ -42,23 +42,31 @@ Product product_of(const MatmulProblem& problem, const MatmulLoops& loops, const
           .scale = static_cast<float>(problem.scale)};
 }
 
+// The sums lie in the order of the loops' results.
+void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const MatmulLoops& loops) {
+  MatmulProblem product = problem.product;
+  // Any program whose sums have that type will do.
+  if (sum_type_of(product) != problem.sum_dtype) product.x_dtype = problem.sum_dtype;
+  const PartsWork work(loops, problem, kGroupSize);
+  queue.launch(program_of("matmul/direct.cl", product), "add_parts",
+               {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, problem.sums, problem.totals,
+               product.out, product.scales, product_of(product, loops, 0), work);
+}
+
 // Calls launch(product, out) for where the sums go: to the problem's out, or with a split to the workspace,
 // from which they are then added.
 template <class Launch>
 void launch_in_parts(const Queue& queue, const MatmulProblem& problem, const MatmulLoops& loops,
                      const DepthSplit& split, std::byte* workspace, Launch launch) {
-  const Product whole = product_of(problem, loops, split);
+  const Product whole = product_of(problem, loops, split.steps_per_part);
   if (split.parts == 1) return launch(whole, problem.out);
   Product part = whole;
   part.loops = loops.with_dense_out();
-  part.out_dtype = static_cast<int32_t>(is_floating(problem.x_dtype) ? DType::kF32 : DType::kI32);
+  part.out_dtype = static_cast<int32_t>(sum_type_of(problem));
   part.scales_sums = false;
   part.scale = 1;
   launch(part, workspace);
-  const PartsWork work(loops, split, kGroupSize);
-  queue.launch(program_of("matmul/direct.cl", problem), "add_parts",
-               {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, workspace, problem.out,
-               problem.scales, whole, work);
+  add_parts(queue, split.addition(problem, workspace), loops);
 }
 
 void launch_direct(const Queue& queue, const MatmulProblem& given, std::byte* workspace) {
@@ -113,6 +121,13 @@ void run(const Backend& backend, const MatmulProblem& given, std::byte* workspac
   kLaunch(queue, problem, workspace + scales_size(given));
 }
 
+void run_addition(const Backend& backend, const MatmulPartsProblem& given, std::byte* workspace) {
+  const Queue& queue = queue_of(backend);
+  MatmulPartsProblem problem = given;
+  problem.product.scales = queue.send(workspace, given.product.scales, count_scales(given.product));
+  add_parts(queue, problem, MatmulLoops(problem.product, SharedAxes::kBatched));
+}
+
 }  // namespace
 
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo& device) {
@@ -125,6 +140,10 @@ Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo
   }
   return {"tiled", scales_size(problem) + tiled_plan(problem, device).split.workspace_size(loops),
           run<launch_tiled>};
+}
+
+Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem) {
+  return {"add_parts", scales_size(problem.product), run_addition};
 }
 
 }  // namespace seqkern::opencl

@@ -7,5 +7,6 @@
 namespace seqkern::opencl {
 
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo& device);
+Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem);
 
 }  // namespace seqkern::opencl

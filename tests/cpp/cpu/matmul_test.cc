@@ -81,6 +81,19 @@ TEST(CpuMatmul, IntegersAreExact) {
   for (const DType dtype : {DType::kI8, DType::kU8}) check_forward(dtype, DType::kI8, DType::kI32, 0);
 }
 
+TEST(CpuMatmul, IntegerSumsPassTheRangeOfInt32) {
+  constexpr int64_t kDepth = 200000;
+  const std::vector<uint8_t> x(5 * kDepth, 255);
+  const std::vector<int8_t> y(5 * kDepth, -128);
+  for (const CpuIsa isa : supported_cpu_isas()) {
+    std::vector<float> out(25);
+    run<MatmulPlan>(isa, MatmulTensors{{x.data(), DType::kU8, {5, kDepth}},
+                                       {y.data(), DType::kI8, {kDepth, 5}},
+                                       {out.data(), DType::kF32, {5, 5}}});
+    EXPECT_EQ(out, std::vector<float>(25, -255.0F * 128 * kDepth)) << cpu_isa_name(isa);
+  }
+}
+
 TEST(CpuMatmul, IntegerResultsRoundToEvenAndSaturate) {
   const int8_t one = 1;
   const int8_t y[] = {1, 3, 5, -3, 100, -100, 1};

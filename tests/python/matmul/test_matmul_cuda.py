@@ -24,6 +24,7 @@ SHAPES = {
     "long_batch_sum": ((300, 2, 128, 64), (2, 64, 64)),
     "tiny_batch_sum": ((5000, 3, 16, 16), (3, 16, 16)),
     "copies_in_pieces": ((11, 1001, 1001), (11, 1001, 1001)),
+    "sum_in_parts": ((200, 140_016), (140_016, 264)),
 }
 
 
@@ -80,6 +81,13 @@ def test_scales_outside_the_range_of_float16(target, operand_size, scale_size, d
     check(x, y, random((640,), torch.float32) * scale_size, dout_size)
 
 
+@pytest.mark.parametrize("operands", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+def test_equal_terms_in_more_results_than_a_piece_takes(target, operands):
+    x = torch.full((1536, 20_000), 0.7, dtype=operands, device="cuda")
+    found = sk.matmul(x, x, trans_y=True, dtype=torch.float32)
+    assert_within(RESULT_TOLERANCE, found, x[0].double().square().sum())
+
+
 def test_the_workspace_is_bounded(target):
     x = random((9001, 4001), torch.bfloat16)
     out = torch.empty(4001, 4001, dtype=x.dtype, device="cuda")
@@ -101,12 +109,13 @@ def test_more_than_2_to_the_31_elements(target, operands, sizes):
     assert_within(RESULT_TOLERANCE, out[-1], x[-1].double() @ y.double().mT)
 
 
-@pytest.mark.parametrize("name", ["plain", "shared_both", "odd", "tiny_batch_sum"])
-def test_a_graph_replays_on_new_data(target, name):
-    x, y = (random(shape, torch.bfloat16) for shape in SHAPES[name])
+@pytest.mark.parametrize("operands", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", ["plain", "shared_both", "odd", "tiny_batch_sum", "sum_in_parts"])
+def test_a_graph_replays_on_new_data(target, name, operands):
+    x, y = (random(shape, operands) for shape in SHAPES[name])
 
     def step():
-        out = sk.matmul(x, y)
+        out = sk.matmul(x, y, scale=0.01)
         return out, *sk.matmul_backward(out, x, y, scale=np.linspace(1, 2, y.shape[-1]))
 
     graph = torch.cuda.CUDAGraph()

@@ -64,6 +64,24 @@ def test_gradients_of_bfloat16(device, result):
     assert found.dtype == (result or torch.bfloat16)
 
 
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("dout_size", "scale"), [(1e5, 1e-4), (1e-9, 1e6)])
+def test_the_gradient_of_a_float32_result_keeps_its_range(device, dtype, dout_size, scale):
+    tensors = leaves((3, 9, 40), (40, 24), device=device, dtype=dtype)
+    x, y = wide = widened(*tensors)
+    dout = randn(3, 9, 24, device=device, seed=9) * dout_size
+    found = torch.autograd.grad(sk.matmul(*tensors, scale=scale, dtype=torch.float32), tensors, dout)
+    for pair in zip(found, torch.autograd.grad(x @ y * scale, wide, dout.double().cpu()), strict=True):
+        assert_within(*pair, GRADIENT_BOUND[dtype])
+
+
+def test_the_second_derivative_by_a_float32_dout_keeps_its_range(device):
+    x, y = (torch.full((2, 2), 300, dtype=torch.float16, device=device, requires_grad=True) for _ in range(2))
+    dout = torch.full((2, 2), 1e-3, device=device, requires_grad=True)
+    (dx,) = torch.autograd.grad(sk.matmul(x, y, dtype=torch.float32), x, dout, create_graph=True)
+    assert (torch.autograd.grad(dx, dout, x)[0] == 180_000).all()
+
+
 def test_autocast(device):
     with torch.autocast(device, torch.bfloat16):
         tensors = leaves((3, 9, 40), (40, 24), (24,), device=device)

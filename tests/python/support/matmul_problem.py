@@ -91,7 +91,7 @@ class Problem:
         return out
 
     def backward(self, target, shape):
-        dout = lay_out(normal(np.random.default_rng(1), shape, self.x.dtype), self.dout_layout)
+        dout = lay_out(normal(np.random.default_rng(1), shape, self.result_type), self.dout_layout)
         return dout, target.matmul_backward(dout, self.x, self.y, **self.options)
 
     def check(self, target):

@@ -1,0 +1,36 @@
+// A product that no kernel could take as it is runs in pieces, through the workspace:
+//
+// - A long sum would wrap around in int32, or drift in f32. It is cut into parts, which a kernel takes as a
+//   batch. The parts' sums are then added more widely.
+// - A GPU multiplies operands of one type, and scales by k in that type. Where f16 lacks the range for that,
+//   or the types differ, it gets f32 copies.
+// - A scale below f32's normal numbers is applied in two steps.
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+#include "backend/matmul_problem.h"
+
+namespace seqkern {
+
+// Gradients have wider error bounds, and so longer parts.
+enum class ProductRole : uint8_t { kResult, kGradient };
+
+// How a product runs, whole or in pieces. As a Kernel, it serves any with the same layouts and alignment.
+class MatmulKernels {
+ public:
+  MatmulKernels() = default;
+  MatmulKernels(const Backend& backend, const MatmulProblem& problem, ProductRole role);
+
+  const char* name() const { return whole_.name; }
+  size_t workspace_size() const { return whole_.workspace_size; }
+  void run(const Backend& backend, const MatmulProblem& problem, std::byte* workspace) const;
+
+ private:
+  ProductRole role_ = ProductRole::kResult;
+  Kernel<MatmulProblem> whole_{};
+  std::vector<Kernel<MatmulProblem>> of_pieces_;  // In the order of their use. Empty for a whole product.
+};
+
+}  // namespace seqkern
