@@ -14,7 +14,7 @@ INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.
 CXX_FILES = $(shell git ls-files '*.h' '*.c' '*.cc' '*.cuh' '*.cu' '*.cl')
 
 .NOTPARALLEL:
-.PHONY: run test test-cpp test-neon test-python test-packages test-sanitized test-large fuzz lint develop configure
+.PHONY: run test test-cpp test-neon test-python test-packages test-sanitized test-large test-architectures fuzz lint develop configure
 
 run: $(VENV)/ready
 	$(INSTALL) .
@@ -43,6 +43,9 @@ test-sanitized: $(VENV)/ready
 
 test-large: develop
 	$(VENV)/bin/pytest tests/large
+
+test-architectures: develop
+	SEQKERN_TEST_ARCHITECTURES=all $(VENV)/bin/pytest -rfEsx tests/python/package/test_transformers_sweep.py
 
 fuzz: $(VENV)/ready
 	cmake --preset fuzz

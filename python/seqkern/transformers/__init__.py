@@ -2,38 +2,43 @@
 
 from typing import TypeVar
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+import torch
+from transformers import PreTrainedConfig, PreTrainedModel
 
-from seqkern.transformers._attention import attention_forward
-from seqkern.transformers._ctc import patch_ctc
-from seqkern.transformers._longformer import patch_longformer
-from seqkern.transformers._masks import make_mask
-from seqkern.transformers._own_attention import warn_of_own_attention
+from seqkern.transformers._ctc import ctc_heads, patch_ctc_head
+from seqkern.transformers._longformer import has_longformer, patch_longformer
+from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
+from seqkern.transformers._registration import NAME, register
 
 __all__ = ["patch"]
 
-_NAME = "seqkern"
-_Model = TypeVar("_Model", bound=PreTrainedModel)
+_Model = TypeVar("_Model", bound=torch.nn.Module)
 
-AttentionInterface.register(_NAME, attention_forward)
-# Without a mask function of its own, an implementation is given no mask at all.
-AttentionMaskInterface.register(_NAME, make_mask)
+register()
 
 
 def patch(model: _Model) -> _Model:
-    """Switch a loaded model's attention and CTC loss to seqkern, in place, and return it. Its state dict is kept."""
-    if not isinstance(model, PreTrainedModel):
-        raise TypeError(f"patch: model is of type {type(model).__name__}, expected a transformers PreTrainedModel")
-    has_longformer, has_ctc_head = patch_longformer(model), patch_ctc(model)
-    # Some parts have a copy of the configuration, which older releases of transformers would not reach.
-    for part in model.modules():
-        if isinstance(part, PreTrainedModel) and part._can_set_attn_implementation():
-            part.set_attn_implementation(_NAME)
-    if not has_longformer and not has_ctc_head and model.config._attn_implementation != _NAME:
-        raise RuntimeError(
-            f"patch: {type(model).__name__} has attention code of its own, expected a model that uses transformers' "
-            "attention interface, a Longformer, an LED or a model with a CTC head"
+    """Switch a loaded model's attention and CTC loss to seqkern, in place, and return it. Its state dict is kept.
+
+    The model may be wrapped, as by PEFT. If this raises, nothing has changed.
+    """
+    if not (isinstance(model, torch.nn.Module) and any(isinstance(part, PreTrainedModel) for part in model.modules())):
+        raise TypeError(
+            f"patch: model is of type {type(model).__name__}, expected a transformers PreTrainedModel or a module that "
+            "holds one"
         )
-    if not has_longformer:  # An LED's decoder is meant to keep its own.
+    is_longformer, heads = has_longformer(model), ctc_heads(model)
+    if not (is_longformer or heads or uses_interface(model)):
+        raise RuntimeError(f"patch: {why_unused(model)}, a Longformer, an LED or a model with a CTC head")
+    if is_longformer:
+        patch_longformer(model)
+    else:  # An LED's decoder is meant to keep its own.
         warn_of_own_attention(model)
+    for head in heads:
+        patch_ctc_head(head)
+    # set_attn_implementation would miss parts with a copy of the configuration, and those of a model that it refuses.
+    for part in model.modules():
+        config = getattr(part, "config", None)
+        if isinstance(config, PreTrainedConfig) and uses_interface(part):
+            config._attn_implementation_internal = NAME
     return model

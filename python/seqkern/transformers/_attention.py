@@ -1,20 +1,22 @@
 """The function that transformers' attention layers call."""
 
+import functools
 import math
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from seqkern._attention import attention
 from seqkern._torch.dropout import draw_dropout
-from seqkern.transformers._band_mask import BandMask, mask_options
-from seqkern.transformers._masks import marks_causal_layers
+from seqkern.transformers._band_mask import mask_options
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
-_REFUSED = {"block_indices": "sparse attention", "head_mask": "a head mask", "indices": "sparse attention"}
+_REFUSED = {"block_indices": "block-sparse attention", "head_mask": "a head mask"}
 
 
 def attention_forward(
@@ -27,35 +29,38 @@ def attention_forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     softcap: float | None = None,
-    sliding_window: int | None = None,
     position_bias: Tensor | None = None,
     s_aux: Tensor | None = None,
     sinks: Tensor | None = None,
+    indices: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
     """Compute a layer's attention as (batch, tokens, heads, channels). No weights are returned.
 
-    As for "sdpa", a mask says all about what is visible, and `is_causal` and `sliding_window` count only without one.
+    A mask says all about what is visible. Without one `is_causal` counts, and `sliding_window` does not, as in "sdpa".
     """
-    _check_keywords(others, attention_mask)
-    if attention_mask is None:
+    if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries that the batch shares.
+        query = query.expand(key.size(0), -1, -1, -1)
+    if attention_mask is not None:
+        options = mask_options(attention_mask, query, key)
+    else:
         if is_causal is None:
-            is_causal = getattr(module, "is_causal", True) and marks_causal_layers(
+            is_causal = getattr(module, "is_causal", True) and _marks_causal_layers(
                 type(getattr(module, "config", None))
             )
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
-        options: dict[str, Any] = {
-            "causal": is_causal,
-            "window": None if sliding_window is None else sliding_window - 1,
-            "q_offset": None if query.size(2) == 1 else 0,
-        }
-    else:
-        options = mask_options(attention_mask, query, key)
-    options["mask"] = _with_bias(options.get("mask"), position_bias, query.dtype)
-    options.update(scale=scaling, softcap=softcap, dropout=draw_dropout(dropout, query))
+        options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
+    mask = options["mask"]
+    _check_keywords(others, mask)
+    if indices is not None:
+        mask = _combined(mask, _selection(indices, key.size(2)))
+    if position_bias is not None:
+        mask = _combined(mask, position_bias)
+    # Under autocast a model may make its mask in a type that is neither the query's nor float32.
+    if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
+        mask = mask.float()
+    options.update(mask=mask, scale=scaling, softcap=softcap, dropout=draw_dropout(dropout, query))
 
-    if query.size(0) == 1 and key.size(0) != 1:  # Learned queries that the batch shares.
-        query = query.expand(key.size(0), -1, -1, -1)
     if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
         sinks = s_aux.reshape(1, -1, 1, 1)
     if sinks is None:
@@ -76,7 +81,7 @@ def _check_keywords(keywords: dict[str, Any], mask: Tensor | None) -> None:
     if isinstance(keywords.get("cache"), PagedAttentionCache):
         raise RuntimeError('attn_implementation="seqkern": the layer passes cache, and a paged cache is not supported')
     boundaries = keywords.get("cu_seq_lens_q")
-    if boundaries is not None and len(boundaries) > 2 and (mask is None or isinstance(mask, BandMask)):
+    if boundaries is not None and len(boundaries) > 2 and (mask is None or mask.size(-2) == 1):
         raise RuntimeError(
             'attn_implementation="seqkern": cu_seq_lens_q marks packed sequences that the mask does not keep apart, '
             "expected position_ids that restart at each, with use_cache=False and no attention_mask"
@@ -85,10 +90,36 @@ def _check_keywords(keywords: dict[str, Any], mask: Tensor | None) -> None:
         warnings.warn('attn_implementation="seqkern" returns no attention weights; "eager" does', stacklevel=2)
 
 
-def _with_bias(mask: Tensor | None, bias: Tensor | None, dtype: torch.dtype) -> Tensor | None:
-    if mask is None:
-        mask = bias
-    elif bias is not None:
-        mask = torch.where(mask, bias, -math.inf) if mask.dtype == torch.bool else mask + bias
-    # Under autocast a model may make its mask in a type that is neither the query's nor float32.
-    return mask.float() if mask is not None and mask.is_floating_point() and mask.dtype != dtype else mask
+def _selection(indices: Tensor, keys: int) -> Tensor:
+    """Turn the keys that each query has chosen, (batch, [heads,] queries, chosen), into a mask. -1 chooses none."""
+    columns = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    is_chosen = columns.new_zeros((*indices.shape[:-1], keys + 1), dtype=torch.bool).scatter(-1, columns, True)
+    return is_chosen[:, None, :, :keys] if indices.dim() == 3 else is_chosen[..., :keys]
+
+
+def _combined(first: Tensor | None, second: Tensor) -> Tensor:
+    """Lay two masks over each other, of which either may be boolean or additive."""
+    if first is None:
+        return second
+    if second.dtype == torch.bool:
+        return first & second if first.dtype == torch.bool else torch.where(second, first, -math.inf)
+    return torch.where(first, second, -math.inf) if first.dtype == torch.bool else first + second
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _marks_causal_layers(config_class: type) -> bool:
+    """Tell whether the layers' `is_causal` can be trusted. Only "sdpa" needs it, and other models omit or misset it."""
+    # Older compilers would trace past the decorator above if it stood on the cached function itself.
+    return _supports_sdpa(config_class)
+
+
+@functools.cache
+def _supports_sdpa(config_class: type) -> bool:
+    models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
+    return not models or any(model._supports_sdpa for model in models)
+
+
+def _subclasses(base: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
+    for subclass in base.__subclasses__():
+        yield subclass
+        yield from _subclasses(subclass)

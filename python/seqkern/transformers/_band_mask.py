@@ -1,69 +1,125 @@
-"""A mask that is a description for our attention, and an ordinary tensor for any other code in a model."""
+"""A mask that is a description for our attention, and the mask of "eager" for any other code in a model."""
 
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-
-class Band(NamedTuple):
-    """Query i sees the keys from i + q_offset - left to i + q_offset + right. None is no limit."""
-
-    left: int | None
-    right: int | None
-    q_offset: int
+Sides = tuple[int | None, int | None]
+_PARTS = ("hidden_score", "q_offset", "kv_lengths", "visible")
+_aten = torch.ops.aten
 
 
 class BandMask(Tensor):
-    """A boolean (batch, 1, queries, keys) mask, a band less the padding, whose elements are made only if they are used.
+    """An additive (batch, 1, queries, keys) mask whose elements are made only if they are used.
 
-    `padding` is None, or each item's number of keys, or (batch, keys) with True for a real key.
+    They are 0 or the scalar `hidden_score`. `window`, `q_offset`, `kv_lengths` and the boolean `visible` say where, as
+    options of `attention`. The usual offset, keys - queries, is left out, so that one compiled layer serves all sizes.
     """
 
-    band: Band
-    padding: Tensor | None
-    _dense: Tensor | None
+    window: Sides | None  # None if only the elements are known.
+    hidden_score: Tensor
+    q_offset: Tensor | None
+    kv_lengths: Tensor | None
+    visible: Tensor | None
+    _elements: Tensor | None = None
+    _viewed: "BandMask | None" = None  # The mask whose last rows this one shares.
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, shape: tuple[int, ...], device: torch.device | str, band: Band, padding: Tensor | None) -> Self:
-        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=torch.bool, device=torch.device(device))
-        mask.band, mask.padding, mask._dense = band, padding, None
+    def __new__(
+        cls,
+        shape: tuple[int, ...],
+        window: Sides | None,
+        hidden_score: Tensor,
+        q_offset: Tensor | None = None,
+        kv_lengths: Tensor | None = None,
+        visible: Tensor | None = None,
+    ) -> Self:
+        mask = Tensor._make_wrapper_subclass(cls, shape, dtype=hidden_score.dtype, device=hidden_score.device)
+        mask.window, mask.hidden_score = window, hidden_score
+        mask.q_offset, mask.kv_lengths, mask.visible = q_offset, kv_lengths, visible
         return mask
 
-    def dense(self) -> Tensor:
-        """Return the elements."""
-        if self._dense is None:
-            left, right, q_offset = self.band
-            keys = torch.arange(self.size(3), device=self.device)
-            positions = torch.arange(self.size(2), device=self.device).unsqueeze(1) + q_offset
-            dense = torch.ones(self.shape, dtype=torch.bool, device=self.device)
-            if left is not None:
-                dense &= keys >= positions - left
-            if right is not None:
-                dense &= keys <= positions + right
-            if self.padding is not None:
-                is_real = keys < self.padding.unsqueeze(1) if self.padding.dim() == 1 else self.padding
-                dense &= is_real[:, None, None, :]
-            self._dense = dense
-        return self._dense
+    @property
+    def is_described(self) -> bool:
+        """Tell whether the description still holds.
+
+        Reading must not end that, or a checkpointed layer would make another call when it runs again. Inference
+        tensors are never checkpointed, and do not count their writes.
+        """
+        if self._viewed is not None:
+            return self._viewed.is_described
+        return self._elements is None or not (self.window is None or self.is_inference() or self._version)
+
+    @property
+    def elements(self) -> Tensor:
+        """Return the ordinary tensor that this one stands for."""
+        if self._viewed is not None:
+            return self._viewed.elements[:, :, self._viewed.size(2) - self.size(2) :]
+        if self._elements is None:
+            self._elements = self._make_elements()
+        return self._elements
+
+    def _make_elements(self) -> Tensor:
+        left, right = self.window or (None, None)
+        keys = torch.arange(self.size(3), device=self.device)
+        first = self.size(3) - self.size(2) if self.q_offset is None else self.q_offset
+        positions = torch.arange(self.size(2), device=self.device).unsqueeze(1) + first
+        is_visible = torch.ones(self.shape, dtype=torch.bool, device=self.device)
+        if left is not None:
+            is_visible = is_visible & (keys >= positions - left)
+        if right is not None:
+            is_visible = is_visible & (keys <= positions + right)
+        if self.kv_lengths is not None:
+            is_visible = is_visible & (keys < self.kv_lengths.view(-1, 1, 1, 1))
+        if self.visible is not None:
+            is_visible = is_visible & self.visible
+        return torch.where(is_visible, 0, self.hidden_score)
+
+    def _last_rows(self, start: int) -> "BandMask":
+        batch, heads, queries, keys = self.shape
+        q_offset = None if self.q_offset is None else self.q_offset + start
+        visible = self.visible if self.visible is None or self.visible.size(2) == 1 else self.visible[:, :, start:]
+        shape = (batch, heads, queries - start, keys)
+        view = BandMask(shape, self.window, self.hidden_score, q_offset, self.kv_lengths, visible)
+        view._viewed = self
+        return view
+
+    def _converted(self, keywords: dict[str, Any]) -> "BandMask":
+        score = _aten._to_copy(self.hidden_score, **keywords)
+        parts = (self.q_offset, self.kv_lengths, self.visible)
+        return BandMask(self.shape, self.window, score, *(None if x is None else x.to(score.device) for x in parts))
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        args, kwargs = tree_map_only(cls, cls.dense, (args, kwargs or {}))
+        mask, kwargs = args[0], kwargs or {}
+        # The description outlasts what checkpointing, device_map, mixed precision and logits_to_keep do to a mask.
+        if isinstance(mask, cls) and mask.is_described:
+            if func in (_aten.alias.default, _aten.detach.default):
+                return mask._last_rows(0)
+            if func is _aten._to_copy.default and (kwargs.get("dtype") or mask.dtype).is_floating_point:
+                return mask._converted(kwargs)
+            if func is _aten.slice.Tensor and len(args) == 4 and args[1] == 2:
+                start, end, queries = args[2] or 0, args[3], mask.size(2)
+                if (end is None or end >= queries) and -queries <= start < queries:
+                    return mask._last_rows(start + queries if start < 0 else start)
+        args, kwargs = tree_map_only(cls, lambda mask: mask.elements, (args, kwargs))
         return func(*args, **kwargs)
 
-    # These two let the mask enter a layer that is compiled on its own.
-    def __tensor_flatten__(self) -> tuple[list[str], tuple[Band, torch.device]]:
-        return [name for name in ("padding", "_dense") if getattr(self, name) is not None], (self.band, self.device)
+    # These two let the mask enter and leave compiled code, which needs at least one tensor inside it.
+    def __tensor_flatten__(self) -> tuple[list[str], Sides | None]:
+        if not self.is_described:
+            return ["hidden_score", "elements"], None
+        return [name for name in _PARTS if getattr(self, name) is not None], self.window
 
     @staticmethod
     def __tensor_unflatten__(
-        tensors: dict[str, Tensor], context: tuple[Band, torch.device], shape: tuple[int, ...], _strides: Any
+        tensors: dict[str, Tensor], window: Sides | None, shape: tuple[int, ...], _strides: Any
     ) -> "BandMask":
-        mask = BandMask(shape, context[1], context[0], tensors.get("padding"))
-        mask._dense = tensors.get("_dense")
+        mask = BandMask(shape, window, tensors["hidden_score"], *map(tensors.get, _PARTS[1:]))
+        mask._elements = tensors.get("elements")
         return mask
 
 
@@ -71,15 +127,8 @@ def mask_options(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:
     """Return the keywords of `attention` for any mask. It is no method, as torch.compile would not enter one."""
     if not isinstance(mask, BandMask):
         return {"mask": mask}
-    # A model that has had the elements may have changed them.
-    if mask._dense is not None:
-        return {"mask": mask._dense}
-    if mask.shape != (query.size(0), 1, query.size(2), key.size(2)):
-        return {"mask": mask.clone()}
-    left, right, q_offset = mask.band
-    options: dict[str, Any] = {"window": (left, right), "q_offset": q_offset}
-    if mask.padding is not None and mask.padding.dim() == 1:
-        options["kv_lengths"] = mask.padding
-    elif mask.padding is not None:
-        options["mask"] = mask.padding[:, None, None, :]
-    return options
+    (batch, _, queries, _), keys = query.shape, key.shape[2]
+    if not mask.is_described or mask.shape != (batch, 1, queries, keys):
+        return {"mask": mask.expand(mask.shape)}  # The elements, without a copy.
+    q_offset = keys - queries if mask.q_offset is None else mask.q_offset
+    return {"window": mask.window, "q_offset": q_offset, "kv_lengths": mask.kv_lengths, "mask": mask.visible}

@@ -48,19 +48,15 @@ def _forward_with_loss(model: Any, forward: Callable[..., Any], *args: Any, **kw
     return (loss, *output) if isinstance(output, tuple) else type(output)(loss=loss, **output)
 
 
-def patch_ctc(model: torch.nn.Module) -> bool:
-    """Replace the loss of a model's CTC heads, and tell whether it has any."""
-    heads: list[Any] = [
-        part for part in model.modules() if any(kind.__name__.endswith("ForCTC") for kind in type(part).__mro__)
-    ]
+def ctc_heads(model: torch.nn.Module) -> list[Any]:
+    """Find the parts of a model whose loss `patch_ctc_head` can replace."""
+    heads = [part for part in model.modules() if any(kind.__name__.endswith("ForCTC") for kind in type(part).__mro__)]
+    return [head for head in heads if "ForCTC" in LOSS_MAPPING or hasattr(head, "_get_feat_extract_output_lengths")]
+
+
+def patch_ctc_head(head: Any) -> None:
+    """Replace the loss of one of `ctc_heads`."""
     if "ForCTC" in LOSS_MAPPING:
-        for head in heads:
-            head.loss_function = _loss_function
-        return bool(heads)
-    heads = [head for head in heads if hasattr(head, "_get_feat_extract_output_lengths")]
-    for head in heads:
-        if getattr(head.forward, "func", None) is not _forward_with_loss:
-            head.forward = functools.update_wrapper(
-                functools.partial(_forward_with_loss, head, head.forward), head.forward
-            )
-    return bool(heads)
+        head.loss_function = _loss_function
+    elif getattr(head.forward, "func", None) is not _forward_with_loss:
+        head.forward = functools.update_wrapper(functools.partial(_forward_with_loss, head, head.forward), head.forward)

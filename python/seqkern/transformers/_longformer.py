@@ -95,19 +95,12 @@ class LEDEncoderSelfAttention(modeling_led.LEDEncoderSelfAttention):
     forward = _self_attention
 
 
-class _KeepsEagerMasks:
-    @classmethod
-    def _can_set_attn_implementation(cls) -> bool:
-        """Answer for the original class: transformers would judge by the source of this file."""
-        return False
-
-
 # These two make a square mask only to take its first row, which would cost more memory than all else in a long text.
-class LongformerModel(_KeepsEagerMasks, modeling_longformer.LongformerModel):
+class LongformerModel(modeling_longformer.LongformerModel):
     forward = _with_globals(modeling_longformer.LongformerModel.forward, create_bidirectional_mask=_first_row_of_mask)
 
 
-class LEDEncoder(_KeepsEagerMasks, modeling_led.LEDEncoder):
+class LEDEncoder(modeling_led.LEDEncoder):
     forward = _with_globals(
         modeling_led.LEDEncoder.forward,
         _prepare_4d_attention_mask_inverted=functools.partial(
@@ -120,12 +113,16 @@ _LAYERS = (LongformerSelfAttention, LEDEncoderSelfAttention)
 _REPLACEMENTS: dict[type, type] = {ours.__bases__[-1]: ours for ours in (*_LAYERS, LongformerModel, LEDEncoder)}
 
 
-def patch_longformer(model: torch.nn.Module) -> bool:
-    """Replace the classes of a model's modules, and tell whether it has attention layers of ours."""
+def has_longformer(model: torch.nn.Module) -> bool:
+    """Tell whether a model has attention layers that are ours, or that `patch_longformer` replaces."""
+    return any(_REPLACEMENTS.get(type(module), type(module)) in _LAYERS for module in model.modules())
+
+
+def patch_longformer(model: torch.nn.Module) -> None:
+    """Replace the classes of a model's modules."""
     for module in model.modules():
         if type(module) in _REPLACEMENTS:
             module.__class__ = _REPLACEMENTS[type(module)]
             # The hooks of a model loaded with device_map hold on to the method that they wrapped.
             if hasattr(module, "_old_forward"):
                 module._old_forward = type(module).forward.__get__(module)
-    return any(isinstance(module, _LAYERS) for module in model.modules())

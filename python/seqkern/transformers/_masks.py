@@ -1,31 +1,33 @@
 """The function that transformers calls, once per forward and kind of layer, to make the mask."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel, masking_utils
+from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from seqkern.transformers._band_mask import Band, BandMask
+from seqkern.transformers._band_mask import BandMask, Sides
+
+_OPEN: Sides = (None, None)
+_CAUSAL: Sides = (None, 0)
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
-    """Make the mask that "sdpa" would, but as a BandMask where it would be a band with padding."""
-    if not _takes_boolean_masks(type(arguments.get("config"))):
+    """Make the mask that "eager" would, but as a BandMask.
+
+    Every model can take that mask. Boolean masks, and None for a causal one, are right only in the models that expect
+    them, and some do so only under the name "sdpa".
+    """
+    # An exported program holds ordinary tensors only.
+    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
         return masking_utils.eager_mask(**arguments)
-    if arguments["q_length"] > 1 and not marks_causal_layers(type(arguments.get("config"))):
-        arguments["allow_is_causal_skip"] = False
-    # The mask of a single query is small. While tracing, the padding cannot be looked at.
-    if is_tracing(arguments.get("attention_mask")) or arguments["q_length"] == 1:
-        return masking_utils.sdpa_mask(**arguments)
-    return _band_mask_or_other(arguments, **arguments)
+    return _band_mask(arguments, **arguments)
 
 
-def _band_mask_or_other(
+def _band_mask(
     arguments: dict[str, Any],
     *,
     batch_size: int,
@@ -37,30 +39,47 @@ def _band_mask_or_other(
     attention_mask: Tensor | None = None,
     local_size: int | None = None,
     allow_is_causal_skip: bool = True,
+    allow_is_bidirectional_skip: bool = False,
+    dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
     **_: Any,
-) -> Tensor | None:
-    sides = _band_sides(mask_function, local_size)
-    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if sides is None or (padding is not None and (padding.dim() != 2 or padding.size(0) != batch_size)):
-        return masking_utils.sdpa_mask(**arguments)
-    if padding is not None:
-        padding = _shortest_form(padding[:, kv_offset : kv_offset + kv_length].bool())
-    band = Band(*sides, int(q_offset - kv_offset))
-    is_whole = padding is None and (local_size is None or kv_length < local_size)
-    if is_whole and (band.right != 0 or (band.q_offset == 0 and allow_is_causal_skip)):
-        # No mask is needed, and this returns None if the model allows that.
-        return masking_utils.sdpa_mask(**arguments)
-    return BandMask((batch_size, 1, q_length, kv_length), device, band, padding)
+) -> BandMask | None:
+    # The steps on a static cache must neither wait for the device nor change the mask's form, as they are compiled.
+    is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
+    is_per_item = attention_mask is None or attention_mask.shape[:-1] == (batch_size,)
+    window = _window_of(mask_function, local_size) if is_per_item and not is_static_step else None
+    shape, kv_lengths, visible = (batch_size, 1, q_length, kv_length), None, None
+    if window is None:
+        # Given leave, this returns None for a window or chunk that holds all keys.
+        may_skip = allow_is_causal_skip and local_size is not None and not allow_is_bidirectional_skip
+        visible = masking_utils.sdpa_mask(**{**arguments, "allow_is_causal_skip": may_skip})
+        window = _CAUSAL if visible is None else _OPEN
+        if visible is not None:
+            shape, visible = tuple(visible.shape), visible.bool()
+    elif attention_mask is not None:
+        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        if padding.size(1) != kv_length:
+            padding = padding[:, kv_offset : kv_offset + kv_length]
+        kv_lengths, visible = _lengths_or_mask(padding.bool(), q_length)
+    is_unpadded = kv_lengths is None and visible is None
+    if allow_is_bidirectional_skip and is_unpadded and (local_size is None or kv_length < local_size):
+        return None
+
+    offset: Any = None if window == _OPEN else q_offset - kv_offset  # A copy: a static cache advances its tensor.
+    if offset is not None and not isinstance(offset, Tensor):
+        offset = None if offset == kv_length - q_length else torch.full((), offset, dtype=torch.long, device=device)
+    hidden_score = torch.full((), torch.finfo(dtype).min, dtype=dtype, device=device)
+    return BandMask(shape, window, hidden_score, offset, kv_lengths, visible)
 
 
-def _band_sides(mask_function: Callable[..., Any], size: int | None) -> tuple[int | None, int | None] | None:
+def _window_of(mask_function: Callable[..., Any], size: int | None) -> Sides | None:
     """Recognise the four stock patterns. Anything laid over one makes another function."""
     if mask_function is masking_utils.causal_mask_function:
-        return None, 0
+        return _CAUSAL
     if mask_function is masking_utils.bidirectional_mask_function:
-        return None, None
-    if size is not None and size > 0:
+        return _OPEN
+    # The compiler cannot look into a closure.
+    if size is not None and size > 0 and not torch.compiler.is_compiling():
         if _is_same(mask_function, masking_utils.sliding_window_causal_mask_function(size)):
             return size - 1, 0
         if _is_same(mask_function, masking_utils.sliding_window_bidirectional_mask_function(size)):
@@ -80,50 +99,12 @@ def _is_same(found: Any, stock: Any) -> bool:
     return bool(found == stock)
 
 
-def _shortest_form(is_real: Tensor) -> Tensor | None:
-    """Return None for no padding, and lengths, which let the kernel skip keys, for padding on the right only."""
-    has_gaps = (is_real[:, 1:] > is_real[:, :-1]).any()
-    is_full, is_irregular = torch.stack([is_real.all(), has_gaps]).tolist()
-    if is_full:
-        return None
-    return is_real.contiguous() if is_irregular else is_real.sum(1)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _takes_boolean_masks(config_class: type) -> bool:
-    """Tell whether the models of a configuration can do with a boolean mask or none. Others expect additive ones."""
-    # Older compilers would trace past the decorator above if it stood on the cached function itself.
-    return _inspect_models(config_class)
-
-
-@functools.cache
-def _inspect_models(config_class: type) -> bool:
-    models = _models_of(config_class)
-    # transformers accepts our name for any model, and would then silently run the model's own attention. Its
-    # test for that reads source files, and is only reliable for its own.
-    stock = [model for model in models if model.__module__.startswith("transformers.")]
-    if stock and not any(model._can_set_attn_implementation() for model in stock):
-        raise RuntimeError(
-            f'attn_implementation="seqkern": the models of {config_class.__name__} have attention code of their own, '
-            "expected one that uses transformers' attention interface (for Longformer and LED, load the model without "
-            "it and call seqkern.transformers.patch)"
-        )
-    return not models or any(model._supports_sdpa or model._supports_flash_attn for model in models)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def marks_causal_layers(config_class: type) -> bool:
-    """Tell whether the layers' `is_causal` can be trusted. Only "sdpa" needs it, and other models omit or misset it."""
-    models = _models_of(config_class)
-    return not models or any(model._supports_sdpa for model in models)
-
-
-@functools.cache
-def _models_of(config_class: type) -> list[type[PreTrainedModel]]:
-    return [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
-
-
-def _subclasses(base: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)
+def _lengths_or_mask(is_real: Tensor, queries: int) -> tuple[Tensor | None, Tensor | None]:
+    """Describe padding by lengths, which let the kernel skip keys, or else by a mask of keys, if there is any."""
+    if not is_tracing(is_real):
+        if is_real.all():
+            return None, None
+        # A step of decoding follows padding on the left, and is spared the second look.
+        if queries > 1 and not (is_real[:, 1:] > is_real[:, :-1]).any():
+            return is_real.sum(1), None
+    return None, is_real[:, None, None, :].clone(memory_format=torch.contiguous_format)

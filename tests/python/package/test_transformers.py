@@ -1,6 +1,7 @@
 """Small random models on our attention, against the same models on transformers' own."""
 
 import copy
+import warnings
 
 import pytest
 import torch
@@ -8,7 +9,10 @@ import transformers as hf
 from transformers import masking_utils
 
 from seqkern.transformers import patch
+from support.architectures import inputs_for, tiny_model
 from support.tensors import assert_within, qkv
+
+attention_forward = hf.AttentionInterface()["seqkern"]
 
 SMALL = {
     "vocab_size": 50,
@@ -130,26 +134,134 @@ def test_no_square_mask_is_made(name, padding, argument, native_calls):
     assert [argument in call and "12, 12)" not in call for call in native_calls()] == [True, True]
 
 
-@pytest.mark.parametrize("padding", ["right", "left"])
-def test_a_model_that_reads_or_edits_its_mask_gets_the_elements(padding):
-    padding_mask = batch(padding, "cpu")["attention_mask"].bool()
-    arguments = {"batch_size": 3, "q_length": 4, "kv_length": 9, "q_offset": 8, "kv_offset": 3, "local_size": 5}
-    arguments |= {"mask_function": masking_utils.sliding_window_causal_mask_function(5), "attention_mask": padding_mask}
-    ours, theirs = (hf.AttentionMaskInterface()[name](**arguments) for name in ("seqkern", "sdpa"))
+def masks(padding):
+    """Ours and eager's, for four queries that are not the last of nine keys."""
+    arguments = {"batch_size": 3, "q_length": 4, "kv_length": 9, "q_offset": 7, "kv_offset": 3, "local_size": 5}
+    arguments["mask_function"] = masking_utils.sliding_window_causal_mask_function(5)
+    arguments["attention_mask"] = batch(padding, "cpu")["attention_mask"].bool()
+    return [hf.AttentionMaskInterface()[name](**arguments) for name in ("seqkern", "eager")]
+
+
+def attend(mask, function=attention_forward, **keywords):
+    return function(None, *qkv(mask.size(2), 9, batch=3), mask, **keywords)[0]
+
+
+@pytest.mark.parametrize("padding", ["none", "right", "left"])
+@pytest.mark.parametrize(
+    "change",
+    [lambda mask: mask, torch.detach, torch.Tensor.double, lambda mask: mask[:, :, -2:], lambda mask: mask[:, :, 1:9]],
+    ids=["same", "detached", "converted", "last rows", "later rows"],
+)
+def test_a_mask_stays_a_description_when_it_is_read_or_passed_on(padding, change, native_calls):
+    ours, theirs = map(change, masks(padding))
     assert torch.equal(ours, theirs)
-    ours[..., 0] = theirs[..., 0] = True
-    found, expected = (hf.AttentionInterface()["seqkern"](None, *qkv(4, 9, batch=3), mask) for mask in (ours, theirs))
-    assert torch.equal(found[0], expected[0])
+    found = attend(ours)
+    assert f"{ours.size(2)}, 9)" not in native_calls()[0]
+    assert_within(found, attend(theirs == 0), 1e-6)
 
 
-@pytest.mark.parametrize("whole", [True, False], ids=["model", "layers"])
-def test_compiled(device, whole):
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_an_edit_of_a_mask_counts_in_all_its_views(inference, compiled):
+    results = []
+    with torch.inference_mode(inference):
+        for mask in masks("left"):
+            last_rows, earlier_view = mask[:, :, -3:], mask[:, :, -2:]
+            last_rows[..., 0] = 0
+            mask[:, :, 0, 0] = 0
+            function = torch.compile(attention_forward, fullgraph=True, backend="aot_eager", disable=not compiled)
+            results.append(torch.cat([attend(mask, function), attend(earlier_view)], 1))
+    assert_within(*results, 1e-6)
+
+
+@pytest.mark.parametrize(("part", "padding"), [("model", "right"), ("layers", "right"), ("layers", "none")])
+def test_compiled(device, part, padding):
     ours, theirs = pair("gemma2", device)
-    for module in [ours] if whole else ours.model.layers:
+    for module in [ours] if part == "model" else ours.model.layers:
         module.compile(fullgraph=True, backend="aot_eager")
     for length in (12, 9):
-        ids, mask = (tensor[:, :length].contiguous() for tensor in batch("right", device).values())
+        ids, mask = (tensor[:, :length].contiguous() for tensor in batch(padding, device).values())
         assert_within(*(model(ids, mask, use_cache=False).logits[mask.bool()] for model in (ours, theirs)), 1e-4)
+
+
+@torch.no_grad()
+def test_a_compiled_model_makes_no_square_mask(native_calls):
+    ours, theirs = pair("llama", "cpu")
+    ours.compile(fullgraph=True, backend="aot_eager")
+    ids, mask = batch("left", "cpu").values()
+    assert_within(*(model(ids, mask).logits[mask.bool()] for model in (ours, theirs)), 1e-4)
+    assert ["mask=bool(3, 1, 1, 12)" in call for call in native_calls()] == [True, True]
+
+
+@pytest.mark.parametrize("strict", [False, True])
+@torch.no_grad()
+def test_exported(strict):
+    ours, theirs = pair("llama", "cpu")
+    program = torch.export.export(ours, (), batch("none", "cpu") | {"use_cache": False}, strict=strict).module()
+    inputs = batch("right", "cpu")
+    assert_within(*(model(**inputs, use_cache=False).logits for model in (program, theirs)), 1e-4)
+
+
+def test_compiled_steps_on_a_static_cache(device):
+    ours, theirs = pair("llama", device)
+    config = hf.CompileConfig(fullgraph=True, **({"backend": "aot_eager", "mode": None} if device == "cpu" else {}))
+    config._compile_all_devices = True
+    options = batch("left", device) | {"max_new_tokens": 6, "do_sample": False}
+    found = ours.generate(**options, cache_implementation="static", compile_config=config)
+    assert torch.equal(found, theirs.generate(**options))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("name", ["llama", "bert"])
+def test_checkpointing_with_a_layer_that_moves_and_reads_the_mask(device, name, reentrant, native_calls):
+    def moved(value):
+        if not (isinstance(value, torch.Tensor) and value.dim() == 4):
+            return value
+        assert value.any()
+        return value.to("cpu", copy=True).to(device)
+
+    gradients = []
+    for model in pair(name, device):
+        model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
+        layers = model.model.layers if name == "llama" else model.bert.encoder.layer
+        layers[1].register_forward_pre_hook(
+            lambda _, args, kwargs: (tuple(map(moved, args)), {key: moved(value) for key, value in kwargs.items()}),
+            with_kwargs=True,
+        )
+        for dropout in model.modules():
+            if isinstance(dropout, torch.nn.Dropout):
+                dropout.p = 0.0
+        model(**batch("right", device)).logits.square().mean().backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    assert_within(*gradients, 1e-4)
+    assert ["kv_lengths" in call for call in native_calls()] == [True] * 6
+
+
+@torch.no_grad()
+def test_layers_that_share_keys_and_keep_only_the_last_queries(native_calls):
+    ours, theirs = (tiny_model("gemma4_text", name) for name in ("seqkern", "eager"))
+    ids = inputs_for(ours, "none")["input_ids"]
+    assert_within(*(model(ids, logits_to_keep=5).logits for model in (ours, theirs)), 1e-4)
+    assert ["mask" in call for call in native_calls()] == [False] * 4
+    options = {"max_new_tokens": 8, "do_sample": False}
+    prompt = ids[:1, :4].repeat(1, 3)
+    assert torch.equal(ours.generate(prompt, prompt_lookup_num_tokens=3, **options), theirs.generate(prompt, **options))
+
+
+def test_a_window_without_a_mask_is_ignored():
+    arguments = (None, *qkv(7, 7), None)
+    found, expected = (
+        attention_forward(*arguments, is_causal=False, **more)[0] for more in ({"sliding_window": 2}, {})
+    )
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("described", [True, False])
+def test_chosen_keys_are_laid_over_the_mask(described):
+    ours, theirs = masks("none")
+    indices = torch.tensor([4, -1, 8, 3], dtype=torch.int32).expand(3, 4, 4)
+    is_chosen = torch.isin(torch.arange(9), indices)
+    assert_within(attend(ours if described else theirs, indices=indices), attend((theirs == 0) & is_chosen), 1e-6)
 
 
 def test_training_with_dropout_and_checkpointing(device):
@@ -179,17 +291,60 @@ def test_patch_keeps_the_model_and_its_state():
     torch.testing.assert_close(model.state_dict(), state, rtol=0, atol=0)
 
 
-def test_a_model_with_attention_of_its_own_is_refused():
-    sizes = {"vocab_size": 50, "hidden_size": 16, "n_layer": 1, "n_head": 2}
-    with pytest.raises(RuntimeError, match="BloomModel has attention code of its own"):
-        patch(hf.BloomModel(hf.BloomConfig(**sizes)))
-    with pytest.raises(RuntimeError, match="attention code of their own"):
-        hf.BloomModel(hf.BloomConfig(**sizes, attn_implementation="seqkern"))(**batch("left", "cpu"))
+@pytest.mark.parametrize(
+    ("architecture", "reason"),
+    [
+        ("bloom", r"attention code of its own \(BloomAttention\)"),
+        ("deberta-v2", r"attention code of its own \(DisentangledSelfAttention\)"),
+        ("gpt_neo", r"attention code of its own \(GPTNeoSelfAttention\)"),
+        ("wavlm", "attention"),
+        ("mamba", "no layer that looks up an attention function"),
+    ],
+)
+def test_a_model_that_would_never_call_us_is_refused_at_once(architecture, reason):
+    with pytest.raises(RuntimeError, match=f'^attn_implementation="seqkern": .*{reason}'):
+        tiny_model(architecture, "seqkern")
+    model = tiny_model(architecture, "eager")
+    for switch in (patch, lambda model: model.set_attn_implementation("seqkern")):
+        with pytest.raises(RuntimeError, match=reason):
+            switch(model)
+    assert model.config._attn_implementation == "eager"
 
 
-def test_patch_refuses_a_model_that_would_never_call_us():
-    with pytest.raises(RuntimeError, match="DebertaV2Model has attention code of its own"):
-        patch(hf.DebertaV2Model(hf.DebertaV2Config(**SMALL)))
+def test_a_model_from_elsewhere_may_give_the_interface_another_name():
+    scope = {"__name__": "notebook", "functions": hf.AttentionInterface()}
+    exec("def forward(self, *inputs): return functions[self.config._attn_implementation](self, *inputs)", scope)
+    kind = type("Custom", (hf.PreTrainedModel,), {"forward": scope["forward"]})
+    assert patch(kind(hf.PreTrainedConfig()))(*qkv(), None)[0].shape == (2, 5, 4, 8)
+
+
+@torch.no_grad()
+def test_a_model_whose_image_encoder_has_its_own_attention(native_calls):
+    theirs = tiny_model("got_ocr2", "eager")
+    with pytest.warns(UserWarning, match="does not run the attention of GotOcr2VisionAttention,") as caught:
+        models = [patch(copy.deepcopy(theirs)), tiny_model("got_ocr2", "seqkern")]
+    assert len(caught) >= 2
+    for ours in models:
+        assert_within(*(model(**inputs_for(model, "right")).logits for model in (ours, theirs)), 1e-4)
+        assert len(native_calls()) == 2
+
+
+def test_a_patch_that_raises_has_changed_nothing():
+    model = tiny_model("got_ocr2", "eager")
+    with warnings.catch_warnings(action="error"), pytest.raises(UserWarning):
+        patch(model)
+    assert {part.config._attn_implementation for part in model.modules() if hasattr(part, "config")} == {"eager"}
+
+
+def test_patch_takes_a_peft_model(native_calls):
+    peft = pytest.importorskip("peft")
+    theirs = peft.get_peft_model(pair("llama", "cpu")[1], peft.LoraConfig(init_lora_weights=False))
+    ours = copy.deepcopy(theirs)
+    assert patch(ours) is ours
+    assert_within(*(model(**batch("right", "cpu")).logits for model in (ours, theirs)), 1e-4)
+    assert len(native_calls()) == 2
+    with pytest.raises(TypeError, match="model is of type Linear"):
+        patch(torch.nn.Linear(1, 1))
 
 
 @torch.no_grad()
@@ -217,7 +372,7 @@ def test_an_led_gets_no_warning_for_its_decoder():
     assert patch(model) is model
 
 
-@pytest.mark.parametrize("keyword", ["indices", "block_indices", "head_mask", "cu_seq_lens_q"])
+@pytest.mark.parametrize("keyword", ["block_indices", "head_mask", "cu_seq_lens_q"])
 def test_keywords_that_cannot_be_honoured_are_refused(keyword):
     with pytest.raises(RuntimeError, match=keyword):
-        hf.AttentionInterface()["seqkern"](None, *qkv(), None, **{keyword: torch.arange(3)})
+        attention_forward(None, *qkv(), None, **{keyword: torch.arange(3)})

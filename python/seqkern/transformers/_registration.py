@@ -1,0 +1,72 @@
+"""Registers our name with transformers, and has a model that is given it say at once whether it will be used.
+
+transformers accepts a registered name for any model and has no hook to check it, so three of its methods are wrapped.
+They do nothing more for other names.
+"""
+
+import functools
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any
+
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+
+from seqkern.transformers._attention import attention_forward
+from seqkern.transformers._masks import make_mask
+from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
+
+NAME = "seqkern"
+
+
+def register() -> None:
+    """Make `attn_implementation=NAME` known."""
+    AttentionInterface.register(NAME, attention_forward)
+    # Without a mask function of its own, an implementation is given no mask at all.
+    AttentionMaskInterface.register(NAME, make_mask)
+    _run_before("get_correct_attn_implementation", _extend_layer_tables)
+    _run_before("post_init", lambda model: _check(model, model.config._attn_implementation))
+    _run_before("set_attn_implementation", _check)
+
+
+def _run_before(name: str, hook: Callable[..., None]) -> None:
+    method = getattr(PreTrainedModel, name)
+
+    @functools.wraps(method)
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        hook(*args, **kwargs)
+        return method(*args, **kwargs)
+
+    setattr(PreTrainedModel, name, wrapper)
+
+
+def _extend_layer_tables(model: PreTrainedModel, requested_attention: str | None, *_: Any, **__: Any) -> None:
+    """Let a model be built that picks some layers, such as SAM's image encoder, from a table of classes by name."""
+    if requested_attention != NAME:
+        return
+    for kind in type(model).__mro__:
+        if kind.__module__.startswith("transformers.models."):
+            for name, table in vars(sys.modules[kind.__module__]).items():
+                if name.endswith("ATTENTION_CLASSES") and "eager" in table:
+                    table.setdefault(NAME, table.get("sdpa", table["eager"]))
+
+
+def _check(model: PreTrainedModel, attn_implementation: Any, *_: Any, **__: Any) -> None:
+    """Refuse a model that would never call us, and name the layers that will not."""
+    requested = attn_implementation.values() if isinstance(attn_implementation, dict) else [attn_implementation]
+    if NAME not in requested or _is_being_built_as_a_part(model):
+        return
+    if not uses_interface(model):
+        raise RuntimeError(
+            f'attn_implementation="{NAME}": {why_unused(model)} (for Longformer, LED or a CTC loss, load the model '
+            "without it and call seqkern.transformers.patch)"
+        )
+    warn_of_own_attention(model)
+
+
+def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:
+    """A part, such as a convolutional backbone, inherits the name. The whole answers for it."""
+    owners = (
+        frame.f_locals.get("self") for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "__init__"
+    )
+    return any(isinstance(owner, PreTrainedModel) and owner is not model for owner in owners)
