@@ -19,7 +19,7 @@ struct Window {
   std::optional<int64_t> right = {};
 };
 
-struct AttentionOptions {
+struct [[gnu::abi_tag("v2")]] AttentionOptions {
   std::optional<double> scale = {};  ///< Default: 1 / sqrt(D).
   double softcap = 0;                ///< Scores become softcap * tanh(score / softcap). 0 is no cap.
   bool causal = false;
@@ -27,6 +27,8 @@ struct AttentionOptions {
   std::optional<int64_t> q_offset = {};  ///< The first query's position among the keys. Default: Tk - Tq.
   std::optional<Dropout> dropout = {};
   bool deterministic = false;  ///< Asks a GPU's backward for the same bits on every run; all else gives them.
+  /// In place of q_offset: lines each item's last query up with its last valid key, kv_lengths - Tq.
+  bool q_offset_last = false;
 };
 
 /// `scale`, `q_offset` and `kv_lengths` may be on the host whatever the context.

@@ -144,10 +144,11 @@ typedef struct seqkern_attention_options {
   const int64_t* q_offset;
   const seqkern_dropout* dropout;
   int32_t deterministic;
+  int64_t q_offset_last;
 } seqkern_attention_options;
 
 /* clang-format off */
-#define SEQKERN_ATTENTION_OPTIONS {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0}
+#define SEQKERN_ATTENTION_OPTIONS {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0, 0}
 /* clang-format on */
 
 typedef struct seqkern_attention_tensors {

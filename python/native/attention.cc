@@ -49,6 +49,11 @@ struct Attention {
     if (is_vector(fields[kQOffset])) {
       tensors.q_offset =
           repeated(call.small_input("q_offset", fields[kQOffset], DType::kI64), tensors.q.size(0));
+    } else if (nb::isinstance<nb::str>(fields[kQOffset])) {
+      const std::string word = to_text({check, "q_offset", fields[kQOffset]});
+      check.value(word == "last", "q_offset is '", word,
+                  "', expected 'last', a number or one per batch item");
+      options.q_offset_last = true;
     } else {
       options.q_offset = to_optional_integer({check, "q_offset", fields[kQOffset]});
     }

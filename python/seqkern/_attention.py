@@ -1,13 +1,15 @@
 """Attention. docs/attention.md defines what is computed."""
 
 from collections.abc import Iterable
-from typing import Any, Generic, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 from seqkern import _native, _torch
 from seqkern._dropout import Dropout
 from seqkern._libraries import is_tensor
 from seqkern._types import Array, ArrayT, Integers, Scale, Window
 from seqkern._wanted import wanted_flags
+
+_Offset: TypeAlias = int | Integers | Literal["last"]
 
 
 class AttentionGradients(NamedTuple, Generic[ArrayT]):
@@ -25,7 +27,7 @@ class _Keywords(TypedDict, total=False):
     softcap: float | None
     causal: bool
     window: Window | None
-    q_offset: int | Integers | None
+    q_offset: _Offset | None
     kv_lengths: Integers | None
     dropout: Dropout | None
     out: Array | None
@@ -54,7 +56,7 @@ def attention(
     softcap: float | None = None,
     causal: bool = False,
     window: Window | None = None,
-    q_offset: int | Integers | None = None,
+    q_offset: _Offset | None = None,
     kv_lengths: Integers | None = None,
     dropout: Dropout | None = None,
     return_lse: bool = False,
@@ -73,7 +75,8 @@ def attention(
         causal: Hides the keys after a query's position.
         window: Hides the keys more than (left, right) from a query's position. None on a side is no limit, and one
             number means both sides.
-        q_offset: The first query's position among the keys, as a number or one per item. The default is Tk - Tq.
+        q_offset: The first query's position among the keys, as a number or one per item, or "last" for
+            kv_lengths - Tq. The default is Tk - Tq, and is refused where "last" could be meant.
         kv_lengths: (B). Hides each item's keys from that index on.
         dropout: Applies to the weights, after the softmax.
         return_lse: Whether to return the logarithm of each softmax's sum too: (B, Hq, Tq), float32 or float64.
@@ -105,7 +108,7 @@ def attention_backward(
     softcap: float | None = None,
     causal: bool = False,
     window: Window | None = None,
-    q_offset: int | Integers | None = None,
+    q_offset: _Offset | None = None,
     kv_lengths: Integers | None = None,
     dropout: Dropout | None = None,
     backend: str | None = None,

@@ -11,7 +11,9 @@ enum class TokenRole : uint8_t {
   kOrdinary,
   kGlobal,
   kPadding,
-  kInvalid  // A floating mask that is positive or NaN. Only on a device: the item's results must be NaN.
+  // A floating mask that is positive or NaN, or an integer one that is negative. Only on a device: the item's
+  // results must be NaN.
+  kInvalid
 };
 
 // A (batch, token) argument of any type.
@@ -41,8 +43,9 @@ struct TokenRoles {
     if (mask && mask.is_floating) {
       const double value = mask.item(item).real(token);
       if (value != 0) return value < 0 ? TokenRole::kPadding : TokenRole::kInvalid;
-    } else if (mask && mask.item(item).integer(token) == 0) {
-      return TokenRole::kPadding;
+    } else if (mask) {
+      const int64_t value = mask.item(item).integer(token);
+      if (value <= 0) return value == 0 ? TokenRole::kPadding : TokenRole::kInvalid;
     }
     return is_global && is_global.item(item).integer(token) != 0 ? TokenRole::kGlobal : TokenRole::kOrdinary;
   }

@@ -12,7 +12,8 @@ AttentionOptions read_options(const Reader& /*read*/, const seqkern_attention_op
           .window = {optional_number(given.window_left), optional_number(given.window_right)},
           .q_offset = optional_number(given.q_offset),
           .dropout = dropout_of(given.dropout),
-          .deterministic = given.deterministic != 0};
+          .deterministic = given.deterministic != 0,
+          .q_offset_last = given.q_offset_last != 0};
 }
 
 AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_tensors& given) {

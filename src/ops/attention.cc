@@ -39,6 +39,22 @@ double usable_softcap(double softcap, DType dtype) {
 }
 
 template <class Tensors>
+KeyVisibility visibility_of(const Tensors& tensors, const AttentionOptions& options) {
+  const int64_t queries = tensors.q.size(2);
+  KeyVisibility visibility{
+      .left = options.window.left.value_or(KeyVisibility::kUnlimited),
+      .right = options.causal ? 0 : options.window.right.value_or(KeyVisibility::kUnlimited),
+      .q_offset = tensors.q_offset ? 0 : options.q_offset.value_or(tensors.k.size(2) - queries),
+      .q_offsets = optional_vector(tensors.q_offset),
+      .kv_lengths = optional_vector(tensors.kv_lengths)};
+  if (options.q_offset_last && tensors.kv_lengths) {
+    visibility.q_offset = -queries;
+    visibility.q_offsets = visibility.kv_lengths;
+  }
+  return visibility;
+}
+
+template <class Tensors>
 AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& options) {
   const Layout& q = tensors.q;
   const Layout& k = tensors.k;
@@ -62,11 +78,7 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .scale = options.scale.value_or(default_scale),
       .channel_scale = optional_vector(tensors.scale),
       .softcap = usable_softcap(options.softcap, q.dtype),
-      .visibility = {.left = options.window.left.value_or(KeyVisibility::kUnlimited),
-                     .right = options.causal ? 0 : options.window.right.value_or(KeyVisibility::kUnlimited),
-                     .q_offset = options.q_offset.value_or(k.size(2) - q.size(2)),
-                     .q_offsets = optional_vector(tensors.q_offset),
-                     .kv_lengths = optional_vector(tensors.kv_lengths)},
+      .visibility = visibility_of(tensors, options),
       .has_dropout = may_drop(dropout),
       .dropout = dropout,
   };

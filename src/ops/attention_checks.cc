@@ -52,6 +52,18 @@ void check_options(const Checker& check, const AttentionOptions& options, DType 
   }
 }
 
+// Under kv_lengths the queries may stand at the end of the keys or at the end of the valid ones. A single
+// query sees the same in both places, unless its window has a left side.
+void check_position_is_clear(const Checker& check, const AttentionOptions& options, int64_t queries,
+                             int64_t keys) {
+  const bool matters = options.window.left || (queries > 1 && (options.causal || options.window.right));
+  check.value(
+      queries == keys || !matters, "q_offset is not given with kv_lengths, ", queries, " queries and ", keys,
+      " keys, expected q_offset=\"last\" (q_offset_last in C and C++) for queries that end at each item's "
+      "length, or Tk - Tq = ",
+      keys - queries, " for queries that end at the last key");
+}
+
 template <class Tensors>
 void check_inputs(const Checker& check, const Tensors& tensors, const AttentionOptions& options) {
   const Layout& q = tensors.q;
@@ -68,6 +80,11 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
     check_per_item(check, "q_offset", *tensors.q_offset, q.size(0));
   }
   if (tensors.kv_lengths) check_per_item(check, "kv_lengths", *tensors.kv_lengths, q.size(0));
+  if (options.q_offset || tensors.q_offset) {
+    check.value(!options.q_offset_last, "q_offset is given with q_offset_last, expected one of them");
+  } else if (tensors.kv_lengths && !options.q_offset_last) {
+    check_position_is_clear(check, options, q.size(2), tensors.k.size(2));
+  }
 }
 
 void check_like_out(const Checker& check, const char* name, const Layout& found, const Layout& q,

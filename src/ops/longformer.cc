@@ -92,13 +92,19 @@ void check_host_roles(const Checker& check, const AttentionInputs& inputs, Token
   // counted.
   if (!roles.mask.first_item.on_host) return;
   if (!roles.is_global.first_item.on_host || !roles.compact_global_q) roles.is_global = {};
-  if (!roles.is_global && !roles.mask.is_floating) return;
+  if (!roles.is_global && (!roles.mask || roles.mask.first_item.dtype == DType::kBool)) return;
   for (int64_t item = 0; item < inputs.batch; ++item) {
     int64_t globals = 0;
     for (int64_t token = 0; token < inputs.k_len; ++token) {
       const TokenRole role = roles.role(item, token);
       if (role == TokenRole::kGlobal) ++globals;
       if (role != TokenRole::kInvalid) continue;
+      if (!roles.mask.is_floating) {
+        check.fail<ValueError>(
+            "mask[", item, ", ", token, "] is ", roles.mask.item(item).integer(token),
+            ", expected 0 for padding or a positive number for a token: pass an additive mask "
+            "in a floating type");
+      }
       check.fail<ValueError>(
           "mask[", item, ", ", token, "] is ", roles.mask.item(item).real(token),
           ", expected 0 for a token or a negative number for padding: pass a 1/0 mask as bool or "

@@ -16,7 +16,8 @@ from seqkern._types import Options
 class _Attention(AttentionLike):
     schema = (
         "Tensor? mask, Tensor? scales, float? scale, float? softcap, bool causal, SymInt? left, SymInt? right, "
-        f"SymInt? q_offset, Tensor? q_offsets, Tensor? kv_lengths, str? backend, {DROPOUT_SCHEMA}"
+        f"SymInt? q_offset, Tensor? q_offsets, Tensor? kv_lengths, str? backend, {DROPOUT_SCHEMA}, "
+        "bool q_offset_last=False"
     )
     differentiable = 2
 
@@ -27,13 +28,18 @@ class _Attention(AttentionLike):
         length, lengths = flatten_small(kv_lengths)
         if length is not None:
             raise TypeError("attention: kv_lengths is a number, expected a list or an array")
-        visibility = (bool(causal), left, right, *flatten_small(q_offset), lengths)
-        return as_tensor(mask), scales, scale, softcap, *visibility, backend, *flatten_dropout(self.name, dropout)
+        is_last = isinstance(q_offset, str)
+        if is_last and q_offset != "last":
+            raise ValueError(f"attention: q_offset is {q_offset!r}, expected 'last', a number or one per batch item")
+        visibility = (bool(causal), left, right, *flatten_small(None if is_last else q_offset), lengths)
+        dropout = flatten_dropout(self.name, dropout)
+        return as_tensor(mask), scales, scale, softcap, *visibility, backend, *dropout, is_last
 
     def unflatten(self, flat: Flat) -> Options:
         mask, scales, scale, softcap, causal, left, right, q_offset, q_offsets, kv_lengths, backend = flat[:11]
         scale = scale if scales is None else scales
-        q_offset = q_offset if q_offsets is None else q_offsets
+        # The dispatcher leaves out a last argument that has its default.
+        q_offset = "last" if len(flat) > 17 and flat[17] else q_offset if q_offsets is None else q_offsets
         return mask, scale, softcap, causal, (left, right), q_offset, kv_lengths, unflatten_dropout(flat[11:]), backend
 
     def autocast_options(self, options: Options) -> Options:

@@ -1,7 +1,7 @@
 """Attention across ranks: its arguments and their checks."""
 
 import math
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -31,7 +31,7 @@ def attention(
     softcap: float | None = None,
     causal: bool = False,
     window: Window | None = None,
-    q_offset: int | None = None,
+    q_offset: int | Literal["last"] | None = None,
     kv_lengths: Integers | None = None,
     dropout: None = None,
     return_lse: bool = False,
@@ -54,7 +54,7 @@ def attention(
         softcap: As in `seqkern.attention`.
         causal: As in `seqkern.attention`, by positions in the whole sequence.
         window: Likewise.
-        q_offset: Likewise, but only one number.
+        q_offset: Likewise, but only one number or "last".
         kv_lengths: (B). How many keys each item has in the whole sequence.
         dropout: Not supported across ranks.
         return_lse: Whether to return this rank's slice of `lse` too.
@@ -78,7 +78,7 @@ def attention(
         scales = numbers(scale, torch.float64)  # A copy: the caller may change a tensor before the backward.
         if isinstance(scales, float) and not math.isfinite(scales):  # From an array, whose values went unchecked.
             raise ValueError(f"scale is {scales}, expected a finite number")
-        offset = numbers(q_offset, torch.int64)
+        offset = q_offset if isinstance(q_offset, str) else numbers(q_offset, torch.int64)
         if isinstance(offset, list):
             raise NotImplementedError(
                 "q_offset has a value per item, expected one: more are not supported across ranks"
@@ -103,15 +103,25 @@ def attention(
     for item, length in enumerate(lengths or ()):
         if not 0 <= length <= keys:
             raise ValueError(f"distributed.attention: kv_lengths[{item}] is {length}, expected 0 to all ranks' {keys}")
+    right = 0 if causal else right
+    position_matters = left is not None or (queries > 1 and right is not None)
+    if offset is None and lengths is not None and queries != keys and position_matters:
+        raise ValueError(
+            f"distributed.attention: q_offset is not given with kv_lengths, {queries} queries and {keys} keys, "
+            f'expected q_offset="last" for queries that end at each item\'s length, or Tk - Tq = {keys - queries} '
+            "for queries that end at the last key"
+        )
     options: dict[str, Any] = {"scale": scales, "softcap": softcap, "backend": backend}
     if ranks.size == 1:
         return sk.attention(q, k, v, kv_lengths=kv_lengths, return_lse=return_lse, **hiding, **options)
 
-    offset = keys - queries if offset is None else offset
-    right = 0 if causal else right
+    shifts = tuple(length - keys for length in lengths) if offset == "last" and lengths else (0,)
+    offset = keys - queries if offset in (None, "last") else offset
+    farthest = keys - min(shifts)
     lowest = -queries if left is None else max(offset - left, -queries)
-    highest = keys if right is None else min(offset + right, keys)
-    steps = schedule(ranks.rank, agreement.q_lengths, agreement.k_lengths, layout, Visibility(lowest, highest, lengths))
+    highest = farthest if right is None else min(offset + right, farthest)
+    visibility = Visibility(lowest, highest, lengths, shifts)
+    steps = schedule(ranks.rank, agreement.q_lengths, agreement.k_lengths, layout, visibility)
     ranks.connect(q)
     results = RingAttention.apply(q, k, v, Ring(ranks, steps, options))
     return results if return_lse else results[0]

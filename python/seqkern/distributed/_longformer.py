@@ -113,6 +113,8 @@ def _roles(q: Tensor, mask: _PerToken | None, is_global: _PerToken | None) -> tu
     flags = _per_token("mask", mask, q)
     if flags.is_floating_point() and not (flags <= 0).all():
         raise ValueError("mask is floating and has a positive value or NaN, expected 0, or below 0 for padding")
+    if not flags.is_floating_point() and flags.is_signed() and (flags < 0).any():
+        raise ValueError("mask is of integers and has a negative value, expected 0 for padding, or above 0")
     is_present = (flags == 0 if flags.is_floating_point() else flags != 0).to(q.device)
     return is_present, marked & is_present
 

@@ -16,6 +16,8 @@ class Visibility(NamedTuple):
     lowest: int
     highest: int
     kv_lengths: tuple[int, ...] | None
+    shifts: tuple[int, ...] = (0,)
+    """Added to both ends: one for all items, or one for each."""
 
 
 class Block(NamedTuple):
@@ -84,19 +86,21 @@ def _blocks(queries: list[Chunk], keys: list[Chunk], visibility: Visibility) -> 
 
 def _block(queries: Chunk, keys: Chunk, visibility: Visibility) -> Block | None:
     """Trim two chunks to the queries that see a key and the keys that are seen."""
-    lowest, highest, kv_lengths = visibility
-    seen = overlap(keys.positions, range(queries.positions.start + lowest, queries.positions.stop + highest))
+    lowest, highest, kv_lengths, shifts = visibility
+    back, ahead = lowest + min(shifts), highest + max(shifts)
+    seen = overlap(keys.positions, range(queries.positions.start + back, queries.positions.stop + ahead))
     if kv_lengths is not None:
         seen = overlap(seen, range(max(kv_lengths, default=0)))
-    rows = overlap(queries.positions, range(seen.start - highest, seen.stop - lowest))
+    rows = overlap(queries.positions, range(seen.start - ahead, seen.stop - back))
     if not (seen and rows):
         return None
-    hides_early, hides_late = seen[0] < rows[-1] + lowest, seen[-1] > rows[0] + highest
+    hides_early, hides_late = seen[0] < rows[-1] + lowest + max(shifts), seen[-1] > rows[0] + highest + min(shifts)
     options: dict[str, Any] = {}
     if hides_early or hides_late:
         # Any band is a causal window, if each query is made to stand at the last key that it sees.
         window = (highest - lowest if hides_early else None, None)
-        options = {"causal": True, "q_offset": rows[0] + highest - seen[0], "window": window}
+        offsets = [rows[0] + highest + shift - seen[0] for shift in shifts]
+        options = {"causal": True, "q_offset": offsets if len(offsets) > 1 else offsets[0], "window": window}
     return Block(queries.local(rows), keys.local(seen), options)
 
 

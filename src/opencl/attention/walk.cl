@@ -102,9 +102,10 @@ typedef struct {
 // As KeyVisibility::pattern, and seen from the keys where they are the rows.
 INLINE Band band_of(const Walk* walk, long item) {
   const Sweep* sweep = &walk->sweep;
-  const long offset = walk->q_offsets.data ? vector_integer(walk->q_offsets, item) : sweep->q_offset;
   const long length = walk->kv_lengths.data ? vector_integer(walk->kv_lengths, item) : sweep->k_len;
   const bool valid = length >= 0 && length <= sweep->k_len;
+  const long offset =
+      sweep->q_offset + (walk->q_offsets.data && valid ? vector_integer(walk->q_offsets, item) : 0);
   const long lowest = -sweep->q_len;
   const long highest = sweep->k_len;
   const long first = sweep->left < 0 || offset < LONG_MIN + sweep->left

@@ -10,8 +10,9 @@ INLINE int role_of(Vector is_global, Vector mask, int token) {
   if (mask.data && mask.dtype >= DTYPE_F16) {
     const float value = vector_real(mask, token);
     if (value != 0) return value < 0 ? ROLE_PADDING : ROLE_INVALID;
-  } else if (mask.data && vector_integer(mask, token) == 0) {
-    return ROLE_PADDING;
+  } else if (mask.data) {
+    const long value = vector_integer(mask, token);
+    if (value <= 0) return value == 0 ? ROLE_PADDING : ROLE_INVALID;
   }
   return is_global.data && vector_integer(is_global, token) != 0 ? ROLE_GLOBAL : ROLE_ORDINARY;
 }

@@ -53,6 +53,14 @@ TEST(CInterface, ReadsTheOptionsOfAttentionAndLongformer) {
   call(seqkern_attention_create, seqkern_attention_run, {.q = &qk, .k = &qk, .v = &v, .out = &out}, &options);
   EXPECT_THAT(result, is_near({3, 7, 10, 0}));
 
+  std::vector<int32_t> three{3};
+  const auto kv_lengths = view(three, {1});
+  options.q_offset = nullptr;
+  options.q_offset_last = 1;
+  call(seqkern_attention_create, seqkern_attention_run,
+       {.q = &qk, .k = &qk, .v = &v, .out = &out, .kv_lengths = &kv_lengths}, &options);
+  EXPECT_THAT(result, is_near({0, 1, 3, 4}));
+
   const auto is_global = view(flags, {1, 4});
   call(seqkern_longformer_attention_create, seqkern_longformer_attention_run,
        {.q = &qk, .k = &qk, .v = &v, .out = &out, .is_global = &is_global}, nullptr);

@@ -78,6 +78,7 @@ void attention(Call& call) {
   options.softcap = flag(call) ? 5 : 0;
   options.causal = flag(call);
   options.window_left = sometimes(call, call.size());
+  options.q_offset_last = !tensors.q_offset;
   options.dropout = dropout(call);
   call.bind(kCreate, kRun, tensors, options);
 }

@@ -72,6 +72,7 @@ void draw_visibility(Random& random, const Sizes& sizes, AttentionCase& drawn) {
   }
   if (!one_in(random, 3)) return;
   drawn.kv_lengths = integers(0, sizes.k_len);
+  drawn.options.q_offset_last = !drawn.options.q_offset && !drawn.q_offset;
   if (drawn.k.layout().size(0) != sizes.batch) return;
   for (Array* array : {&drawn.k, &drawn.v}) {
     array->for_each([&](const Index& index) {

@@ -66,9 +66,11 @@ class ReferenceRow {
 
   bool is_visible(int64_t key) const {
     const AttentionOptions& options = case_.options;
-    const int64_t offset =
-        case_.q_offset ? static_cast<int64_t>((*case_.q_offset)[{item_}])
-                       : options.q_offset.value_or(case_.k.layout().size(2) - case_.q.layout().size(2));
+    const int64_t end = options.q_offset_last && case_.kv_lengths
+                            ? static_cast<int64_t>((*case_.kv_lengths)[{item_}])
+                            : case_.k.layout().size(2);
+    const int64_t offset = case_.q_offset ? static_cast<int64_t>((*case_.q_offset)[{item_}])
+                                          : options.q_offset.value_or(end - case_.q.layout().size(2));
     const int64_t ahead = key - (query_ + offset);
     if (options.causal && ahead > 0) return false;
     if (ahead > options.window.right.value_or(ahead) || -ahead > options.window.left.value_or(-ahead))

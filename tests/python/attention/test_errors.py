@@ -48,6 +48,7 @@ bad_inputs = cases(
     ({"window": 1.5}, TypeError, "window"),
     ({"q_offset": [1, 2, 3]}, ValueError, "q_offset has shape.*3.*2"),
     ({"q_offset": ones(2)}, TypeError, "q_offset has type float32"),
+    ({"q_offset": "first"}, ValueError, "q_offset is 'first', expected 'last'"),
     ({"q_offset": 0.5}, TypeError, "q_offset"),
     ({"q_offset": 2**64}, ValueError, "q_offset"),
     ({"kv_lengths": [5]}, ValueError, "kv_lengths has shape.*1.*2"),

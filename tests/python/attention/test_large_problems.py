@@ -19,9 +19,9 @@ def test_many_more_tiles_than_processors(target, channels, causal):
     # A persistent kernel carries its state from one tile to the next. The batch repeats five items, of unequal work.
     copies, lengths = 40, [140, 0, 131, 7, 128]
     qkv = random_qkv(BF16, batch=5, heads=1, queries=200, keys=140, channels=channels)
-    few = Problem(*qkv, causal=causal, kv_lengths=lengths)
+    few = Problem(*qkv, causal=causal, kv_lengths=lengths, q_offset=-60)
     q, k, v, dout = (np.concatenate([array] * copies) for array in (*qkv, few.dout))
-    options = {"causal": causal, "kv_lengths": lengths * copies}
+    options = {"causal": causal, "kv_lengths": lengths * copies, "q_offset": -60}
     out, lse = target.run(sk.attention, q, k, v, return_lse=True, **options)
     gradients = target.run(sk.attention_backward, dout, q, k, v, out, lse, **options)
     for name, found in {"out": out, "lse": lse, "dq": gradients.q, "dk": gradients.k, "dv": gradients.v}.items():

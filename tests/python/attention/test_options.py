@@ -33,7 +33,7 @@ def test_every_combination_of_options(target, chosen):
         "dropout": sk.Dropout(0.25, chosen),
     }
     options = {name: value for bit, (name, value) in enumerate(options.items()) if chosen >> bit & 1}
-    Problem(*random_qkv(dtype, kv_heads=1, queries=37, keys=140), **options).check(target)
+    Problem(*random_qkv(dtype, kv_heads=1, queries=37, keys=140), q_offset="last", **options).check(target)
 
 
 @pytest.mark.parametrize("shape", MASK_SHAPES, ids=lambda shape: "x".join(map(str, shape)) or "scalar")
@@ -116,7 +116,10 @@ def test_neutral_options_change_no_bit(target, dtype):
         {"causal": True, "q_offset": -LARGEST - 1},
         {"causal": True, "q_offset": -69},
         {"causal": True, "q_offset": np.array([2**32, -(2**32)])},
-        {"causal": True, "kv_lengths": [100, 3]},
+        {"causal": True, "kv_lengths": [100, 3], "q_offset": 80},
+        {"causal": True, "kv_lengths": [100, 3], "q_offset": "last"},
+        {"window": (9, 2), "kv_lengths": np.array([0, 131], np.uint8), "q_offset": "last"},
+        {"window": LARGEST, "kv_lengths": np.array([150, 71]), "q_offset": "last"},
         {"kv_lengths": [0, 0]},
         {"kv_lengths": [1, 150]},
     ],
@@ -125,6 +128,23 @@ def test_neutral_options_change_no_bit(target, dtype):
 @pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 def test_extreme_windows_offsets_and_lengths(target, dtype, options):
     Problem(*random_qkv(dtype, heads=1), with_dlse=True, **options).check(target)
+
+
+@pytest.mark.parametrize(
+    ("queries", "band"), [(8, {"causal": True}), (1, {"window": (15, 0)}), (2, {"window": (None, 1)})]
+)
+@pytest.mark.parametrize("lengths", [[20], np.array([20])], ids=["list", "array"])
+def test_queries_in_a_partly_filled_cache_must_be_placed(target, queries, band, lengths):
+    q, k, v = random_qkv(F32, batch=1, queries=queries, keys=64)
+    with pytest.raises(ValueError, match=f'q_offset="last".*Tk - Tq = {64 - queries}'):
+        target.attention(q, k, v, kv_lengths=lengths, **band)
+    found = target.attention(q, k, v, kv_lengths=lengths, q_offset="last", **band)
+    Problem(q, k[:, :, :20], v[:, :, :20], **band).compare({"out": found})
+
+
+@pytest.mark.parametrize("queries", [1, 64])
+def test_causal_queries_whose_place_is_clear_need_no_offset(target, queries):
+    Problem(*random_qkv(F32, queries=queries, keys=64), kv_lengths=[20, 64], causal=True).check(target)
 
 
 @pytest.mark.parametrize("integer", ["int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"])

@@ -33,7 +33,7 @@ def test_usual_head_sizes(target, dtype, channels, causal):
 DECODING = {
     "all": ({}, 1111),
     "causal": ({"causal": True}, 600),
-    "ragged": ({"causal": True, "kv_lengths": [1500, 0, 3, 700]}, 1500),
+    "ragged": ({"causal": True, "kv_lengths": [1500, 0, 3, 700], "q_offset": "last"}, 1500),
     "window": ({"causal": True, "window": (520, 0), "scale": -0.1}, 1500),
 }
 

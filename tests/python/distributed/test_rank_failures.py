@@ -66,6 +66,7 @@ CASES = {
     | {
         "twin": (lambda: {"global_k": ones()}, ValueError, "the list of inputs is ['q', 'k', 'v', 'global_k']"),
         "whole mask": (lambda: {"mask": ones(2, 18).bool()}, ValueError, "mask has shape (2, 18), expected (2, 6)"),
+        "negative": (lambda: {"mask": -ones(2, 6).long()}, ValueError, "mask is of integers and has a negative value"),
         "positive": (lambda: {"mask": ones(2, 6)}, ValueError, "mask is floating and has a positive value"),
         "floating": (lambda: {"is_global": ones(2, 6)}, TypeError, "is_global has type torch.float32"),
         "compact": (

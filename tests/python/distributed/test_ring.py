@@ -62,9 +62,21 @@ def test_random_problems(ranks, device, seed):
         "scale": rng.random(16).tolist(),
     }
     options = {name: value for name, value in choices.items() if rng.random() < 0.4}
+    if "kv_lengths" in options:
+        options.setdefault("q_offset", ("last", keys - queries)[seed // 2 % 2])
     arrays = inputs(queries, keys, F64 if device == "cpu" else F32, kv_batch=rng.integers(1, 3))
     lengths = random_lengths(rng, queries, size), random_lengths(rng, keys, size)
     check(ranks, device, arrays, *lengths, LAYOUTS[seed % 2], **options)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("band", [{"causal": True}, {"window": (6, 2)}, {"window": (4, None)}], ids=str)
+def test_queries_at_the_end_of_each_item(ranks, device, layout, band):
+    arrays, lengths = inputs(12, 45), ([4, 3, 5], [15, 20, 10])
+    for kv_lengths in ([41, 17], [5, 45]):
+        check(ranks, device, arrays, *lengths, layout, kv_lengths=kv_lengths, q_offset="last", **band)
+    with pytest.raises(ValueError, match=r'q_offset="last".*Tk - Tq = 33'):
+        check(ranks, device, arrays, *lengths, layout, kv_lengths=[41, 17], **band)
 
 
 @pytest.mark.parametrize("frozen", ["q", "k", "v", "kv", "qk"])

@@ -40,6 +40,7 @@ bad_inputs = cases(
     ({"mask": ones(2, 5).view(HostArray)}, ValueError, r"mask\[0, 0\] is 1.*1/0 mask"),
     ({"mask": [[0.0] * 5, [0, 0, -1, 0.5, 0]]}, ValueError, r"mask\[1, 3\] is 0.5"),
     ({"mask": [[0.0] * 5, [0, np.nan, 0, 0, 0]]}, ValueError, r"mask\[1, 1\] is nan"),
+    ({"mask": [[0] * 5, [0, 0, 0, 0, -10000]]}, ValueError, r"mask\[1, 4\] is -10000.*floating type"),
     ({"compact_global_q": True}, ValueError, "compact_global_q.*without global_q"),
     (COMPACT | {"global_q": ones(2, 3, 2, 4)}, ValueError, "global_q has shape.*2, 3, 2, 4"),
     (COMPACT | {"is_global": TWO_AND_THREE}, ValueError, "global_q has 2 rows.*3.*item 1"),
@@ -92,15 +93,18 @@ def test_longformer_does_not_run_in_place(target, name):
 
 
 @pytest.mark.targets("cuda", "opencl")
-@pytest.mark.parametrize("fault", ["positive_mask", "nan_mask", "one_global_too_many", "all_global"])
+@pytest.mark.parametrize("fault", ["positive_mask", "nan_mask", "negative_mask", "one_global_too_many", "all_global"])
 @pytest.mark.parametrize(("dtype", "tokens"), [(F32, 150), (BF16, 150), (BF16, 530)], ids=str)
 def test_a_bad_value_on_the_device_makes_nan_of_its_item_alone(target, dtype, tokens, fault):
     arguments = random_inputs(dtype, batch=3, heads=1, tokens=tokens, compact_rows=2) | {"window": 20}
     is_global, mask = marked(tokens, [0], [3, 90], [7, 149]), np.zeros((3, tokens), F32)
+    if fault == "negative_mask":
+        mask = np.ones((3, tokens), np.int32)
     good = LongformerProblem(**arguments, is_global=is_global.copy(), mask=mask.copy())
     array, where, value = {
         "positive_mask": (mask, 140, 1),
         "nan_mask": (mask, 0, np.nan),
+        "negative_mask": (mask, 140, -10000),
         "one_global_too_many": (is_global, 149, True),
         "all_global": (is_global, slice(None), True),
     }[fault]

@@ -93,6 +93,19 @@ def test_compiling_with_numpy_arguments():
     assert_within(torch.compile(function, fullgraph=True, backend="aot_eager")(*qkv()), function(*qkv()), 1e-6)
 
 
+def test_compiled_queries_at_the_end_of_a_cache(device):
+    def function(q, k, v, lengths, q_offset):
+        return sk.attention(q, k, v, causal=True, kv_lengths=lengths, q_offset=q_offset)
+
+    inputs, lengths = qkv(device=device, grad=True), torch.tensor([6, 5], device=device)
+    compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
+    outs = [compiled(*inputs, lengths, "last"), function(*inputs, lengths, "last"), function(*inputs, lengths, [1, 0])]
+    *found, expected = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outs]
+    torch.testing.assert_close(found, [expected] * 2)
+    with pytest.raises(ValueError, match='q_offset="last"'):
+        compiled(*inputs, lengths, None)
+
+
 def test_export():
     class Layer(torch.nn.Module):
         def forward(self, q, k, v):

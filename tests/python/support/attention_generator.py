@@ -131,6 +131,8 @@ def random_problem(family, seed, dtypes):
 
     options = _options(draw, rng, (batch, heads, queries, keys), channels, dtype)
     if "kv_lengths" in options:
+        if options.keys() & {"causal", "window"}:
+            options.setdefault("q_offset", ("last", keys - queries)[seed % 2])
         lengths = options["kv_lengths"]
         for item, length in enumerate(lengths if len(k) == batch else [max(lengths)]):
             k[item, :, length:] = v[item, :, length:] = np.nan

@@ -48,6 +48,8 @@ class Attention:
         if softcap:
             ratio = np.tanh(scores / softcap)
             scores, self.slope = softcap * ratio, 1 - ratio**2
+        if isinstance(band.get("q_offset"), str):
+            band["q_offset"] = (lengths - queries).tolist()
         visible = present & visible_keys(shape, **band)
         if mask is not None and mask.dtype == bool:
             visible = visible & mask
