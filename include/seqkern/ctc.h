@@ -32,6 +32,9 @@ enum class CtcInfeasible : uint8_t {
   kInf
 };
 
+/// Twice what rounding to bf16 can do to the log of the sum of a frame's probabilities.
+inline constexpr float kCtcLogSumTolerance = 0.0625F;
+
 struct CtcLossOptions {
   int64_t blank = -1;              ///< Counted from the end when negative.
   bool collapse_repeated = false;  ///< First turns each run of equal labels into one.
@@ -40,11 +43,16 @@ struct CtcLossOptions {
   /// No item has more labels. It saves workspace and time where the layouts do not tell, as for a plan with
   /// concatenated labels.
   std::optional<int64_t> max_labels = {};
+  /// True takes each frame's softmax, and false takes the scores as they are. Without a value they must be
+  /// log-probabilities, as for PyTorch: an item is NaN if the log of a frame's sum is beyond
+  /// kCtcLogSumTolerance.
+  std::optional<bool> normalize = true;
 };
 
 struct CtcAlignOptions {
   int64_t blank = -1;
   std::optional<int64_t> max_labels = {};  ///< As for the loss.
+  bool normalize = true;                   ///< If false, the scores are taken as they are.
 };
 
 struct CtcDecodeOptions {
@@ -53,7 +61,7 @@ struct CtcDecodeOptions {
 };
 
 struct CtcLossTensors {
-  ConstTensor logits;  ///< (T, B, C), not normalised
+  ConstTensor logits;  ///< (T, B, C)
   CtcLabels labels;
   Tensor loss;                                    ///< (B), f32 (f64 for f64)
   std::optional<Tensor> grad = {};                ///< d loss[b] / d logits, of the logits' shape and type
@@ -66,6 +74,7 @@ struct CtcAlignTensors {
   Tensor path;   ///< (B, T), i32: each frame's class, and -1 past the item's length
   Tensor score;  ///< (B), f32 (f64 for f64): the path's log-probability
   std::optional<ConstTensor> input_lengths = {};
+  std::optional<Tensor> frame_scores = {};  ///< (B, T), of the score's type: each frame's share of it
 };
 
 struct CtcDecodeTensors {

@@ -385,12 +385,14 @@ typedef struct seqkern_ctc_loss_options {
   int32_t merge_repeated;
   int32_t infeasible;
   const int64_t* max_labels;
+  int32_t skip_softmax; /**< Takes the scores as they are: `normalize = false` in C++ */
 } seqkern_ctc_loss_options;
 
 typedef struct seqkern_ctc_align_options {
   size_t struct_size;
   int64_t blank;
   const int64_t* max_labels;
+  int32_t skip_softmax;
 } seqkern_ctc_align_options;
 
 typedef struct seqkern_ctc_greedy_decode_options {
@@ -400,8 +402,8 @@ typedef struct seqkern_ctc_greedy_decode_options {
 } seqkern_ctc_greedy_decode_options;
 
 /* clang-format off */
-#define SEQKERN_CTC_LOSS_OPTIONS {sizeof(seqkern_ctc_loss_options), -1, 0, 1, SEQKERN_CTC_INFEASIBLE_ERROR, NULL}
-#define SEQKERN_CTC_ALIGN_OPTIONS {sizeof(seqkern_ctc_align_options), -1, NULL}
+#define SEQKERN_CTC_LOSS_OPTIONS {sizeof(seqkern_ctc_loss_options), -1, 0, 1, SEQKERN_CTC_INFEASIBLE_ERROR, NULL, 0}
+#define SEQKERN_CTC_ALIGN_OPTIONS {sizeof(seqkern_ctc_align_options), -1, NULL, 0}
 #define SEQKERN_CTC_GREEDY_DECODE_OPTIONS {sizeof(seqkern_ctc_greedy_decode_options), -1, 1}
 /* clang-format on */
 
@@ -414,7 +416,7 @@ typedef struct seqkern_ctc_loss_tensors {
 typedef struct seqkern_ctc_align_tensors {
   size_t struct_size;
   const seqkern_tensor *logits, *labels, *path, *score;
-  const seqkern_tensor *input_lengths, *label_lengths, *label_indices; /**< Optional */
+  const seqkern_tensor *input_lengths, *label_lengths, *label_indices, *frame_scores; /**< Optional */
 } seqkern_ctc_align_tensors;
 
 typedef struct seqkern_ctc_greedy_decode_tensors {

@@ -37,17 +37,21 @@ Result per_item(Call& call, const Layout& logits, DType dtype) {
   return call.result(Layout::dense(dtype, {size_of_axis(logits, 1)}));
 }
 
-Result per_frame(Call& call, const Layout& logits) {
-  return call.result(Layout::dense(DType::kI32, {size_of_axis(logits, 1), size_of_axis(logits, 0)}));
+Result per_frame(Call& call, const Layout& logits, DType dtype) {
+  return call.result(Layout::dense(dtype, {size_of_axis(logits, 1), size_of_axis(logits, 0)}));
 }
 
 nb::tuple loss(nb::handle logits, nb::handle labels, nb::handle label_lengths, nb::handle indices,
                nb::handle input_lengths, nb::handle blank, nb::handle backend, bool collapse_repeated,
-               bool merge_repeated, nb::handle infeasible, bool return_grad) {
+               bool merge_repeated, nb::handle infeasible, bool return_grad, nb::handle normalize) {
   Call call("ctc_loss", backend);
   const ConstTensor input = call.input("logits", logits);
-  const CtcLossOptions options{to_integer({call.check(), "blank", blank}), collapse_repeated, merge_repeated,
-                               read_infeasible({call.check(), "infeasible", infeasible})};
+  const CtcLossOptions options{
+      .blank = to_integer({call.check(), "blank", blank}),
+      .collapse_repeated = collapse_repeated,
+      .merge_repeated = merge_repeated,
+      .infeasible = read_infeasible({call.check(), "infeasible", infeasible}),
+      .normalize = normalize.is_none() ? std::nullopt : std::optional(nb::cast<bool>(normalize))};
   const CtcLabels targets = read_labels(call, labels, label_lengths, indices);
   const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
   const Result losses = per_item(call, input, accumulator_of(input.dtype));
@@ -57,16 +61,20 @@ nb::tuple loss(nb::handle logits, nb::handle labels, nb::handle label_lengths, n
 }
 
 nb::tuple align(nb::handle logits, nb::handle labels, nb::handle label_lengths, nb::handle indices,
-                nb::handle input_lengths, nb::handle blank, nb::handle backend) {
+                nb::handle input_lengths, nb::handle blank, nb::handle backend, bool normalize,
+                bool return_frame_scores) {
   Call call("ctc_align", backend);
   const ConstTensor input = call.input("logits", logits);
-  const CtcAlignOptions options{to_integer({call.check(), "blank", blank})};
+  const CtcAlignOptions options{.blank = to_integer({call.check(), "blank", blank}), .normalize = normalize};
   const CtcLabels targets = read_labels(call, labels, label_lengths, indices);
   const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
-  const Result path = per_frame(call, input);
+  const Result path = per_frame(call, input, DType::kI32);
   const Result score = per_item(call, input, accumulator_of(input.dtype));
-  call.run(ctc_align, CtcAlignTensors{input, targets, *path.tensor, *score.tensor, lengths}, options);
-  return nb::make_tuple(path.array, score.array);
+  const Result shares = return_frame_scores ? per_frame(call, input, accumulator_of(input.dtype)) : Result{};
+  call.run(ctc_align, CtcAlignTensors{input, targets, *path.tensor, *score.tensor, lengths, shares.tensor},
+           options);
+  return return_frame_scores ? nb::make_tuple(path.array, score.array, shares.array)
+                             : nb::make_tuple(path.array, score.array);
 }
 
 nb::tuple decode(nb::handle logits, nb::handle input_lengths, nb::handle blank, nb::handle backend,
@@ -75,7 +83,7 @@ nb::tuple decode(nb::handle logits, nb::handle input_lengths, nb::handle blank, 
   const ConstTensor input = call.input("logits", logits);
   const CtcDecodeOptions options{to_integer({call.check(), "blank", blank}), merge_repeated};
   const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
-  const Result labels = per_frame(call, input);
+  const Result labels = per_frame(call, input, DType::kI32);
   const Result counts = per_item(call, input, DType::kI32);
   call.run(ctc_greedy_decode, CtcDecodeTensors{input, *labels.tensor, *counts.tensor, lengths}, options);
   return nb::make_tuple(labels.array, counts.array);
@@ -84,9 +92,10 @@ nb::tuple decode(nb::handle logits, nb::handle input_lengths, nb::handle blank, 
 }  // namespace
 
 void bind_ctc(nb::module_& module) {
+  module.attr("CTC_LOG_SUM_TOLERANCE") = kCtcLogSumTolerance;
   const auto any = nb::arg().none();
-  module.def("ctc_loss", loss, any, any, any, any, any, any, any, nb::arg(), nb::arg(), any, nb::arg());
-  module.def("ctc_align", align, any, any, any, any, any, any, any);
+  module.def("ctc_loss", loss, any, any, any, any, any, any, any, nb::arg(), nb::arg(), any, nb::arg(), any);
+  module.def("ctc_align", align, any, any, any, any, any, any, any, nb::arg(), nb::arg());
   module.def("ctc_greedy_decode", decode, any, any, any, any, nb::arg());
 }
 

@@ -33,6 +33,13 @@ class _Keywords(TypedDict, total=False):
     collapse_repeated: bool
     merge_repeated: bool
     infeasible: _Infeasible
+    normalize: bool
+    backend: str | None
+
+
+class _AlignKeywords(TypedDict, total=False):
+    blank: int
+    normalize: bool
     backend: str | None
 
 
@@ -76,13 +83,14 @@ def ctc_loss(
     collapse_repeated: bool = False,
     merge_repeated: bool = True,
     infeasible: _Infeasible = "error",
+    normalize: bool = True,
     return_grad: bool = False,
     backend: str | None = None,
 ) -> Any:
     """Compute each item's negative log-likelihood of its labels.
 
     Args:
-        logits: (T, B, C), in float64, float32, float16 or bfloat16. The softmax is part of the operator.
+        logits: (T, B, C), in float64, float32, float16 or bfloat16.
         labels: A list of lists; (B, L) with `label_lengths`, or padded with negative values; (N), concatenated, with
             `label_lengths`; or `SparseLabels`.
         input_lengths: (B). The frames of each item. The default is T.
@@ -91,6 +99,7 @@ def ctc_loss(
         collapse_repeated: Whether each run of equal labels first becomes one.
         merge_repeated: Whether a run of equal frames emits one label, as in standard CTC, or one for each frame.
         infeasible: What an item with too few frames for its labels gives: a ValueError, 0 or +inf.
+        normalize: Whether to take each frame's softmax, or its scores as they are.
         return_grad: Whether to return d loss[b] / d logits too.
         backend: One of `backends()`. The default is where the data lives.
 
@@ -98,28 +107,67 @@ def ctc_loss(
         The (B) losses in float32 (float64 for float64), or (losses, gradient).
     """
     compute = _torch.ctc.ctc_loss if is_tensor(logits) else _native.ctc_loss
-    options = (bool(collapse_repeated), bool(merge_repeated), infeasible, bool(return_grad))
+    options = (
+        bool(collapse_repeated),
+        bool(merge_repeated),
+        infeasible,
+        bool(return_grad),
+        _flag("ctc_loss", normalize),
+    )
     loss, grad = compute(logits, *_parts(labels, label_lengths), input_lengths, blank, backend, *options)
     return (loss, grad) if return_grad else loss
 
 
+@overload
 def ctc_align(
     logits: ArrayT,
     labels: _Labels,
     input_lengths: Integers | None = None,
     label_lengths: Integers | None = None,
     *,
+    return_frame_scores: Literal[False] = False,
+    **_: Unpack[_AlignKeywords],
+) -> tuple[ArrayT, ArrayT]: ...
+@overload
+def ctc_align(
+    logits: ArrayT,
+    labels: _Labels,
+    input_lengths: Integers | None = None,
+    label_lengths: Integers | None = None,
+    *,
+    return_frame_scores: Literal[True],
+    **_: Unpack[_AlignKeywords],
+) -> tuple[ArrayT, ArrayT, ArrayT]: ...
+@overload
+def ctc_align(
+    logits: ArrayT,
+    labels: _Labels,
+    input_lengths: Integers | None = None,
+    label_lengths: Integers | None = None,
+    *,
+    return_frame_scores: bool,
+    **_: Unpack[_AlignKeywords],
+) -> tuple[ArrayT, ...]: ...
+def ctc_align(
+    logits: Array,
+    labels: _Labels,
+    input_lengths: Integers | None = None,
+    label_lengths: Integers | None = None,
+    *,
     blank: int = -1,
+    normalize: bool = True,
+    return_frame_scores: bool = False,
     backend: str | None = None,
-) -> tuple[ArrayT, ArrayT]:
-    """Find each item's likeliest path that emits its labels. The arguments are those of `ctc_loss`.
+) -> Any:
+    """Find each item's likeliest path that emits its labels. The other arguments are those of `ctc_loss`.
 
     Returns:
         The paths, (B, T) int32 classes with -1 past each length, and their (B) log-probabilities. An item without a
-        path has all -1 and -inf.
+        path has all -1 and -inf. `return_frame_scores` adds each frame's share of its path's score, (B, T).
     """
     compute = _torch.ctc.ctc_align if is_tensor(logits) else _native.ctc_align
-    return compute(logits, *_parts(labels, label_lengths), input_lengths, blank, backend)
+    options = (_flag("ctc_align", normalize), bool(return_frame_scores))
+    return compute(logits, *_parts(labels, label_lengths), input_lengths, blank, backend, *options)
 
 
 def ctc_greedy_decode(
@@ -137,6 +185,13 @@ def ctc_greedy_decode(
     """
     compute = _torch.ctc.ctc_greedy_decode if is_tensor(logits) else _native.ctc_greedy_decode
     return compute(logits, input_lengths, blank, backend, bool(merge_repeated))
+
+
+def _flag(operator: str, normalize: Any) -> bool:
+    """Refuse the None of PyTorch's drop-ins, which would count as False here."""
+    if normalize is None:
+        raise TypeError(f"{operator}: normalize is None, expected True or False")
+    return bool(normalize)
 
 
 def _parts(labels: Any, lengths: Any) -> tuple[Any, Any, Any]:

@@ -9,8 +9,9 @@ attention: Forward
 attention_backward: Backward
 longformer_attention: Forward
 longformer_attention_backward: Backward
+CTC_LOG_SUM_TOLERANCE: float
 ctc_loss: Callable[..., tuple[Any, Any]]
-ctc_align: Callable[..., tuple[Any, Any]]
+ctc_align: Callable[..., tuple[Any, ...]]
 ctc_greedy_decode: Callable[..., tuple[Any, Any]]
 
 def backends() -> list[str]: ...

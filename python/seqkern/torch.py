@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from seqkern import _ctc, _torch
+from seqkern import _torch
 from seqkern._attention import attention
 from seqkern._torch.dropout import draw_dropout
 
@@ -124,10 +124,13 @@ def ctc_loss(
     blank: int = 0,
     reduction: str = "mean",
     zero_infinity: bool = False,
+    *,
+    normalize: bool | None = None,
 ) -> Tensor:
     """Compute `torch.nn.functional.ctc_loss`.
 
-    It normalises its input, so logits serve as well as log-probabilities, and are faster. 16-bit input gives a float32
+    Frames whose probabilities do not sum to 1 are refused, which means waiting for a GPU. `normalize=True` takes them
+    as logits, which is faster than a `log_softmax`, and `False` takes them as they are. 16-bit input gives a float32
     loss. An item whose loss is infinite has a zero gradient, where PyTorch's is NaN.
     """
     if reduction not in ("none", "mean", "sum"):
@@ -136,16 +139,13 @@ def ctc_loss(
     if not is_batched:
         log_probs, targets = log_probs.unsqueeze(1), torch.atleast_2d(targets)
     targets, input_lengths, target_lengths = (_in_reach(x, log_probs) for x in (targets, input_lengths, target_lengths))
-    losses = _ctc.ctc_loss(
-        log_probs,
-        targets.long() if targets.is_floating_point() else targets,
-        *(x.reshape(-1) if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths)),
-        blank=blank,
-        infeasible="zero" if zero_infinity else "inf",
-    )
+    labels = targets.long() if targets.is_floating_point() else targets
+    frames, counts = (x.reshape(-1) if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths))
+    options = (False, True, "zero" if zero_infinity else "inf", False, None if normalize is None else bool(normalize))
+    losses: Tensor = _torch.ctc.ctc_loss(log_probs, labels, counts, None, frames, blank, None, *options)[0]
     if reduction == "mean":
-        counts = torch.as_tensor(target_lengths).reshape(-1).clamp(min=1)
-        return (losses / counts.to(losses.device, non_blocking=losses.is_cuda)).mean()
+        divisors = counts if isinstance(counts, Tensor) else torch.tensor(counts, device="cpu")
+        return (losses / _torch.ctc.send(divisors.clamp(min=1), losses.device)).mean()
     return losses if is_batched and reduction == "none" else losses.sum()
 
 
@@ -157,7 +157,13 @@ def _in_reach(values: Any, log_probs: Tensor) -> Any:
 class CTCLoss(torch.nn.CTCLoss):
     """`torch.nn.CTCLoss`, computed by `ctc_loss`."""
 
+    def __init__(
+        self, blank: int = 0, reduction: str = "mean", zero_infinity: bool = False, *, normalize: bool | None = None
+    ) -> None:
+        super().__init__(blank, reduction, zero_infinity)
+        self.normalize = normalize
+
     def forward(self, log_probs: Tensor, targets: Tensor, input_lengths: Any, target_lengths: Any) -> Tensor:
         """Return the loss."""
         options = (self.blank, self.reduction, self.zero_infinity)
-        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options)
+        return ctc_loss(log_probs, targets, input_lengths, target_lengths, *options, normalize=self.normalize)

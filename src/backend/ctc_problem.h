@@ -7,15 +7,15 @@
 // some of the labels and lengths: otherwise they have been checked. In that mixed case the ones on the host
 // may be bad too. An invalid item must cause no access out of bounds.
 //
-// An item is *undefined* if it is valid and feasible, and one of its own frames has no softmax: it holds NaN
-// or +inf, or nothing but -inf.
+// An item is *undefined* if it is valid and feasible, and one of its own frames holds NaN or +inf, or breaks
+// the rule of its Normalization.
 #pragma once
 
 #include <cstdint>
 
 #include "core/inline.h"
 #include "core/views.h"
-#include "seqkern/tensor.h"
+#include "seqkern/ctc.h"
 
 namespace seqkern {
 
@@ -60,15 +60,26 @@ struct PerItem {
   int64_t stride = 0;
 };
 
-// An (item, frame) result.
-struct ClassesView {
-  int32_t* data = nullptr;
+// An (item, frame) result, of the logits' accumulator type unless `Value` says otherwise.
+template <class Value = void>
+struct PerFrame {
+  Value* data = nullptr;
   int64_t item_stride = 0;
   int64_t frame_stride = 0;
 
-  SEQKERN_INLINE int32_t& at(int64_t item, int64_t frame) const {
-    return data[item * item_stride + frame * frame_stride];
+  template <class Stored = Value>
+  SEQKERN_INLINE Stored& at(int64_t item, int64_t frame) const {
+    return static_cast<Stored*>(data)[item * item_stride + frame * frame_stride];
   }
+};
+
+using ClassesView = PerFrame<int32_t>;
+
+// How a frame's logits become its scores.
+enum class Normalization : uint8_t {
+  kSoftmax,  // By log-softmax. They may not all be -inf.
+  kNone,     // As they are. The gradient then has no softmax in it.
+  kChecked   // As they are. Their log-sum-exp must be within kCtcLogSumTolerance of 0.
 };
 
 struct CtcInputs {
@@ -78,6 +89,7 @@ struct CtcInputs {
   int64_t blank;  // In [0, classes), or 0 without classes.
   ConstFramesView logits;
   IntegerTable input_lengths;  // Optional.
+  Normalization normalization = Normalization::kSoftmax;
 
   // The item's own frames, or -1 if its length makes it invalid. The frames after them may hold anything.
   SEQKERN_INLINE int64_t frames_of(int64_t item) const {
@@ -136,6 +148,8 @@ struct FrameCounts {
 //   no path of probability > 0   impossible_loss        0
 //   no frames and no labels      0                      0
 //   any other                    -log(likelihood)       softmax - occupancy in its own frames, then 0
+//
+// A loss that overflows its type counts as probability zero.
 struct CtcLossProblem : CtcInputs {
   CtcTargets targets;
   float infeasible_loss;  // NaN, 0 or +inf.
@@ -150,14 +164,17 @@ struct CtcLossProblem : CtcInputs {
 // So that all back ends break ties alike, they sum the logits, less their frame's greatest, in f64:
 //   best[t][s] = max(best[t-1][s], best[t-1][s-1], best[t-1][s-2] where allowed) + logit[t][class of s].
 // A later candidate wins only if it is greater. The path ends in the last blank, unless the last label's
-// state is greater. Its score is the sum of its frames' log-softmax.
+// state is greater. Its score is the sum of its frames' scores. A path below kDeepestPath is found again,
+// with exact sums.
 //
 // The path is all -1 for an item that is invalid or undefined (score NaN), and for one that is infeasible or
-// has no path of probability > 0 (score -inf). No frames and no labels score 0.
+// has no path of probability > 0 (score -inf). No frames and no labels score 0. The frames' scores are 0
+// past the end of a path, and all equal the score where there is none.
 struct CtcAlignProblem : CtcInputs {
   CtcTargets targets;  // Merging, and not collapsing.
   ClassesView path;
   PerItem<> score;
+  PerFrame<> frame_scores;  // Optional.
 };
 
 // A frame's class is the first of its greatest logits, and NaN is greater than any number. An invalid item

@@ -12,11 +12,14 @@ CtcLossOptions loss_options(const Reader& read, const seqkern_ctc_loss_options& 
           .collapse_repeated = given.collapse_repeated != 0,
           .merge_repeated = given.merge_repeated != 0,
           .infeasible = read.choice("infeasible", given.infeasible, CtcInfeasible::kInf),
-          .max_labels = optional_number(given.max_labels)};
+          .max_labels = optional_number(given.max_labels),
+          .normalize = given.skip_softmax == 0};
 }
 
 CtcAlignOptions align_options(const Reader& /*read*/, const seqkern_ctc_align_options& given) {
-  return {.blank = given.blank, .max_labels = optional_number(given.max_labels)};
+  return {.blank = given.blank,
+          .max_labels = optional_number(given.max_labels),
+          .normalize = given.skip_softmax == 0};
 }
 
 CtcDecodeOptions decode_options(const Reader& /*read*/, const seqkern_ctc_greedy_decode_options& given) {
@@ -41,7 +44,8 @@ CtcAlignTensors align_tensors(const Reader& read, const seqkern_ctc_align_tensor
           .labels = labels_of(read, given),
           .path = read.tensor("path", given.path),
           .score = read.tensor("score", given.score),
-          .input_lengths = read.optional_tensor("input_lengths", given.input_lengths)};
+          .input_lengths = read.optional_tensor("input_lengths", given.input_lengths),
+          .frame_scores = read.optional_tensor("frame_scores", given.frame_scores)};
 }
 
 CtcDecodeTensors decode_tensors(const Reader& read, const seqkern_ctc_greedy_decode_tensors& given) {

@@ -14,15 +14,14 @@
 namespace seqkern {
 namespace {
 
-template <class Tensors>
-auto arguments_of(const Tensors& tensors, const Argument& first_result, const Argument& second_result) {
+template <class Tensors, class... Results>
+auto arguments_of(const Tensors& tensors, const Results&... results) {
   return std::to_array<Argument>({{"logits", Argument::kInput, tensors.logits},
                                   {"labels", Argument::kSmallInput, tensors.labels.values},
                                   {"the labels' indices", Argument::kSmallInput, tensors.labels.indices},
                                   {"input_lengths", Argument::kSmallInput, tensors.input_lengths},
                                   {"label_lengths", Argument::kSmallInput, tensors.labels.lengths},
-                                  first_result,
-                                  second_result});
+                                  results...});
 }
 
 void check_real_per_item(const Checker& check, const char* name, const Layout& found, const Layout& logits) {
@@ -40,8 +39,18 @@ PerItem<Value> per_item(const Tensor& tensor) {
   return {static_cast<Value*>(tensor.data), tensor.strides[0]};
 }
 
-ClassesView classes_view(const Tensor& tensor) {
-  return {static_cast<int32_t*>(with_address(tensor).data), tensor.strides[0], tensor.strides[1]};
+template <class Value = void>
+PerFrame<Value> per_frame(const Tensor& tensor) {
+  return {static_cast<Value*>(with_address(tensor).data), tensor.strides[0], tensor.strides[1]};
+}
+
+template <class Tensors>
+CtcInputs normalized_inputs(const Tensors& tensors, int64_t blank, std::optional<bool> normalize) {
+  CtcInputs inputs = reduce_ctc_inputs(tensors.logits, tensors.input_lengths, blank);
+  inputs.normalization = !normalize.has_value() ? Normalization::kChecked
+                         : *normalize           ? Normalization::kSoftmax
+                                                : Normalization::kNone;
+  return inputs;
 }
 
 template <class AnyProblem>
@@ -74,8 +83,8 @@ struct Operator<CtcLossTensors> : CtcOperator<CtcLossProblem> {
   static constexpr Checker kCheck{"ctc_loss"};
 
   static auto arguments(const CtcLossTensors& tensors) {
-    return arguments_of(tensors, {"loss", Argument::kOutput, tensors.loss},
-                        {"grad", Argument::kOutput, tensors.grad});
+    return arguments_of(tensors, Argument{"loss", Argument::kOutput, tensors.loss},
+                        Argument{"grad", Argument::kOutput, tensors.grad});
   }
 
   static void check(const CtcLossTensors& tensors, const CtcLossOptions& options) {
@@ -92,7 +101,7 @@ struct Operator<CtcLossTensors> : CtcOperator<CtcLossProblem> {
     targets.collapse_repeated = options.collapse_repeated;
     targets.merge_repeated = options.merge_repeated;
     const float impossible = options.infeasible == CtcInfeasible::kZero ? 0 : Limits::infinity();
-    return {reduce_ctc_inputs(tensors.logits, tensors.input_lengths, options.blank),
+    return {normalized_inputs(tensors, options.blank, options.normalize),
             targets,
             options.infeasible == CtcInfeasible::kError ? Limits::quiet_NaN() : impossible,
             impossible,
@@ -110,8 +119,9 @@ struct Operator<CtcAlignTensors> : CtcOperator<CtcAlignProblem> {
   static constexpr Checker kCheck{"ctc_align"};
 
   static auto arguments(const CtcAlignTensors& tensors) {
-    return arguments_of(tensors, {"path", Argument::kOutput, tensors.path},
-                        {"score", Argument::kOutput, tensors.score});
+    return arguments_of(tensors, Argument{"path", Argument::kOutput, tensors.path},
+                        Argument{"score", Argument::kOutput, tensors.score},
+                        Argument{"frame_scores", Argument::kOutput, tensors.frame_scores});
   }
 
   static void check(const CtcAlignTensors& tensors, const CtcAlignOptions& options) {
@@ -119,12 +129,16 @@ struct Operator<CtcAlignTensors> : CtcOperator<CtcAlignProblem> {
     check_ctc_labels(kCheck, tensors.labels, tensors.logits.size(1), options.max_labels);
     check_classes(kCheck, "path", tensors.path, tensors.logits);
     check_real_per_item(kCheck, "score", tensors.score, tensors.logits);
+    if (!tensors.frame_scores) return;
+    check_dtype(kCheck, "frame_scores", *tensors.frame_scores, tensors.score.dtype, "as score");
+    check_shape(kCheck, "frame_scores", *tensors.frame_scores, tensors.path.shape, "as path");
   }
 
   static Problem reduce(const CtcAlignTensors& tensors, const CtcAlignOptions& options) {
-    return {reduce_ctc_inputs(tensors.logits, tensors.input_lengths, options.blank),
+    return {normalized_inputs(tensors, options.blank, options.normalize),
             reduce_ctc_labels(tensors.labels, tensors.logits.size(0), options.max_labels),
-            classes_view(tensors.path), per_item(tensors.score)};
+            per_frame<int32_t>(tensors.path), per_item(tensors.score),
+            tensors.frame_scores ? per_frame(*tensors.frame_scores) : PerFrame<>{}};
   }
 
   static int64_t check_values(const Checker& check, const Problem& problem, Device /*device*/) {
@@ -152,7 +166,7 @@ struct Operator<CtcDecodeTensors> : CtcOperator<CtcDecodeProblem> {
 
   static Problem reduce(const CtcDecodeTensors& tensors, const CtcDecodeOptions& options) {
     return {reduce_ctc_inputs(tensors.logits, tensors.input_lengths, options.blank), options.merge_repeated,
-            classes_view(tensors.labels), per_item<int32_t>(tensors.lengths)};
+            per_frame<int32_t>(tensors.labels), per_item<int32_t>(tensors.lengths)};
   }
 
   static void check_values(const Checker& check, const Problem& problem, Device /*device*/) {

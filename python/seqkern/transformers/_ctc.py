@@ -26,9 +26,8 @@ def _loss_function(
     is_padding = (labels == ignore_index) | (labels == blank_token_id)
     padded_last = labels.gather(1, is_padding.argsort(dim=1, stable=True))
     lengths = (~is_padding).sum(1)
-    return ctc_loss(
-        logits.transpose(0, 1), padded_last, logit_lengths, lengths, blank_token_id, reduction, zero_infinity
-    )
+    options = (blank_token_id, reduction, zero_infinity)
+    return ctc_loss(logits.transpose(0, 1), padded_last, logit_lengths, lengths, *options, normalize=True)
 
 
 def _forward_with_loss(model: Any, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -69,22 +69,41 @@ class AlignSolver {
   void finish(const FrameBuffer<Real>& /*buffer*/) const {
     const int64_t item = lattice_.item();
     const int64_t frames = lattice_.frames();
-    State state = better(states_, {lattice_.labels(), false}, {lattice_.labels() - 1, true});
-    double score = -log_of_sums(lattice_.sums(), frames);
-    if (!lattice_.is_feasible() || score_of(states_, state) == kNever) score += kNever;
-    const int64_t traced = score > kNever ? frames : 0;
-    for (int64_t first = (ceil_div(traced, interval_) - 1) * interval_; first >= 0; first -= interval_) {
-      state = trace_back({first, lesser(first + interval_, frames)}, state);
-    }
+    const double cost = lattice_.cost({0, frames});
+    const bool has_path = lattice_.is_feasible() && !__builtin_isnan(cost) && find_path();
+    const int64_t traced = has_path ? frames : 0;
+    const PerFrame<>& frame_scores = problem_.frame_scores;
+    double score = (has_path ? 0 : kNever) - cost;
     for (int64_t frame = 0; frame < traced; ++frame) {
       const double logit = logit_at<Real>(problem_.logits, frame, item, problem_.path.at(item, frame));
-      score += logit - lattice_.sums()[frame].top;
+      const double relative = logit - lattice_.reference(frame);
+      score += relative;
+      if (frame_scores.data) {
+        frame_scores.at<Real>(item, frame) = static_cast<Real>(relative - lattice_.cost({frame, frame + 1}));
+      }
     }
-    for (int64_t frame = traced; frame < problem_.frames; ++frame) problem_.path.at(item, frame) = -1;
+    for (int64_t frame = traced; frame < problem_.frames; ++frame) {
+      problem_.path.at(item, frame) = -1;
+      if (frame_scores.data) frame_scores.at<Real>(item, frame) = has_path ? 0 : static_cast<Real>(score);
+    }
     static_cast<Real*>(problem_.score.data)[item * problem_.score.stride] = static_cast<Real>(score);
   }
 
  private:
+  // Writes the path, if there is one.
+  bool find_path() const {
+    const int64_t frames = lattice_.frames();
+    State state = better(states_, {lattice_.labels(), false}, {lattice_.labels() - 1, true});
+    if (score_of(states_, state) < -kDeepestPath) {
+      return lattice_.exact().find_best_path(
+          [&](int64_t frame, int32_t of_class) { problem_.path.at(lattice_.item(), frame) = of_class; });
+    }
+    for (int64_t first = (ceil_div(frames, interval_) - 1) * interval_; first >= 0; first -= interval_) {
+      state = trace_back({first, lesser(first + interval_, frames)}, state);
+    }
+    return true;
+  }
+
   static double score_of(const States* row, State state) {
     const States& states = row[state.position / kWidth];
     // Not one subscript on a conditional: under its sanitizers, GCC 12 then reads an uninitialised temporary.

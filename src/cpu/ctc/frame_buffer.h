@@ -21,6 +21,7 @@ class FrameBuffer {
       : logits_(inputs.logits),
         grad_(grad),
         classes_(inputs.classes),
+        normalization_(inputs.normalization),
         streams_(is_direct() && is_worth_streaming(inputs)),
         values_(carver.take<Real>(classes_ + kWidth)) {}
 
@@ -55,11 +56,18 @@ class FrameBuffer {
     FrameSum<Real> found{};
     with_logits(frame, item, [&](const auto* row, int64_t count) {
       found.top = largest_of(row, count, [](V /*logits*/) {});
+      // Scores that are taken as they are may all be -inf.
+      if (normalization_ == Normalization::kNone && found.top == -kInfinity<Real>) found.top = 0;
       for (int64_t first = 0, end = 0; first < count; first = end) {
         end = count - first < 2 * kRun ? count : first + kRun;
         found.sum += exponentiate(row, {first, end}, found.top, powers, later);
       }
     });
+    if (normalization_ == Normalization::kNone) found.sum += kInfinity<double>;
+    if (normalization_ == Normalization::kChecked &&
+        __builtin_fabs(found.top + __builtin_log(found.sum)) > kCtcLogSumTolerance) {
+      found.sum = kNotANumber<double>;
+    }
     const auto factor = static_cast<Real>(1 / found.sum);
     const auto softmax_at = [=](int64_t index) { return load(powers + index) * factor; };
     if (streams_) {
@@ -207,6 +215,7 @@ class FrameBuffer {
   ConstFramesView logits_;
   FramesView grad_;
   int64_t classes_;
+  Normalization normalization_;
   bool streams_;  // Whether the gradient goes past the caches.
   Real* values_;
 };

@@ -45,7 +45,7 @@ SEQKERN_HOST_INLINE void pick_logits(const ConstFramesView& logits, int64_t fram
 template <class Real>
 struct FrameSum {
   Real top;
-  double sum;  // NaN for a frame without a softmax.
+  double sum;  // NaN for a frame that makes its item undefined, and else +inf if no softmax is wanted.
 };
 
 // The sum of the logarithms of the frames' sums.

@@ -4,6 +4,7 @@
 // the last blank. Blanks and labels lie in separate arrays, so that a vector's lanes all follow one rule.
 #pragma once
 
+#include "backend/ctc_exact.h"
 #include "backend/ctc_labels.h"
 #include "cpu/ctc/frame_buffer.h"
 
@@ -41,7 +42,8 @@ class Lattice {
         offsets_(carver.take<int64_t>(capacity_)),
         classes_(carver.take<int32_t>(capacity_)),
         may_skip_(carver.take<Flag>(capacity_)),
-        sums_(carver.take<FrameSum<Real>>(inputs.frames)) {}
+        sums_(carver.take<FrameSum<Real>>(inputs.frames)),
+        exact_memory_(carver.take<ExactPair<Real>>(exact_rows(inputs.frames), targets.max_labels + 1)) {}
 
   void read_labels(int64_t item, const LabelSpan& span) const {
     int64_t count = 0;
@@ -93,8 +95,32 @@ class Lattice {
   }
 
   const FrameSum<Real>* sums() const { return sums_; }
+  bool takes_softmax() const { return inputs_.normalization == Normalization::kSoftmax; }
+
+  // A score is a logit less its frame's reference and cost. This sums the costs: NaN for an undefined item.
+  Real reference(int64_t frame) const { return takes_softmax() ? sums_[frame].top : 0; }
+  double cost(Range frames) const {
+    const double logarithm = log_of_sums(sums_ + frames.begin, frames.size());
+    return takes_softmax() || __builtin_isnan(logarithm) ? logarithm : 0;
+  }
+
+  auto exact() const {
+    const ExactItem<Real> whole{
+        frames(),     labels(), classes_, static_cast<int32_t>(inputs_.blank), targets_.merge_repeated,
+        exact_memory_};
+    return ExactLattice(whole, kAlone, [this](int64_t frame, int64_t index) {
+      return logit_at<Real>(inputs_.logits, frame, item(), index);
+    });
+  }
 
  private:
+  struct Alone {
+    int member;
+    int size;
+    void sync() const {}
+  };
+  static constexpr Alone kAlone{0, 1};
+
   struct Item {
     int64_t index;
     int64_t frames;
@@ -110,6 +136,7 @@ class Lattice {
   int32_t* classes_;
   Flag* may_skip_;
   FrameSum<Real>* sums_;
+  ExactPair<Real>* exact_memory_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -74,18 +74,28 @@ class LossSolver {
     Sum total = lane_of(states_[labels / kWidth].blank, labels);
     const Real label_share =
         labels > 0 ? total.add(lane_of(states_[(labels - 1) / kWidth].label, labels - 1))[0] : 0;
-    const double log_total = __builtin_log(total.mantissa[0]) + total.exponent[0] / kLog2E<double>;
-    const double loss = log_of_sums(lattice_.sums(), frames) - log_total;
-    Real& result = static_cast<Real*>(problem_.loss.data)[lattice_.item() * problem_.loss.stride];
     // What stands for zero grows too, by less than two bits a frame.
-    const bool is_zero = total.exponent[0] < Sum::kLeast + 64 + 2 * frames;
-    if (__builtin_isnan(loss) || is_zero) {
+    const bool is_in_range = total.exponent[0] >= Sum::kLeast + 64 + 2 * frames;
+    double loss = lattice_.cost({0, frames});
+    if (is_in_range) {
+      loss -= __builtin_log(total.mantissa[0]) + total.exponent[0] / kLog2E<double>;
+      for (int64_t frame = 0; frame < frames && !lattice_.takes_softmax(); ++frame)
+        loss -= lattice_.sums()[frame].top;
+    } else if (!__builtin_isnan(loss)) {
+      loss -= lattice_.exact().sum_paths([&](int64_t frame) { return lattice_.reference(frame); });
+    }
+    Real& result = static_cast<Real*>(problem_.loss.data)[lattice_.item() * problem_.loss.stride];
+    result = static_cast<Real>(loss);
+    if (!(result < kInfinity<Real>)) {
       result = __builtin_isnan(loss) ? kNotANumber<Real> : problem_.impossible_loss;
       buffer.fill({0, frames}, lattice_.item(), __builtin_isnan(loss) ? result : 0);
       return;
     }
-    result = !lattice_.is_feasible() ? problem_.infeasible_loss : loss > 0 ? static_cast<Real>(loss) : 0;
-    if (problem_.grad) go_back(label_share, buffer);
+    if (lattice_.takes_softmax() && result < 0) result = 0;
+    if (!lattice_.is_feasible()) result = problem_.infeasible_loss;
+    if (!problem_.grad) return;
+    __builtin_memset(buffer.values(), 0, problem_.classes * sizeof(Real));
+    is_in_range ? go_back(label_share, buffer) : go_back_exactly(buffer);
   }
 
  private:
@@ -104,10 +114,19 @@ class LossSolver {
     Real logits[kTilePositions];
     Sum emissions[kTilePositions / kWidth];
     pick_logits<Real>(problem_.logits, frame, item, lattice_.offsets() + band.begin, band.size(), logits);
-    const Sum blank_emission =
-        Sum::of(splat(logit_at<Real>(problem_.logits, frame, item, problem_.blank)), top);
-    for (int64_t index = 0; index < count; ++index)
-      emissions[index] = Sum::of(load(logits + index * kWidth), top);
+    const V blank_logit = splat(logit_at<Real>(problem_.logits, frame, item, problem_.blank));
+    Sum blank_emission = Sum::of(blank_logit, top);
+    V lowest = blank_logit;
+    for (int64_t index = 0; index < count; ++index) {
+      const V logit = load(logits + index * kWidth);
+      emissions[index] = Sum::of(logit, top);
+      lowest = min(lowest, logit);
+    }
+    if (any(lowest - top < Sum::kDeep)) [[unlikely]] {
+      blank_emission = Sum::of_any(blank_logit, top);
+      for (int64_t index = 0; index < count; ++index)
+        emissions[index] = Sum::of_any(load(logits + index * kWidth), top);
+    }
 
     States* states = states_ + band.begin / kWidth;
     Shares unused[kTilePositions / kWidth];
@@ -138,7 +157,6 @@ class LossSolver {
     for (int64_t index = held.begin; index < held.end; ++index) blanks(index) = labels(index) = V{};
     blanks(end / kWidth)[end % kWidth] = 1 - label_share;
     if (end > 0) labels((end - 1) / kWidth)[(end - 1) % kWidth] = label_share;
-    __builtin_memset(buffer.values(), 0, problem_.classes * sizeof(Real));
     const auto is_empty = [&](int64_t index) { return !any(blanks(index) + labels(index) > kNegligible); };
     for (int64_t frame = lattice_.frames() - 1; frame >= 0; --frame) {
       held.end = lesser(held.end, lattice_.band(frame).end / kWidth);
@@ -151,6 +169,17 @@ class LossSolver {
       blanks(--held.begin) = V{};
       labels(held.begin) = shift_down(V{}, passed_down);
     }
+  }
+
+  [[gnu::noinline]] void go_back_exactly(const FrameBuffer<Real>& buffer) const {
+    lattice_.exact().find_occupancies([&](int64_t frame, const PairOccupancy* pairs) {
+      for (int64_t position = 0; position < lattice_.positions(); ++position) {
+        const PairOccupancy pair = position <= lattice_.labels() ? pairs[position] : PairOccupancy{};
+        blanks(position / kWidth)[position % kWidth] = static_cast<Real>(pair.blank);
+        labels(position / kWidth)[position % kWidth] = static_cast<Real>(pair.label);
+      }
+      subtract_occupancy(frame, {0, lattice_.positions() / kWidth}, buffer.values());
+    });
   }
 
   // Turns a frame's occupancy into that of the frame before. Returns what the first vector hands to the

@@ -33,7 +33,7 @@ struct Alignment {
                         logits.offset(frame, index) + of_class * logits.class_stride);
   }
 
-  __device__ float maximum(int frame) const { return workspace.maxima[index * problem.frames + frame]; }
+  __device__ float maximum(int frame) const { return workspace.references[index * problem.frames + frame]; }
 
   // The scores after that span.
   __device__ Scores* checkpoint(int span) const {
@@ -175,12 +175,7 @@ __global__ void __launch_bounds__(kMostAlignThreads)
   const bool has_path = fmax(ends[0], ends[1]) > -INFINITY;
   for (int frame = threadIdx.x; frame < item.frames; frame += blockDim.x) {
     int32_t& step = problem.path.at(alignment.index, frame);
-    const int of_class = alignment.label(step % 2 == 1 ? step / 2 : -1);
-    step = has_path ? of_class : -1;
-    if (has_path) {
-      workspace.costs[alignment.index * problem.frames + frame] +=
-          alignment.maximum(frame) - alignment.logit(frame, of_class);
-    }
+    step = has_path ? alignment.label(step % 2 == 1 ? step / 2 : -1) : -1;
   }
 }
 

@@ -48,7 +48,7 @@ __global__ void __launch_bounds__(Team::kSharedBlock)
   }
   reference = team.maximum(reference);
   if (reference == -INFINITY) reference = 0;
-  if (is_own && team.member == 0) workspace.costs[at.item * inputs.frames + at.frame] = reference;
+  if (is_own && team.member == 0) workspace.references[at.item * inputs.frames + at.frame] = reference;
 
   const int64_t row = workspace.row(at.item, at.frame);
   for (first -= step; first >= 0; first -= step) {

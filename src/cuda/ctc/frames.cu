@@ -1,6 +1,5 @@
 // The one pass over all logits: each frame's log-sum-exp, and its gradient.
 #include "cuda/ctc/logit_types.cuh"
-#include "cuda/ctc/scaled.cuh"
 #include "cuda/ctc/stages.h"
 #include "cuda/ctc/team.cuh"
 #include "cuda/exponential.cuh"
@@ -39,13 +38,21 @@ struct SoftmaxSum {
   }
 };
 
+// For a frame whose log-sum-exp is maximum + log_sum.
+__device__ float cost_of(float reference, float maximum, float log_sum, Normalization normalization) {
+  if (normalization == Normalization::kSoftmax) return (maximum - reference) + log_sum;
+  const bool is_off =
+      normalization == Normalization::kChecked && fabsf(maximum + log_sum) > kCtcLogSumTolerance;
+  return is_off || isnan(log_sum) ? NAN : -reference;
+}
+
 // A team to a frame of an item. Each member keeps some logits in registers, and reads any others three times.
-// Only the fields of ItemArrays are used without a gradient. With `maxima` to fill, those are the references.
+// Only the fields of ItemArrays are used without a gradient. An alignment, which has no slots, gets its
+// references here.
 template <class T, bool kDense>
 __global__ void __launch_bounds__(Team::kLargest)
     frames_kernel(const __grid_constant__ CtcInputs inputs,
-                  const __grid_constant__ gpu::LossWorkspace workspace, FramesView grad, float* maxima,
-                  int team_size) {
+                  const __grid_constant__ gpu::LossWorkspace workspace, FramesView grad, int team_size) {
   __builtin_assume(!kDense || team_size >= kWarpSize);
   const Team team(team_size);
   const FrameOfItem at(team.row, inputs.batch);
@@ -61,9 +68,9 @@ __global__ void __launch_bounds__(Team::kLargest)
   const int first_unheld = team.member + kHeld<kDense> * team.size;
 
   // All that does not depend on the logits is asked for now, so that its latency passes with theirs.
-  float* cost = workspace.costs + at.item * inputs.frames + at.frame;
-  const float reference = is_own && !maxima ? *cost : 0;
-  const Scaled total = is_own && grad ? workspace.totals[at.item] : scaled_zero();
+  const int64_t cell = at.item * inputs.frames + at.frame;
+  const bool has_slots = workspace.slot.slots > 0;
+  float reference = is_own && has_slots ? workspace.references[cell] : 0;
   const int32_t* occupancies = workspace.occupancies + workspace.row(at.item, at.frame);
   constexpr int kSectorSlots = 32 / sizeof(int32_t);
   if (is_own && grad && team.member * kSectorSlots < item.slots) {
@@ -81,14 +88,16 @@ __global__ void __launch_bounds__(Team::kLargest)
 #pragma unroll 4
   for (int index = first_unheld; index < classes; index += team.size) maximum = fmaxf(maximum, logit(index));
 
-  SoftmaxSum sum{team.maximum(maximum)};
+  maximum = team.maximum(maximum);
+  const bool has_softmax = inputs.normalization != Normalization::kNone;
+  SoftmaxSum sum{has_softmax || maximum > -INFINITY ? maximum : 0};
   for (float& value : held) value = sum.add(value);
 #pragma unroll 4
   for (int index = first_unheld; index < classes; index += team.size) sum.add(logit(index));
   const float excess = sum.excess(team);
   if (is_own && team.member == 0) {
-    *cost = (maxima ? 0 : sum.maximum - reference) + log1pf(excess);
-    if (maxima) maxima[cost - workspace.costs] = sum.maximum;
+    if (!has_slots) workspace.references[cell] = reference = sum.maximum;
+    workspace.costs[cell] = cost_of(reference, sum.maximum, log1pf(excess), inputs.normalization);
   }
   if (!grad) return;
 
@@ -97,10 +106,9 @@ __global__ void __launch_bounds__(Team::kLargest)
   const auto store = [&](int64_t index, float value) {
     gradients[index * grad_stride] = static_cast<T>(value);
   };
-  const bool has_paths = !is_zero(total);
-  const float normaliser = 1 / (1 + excess);
+  const float normaliser = has_softmax ? 1 / (1 + excess) : 0;
   const auto softmax = [&](int index) { return sum.term(logit(index)) * normaliser; };
-  if (has_paths) {
+  if (is_own) {
 #pragma unroll
     for (int place = 0; place < kHeld<kDense>; ++place) {
       const int step = place * held_step;
@@ -115,7 +123,7 @@ __global__ void __launch_bounds__(Team::kLargest)
 
   // The few classes with an occupancy are written again, while their lines are still in the cache.
   team.sync();
-  if (!has_paths) return;
+  if (!is_own) return;
   const int32_t* slot_classes = workspace.slot.classes + at.item * workspace.slot.slots;
   for (int first = team.member; first < item.slots; first += kInFlight * team.size) {
     int indices[kInFlight];
@@ -139,32 +147,32 @@ __global__ void __launch_bounds__(Team::kLargest)
 
 template <bool kDense>
 void launch_holding(const Queue& queue, const CtcInputs& inputs, const gpu::LossWorkspace& workspace,
-                    const FramesView& grad, float* maxima) {
+                    const FramesView& grad) {
   const int team_size =
       Team::size_for(greater(inputs.classes, kDense ? kWarpSize * kHeld<kDense> : 0), kHeld<kDense>);
   const auto kernel = for_logit_type(inputs, []<class T>(T) { return frames_kernel<T, kDense>; });
-  launch(queue, kernel, Team::grid(inputs.frames * inputs.batch, team_size), inputs, workspace, grad, maxima,
+  launch(queue, kernel, Team::grid(inputs.frames * inputs.batch, team_size), inputs, workspace, grad,
          team_size);
 }
 
 void launch_frames(const Queue& queue, const CtcInputs& inputs, const gpu::LossWorkspace& workspace,
-                   const FramesView& grad, float* maxima) {
+                   const FramesView& grad) {
   (gpu::has_dense_rows(inputs, grad) ? launch_holding<true> : launch_holding<false>)(queue, inputs, workspace,
-                                                                                     grad, maxima);
+                                                                                     grad);
 }
 
 }  // namespace
 
 void normalise_frames(const Queue& queue, const CtcLossProblem& problem,
                       const gpu::LossWorkspace& workspace) {
-  launch_frames(queue, problem, workspace, problem.grad, nullptr);
+  launch_frames(queue, problem, workspace, problem.grad);
 }
 
 void normalise_frames(const Queue& queue, const CtcAlignProblem& problem,
                       const gpu::AlignWorkspace& workspace) {
   gpu::LossWorkspace costs_only{};
   static_cast<gpu::ItemArrays&>(costs_only) = workspace;
-  launch_frames(queue, problem, costs_only, {}, workspace.maxima);
+  launch_frames(queue, problem, costs_only, {});
 }
 
 }  // namespace seqkern::cuda

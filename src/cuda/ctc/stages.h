@@ -23,15 +23,16 @@ void sweep(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWor
 // Moves the labels' shares of each frame's occupancy to their slots.
 void find_occupancies(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 
-// Sets each feasible item's path, which is all -1 if none has a probability, and its classes' costs.
+// Sets each feasible item's path, which is all -1 if none has a probability.
 void find_paths(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace);
 
-// One pass over the logits, for the costs and either the gradient or the maxima.
+// One pass over the logits, for the costs and either the gradient or the references.
 void normalise_frames(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 void normalise_frames(const Queue& queue, const CtcAlignProblem& problem,
                       const gpu::AlignWorkspace& workspace);
 
-// Sums the costs into the loss or the score, and overwrites the results of an item that has none.
+// Sums the costs into the loss or the score. Overwrites the results of an item that has none, or that was out
+// of range.
 void finish_items(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 void finish_items(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace);
 

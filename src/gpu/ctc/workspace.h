@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "backend/ctc_exact.h"
 #include "backend/ctc_problem.h"
 #include "backend/workspace.h"
 #include "gpu/ctc/tiling.h"
@@ -25,14 +26,20 @@ struct alignas(8) Scaled {
   int32_t exponent;
 };
 
-// A greater loss counts as probability zero. That is about where a Scaled number does.
-inline constexpr int kGreatestLoss = 550'000'000;
-
 template <class Weight>
 struct alignas(16) Pair {
   Weight blank;
   Weight label;
 };
+
+// Room for `kept` rows of pairs for each item. The exact recursion takes it over once they are no longer
+// needed.
+template <class Weight>
+Pair<Weight>* take_checkpoints(WorkspaceCarver& carver, const CtcInputs& inputs, int64_t kept, int pairs) {
+  constexpr int64_t kRatio = sizeof(ExactPair<float>) / sizeof(Pair<Weight>);
+  static_assert(kRatio * sizeof(Pair<Weight>) == sizeof(ExactPair<float>));
+  return carver.take<Pair<Weight>>(inputs.batch * greater(kept, kRatio * exact_rows(inputs.frames)), pairs);
+}
 
 // What the loss and the alignment share.
 struct ItemArrays {
@@ -40,13 +47,17 @@ struct ItemArrays {
   int32_t* is_sorted;  // One flag, for sparse labels.
   int64_t* starts;     // (B), for concatenated labels. Past their end after a bad length.
   int32_t* labels;     // (B, max_labels), after collapsing.
-  // (B, T): the log-sum-exp less a reference, which is one of the frame's logits. The loss keeps the
-  // reference here until then.
-  float* costs;
+  // (B, T): the greatest logit, which the loss seeks only in the slots. The recursions count logits from it,
+  // or a wholly masked frame would swamp all other terms.
+  float* references;
+  float* costs;  // (B, T): minus the score of the reference, or NaN if the frame makes its item undefined.
 
   static ItemArrays take(WorkspaceCarver& carver, const CtcInputs& inputs, const CtcTargets& targets) {
-    return {carver.take<CtcItem>(inputs.batch), carver.take<int32_t>(1), carver.take<int64_t>(inputs.batch),
+    return {carver.take<CtcItem>(inputs.batch),
+            carver.take<int32_t>(1),
+            carver.take<int64_t>(inputs.batch),
             carver.take<int32_t>(inputs.batch, targets.max_labels),
+            carver.take<float>(inputs.batch, inputs.frames),
             carver.take<float>(inputs.batch, inputs.frames)};
   }
 };
@@ -92,7 +103,7 @@ struct LossWorkspace : ItemArrays {
             kept,
             carver.take<Scaled>(batch, cells),
             carver.take<int32_t>(batch, has_grad ? cells : 0),
-            carver.take<Pair<Scaled>>(batch * directions * kept, pairs),
+            take_checkpoints<Scaled>(carver, problem, int64_t{directions} * kept, pairs),
             carver.take<Scaled>(batch)};
   }
 
@@ -110,7 +121,6 @@ struct AlignWorkspace : ItemArrays {
   PairTiling tiling;
   int pairs;
   int spans;
-  float* maxima;  // (B, T). Logits count from these, or a wholly masked frame would swamp all other terms.
   Pair<double>* checkpoints;  // (B, spans - 1, pairs). OpenCL keeps two floats in place of a double.
   uint32_t* choices;          // (B, a span's chunks, width): four bits for each frame of the chunk.
 
@@ -124,8 +134,7 @@ struct AlignWorkspace : ItemArrays {
             tiling,
             pairs,
             spans,
-            carver.take<float>(problem.batch, problem.frames),
-            carver.take<Pair<double>>(problem.batch * (spans - 1), pairs),
+            take_checkpoints<double>(carver, problem, spans - 1, pairs),
             carver.take<uint32_t>(problem.batch * (tiling.span / kChunkFrames), tiling.width)};
   }
 };

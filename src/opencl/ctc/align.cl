@@ -18,7 +18,7 @@ typedef struct {
 
 #define ALIGNMENT(index)                                                                               \
   ((Alignment){index, ITEMS[index], AS_HEADS(logits), ARRAY(int, labels) + (index) * (plan.pairs - 1), \
-               ARRAY(float, maxima) + (index)*plan.frames,                                             \
+               ARRAY(float, references) + (index)*plan.frames,                                         \
                ARRAY(float4, checkpoints) + (index)*plan.checkpoints_kept * plan.pairs})
 
 INLINE int label_of(Plan plan, Alignment alignment, int pair) {
@@ -150,9 +150,6 @@ kernel void trace_path(WORKSPACE, HEADS(logits), HEADS(path)) {
   const bool has_path = fmax(ends[0].x, ends[1].x) > -INFINITY;
   for (int frame = get_local_id(0); frame < item.frames; frame += get_local_size(0)) {
     global int* step = class_at(path, index, frame);
-    const int of_class = label_of(plan, alignment, *step % 2 == 1 ? *step / 2 : -1);
-    *step = has_path ? of_class : -1;
-    const float shortfall = alignment.maxima[frame] - logit_at(alignment.logits, index, frame, of_class);
-    if (has_path) ARRAY(float, costs)[index * plan.frames + frame] += shortfall;
+    *step = has_path ? label_of(plan, alignment, *step % 2 == 1 ? *step / 2 : -1) : -1;
   }
 }

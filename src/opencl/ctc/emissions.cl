@@ -34,7 +34,7 @@ kernel GROUP_OF(GROUP) void gather_emissions(WORKSPACE, int team, HEADS(logits))
   }
   reference = group_max(reference, team, scratch);
   if (reference == -INFINITY) reference = 0;
-  if (is_own && mate.member == 0) ARRAY(float, costs)[mate.item * plan.frames + mate.frame] = reference;
+  if (is_own && mate.member == 0) ARRAY(float, references)[mate.item * plan.frames + mate.frame] = reference;
 
   const long row = slots_row(plan, mate.item, mate.frame);
   for (first -= IN_FLIGHT * team; first >= 0; first -= IN_FLIGHT * team) {

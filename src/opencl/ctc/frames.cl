@@ -1,5 +1,4 @@
 // The one pass over all logits, of TYPE: each frame's log-sum-exp, and its gradient.
-#include "ctc/numbers.cl"
 #include "ctc/plan.cl"
 
 // In a DENSE row the classes are adjacent, and each LANES members hold a stretch of them, at constant
@@ -15,6 +14,13 @@ INLINE float add_term(float2* sums, float logit, float maximum) {
   const float term = exp(logit - maximum);
   *sums += logit == maximum ? (float2)(term, 0) : (float2)(0, term);
   return term;
+}
+
+// For a frame whose log-sum-exp is maximum + log_sum.
+INLINE float cost_of(float reference, float maximum, float log_sum, int normalization) {
+  if (normalization == kSoftmax) return (maximum - reference) + log_sum;
+  const bool is_off = normalization == kChecked && fabs(maximum + log_sum) * PER_LOG_SUM_TOLERANCE > 1;
+  return is_off || isnan(log_sum) ? NAN : -reference;
 }
 
 // A team to a frame of an item. Each member keeps HELD logits, and reads any others three times. For an
@@ -37,10 +43,9 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
 #define SOFTMAX(index) (exp(LOGIT(index) - maximum) * normaliser)
 #define STORE(index, value) store(value, to, (index)*STRIDE(grad), TYPE)
 
-  // Asked for now, so that their latency passes with that of the logits.
-  global float* cost = ARRAY(float, costs) + mate.item * plan.frames + mate.frame;
-  const float reference = is_own && plan.slots > 0 ? *cost : 0;
-  const Scaled total = is_own && grad_buffer ? ARRAY(Scaled, totals)[mate.item] : SCALED_ZERO;
+  // Asked for now, so that its latency passes with that of the logits.
+  const long cell = mate.item * plan.frames + mate.frame;
+  float reference = is_own && plan.slots > 0 ? ARRAY(float, references)[cell] : 0;
 
   float held[HELD];
   float maximum = -INFINITY;
@@ -53,6 +58,7 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
   }
   UNROLL for (int place = 0; place < HELD; ++place) maximum = fmax(maximum, held[place]);
   maximum = group_max(maximum, team, (local float*)scratch);
+  if (plan.normalization == kNone && maximum == -INFINITY) maximum = 0;
 
   float2 sums = 0;
   UNROLL for (int place = 0; place < HELD; ++place) held[place] = add_term(&sums, held[place], maximum);
@@ -62,13 +68,13 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
   sums = group_sum2(sums, team, scratch);
   const float excess = (sums.x - 1) + sums.y;
   if (is_own && mate.member == 0) {
-    *cost = (plan.slots > 0 ? maximum - reference : 0) + log1p(excess);
-    if (plan.slots == 0) ARRAY(float, maxima)[mate.item * plan.frames + mate.frame] = maximum;
+    if (plan.slots == 0) ARRAY(float, references)[cell] = reference = maximum;
+    ARRAY(float, costs)[cell] = cost_of(reference, maximum, log1p(excess), plan.normalization);
   }
 
-  const bool has_paths = !is_zero(total);
-  const float normaliser = 1 / (1 + excess);
-  if (has_paths) {
+  const bool has_gradient = is_own && grad_buffer;
+  const float normaliser = plan.normalization == kNone ? 0 : 1 / (1 + excess);
+  if (has_gradient) {
     UNROLL for (int place = 0; place < HELD; ++place) {
       const int step = place * held_step;
       if (step < classes - first_held) STORE((long)first_held + step, held[place] * normaliser);
@@ -83,7 +89,7 @@ kernel GROUP_OF(GROUP) void normalise_frames(WORKSPACE, int team, HEADS(logits),
 
   // The few classes with an occupancy are written again, while their lines are still in the cache.
   sync_global();
-  for (int first = mate.member; has_paths && first < item.slots; first += IN_FLIGHT * team) {
+  for (int first = mate.member; has_gradient && first < item.slots; first += IN_FLIGHT * team) {
     int indices[IN_FLIGHT];
     float values[IN_FLIGHT];
     UNROLL for (int place = 0; place < IN_FLIGHT; ++place) {

@@ -1,15 +1,17 @@
 // The other side of ctc/plan.h and gpu/ctc/workspace.h, and how work-items share rows.
 
 typedef struct {
-  long is_sorted, starts, labels, costs;
+  long is_sorted, starts, labels, references, costs;
   long slot_of_label, slot_classes, some_position;
-  long emissions, occupancies, checkpoints, totals, choices, maxima;
+  long emissions, occupancies, checkpoints, totals, choices;
   long frames, batch, classes, blank;
+  int normalization, exact_rows;
   int pairs, slots, chunks, directions, checkpoints_kept;
   int width, span, tiles;
 } Plan;
 
 enum { kInvalid, kInfeasible, kFeasible };
+enum { kSoftmax, kNone, kChecked };
 
 typedef struct {
   int status, frames, labels, slots;

@@ -11,16 +11,22 @@ namespace seqkern::opencl {
 
 struct CtcPlan {
   // Byte offsets of the arrays of gpu/ctc/workspace.h. Decoding keeps each frame's best class in `labels`.
-  int64_t is_sorted = 0, starts = 0, labels = 0, costs = 0;
+  int64_t is_sorted = 0, starts = 0, labels = 0, references = 0, costs = 0;
   int64_t slot_of_label = 0, slot_classes = 0, some_position = 0;
-  int64_t emissions = 0, occupancies = 0, checkpoints = 0, totals = 0, choices = 0, maxima = 0;
+  int64_t emissions = 0, occupancies = 0, checkpoints = 0, totals = 0, choices = 0;
 
   int64_t frames, batch, classes, blank;
+  int32_t normalization, exact_rows;
   int32_t pairs = 0, slots = 0, chunks = 0, directions = 0, checkpoints_kept = 0;
   gpu::PairTiling tiling{};
 
   explicit CtcPlan(const CtcInputs& inputs)
-      : frames(inputs.frames), batch(inputs.batch), classes(inputs.classes), blank(inputs.blank) {}
+      : frames(inputs.frames),
+        batch(inputs.batch),
+        classes(inputs.classes),
+        blank(inputs.blank),
+        normalization(static_cast<int32_t>(inputs.normalization)),
+        exact_rows(seqkern::exact_rows(inputs.frames)) {}
 
   CtcPlan(const CtcInputs& inputs, const gpu::LossWorkspace& arrays, const gpu::PairTiling& of_sweep)
       : CtcPlan(inputs, static_cast<const gpu::ItemArrays&>(arrays)) {
@@ -43,7 +49,6 @@ struct CtcPlan {
       : CtcPlan(inputs, static_cast<const gpu::ItemArrays&>(arrays)) {
     checkpoints = offset(arrays, arrays.checkpoints);
     choices = offset(arrays, arrays.choices);
-    maxima = offset(arrays, arrays.maxima);
     pairs = arrays.pairs;
     checkpoints_kept = arrays.spans - 1;
     tiling = arrays.tiling;
@@ -54,6 +59,7 @@ struct CtcPlan {
     is_sorted = offset(arrays, arrays.is_sorted);
     starts = offset(arrays, arrays.starts);
     labels = offset(arrays, arrays.labels);
+    references = offset(arrays, arrays.references);
     costs = offset(arrays, arrays.costs);
   }
 

@@ -2,6 +2,7 @@
 #include "opencl/ctc/select.h"
 
 #include <bit>
+#include <type_traits>
 #include <vector>
 
 #include "gpu/ctc/planning.h"
@@ -29,8 +30,11 @@ BasicHeadsView<Void> as_heads(const BasicFramesView<Void>& view) {
 ConstHeadsView as_heads(const IntegerTable& table) {
   return {table.elements.data, table.elements.dtype, 0, table.row_stride, 0, 0, table.column_stride};
 }
-HeadsView as_heads(const ClassesView& view) {
-  return {view.data, DType::kI32, 0, view.item_stride, 0, view.frame_stride, 0};
+template <class Value>
+HeadsView as_heads(const PerFrame<Value>& view) {
+  return {
+      view.data, std::is_void_v<Value> ? DType::kF32 : DType::kI32, 0, view.item_stride, 0, view.frame_stride,
+      0};
 }
 
 // Launches kernels whose first parameters are WORKSPACE.
@@ -64,7 +68,7 @@ class Stages {
         .define("SMALL_GROUP", small_group(queue_.device()))
         .define("CHUNK_FRAMES", gpu::kChunkFrames)
         .define("OCCUPANCY_BITS", gpu::LossWorkspace::kOccupancyBits)
-        .define("GREATEST_LOSS", gpu::kGreatestLoss)
+        .define("DEEPEST_PATH", kDeepestPath)
         .define("ITEM_PAIRS", kItemPairs)
         .define("ALIGN_PAIRS", gpu::AlignWorkspace::kThreadPairs)
         .define("IN_FLIGHT", kInFlight);
@@ -90,7 +94,8 @@ class Stages {
     of_frames.define("TYPE", inputs_.logits.dtype)
         .define("DENSE", is_dense)
         .define("HELD", held)
-        .define("LANES", lanes);
+        .define("LANES", lanes)
+        .define("PER_LOG_SUM_TOLERANCE", static_cast<int>(1 / kCtcLogSumTolerance));
     for_frames(of_frames, "normalise_frames", inputs_.frames,
                greater(inputs_.classes, is_dense ? lanes * held : 0), held, as_heads(grad));
   }
@@ -125,8 +130,8 @@ void run_stages(const Queue& queue, const CtcLossProblem& problem, const gpu::Lo
                   entry_pairs);
   }
   stages.normalise_frames(problem.grad);
-  stages.for_items("finish_loss", problem.loss.data, problem.loss.stride, as_heads(problem.grad),
-                   problem.infeasible_loss, problem.impossible_loss);
+  stages.for_items("finish_loss", problem.loss.data, problem.loss.stride, as_heads(problem.logits),
+                   as_heads(problem.grad), merge, problem.infeasible_loss, problem.impossible_loss);
 }
 
 void run_stages(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& arrays) {
@@ -140,7 +145,8 @@ void run_stages(const Queue& queue, const CtcAlignProblem& problem, const gpu::A
   }
   stages.launch("trace_path", {problem.batch, group}, as_heads(problem.logits), as_heads(problem.path));
 
-  stages.for_items("finish_score", problem.score.data, problem.score.stride, as_heads(problem.path));
+  stages.for_items("finish_score", problem.score.data, problem.score.stride, as_heads(problem.logits),
+                   as_heads(problem.path), as_heads(problem.frame_scores));
 }
 
 void run_stages(const Queue& queue, const CtcDecodeProblem& problem, int32_t* best) {

@@ -124,9 +124,19 @@ TEST(CInterface, ReadsTheOptionsOfCtc) {
     EXPECT_THAT(number, is_near({std::log(4.F / paths)}));
     options.merge_repeated = 0;
   }
+  options.skip_softmax = 1;
+  call(seqkern_ctc_loss_create, seqkern_ctc_loss_run, {.logits = &flat, .labels = &labels, .loss = &result},
+       &options);
+  EXPECT_THAT(number, is_near({-std::log(2.F)}));
+  seqkern_ctc_align_options as_they_are = SEQKERN_CTC_ALIGN_OPTIONS;
+  as_they_are.skip_softmax = 1;
+  std::vector<float> shares(2);
+  const auto frame_scores = view(shares, {1, 2});
   call(seqkern_ctc_align_create, seqkern_ctc_align_run,
-       {.logits = &peaked, .labels = &labels, .path = &path, .score = &result}, nullptr);
+       {.logits = &peaked, .labels = &labels, .path = &path, .score = &result, .frame_scores = &frame_scores},
+       &as_they_are);
   EXPECT_THAT(classes, ElementsAre(0, 0));
+  EXPECT_THAT(shares, ElementsAre(1, 1));
   call(seqkern_ctc_greedy_decode_create, seqkern_ctc_greedy_decode_run,
        {.logits = &peaked, .labels = &path, .lengths = &lengths}, nullptr);
   EXPECT_THAT(classes, ElementsAre(0, -1));

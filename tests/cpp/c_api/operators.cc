@@ -224,7 +224,8 @@ void ctc_loss(Call& call) {
   tensors.loss = call.output("loss", accumulator(tensors.logits->dtype), {tensors.logits->shape[1]});
   if (!call.choices.one_in(4)) tensors.grad = gradient(call, "grad", tensors.logits);
   call.bind(seqkern_ctc_loss_create, seqkern_ctc_loss_run, tensors,
-            {sizeof(seqkern_ctc_loss_options), -1, flag(call), flag(call), SEQKERN_CTC_INFEASIBLE_ZERO});
+            {sizeof(seqkern_ctc_loss_options), -1, flag(call), flag(call), SEQKERN_CTC_INFEASIBLE_ZERO,
+             nullptr, flag(call)});
 }
 
 void ctc_align(Call& call) {
@@ -232,6 +233,8 @@ void ctc_align(Call& call) {
   const int64_t* sizes = tensors.logits->shape;
   tensors.path = call.output("path", SEQKERN_I32, {sizes[1], sizes[0]});
   tensors.score = call.output("score", accumulator(tensors.logits->dtype), {sizes[1]});
+  if (flag(call))
+    tensors.frame_scores = call.output("frame_scores", tensors.score->dtype, {sizes[1], sizes[0]});
   call.bind(seqkern_ctc_align_create, seqkern_ctc_align_run, tensors, SEQKERN_CTC_ALIGN_OPTIONS);
 }
 

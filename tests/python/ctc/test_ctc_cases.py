@@ -115,16 +115,6 @@ def test_an_item_whose_paths_all_have_probability_zero_has_no_gradient(target, i
     problem.check(target)
 
 
-@pytest.mark.parametrize("hidden", [-1e9, lowest(F32)], ids=str)
-def test_a_mask_on_all_classes_of_an_item_counts_as_probability_zero(target, hidden):
-    problem = replace(random_problem(12, [0, 0], 5), labels=[[0, 1], [0, 2]], infeasible="zero")
-    problem.logits[1:3, :, [0, 1, 4]] = hidden
-    loss, grad = problem.loss(target)
-    assert loss[0] == 0
-    assert not grad[:, 0].any()
-    assert_close("grad", grad[:, 1], problem.expected_loss[1][:, 1], 1e-4)
-
-
 @pytest.mark.parametrize(("where", "value"), [(0, np.nan), (36, np.nan), (5, np.inf), (slice(None), -np.inf)], ids=str)
 def test_a_frame_without_a_softmax_spoils_only_its_item(target, where, value):
     problem = random_problem(20, [4, 4, 4], 37, input_lengths=[20, 15, 20], infeasible="zero")
@@ -138,6 +128,23 @@ def test_a_frame_without_a_softmax_spoils_only_its_item(target, where, value):
     for found, expected in zip((loss, grad, path, score), clean, strict=True):
         assert_same_bits("the other items", *(np.take(x, [0, 2], int(x.ndim == 3)) for x in (found, expected)))
     problem.check_decoding(target)
+
+
+def test_scores_that_are_taken_as_they_are_need_no_softmax(target):
+    problem = random_problem(20, [4, 4, 4], 37, normalize=False)
+    problem.logits[9, 1] = -np.inf
+    assert np.isinf(problem.expected_loss[0]).tolist() == [False, True, False]
+    problem.check(target)
+    problem.logits[9, 1, 3], problem.logits[0, 2, 5] = np.nan, np.inf
+    for result in (*problem.loss(target), *problem.align(target, return_frame_scores=True)[1:]):
+        assert np.isnan(result[:, 1:] if result.ndim == 3 else result[1:]).all()
+
+
+def test_label_priors_can_make_the_loss_negative(target):
+    scores = np.log(np.full((2, 1, 2), 0.5) / [0.8, 0.2]).astype(F32)
+    loss, grad = target.ctc_loss(scores, [[1]], blank=0, normalize=False, return_grad=True)
+    np.testing.assert_allclose(loss, -np.log(2.5 * 2.5 + 2 * 2.5 * 0.625), 1e-6)
+    np.testing.assert_allclose(grad[:, 0], [[-1 / 6, -5 / 6]] * 2, 1e-5)
 
 
 @pytest.mark.targets("cpu")

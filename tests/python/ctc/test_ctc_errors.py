@@ -32,6 +32,7 @@ FRAMES = (
     ({"input_lengths": ones(2)}, TypeError, "input_lengths has type float32, expected an integer"),
 )
 LABELS = (
+    ({"normalize": None}, TypeError, "normalize is None, expected True or False"),
     ({"labels": None}, TypeError, "labels is of type NoneType"),
     ({"labels": [[0], [1], [2]]}, ValueError, "labels has 3 items, expected the 2 of logits"),
     ({"labels": [[0], [1], []]}, ValueError, "label_lengths has 3 items, expected the 2 of logits"),
@@ -126,7 +127,7 @@ def test_a_bad_value_on_the_device_spoils_its_item(target, form, name, index, va
 
     def results():
         loss, grad = target.ctc_loss(**arguments, return_grad=True)
-        return loss, grad.swapaxes(0, 1), *target.ctc_align(**arguments)
+        return loss, grad.swapaxes(0, 1), *target.ctc_align(**arguments, return_frame_scores=True)
 
     clean = results()
     (vars(arguments["labels"]) if form == "sparse" else arguments)[name][index] = value

@@ -41,7 +41,7 @@ def test_accuracy_holds_for_3000_frames(target, kind, size):
     problem = long_problem(kind, size)
     (loss, grad), (expected_loss, expected_grad) = problem.loss(target), problem.expected_loss
     assert abs(loss - expected_loss) <= max(1e-5 * expected_loss, 1e-4)
-    assert abs(grad - expected_grad).max() <= (1e-4 if size <= 100 else 1e-2)
+    assert abs(grad - expected_grad).max() <= 1e-4
 
 
 @lru_cache(maxsize=1)

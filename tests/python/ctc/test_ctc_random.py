@@ -41,6 +41,7 @@ def generate(family, seed, dtype):
         integer=integers[rng.integers(len(integers))],
         labels_on_host=rng.random() < 0.4,
         lengths_on_host=rng.random() < 0.4,
+        normalize=rng.random() < 0.75,
     )
 
 

@@ -44,9 +44,14 @@ def test_autograd_weighs_each_item_also_under_autocast(device, kind):
     assert_same_function(ours, pytorch_losses, logits)
 
 
-def test_the_score_of_an_alignment_has_a_gradient():
-    logits = randn(9, 3, 5, dtype=torch.float64, grad=True)
-    assert torch.autograd.gradcheck(lambda x: sk.ctc_align(x, LABELS, LENGTHS, blank=0)[1], logits)
+@pytest.mark.parametrize("normalize", [True, False])
+def test_the_loss_and_the_scores_of_an_alignment_have_their_true_gradients(normalize):
+    def results(logits):
+        arguments, options = (logits, LABELS, LENGTHS), {"blank": 0, "normalize": normalize}
+        scores = sk.ctc_align(*arguments, **options, return_frame_scores=True)[1:]
+        return sk.ctc_loss(*arguments, **options), sk.ctc_align(*arguments, **options)[1], *scores
+
+    assert torch.autograd.gradcheck(results, randn(9, 3, 5, dtype=torch.float64, grad=True), fast_mode=True)
 
 
 @pytest.mark.parametrize("operator", [sk.ctc_loss, sk.ctc_align])
@@ -73,16 +78,25 @@ def test_opcheck(device):
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
     torch.library.opcheck(torch.ops.seqkern.ctc_loss, (*inputs, False, True, "inf", True), test_utils=checks)
     torch.library.opcheck(torch.ops.seqkern.ctc_align, inputs, test_utils=checks)
+    torch.library.opcheck(torch.ops.seqkern.ctc_align_frames, (*inputs, False), test_utils=checks)
     torch.library.opcheck(torch.ops.seqkern.ctc_greedy_decode, (logits.detach(), lengths, 0, None, True))
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compiles_into_one_graph(device, dynamic):
     def all_of_them(logits, padded, lengths, counts):
-        drop_in = seqkern.torch.ctc_loss(logits, padded, lengths, counts)
+        drop_in = seqkern.torch.ctc_loss(logits.log_softmax(2), padded, lengths, COUNTS)
+        drop_in += seqkern.torch.ctc_loss(logits, padded, lengths, counts, normalize=False)
         loss, grad = sk.ctc_loss(2 * logits, LABELS, LENGTHS, blank=0, return_grad=True)
         path, score = sk.ctc_align(logits, sk.SparseLabels([[0, 0], [2, 0]], [1, 3]), lengths)
-        return drop_in + (loss + score).sum(), grad, path, *sk.ctc_greedy_decode(logits, lengths)
+        score = score + sk.ctc_align(logits, LABELS, blank=0, normalize=False)[1]
+        shares = sk.ctc_align(logits, LABELS, blank=0, return_frame_scores=True)[2]
+        return (
+            drop_in + (loss + score).sum() + shares.square().sum(),
+            grad,
+            path,
+            *sk.ctc_greedy_decode(logits, lengths),
+        )
 
     logits = randn(9, 3, 5, device=device, grad=True)
     arguments = logits, *(torch.tensor(values, device=device) for values in (PADDED, LENGTHS, COUNTS))
@@ -108,7 +122,7 @@ def test_a_graph_replays_with_new_values_and_makes_an_infeasible_item_nan():
 
 def test_the_drop_in_has_the_signature_of_pytorch():
     ours, theirs = (inspect.signature(f).parameters.values() for f in (seqkern.torch.ctc_loss, functional.ctc_loss))
-    assert [(each.name, each.default) for each in ours] == [(each.name, each.default) for each in theirs]
+    assert [(each.name, each.default) for each in ours][:-1] == [(each.name, each.default) for each in theirs]
 
 
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
@@ -129,8 +143,56 @@ def test_the_drop_in_matches_pytorch(device, reduction, form):
     assert_same_function(through(seqkern.torch.CTCLoss), through(torch.nn.CTCLoss), logits)
 
 
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_drop_in_asks_what_frames_mean_that_do_not_sum_to_one(device, compiles):
+    def loss(scores, normalize):
+        return seqkern.torch.CTCLoss(normalize=normalize)(scores, torch.tensor([[1]]), [2], [1])
+
+    loss = torch.compile(loss, fullgraph=True, backend="aot_eager") if compiles else loss
+    scores = (0.5 / torch.tensor([[[0.8, 0.2]]] * 2, device=device)).log()
+    with pytest.raises(ValueError, match=r"frame 0 of item 0 add up to 3.125, .*normalize=True.*normalize=False"):
+        loss(scores, None)
+    assert loss(scores, False).item() == pytest.approx(-2.2380, abs=1e-4)
+    assert loss(scores, True).item() == pytest.approx(0.0408, abs=1e-4)
+
+
+def test_the_drop_in_checks_only_an_item_s_own_frames_and_lets_nan_through(device):
+    log_probs = randn(9, 3, 5, device=device).log_softmax(2)
+    log_probs[5:, 1], log_probs[2, 2, 3] = 0, torch.nan
+    arguments = log_probs, torch.tensor(PADDED), LENGTHS, COUNTS
+    assert seqkern.torch.ctc_loss(*arguments, reduction="none").isnan().tolist() == [False, False, True]
+    log_probs[4, 1] = -torch.inf
+    with pytest.raises(ValueError, match="frame 4 of item 1 add up to 0,"):
+        seqkern.torch.ctc_loss(*arguments)
+
+
+@pytest.mark.parametrize("classes", [5, 6000])
+def test_the_drop_in_takes_rounded_log_probabilities_as_pytorch_does(device, classes):
+    log_probs = (randn(9, 3, classes, device=device) / 100).bfloat16().log_softmax(2)
+    arguments = torch.tensor(PADDED, device=device), LENGTHS, COUNTS
+    expected = functional.ctc_loss(log_probs.double(), *arguments)
+    assert_within(seqkern.torch.ctc_loss(log_probs, *arguments), expected, 1e-5)
+
+
+@pytest.mark.usefixtures("cuda")
+@pytest.mark.parametrize("kind", [list, torch.tensor])
+def test_the_drop_in_is_captured_with_lengths_on_the_host(kind):
+    log_probs = randn(9, 3, 5, device="cuda").log_softmax(2)
+    arguments = log_probs, torch.tensor(PADDED, device="cuda"), kind(LENGTHS), kind(COUNTS)
+    seqkern.torch.ctc_loss(*arguments)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        loss = seqkern.torch.ctc_loss(*arguments)
+    log_probs.copy_((3 * log_probs).log_softmax(2))
+    graph.replay()
+    assert_within(loss, functional.ctc_loss(log_probs.double(), *arguments[1:]), 1e-5)
+    log_probs[0, 0] += 1
+    graph.replay()
+    assert loss.isnan()
+
+
 def test_the_drop_in_lets_an_infeasible_item_be_infinite_and_refuses_a_bad_reduction():
-    arguments = randn(3, 3, 5), torch.tensor(PADDED), [3, 3, 3], COUNTS
+    arguments = randn(3, 3, 5).log_softmax(2), torch.tensor(PADDED), [3, 3, 3], COUNTS
     assert seqkern.torch.ctc_loss(*arguments, reduction="none").isinf().tolist() == [True, False, False]
     with pytest.raises(ValueError, match="ctc_loss: reduction is 'average'"):
         seqkern.torch.ctc_loss(*arguments, reduction="average")
@@ -145,7 +207,17 @@ def test_the_drop_in_refuses_a_batch_of_targets_for_one_item():
 def test_the_drop_in_takes_targets_and_lengths_from_another_device():
     logits = randn(9, 3, 5)
     arguments = (torch.tensor(values, device="cuda") for values in (PADDED, LENGTHS, COUNTS))
-    assert_within(seqkern.torch.ctc_loss(logits, *arguments, reduction="none"), pytorch_losses(logits), 1e-5)
+    assert_within(
+        seqkern.torch.ctc_loss(logits, *arguments, reduction="none", normalize=True), pytorch_losses(logits), 1e-5
+    )
+
+
+def test_the_manual_s_way_to_text_adds_no_unknown_tokens_and_keeps_double_letters(tmp_path):
+    (tmp_path / "vocab.json").write_text('{"<pad>": 0, "<unk>": 1, "|": 2, "a": 3, "l": 4}')
+    tokenizer = transformers.Wav2Vec2CTCTokenizer(tmp_path / "vocab.json")
+    labels, counts = sk.ctc_greedy_decode(torch.eye(5)[[3, 4, 4, 0, 4, 2, 3, 0], None], blank=0)
+    rows = [row[:count] for row, count in zip(labels.tolist(), counts.tolist(), strict=True)]
+    assert tokenizer.batch_decode(rows, group_tokens=False) == ["all a"]
 
 
 def small_ctc_model(family, reduction):

@@ -21,6 +21,9 @@ from support.targets import HostArray
 
 FORMATS = ("lists", "padded", "negative", "concatenated", "sparse")
 
+# Under a mask this low, as under any lower one, only the paths that meet it least often count.
+MILD_MASK = -(2.0**14)
+
 # CUDA has one set of CTC kernels for all its paths.
 every_kernel = pytest.mark.targets("cpu", "cuda-plain", "opencl")
 devices = pytest.mark.targets("cuda-plain", "opencl-full")
@@ -71,6 +74,8 @@ class CtcProblem:
     integer: type = np.int32
     labels_on_host: bool = False
     lengths_on_host: bool = False
+    normalize: bool = True
+    mask: float = MILD_MASK  # A value among the logits that is so low that the reference cannot add it up.
 
     def arguments(self):
         lengths = self.input_lengths
@@ -86,29 +91,46 @@ class CtcProblem:
             yield self.logits[:frames, item].astype(F64), labels, self.blank % self.logits.shape[2]
 
     def loss(self, target, return_grad=True):
-        options = {name: getattr(self, name) for name in ("collapse_repeated", "merge_repeated", "infeasible")}
+        options = {
+            name: getattr(self, name) for name in ("collapse_repeated", "merge_repeated", "infeasible", "normalize")
+        }
         return target.ctc_loss(**self.arguments(), **options, return_grad=return_grad)
 
-    def align(self, target):
-        return target.ctc_align(**self.arguments())
+    def align(self, target, **options):
+        return target.ctc_align(**self.arguments(), normalize=self.normalize, **options)
+
+    def milder(self, logits):
+        return np.where(logits == self.mask, MILD_MASK, logits)
+
+    def overflowed(self, sums):
+        with np.errstate(over="ignore"):
+            return np.where(np.isinf(sums.astype(accumulator(self.logits.dtype))), np.copysign(np.inf, sums), sums)
 
     @cached_property
     def expected_loss(self):
         losses, grad = np.empty(len(self.labels)), np.zeros(self.logits.shape)
         for item, (logits, labels, blank) in enumerate(self.items()):
             kept = reference.collapsed(labels) if self.collapse_repeated else labels
-            losses[item], grad[: len(logits), item] = reference.loss_and_gradient(
-                logits, kept, blank, self.merge_repeated
+            loss, slopes = reference.loss_and_gradient(
+                self.milder(logits), kept, blank, self.merge_repeated, self.normalize
             )
-        return np.where(np.isinf(losses) & (self.infeasible == "zero"), 0, losses), grad
+            losses[item] = float(loss) + round(slopes[logits == self.mask].sum()) * (self.mask - MILD_MASK)
+            grad[: len(logits), item] = slopes
+        losses = self.overflowed(losses)
+        grad[:, losses == np.inf] = 0
+        return np.where((losses == np.inf) & (self.infeasible == "zero"), 0, losses), grad
 
     @cached_property
     def expected_alignment(self):
-        paths, scores = np.full((len(self.labels), len(self.logits)), -1), np.empty(len(self.labels))
-        for item, arguments in enumerate(self.items()):
-            path, scores[item] = reference.best_path(*arguments)
-            paths[item, : len(path or ())] = path or ()
-        return paths, scores
+        """The paths, their scores and those of their frames."""
+        paths = np.full((len(self.labels), len(self.logits)), -1)
+        scores, shares = np.full(len(paths), -np.inf), np.full(paths.shape, -np.inf)
+        for item, (logits, labels, blank) in enumerate(self.items()):
+            if (path := reference.best_path(self.milder(logits), labels, blank)) is not None:
+                paths[item, : len(path)], shares[item] = path, 0
+                shares[item, : len(path)] = reference.frame_scores(logits, path, self.normalize)
+                scores[item] = sum(shares[item].tolist())
+        return paths, self.overflowed(scores), shares
 
     def assert_sums(self, name, found, expected):
         """Each item on its own, so that a long one does not hide the error of a short one."""
@@ -127,10 +149,12 @@ class CtcProblem:
         self.assert_sums("loss alone", self.loss(target, return_grad=False), expected_loss)
 
     def check_alignment(self, target):
-        (path, score), (expected_path, expected_score) = self.align(target), self.expected_alignment
+        path, score, shares = self.align(target, return_frame_scores=True)
+        expected_path, expected_score, expected_shares = self.expected_alignment
         assert (path.dtype, path.shape) == (np.int32, expected_path.shape)
         assert_all("path", path == expected_path)
         self.assert_sums("score", score, expected_score)
+        self.assert_sums("frame_scores", shares, expected_shares)
 
     def check_decoding(self, target):
         arguments = {name: value for name, value in self.arguments().items() if not name.startswith("label")}
@@ -140,7 +164,7 @@ class CtcProblem:
         assert counts.tolist() == [len(row) for row in rows]
         assert labels.tolist() == [row + [-1] * (len(self.logits) - len(row)) for row in rows]
 
-    def check(self, target):
-        self.check_loss(target)
+    def check(self, target, tolerance=None):
+        self.check_loss(target, tolerance)
         self.check_alignment(target)
         self.check_decoding(target)

@@ -56,14 +56,14 @@ def _forward(log_probs, labels, blank, merge_repeated):
     return classes, arrivals, offset + np.logaddexp.reduce(row[-2:])
 
 
-def loss_and_gradient(logits, labels, blank, merge_repeated=True):
-    log_probs = log_softmax(logits)
+def loss_and_gradient(logits, labels, blank, merge_repeated=True, normalize=True):
+    log_probs = log_softmax(logits) if normalize else logits
     classes, before, total = _forward(log_probs, labels, blank, merge_repeated)
     if total == -np.inf:
         return np.inf, np.zeros_like(logits)
     _, after, _ = _forward(log_probs[::-1], labels[::-1], blank, merge_repeated)
     occupancy = np.exp(log_softmax(before + log_probs[:, classes] + after[::-1, ::-1]))
-    gradient = np.exp(log_probs)
+    gradient = np.exp(log_probs) if normalize else np.zeros_like(logits)
     np.subtract.at(gradient.T, classes, occupancy.T)
     return -total, gradient
 
@@ -78,16 +78,20 @@ def best_path(logits, labels, blank):
         row = candidates.max(0) + scores[classes]
     state = len(classes) - 1 - int(row[::-1][:2].argmax())
     if row[state] == -np.inf:
-        return None, -np.inf
+        return None
     path = []
     for step in reversed(steps):
         path.insert(0, classes[state])
         state -= int(step[state])
-    return path, score_of(logits, path)
+    return path
+
+
+def frame_scores(logits, path, normalize=True):
+    return (log_softmax(logits) if normalize else logits)[np.arange(len(path)), np.array(path, int)]
 
 
 def score_of(logits, path):
-    return log_softmax(logits)[np.arange(len(path)), np.array(path, int)].sum()
+    return frame_scores(logits, path).sum()
 
 
 def by_enumeration(logits, labels, blank, merge_repeated):
