@@ -27,14 +27,11 @@ struct SoftmaxScale {
   // Call it where the kernel runs.
   SEQKERN_INLINE double fetch() const { return address ? VectorView{address, dtype}.real(0) : value; }
 
-  // The same, with a size that is 0 or stays a normal number in Real when multiplied by log2(e).
-  template <class Real>
-  SEQKERN_INLINE double fetch_clamped() const {
-    constexpr double kLargest = sizeof(Real) == 4 ? 0x1p126 : 0x1p1022;
-    const double scale = fetch();
-    const double size = scale < 0 ? -scale : scale;
-    const double clamped = size > kLargest ? kLargest : size > 0 && size < 1 / kLargest ? 1 / kLargest : size;
-    return scale < 0 ? -clamped : clamped;
+  // The size of its binary exponent.
+  SEQKERN_INLINE int exponent_size() const {
+    const uint64_t magnitude = bits_as<uint64_t>(fetch()) << 1;
+    const int exponent = magnitude == 0 ? 0 : static_cast<int>(magnitude >> 53) - 1023;
+    return exponent < 0 ? -exponent : exponent;
   }
 };
 
@@ -70,15 +67,30 @@ struct SoftmaxCommon {
   // The arithmetic is f32, unless the source, gradient or result is f64, or the scales' values need its
   // range.
   bool in_f64 = false;
+  // Where scales on a GPU decide that, the problem is launched in both types, and one of them does nothing.
+  bool has_twin = false;
   bool log = false;
 
   // Of any sign. A dst_scale of 0 or a p outside [0, 1] can only come from a device, and makes all of the
   // result NaN, padding apart.
-  SoftmaxScale logit_scale;  // Applied as fetch_clamped gives it.
+  SoftmaxScale logit_scale;
   SoftmaxScale src_scale;
   SoftmaxScale dst_scale;
   bool has_dropout = false;
   Dropout dropout;
+
+  SEQKERN_INLINE bool has_scales_in_memory() const {
+    return logit_scale.address || src_scale.address || dst_scale.address;
+  }
+
+  // Whether a scale, or a product or quotient of them, comes so near an end of f32's range that what
+  // underflows there would show in the result. Call it where the kernel runs.
+  SEQKERN_INLINE bool has_extreme_scales() const {
+    constexpr int kMostBits = 100;
+    return logit_scale.exponent_size() + src_scale.exponent_size() + dst_scale.exponent_size() > kMostBits;
+  }
+
+  SEQKERN_INLINE bool is_left_to_twin() const { return has_twin && has_extreme_scales() != in_f64; }
 };
 
 // v = softmax(source * logit_scale) or its logarithm; v *= src_scale; the post-ops; v /= dst_scale; dropout

@@ -1,6 +1,7 @@
 // Softmax, forward and backward: its checks, and its reduction to a problem.
 #include "seqkern/softmax.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <utility>
@@ -47,13 +48,6 @@ SoftmaxScale reduce_scale(double value, const std::optional<ConstTensor>& tensor
   return tensor ? SoftmaxScale{1, with_address(*tensor).data, tensor->dtype} : SoftmaxScale{value};
 }
 
-// Whether a scale, or a product or quotient of them, may come near an end of f32's range.
-bool has_extreme_scales(const SoftmaxOptions& options) {
-  constexpr int kMostBits = 120;
-  const auto bits = [](double scale) { return scale == 0 ? 0 : std::abs(std::ilogb(scale)); };
-  return bits(options.logit_scale) + bits(options.src_scale) + bits(options.dst_scale) > kMostBits;
-}
-
 // All but the geometry.
 void reduce_common(const ConstTensor& source, const Tensor& result, const SoftmaxScales& scales,
                    const SoftmaxOptions& options, SoftmaxCommon& problem) {
@@ -61,11 +55,12 @@ void reduce_common(const ConstTensor& source, const Tensor& result, const Softma
   problem.result = with_address(result).data;
   problem.source_type = source.dtype;
   problem.result_type = result.dtype;
-  problem.in_f64 = source.dtype == DType::kF64 || result.dtype == DType::kF64 || has_extreme_scales(options);
   problem.log = options.log;
   problem.logit_scale = reduce_scale(options.logit_scale, scales.logit);
   problem.src_scale = reduce_scale(options.src_scale, scales.src);
   problem.dst_scale = reduce_scale(options.dst_scale, scales.dst);
+  problem.in_f64 = source.dtype == DType::kF64 || result.dtype == DType::kF64 ||
+                   (!problem.has_scales_in_memory() && problem.has_extreme_scales());
   problem.dropout = options.dropout.value_or(Dropout{});
   problem.has_dropout = may_drop(problem.dropout);
 }
@@ -95,8 +90,51 @@ void check_post_ops(const Checker& check, const SoftmaxTensors& tensors, const S
               " tensors, expected ", used, ", one for each binary post-op without an alpha");
 }
 
+// A problem whose scales, if they are in memory, have yet to say whether its arithmetic is f32 or f64.
 template <class AnyProblem>
-struct SoftmaxOperator : OperatorDefaults<AnyProblem> {
+struct Undecided : AnyProblem {
+  bool needs_twin() const { return !this->in_f64 && this->has_scales_in_memory(); }
+
+  AnyProblem twin(bool wide) const {
+    AnyProblem problem = *this;
+    problem.in_f64 = wide;
+    problem.has_twin = true;
+    return problem;
+  }
+};
+
+}  // namespace
+
+template <class AnyProblem>
+struct Kernel<Undecided<AnyProblem>> {
+  const char* name;
+  size_t workspace_size;
+  std::array<Kernel<AnyProblem>, 2> twins;  // In f32 and in f64, or else only one.
+};
+
+namespace {
+
+template <class AnyProblem>
+struct SoftmaxOperator : OperatorDefaults<Undecided<AnyProblem>> {
+  using Problem = Undecided<AnyProblem>;
+
+  static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
+    const auto first = backend.select(problem);
+    const auto second = problem.needs_twin() ? backend.select(problem.twin(true)) : Kernel<AnyProblem>{};
+    return {first.name, std::max(first.workspace_size, second.workspace_size), {first, second}};
+  }
+
+  static void launch(const Checker& check, Arguments arguments, const Backend& backend,
+                     const Kernel<Problem>& kernel, const Problem& problem, std::byte* workspace) {
+    trace(check, arguments, kernel.name);
+    if (!problem.needs_twin()) return kernel.twins[0].run(backend, problem, workspace);
+    for (const bool wide : {false, true}) {
+      const AnyProblem twin = problem.twin(wide);
+      if (backend.device() != Device{} || !twin.is_left_to_twin())
+        kernel.twins[wide ? 1 : 0].run(backend, twin, workspace);
+    }
+  }
+
   // Numbers that are given by address can be checked where that is the host's.
   static void check_values(const Checker& check, const SoftmaxCommon& problem, Device device) {
     if (device != Device{}) return;

@@ -30,7 +30,7 @@ class SoftmaxBackward {
   }
 
   void prepare() {
-    scale_ = static_cast<Real>(problem_.logit_scale.fetch_clamped<Real>() * problem_.src_scale.fetch() /
+    scale_ = static_cast<Real>(problem_.logit_scale.fetch() * problem_.src_scale.fetch() /
                                problem_.dst_scale.fetch());
   }
 

@@ -4,6 +4,8 @@
 // tile and row then corrects for the row's maximum and divides by its sum.
 #pragma once
 
+#include <limits>
+
 #include "backend/softmax_problem.h"
 #include "cpu/softmax/epilogue.h"
 
@@ -29,13 +31,14 @@ class SoftmaxForward {
         powers_{carver.take<Real>(problem.log ? tiling.tile_size : 0), tiling.pitch} {}
 
   void prepare() {
-    const double scale = problem_.logit_scale.fetch_clamped<Real>();
+    const double scale = problem_.logit_scale.fetch();
     const double magnitude = scale == 0 ? 1 : __builtin_fabs(scale);
     // The sign goes into the values, so that their maximum is the one to subtract. So does part of a slope
     // that is too small for Powers.
-    const double part = magnitude < (sizeof(Real) == 4 ? 0x1p-116 : 0x1p-1012) ? 1.0 / 1024 : 1;
+    const double part = magnitude < 0x1p-1012 ? 0x1p-64 : 1;
     prescale_ = static_cast<Real>(scale > 0 ? part : scale < 0 ? -part : 0);
     slope_ = static_cast<Real>(magnitude / part);
+    binary_slope_ = slope_ < kLargest / kLog2E<Real> ? slope_ * kLog2E<Real> : kLargest;
     epilogue_.prepare();
   }
 
@@ -52,8 +55,8 @@ class SoftmaxForward {
     };
     Real* sums = statistics + tiling_.padded_rows;
     const Matrix<Real> powers = problem_.log ? powers_ : epilogue_.waiting_place(tile, values);
-    fold_rows(tile, sums, Keeping(AddingPowers(slope_ * kLog2E<Real>), powers), below_largest,
-              source_.upcoming(next), epilogue_.result().upcoming(next));
+    fold_rows(tile, sums, Keeping(AddingPowers(binary_slope_), powers), below_largest, source_.upcoming(next),
+              epilogue_.result().upcoming(next));
     if (problem_.log) leave_out_largest(tile, sums);
   }
 
@@ -84,14 +87,17 @@ class SoftmaxForward {
     if (problem_.log) {
       Real* origins = per_row_[0];
       Real* logarithms = per_row_[1];
+      // No difference of halves overflows, and a slope below 1 may keep the result in range.
+      const Real share = slope_ < 1 ? 0.5 : 1;
       for_rows(tile, [&](int64_t row) {
         const V sum = load(sums + row);
-        store(origins + row, origin(load(total + row)));
+        store(origins + row, origin(load(total + row)) * -share);
         store(logarithms + row, logarithm_of_one_plus(sum == -1 ? splat(empty_sum - 1) : sum));
       });
-      epilogue_.finish(tile, values, [=, x = logits(tile, values), slope = slope_](auto of_row) {
+      epilogue_.finish(tile, values, [=, x = logits(tile, values), slope = slope_ / share](auto of_row) {
         return [&, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
-          return multiply_add(load(x[line] + index) - from, splat(slope), -log_of_sum) * scale;
+          const V below = multiply_add(load(x[line] + index), splat(share), from);
+          return multiply_add(below, splat(slope), -log_of_sum) * scale;
         };
       });
     } else {
@@ -115,10 +121,12 @@ class SoftmaxForward {
  private:
   using V = Vec<Real>;
 
+  static constexpr Real kLargest = std::numeric_limits<Real>::max();
+
   // What to subtract, given the maximum. Values that are all -inf then have exponentials of 0, not NaN.
   static V origin(V largest) { return largest == -kInfinity<Real> ? V{} : largest; }
 
-  V weight(V below_largest) const { return exp2(below_largest * (slope_ * kLog2E<Real>)); }
+  V weight(V below_largest) const { return exp2(below_largest * binary_slope_); }
 
   template <class Body>
   static void for_rows(const Tile& tile, Body body) {
@@ -180,6 +188,7 @@ class SoftmaxForward {
   // Their product is logit_scale.
   Real prescale_ = 1;
   Real slope_ = 1;
+  Real binary_slope_ = 1;  // For powers of 2.
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

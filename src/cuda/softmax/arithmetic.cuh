@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <numbers>
 
@@ -11,19 +12,23 @@ __device__ __forceinline__ float quick_divide(float a, float b) { return __fdivi
 __device__ __forceinline__ double quick_divide(double a, double b) { return a / b; }
 
 // The logit scale is split in a sign and a size. The peak is that of sign * x, which is exact, so the
-// differences from it are as good as they can be however large x is.
+// differences from it are as good as they can be however large x is. Below a scale of 1 the sign is a
+// half: no difference of halves overflows, and such a scale may keep a logarithm in range.
 template <class Real>
 struct LogitScale {
   Real sign;
   Real size;
 
   __device__ __forceinline__ explicit LogitScale(Real scale)
-      : sign(scale == 0  ? 0
-             : scale < 0 ? -1
-                         : 1),
-        size(scale == 0 ? 1 : fabs(scale)) {}
+      : sign(scale == 0 ? 0 : copysign(fabs(scale) < 1 ? Real{0.5} : Real{1}, scale)),
+        size(scale == 0 ? 1 : fabs(scale) * (fabs(scale) < 1 ? 2 : 1)) {}
 
-  __device__ __forceinline__ Real slope() const { return size * std::numbers::log2e_v<Real>; }
+  __device__ __forceinline__ Real slope() const {
+    const Real product = size * std::numbers::log2e_v<Real>;
+    // Only f64 takes scales that can overflow here.
+    return sizeof(Real) == 8 && isinf(product) ? static_cast<Real>(DBL_MAX) : product;
+  }
+
   __device__ __forceinline__ Real below(Real peak, Real x) const { return fma(x, sign, -peak); }
 };
 

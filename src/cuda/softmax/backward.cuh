@@ -9,6 +9,7 @@ template <class F>
 __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
     backward(const __grid_constant__ SoftmaxBackwardProblem problem, const __grid_constant__ Plan plan) {
   using Real = typename F::Real;
+  if (problem.is_left_to_twin()) return;
   announce_start(plan);
   const Share<F> share(problem, plan);
   const Staged<F> y(share, plan.source, problem.source, problem.source_type, &SoftmaxOffsets::source);
@@ -52,8 +53,9 @@ __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
 }
 
 template <class Real>
-__global__ void merge_backward_parts(const __grid_constant__ SoftmaxCommon,
+__global__ void merge_backward_parts(const __grid_constant__ SoftmaxCommon problem,
                                      const __grid_constant__ Plan plan) {
+  if (problem.is_left_to_twin()) return;
   merge_parts<Real, false>(plan, 0);
 }
 

@@ -145,6 +145,7 @@ template <class F>
 __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
     forward(const __grid_constant__ SoftmaxProblem problem, const __grid_constant__ Plan plan) {
   using Real = typename F::Real;
+  if (problem.is_left_to_twin()) return;
   announce_start(plan);
   const bool has_post_ops = !F::kHasHalves && problem.post_op_count > 0;
   const Share<F> share(problem, plan);
@@ -203,7 +204,8 @@ __global__ void __launch_bounds__(kMaxThreads, F::kLeastBlocks)
 template <class Real>
 __global__ void merge_forward_parts(const __grid_constant__ SoftmaxCommon problem,
                                     const __grid_constant__ Plan plan) {
-  merge_parts<Real, true>(plan, LogitScale<Real>(problem.logit_scale.fetch_clamped<Real>()).slope());
+  if (problem.is_left_to_twin()) return;
+  merge_parts<Real, true>(plan, LogitScale<Real>(problem.logit_scale.fetch()).slope());
 }
 
 }  // namespace seqkern::cuda::softmax

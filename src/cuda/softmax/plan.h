@@ -32,8 +32,8 @@ struct Factors {
     const auto divisor = static_cast<Real>(problem.dst_scale.fetch());
     const bool valid = divisor != 0 && p >= 0 && p <= 1;
     const Real last = !valid ? NAN : p < 1 ? 1 / ((1 - Real{p}) * divisor) : 0;
-    return {static_cast<Real>(problem.logit_scale.fetch_clamped<Real>()),
-            has_post_ops ? source : source * last, has_post_ops ? last : 1, valid && p > 0};
+    return {static_cast<Real>(problem.logit_scale.fetch()), has_post_ops ? source : source * last,
+            has_post_ops ? last : 1, valid && p > 0};
   }
 };
 

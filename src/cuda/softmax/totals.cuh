@@ -149,7 +149,14 @@ __device__ __forceinline__ void merge_parts(const Plan& plan, Real slope) {
   Summary<Real>* parts = static_cast<Summary<Real>*>(plan.summaries) + row * plan.tiling.parts;
   const Merger<Real, kHasPeak> merger{slope};
   const auto count = static_cast<int>(ceil_div(plan.tiling.parts - lane, kWarpSize));
-  Summary<Real> total[] = {merger.template over_list<8>(parts + lane, count, kWarpSize)};
+  // Runs are summed from zero, which keeps the rounding error of very long rows small.
+  constexpr int kRun = 256;
+  Summary<Real> total[] = {merger.of_nothing()};
+  for (int first = 0; first < count; first += kRun) {
+    const Summary<Real>* run = parts + int64_t{first} * kWarpSize + lane;
+    total[0] =
+        merger.of_both(merger.template over_list<8>(run, min(count - first, kRun), kWarpSize), total[0]);
+  }
   merger.over_lanes(total, 1, kWarpSize);
   if (lane == 0) *parts = total[0];
 }

@@ -37,8 +37,7 @@ inline bool is_aligned(const SoftmaxCommon& problem, const SoftmaxExtras& extras
 
 // Whether a scale or dropout's probability is on the device.
 inline bool has_device_factors(const SoftmaxCommon& problem) {
-  return problem.logit_scale.address || problem.src_scale.address || problem.dst_scale.address ||
-         problem.dropout.p.address;
+  return problem.has_scales_in_memory() || problem.dropout.p.address;
 }
 
 // Whether one 32-bit division locates an element, as it does in dense tensors. Rows past the last, which

@@ -29,6 +29,7 @@ INLINE void read_batch(real4* y, real4* dy, const Share* share, const Inputs* in
 
 kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(gradient), BUFFER(result),
                                     BUFFER(workspace), local Summary* lines, FEATURES) {
+  if (IS_LEFT_TO_TWIN) return;
   const Share share = make_share(&plan, AS_TABLE, AS_POINTER(char, result));
   const Factors factors = AS_FACTORS;
   const Inputs inputs = {

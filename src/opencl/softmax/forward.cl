@@ -49,6 +49,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
                                     OPERANDS(OPERAND_PARAMETER)
 #endif
 ) {
+  if (IS_LEFT_TO_TWIN) return;
   const Share share = make_share(&plan, AS_TABLE, AS_POINTER(char, result));
   const Cursor source =
       make_cursor(&share, SOURCE, plan.source, AS_POINTER(char, source), KNOWN(plan.source_type));
@@ -63,10 +64,13 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
 #endif
 
   // Multiplying x by only the sign of the scale is exact, so that its differences from the peak are as good
-  // as they can be however large it is.
-  const real sign = (factors.logit > 0) - (factors.logit < 0);
-  const real size = factors.logit == 0 ? 1 : fabs(factors.logit);
-  const real slope = size * LOG2_E;
+  // as they can be however large it is. Below a scale of 1 the sign is a half: no difference of halves
+  // overflows, and such a scale may keep a logarithm in range.
+  const bool halves = fabs(factors.logit) < 1;
+  const real sign = ((factors.logit > 0) - (factors.logit < 0)) * (halves ? CONSTANT(0.5) : 1);
+  const real size = factors.logit == 0 ? 1 : fabs(factors.logit) * (halves ? 2 : 1);
+  // Only f64 takes scales that can overflow here.
+  const real slope = TYPE == DTYPE_F64 && isinf(size * LOG2_E) ? REAL_MAX : size * LOG2_E;
 
   real4 x[BATCH];
   Summary own = of_nothing();

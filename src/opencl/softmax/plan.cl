@@ -23,6 +23,7 @@ typedef struct {
   int span_bits, row_lane_bits, axis_lane_bits;
   int parts, part_length, phase;
   int log, inf_as_zero, post_op_count;
+  int in_f64, has_twin;
 } Plan;
 
 // Indices of SoftmaxOffsets.
@@ -72,19 +73,26 @@ typedef struct {
 #define SCALE(name, i)                                                                \
   (name##_buffer ? load_element(AS_POINTER(const char, name), 0, plan.scale_types[i]) \
                  : from_bits(plan.scales[i]))
-#define AS_FACTORS                                                                                         \
-  make_factors(clamped_scale(SCALE(logit, 0), logit_buffer&& is_nonzero_f64(AS_POINTER(const char, logit), \
-                                                                            plan.scale_types[0])),         \
-               SCALE(src, 1), SCALE(dst, 2), AS_SCALAR(float, dropout_p))
+// A device without f64 runs that twin in f32, only to write NaN.
+#define AS_FACTORS                                                                                  \
+  make_factors(SCALE(logit, 0), SCALE(src, 1), plan.in_f64&& TYPE != DTYPE_F64 ? 0 : SCALE(dst, 2), \
+               AS_SCALAR(float, dropout_p))
 
-INLINE bool is_nonzero_f64(const global char* data, int dtype) {
-  return dtype == DTYPE_F64 && ELEMENT(ulong, data, 0) << 1 != 0;
-}
+// As in SoftmaxCommon.
+#define EXPONENT_SIZE(name, i) \
+  exponent_size(name##_buffer ? AS_POINTER(const char, name) : 0, plan.scale_types[i], plan.scales[i])
+#define IS_LEFT_TO_TWIN \
+  (plan.has_twin &&     \
+   (EXPONENT_SIZE(logit, 0) + EXPONENT_SIZE(src, 1) + EXPONENT_SIZE(dst, 2) > 100) != plan.in_f64)
 
-// As SoftmaxScale::fetch_clamped. A scale that `is_nonzero` may have become 0 on its way to a float.
-INLINE real clamped_scale(real scale, bool is_nonzero) {
-  if (isnan(scale) || (scale == 0 && !is_nonzero)) return scale;
-  return copysign(clamp(fabs(scale), REAL_MIN, 1 / REAL_MIN), scale);
+// Of the element at `data`, or else of the f64 with these bits.
+INLINE int exponent_size(const global char* data, int dtype, ulong bits) {
+  if (data && dtype != DTYPE_F64) {
+    const uint magnitude = as_uint(load(data, 0, dtype)) << 1;
+    return magnitude == 0 ? 0 : abs((int)(magnitude >> 24) - 127);
+  }
+  const ulong magnitude = (data ? ELEMENT(ulong, data, 0) : bits) << 1;
+  return magnitude == 0 ? 0 : abs((int)(magnitude >> 53) - 1023);
 }
 
 INLINE Factors make_factors(real logit, real source, real divisor, real p) {
@@ -95,6 +103,7 @@ INLINE Factors make_factors(real logit, real source, real divisor, real p) {
 #else
 #define FEATURES float logit_factor, float result_factor
 #define AS_TABLE 0
+#define IS_LEFT_TO_TWIN false
 #define AS_FACTORS \
   { logit_factor, result_factor, 1, false }
 #endif

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <cmath>
 #include <cstddef>
 #include <type_traits>
 #include <utility>
@@ -37,6 +36,7 @@ struct KernelPlan {
   int32_t span_bits, row_lane_bits, axis_lane_bits;
   int32_t parts, part_length, phase;
   int32_t log, inf_as_zero, post_op_count;
+  int32_t in_f64, has_twin;
 };
 
 struct Table {
@@ -91,12 +91,12 @@ struct Schedule {
     }
 
     // A second launch is worth it to occupy the device, and keeps a work-item's running sums short.
-    constexpr int kMostSteps = 2048;
+    const int most_steps = std::min(512 * batch, 2048);
     const int64_t parts_to_occupy =
         tiling.tiles < device.compute_units && tiling.steps > int64_t{2} * batch
             ? lesser(ceil_div(int64_t{4} * device.compute_units, tiling.tiles), tiling.steps / batch)
             : 1;
-    tiling.cut(greater(parts_to_occupy, ceil_div(tiling.steps, kMostSteps)));
+    tiling.cut(greater(parts_to_occupy, ceil_div(tiling.steps, most_steps)));
   }
 
   int summary_bytes(int rows) const { return 2 * rows * static_cast<int>(size_of(accumulator_of(type))); }
@@ -162,7 +162,9 @@ KernelPlan plan_of(const SoftmaxCommon& problem, const gpu::SoftmaxExtras& extra
           .phase = tiling.parts > 1 ? kSummarise : kWhole,
           .log = problem.log,
           .inf_as_zero = extras.inf_as_zero,
-          .post_op_count = extras.post_op_count};
+          .post_op_count = extras.post_op_count,
+          .in_f64 = problem.in_f64,
+          .has_twin = problem.has_twin};
 }
 
 // The schedule is that of the addresses at the choice, even if these are better aligned.
@@ -213,18 +215,10 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
   }
 }
 
-// Scales that would be safer in f64 still serve in f32, as long as their quotient is a number there.
-bool fits_f32(const SoftmaxCommon& problem, const gpu::SoftmaxExtras& extras) {
-  return problem.source_type != DType::kF64 && problem.result_type != DType::kF64 &&
-         extras.gradient_type != DType::kF64 &&
-         std::isfinite(static_cast<float>(problem.src_scale.value) /
-                       static_cast<float>(problem.dst_scale.value));
-}
-
 template <class Problem>
 Kernel<Problem> select(const Checker& check, const Problem& problem, const DeviceInfo& device) {
   const gpu::SoftmaxExtras extras(problem);
-  if (!device.has_f64 && !fits_f32(problem, extras))
+  if (problem.in_f64 && !problem.has_twin && !device.has_f64)
     check.fail<BackendError>("the types or scales need f64, which ", device.name, " lacks");
   const bool aligned = gpu::is_aligned(problem, extras);
   const Schedule schedule(problem, extras, device, aligned);

@@ -11,7 +11,6 @@
 typedef double real;
 typedef double4 real4;
 typedef long4 truth4;
-#define REAL_MIN DBL_MIN
 #define REAL_MAX DBL_MAX
 #define CONSTANT(number) number
 #define from_bits as_double
@@ -37,7 +36,6 @@ INLINE void store_vector(real4 values, global char* data, long index, int dtype)
 typedef float real;
 typedef float4 real4;
 typedef int4 truth4;
-#define REAL_MIN FLT_MIN
 #define REAL_MAX FLT_MAX
 #define CONSTANT(number) number##f
 #define from_bits from_f64

@@ -5,9 +5,10 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, I8, U8, assert_all, assert_close
+from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, I8, RESULT_TOLERANCE, U8, assert_all, assert_close
 from support.softmax_problem import Problem, random_values
 from support.softmax_reference import softmax, softmax_backward
+from support.targets import BEST_CPU
 
 # (rows, length), whether the rows run across memory, and blocks: one of each way to add a row up.
 ARRANGEMENTS = {
@@ -106,10 +107,15 @@ def test_a_negative_logit_scale_turns_the_infinities_round(target, rows):
         ({"logit_scale": 1e-50}, 1e30),
         ({"logit_scale": 1e60, "src_scale": 1e-60}, 1e-30),
         ({"src_scale": 1e50, "dst_scale": 4e50}, 1),
+        ({"logit_scale": np.float32(3e38)}, 1.2e-38),
+        ({"logit_scale": np.float32(1e-39), "src_scale": np.float32(1e30)}, 1e38),
+        ({"src_scale": np.float32(1e-40), "dst_scale": np.float32(3e-40)}, 1),
     ],
     ids=str,
 )
-def test_scales_beyond_the_range_of_f32(target, scales, unit, dtype, log):
+@pytest.mark.parametrize("kind", [float, np.array], ids=["numbers", "arrays"])
+def test_scales_beyond_the_range_of_f32(target, kind, scales, unit, dtype, log):
+    scales = {name: kind(scale) for name, scale in scales.items()}
     problem = Problem((np.array([[1, 2, -np.inf, 0]] * 3) * unit).astype(dtype), log=log, **scales)
     problem.check_forward(target) if log else problem.check(target)
 
@@ -130,6 +136,48 @@ def test_an_extreme_logit_scale_picks_the_peak_or_shares_equally(target, rows, l
     assert_all(
         "zero dx", target.call(sk.softmax_backward, random_values((4, 4), dtype), y, logit_scale=logit_scale) == 0
     )
+
+
+@pytest.mark.parametrize(("logit_scale", "unit"), [(1.7e308, 0.01), (-1e-310, 1e307)], ids=str)
+def test_the_logarithm_under_a_scale_at_an_end_of_f64(target, logit_scale, unit):
+    Problem(random_values((3, 9), F64) * unit, logit_scale=logit_scale, log=True).check_forward(target)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
+@pytest.mark.parametrize("logit_scale", [0.4, -0.4, 1e-25])
+def test_a_small_scale_keeps_the_logarithms_of_distant_logits_finite(target, rows, logit_scale, dtype):
+    def change(x):
+        x[:, 0], x[:, -1] = ml_dtypes.finfo(dtype).max, ml_dtypes.finfo(dtype).min
+
+    rows(change, dtype, logit_scale=logit_scale, log=True).check_forward(target)
+
+
+@pytest.mark.parametrize(("dtype", "log"), [(F32, False), (BF16, True)], ids=str)
+def test_masks_of_the_lowest_value_beside_saturated_rows(target, rows, dtype, log):
+    def change(x):
+        x[0] = x[1, 1:] = x[2, ::2] = x[3, :-2] = ml_dtypes.finfo(dtype).min
+        x[4] *= dtype.type(300)
+        x[5, 2] = 60
+
+    rows(change, dtype, log=log, logit_scale=0.9).check(target)
+
+
+@pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [((2_000_003, 1), {}), ((2_000_003, 1), {"log": True}), ((130_000, 32), {"logit_scale": np.array(1, F32)})],
+    ids=str,
+)
+def test_very_long_rows_of_equal_values(target, shape, options):
+    """Peaks in every thread's share keep the other terms from being 1, which would add up exactly."""
+    x = np.linspace(-0.35, -0.02, shape[1], dtype=F32) + np.zeros(shape, F32)
+    x[np.arange(shape[0]) % 4096 < 16] = 0
+    y = softmax(x, 0, **options)
+    assert_close("y", target.softmax(x, 0, **options), y, RESULT_TOLERANCE[F32])
+    dy, y = x + np.float32(1), y.astype(F32)
+    dy[0] = 5
+    expected = softmax_backward(dy, y, 0, **options)
+    assert_close("dx", target.softmax_backward(dy, y, 0, **options), expected, GRADIENT_TOLERANCE[F32])
 
 
 @pytest.mark.targets("cpu")

@@ -2,6 +2,7 @@
 
 import random
 
+import ml_dtypes
 import numpy as np
 
 import seqkern as sk
@@ -49,6 +50,27 @@ def random_post_op(rng, shape, has_out):
     sizes = [rng.choice([1, size, size]) for size in shape[rng.randint(0, len(shape)) :]]
     w = random_values(sizes, rng.choice(FLOATS), rng.getrandbits(32))
     return sk.Binary(rng.choice(["add", "sub", "mul", "max", "min"]), lay_out(w, rng.choice(list(LAYOUTS))))
+
+
+def far_from_unit_normal(x, rng):
+    """Large means, saturated rows, huge logits, and masks of the lowest value."""
+    limits = ml_dtypes.finfo(x.dtype)
+    large = float(limits.max) ** rng.uniform(0.1, 0.7)
+    values = x.astype(F64) * rng.choice([1, 30, large]) + rng.choice([0, 1000, -large])
+    is_masked = np.random.default_rng(rng.getrandbits(32)).random(x.shape) < rng.choice([0, 0.5, 0.99])
+    return np.where(is_masked, float(limits.min) / 2, values).astype(x.dtype)
+
+
+def random_harsh_problem(family, seed):
+    rng = random.Random(f"harsh {family} {seed}")
+    shape, axis, blocks = random_shape(rng, family)
+    x = far_from_unit_normal(random_values(shape, rng.choice(FLOATS), seed), rng)
+    scale = rng.choice([1, 1, 0.125, -0.5, 2.0**-40, 2.0**-110])
+    options = {"logit_scale": rng.choice([scale, np.array(scale, F32)]), "log": rng.random() < 0.4}
+    if rng.random() < 0.3:
+        size = rng.choice([1e-42, 1e20, 1e100])
+        options |= {"src_scale": rng.choice([size, np.array(size)]), "dst_scale": size * 3}
+    return Problem(x, axis, blocks=blocks, **options)
 
 
 def random_problem(family, seed):
