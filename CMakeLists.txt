@@ -27,6 +27,7 @@ if(SEQKERN_WARNINGS_AS_ERRORS)
 endif()
 
 add_library(seqkern STATIC
+  src/backend/ctc_labels.cc
   src/backend/workspace.cc
   src/context.cc
   src/core/overlap.cc

@@ -22,7 +22,7 @@ namespace seqkern {
 struct CtcLabels {
   ConstTensor values;
   std::optional<ConstTensor> lengths = {};  ///< (B)
-  std::optional<ConstTensor> indices = {};  ///< (N, 2) of (item, position), sorted and without gaps
+  std::optional<ConstTensor> indices = {};  ///< (N, 2) of (item, position), in any order and without gaps
 };
 
 /// What an item gives that has too few frames for its labels.

@@ -16,7 +16,7 @@ class SparseLabels:
     """Labels as TensorFlow holds them.
 
     Attributes:
-        indices: (N, 2) pairs of (item, position). Items rise, and each one's positions count up from 0.
+        indices: (N, 2) pairs of (item, position), in any order. An item's positions are 0, 1, 2 and so on.
         values: (N) labels.
     """
 

@@ -8,14 +8,25 @@
 
 namespace seqkern {
 
+// Whether sparse labels' entries rise by item and then by position. If not, `sort_entries` lists them so in
+// `order`, and returns that.
+bool is_sorted(const IntegerTable& indices);
+const int64_t* sort_entries(const IntegerTable& indices, int64_t* order);
+
 // Where an item's labels lie in CtcTargets::values.
 struct LabelSpan {
   int64_t row = 0;
   int64_t first = 0;
   int64_t count = 0;
+  const int64_t* order = nullptr;  // Of sparse entries that are not sorted.
+
+  SEQKERN_HOST_INLINE int64_t column(int64_t position) const {
+    return order ? order[first + position] : first + position;
+  }
 };
 
-// `last` is the span of the item before, or an empty one. Of the values only negative padding is read.
+// `last` is the span of the item before, or an empty one with the `order`. Of the values only negative
+// padding is read.
 SEQKERN_HOST_INLINE LabelSpan label_span(const CtcTargets& targets, int64_t item, const LabelSpan& last) {
   const int64_t columns = targets.values.columns;
   const int64_t next = last.first + last.count;
@@ -27,8 +38,9 @@ SEQKERN_HOST_INLINE LabelSpan label_span(const CtcTargets& targets, int64_t item
       for (count = columns; count > 0 && targets.values.at(item, count - 1) < 0;) --count;
       return {item, 0, count};
     default:
-      while (next + count < columns && targets.indices.at(next + count, 0) == item) ++count;
-      return {0, next, count};
+      while (next + count < columns && targets.indices.at(last.column(last.count + count), 0) == item)
+        ++count;
+      return {0, next, count, last.order};
   }
 }
 
@@ -44,7 +56,7 @@ SEQKERN_HOST_INLINE LabelCounts for_each_label(const CtcTargets& targets, const 
   LabelCounts counts;
   int64_t last = 0;
   for (int64_t position = 0; position < span.count; ++position) {
-    const int64_t label = targets.values.at(span.row, span.first + position);
+    const int64_t label = targets.values.at(span.row, span.column(position));
     const bool repeats = position > 0 && label == last;
     last = label;
     if (repeats && targets.collapse_repeated) continue;

@@ -107,8 +107,9 @@ enum class LabelFormat : uint8_t {
   // `values` is one row. A length that is negative or runs past its end makes that item and all later ones
   // invalid.
   kConcatenated,
-  // `values` is one row, and `indices` has an (item, position) row for each. Unless every entry `is_in_order`
-  // all items are invalid.
+  // `values` is one row, and `indices` has an (item, position) row for each, in any order. All items are
+  // invalid
+  // unless every item is in [0, batch), and one with n entries has each position in [0, n).
   kSparse
 };
 
@@ -123,15 +124,6 @@ struct CtcTargets {
   // At most `frames`. The labels of a feasible item, after collapsing, are no more than this, or it is
   // invalid. An infeasible item may have any number.
   int64_t max_labels;
-
-  SEQKERN_INLINE bool is_in_order(int64_t entry, int64_t batch) const {
-    const int64_t item = indices.at(entry, 0);
-    const int64_t position = indices.at(entry, 1);
-    if (item < 0 || item >= batch || position < 0) return false;
-    if (entry == 0) return position == 0;
-    const int64_t last_item = indices.at(entry - 1, 0);
-    return position == 0 ? item > last_item : item == last_item && position - 1 == indices.at(entry - 1, 1);
-  }
 };
 
 // An item is infeasible if it has fewer frames than it needs: its labels, after collapsing, plus when merging

@@ -1,6 +1,7 @@
 #include "ops/ctc_inputs.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "backend/ctc_labels.h"
 #include "ops/checks.h"
@@ -34,15 +35,20 @@ bool has_host_spans(const CtcTargets& targets) {
          (targets.format != LabelFormat::kNegativePadded || targets.values.elements.on_host);
 }
 
-void check_indices(const Checker& check, const CtcTargets& targets, int64_t batch) {
-  for (int64_t entry = 0; entry < targets.values.columns; ++entry) {
-    if (targets.is_in_order(entry, batch)) continue;
-    const int64_t item = targets.indices.at(entry, 0);
+// `all` starts at the first entry, and has their order.
+void check_indices(const Checker& check, const IntegerTable& indices, const LabelSpan& all, int64_t batch) {
+  int64_t last_item = -1;
+  int64_t expected = 0;
+  for (int64_t place = 0; place < indices.rows; ++place) {
+    const int64_t entry = all.column(place);
+    const int64_t item = indices.at(entry, 0);
+    const int64_t position = indices.at(entry, 1);
     check.value(item >= 0 && item < batch, "the labels' indices[", entry, "] is for item ", item,
                 ", expected an item in [0, ", batch, ")");
-    check.fail<ValueError>("the labels' indices[", entry, "] is position ", targets.indices.at(entry, 1),
-                           " of item ", item,
-                           ", expected items in rising order, each with positions 0, 1, 2 and so on");
+    expected = item == last_item ? expected + 1 : 0;
+    check.value(position == expected, "the labels' indices[", entry, "] is position ", position, " of item ",
+                item, ", expected position ", expected, ": an item has each of 0, 1, 2 and so on once");
+    last_item = item;
   }
 }
 
@@ -147,10 +153,11 @@ int64_t check_label_values(const Checker& check, const CtcInputs& inputs, const 
                            bool must_be_feasible) {
   check_input_lengths(check, inputs);
   if (!has_host_spans(targets)) return targets.max_labels;
-  if (targets.indices) check_indices(check, targets, inputs.batch);
+  std::vector<int64_t> order(is_sorted(targets.indices) ? 0 : targets.indices.rows);
+  LabelSpan span{.order = order.empty() ? nullptr : sort_entries(targets.indices, order.data())};
+  check_indices(check, targets.indices, span, inputs.batch);
   const int64_t columns = targets.values.columns;
   int64_t longest = 0;
-  LabelSpan span;
   for (int64_t item = 0; item < inputs.batch; ++item) {
     span = label_span(targets, item, span);
     check.value(span.count >= 0 && span.count <= columns - span.first, "label_lengths of item ", item, " is ",

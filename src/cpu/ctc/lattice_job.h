@@ -25,6 +25,7 @@ class LatticeJob {
         strips_(ceil_div(problem.targets.max_labels + 1, kTilePositions)),
         workers_(threads.workers_for(problem.batch * greater(blocks_, 1), operations())),
         shares_items_(problem.batch < workers_),
+        order_(carver.take<int64_t>(problem.targets.indices.rows)),
         spans_(carver.take<LabelSpan>(problem.batch)),
         turnstiles_(carver.take<Turnstile>(shares_items_ ? problem.batch : 0, blocks_)),
         solver_bytes_(bytes_of<Solver>()),
@@ -33,7 +34,8 @@ class LatticeJob {
         buffers_(carver.take<std::byte>(buffer_bytes_, workers_)) {}
 
   void run() const {
-    LabelSpan span;
+    const IntegerTable& indices = problem_.targets.indices;
+    LabelSpan span{.order = is_sorted(indices) ? nullptr : sort_entries(indices, order_)};
     for (int64_t item = 0; item < problem_.batch; ++item) {
       spans_[item] = span = label_span(problem_.targets, item, span);
     }
@@ -116,6 +118,7 @@ class LatticeJob {
   int64_t strips_;
   int workers_;
   bool shares_items_;
+  int64_t* order_;
   LabelSpan* spans_;
   Turnstile* turnstiles_;
   int64_t solver_bytes_;

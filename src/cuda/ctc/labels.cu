@@ -9,56 +9,70 @@ using gpu::ItemStatus;
 
 constexpr int kThreads = 256;
 
-// A single block.
-__global__ void __launch_bounds__(Team::kLargest)
-    check_order_kernel(const __grid_constant__ CtcTargets targets, int64_t batch, int32_t* is_sorted) {
-  bool in_order = true;
-  for (int64_t entry = threadIdx.x; entry < targets.indices.rows; entry += Team::kLargest) {
-    in_order &= targets.is_in_order(entry, batch);
-  }
-  in_order = __syncthreads_and(in_order);
-  if (threadIdx.x == 0) *is_sorted = in_order;
-}
-
-// A single block, in which a thread takes a slice of the items.
-__global__ void __launch_bounds__(kThreads)
-    starts_kernel(const __grid_constant__ CtcTargets targets, int64_t batch, int64_t* starts) {
-  __shared__ int64_t sums[kThreads];
-  const int64_t share = ceil_div(batch, kThreads);
+// For a single block, in which a thread takes a slice of the items.
+template <class Length>
+__device__ void find_starts(Length length_of, int64_t batch, int64_t* starts) {
+  __shared__ int64_t sums[Team::kLargest];
+  const int64_t share = ceil_div(batch, blockDim.x);
   const Range slice{threadIdx.x * share, lesser((threadIdx.x + 1) * share, batch)};
-  const auto length_of = [&](int64_t item) {
-    const int64_t length = targets.lengths[item];
-    return length < 0 || length > targets.values.columns ? targets.values.columns + 1 : length;
-  };
   int64_t sum = 0;
   for (int64_t item = slice.begin; item < slice.end; ++item) sum += length_of(item);
   sums[threadIdx.x] = sum;
   __syncthreads();
-  if (slice.empty()) return;
   int64_t start = 0;
-  for (unsigned earlier = 0; earlier < threadIdx.x; ++earlier) start += sums[earlier];
+  for (unsigned earlier = 0; earlier < threadIdx.x && !slice.empty(); ++earlier) start += sums[earlier];
   for (int64_t item = slice.begin; item < slice.end; start += length_of(item++)) starts[item] = start;
 }
 
-// The first sparse entry of this item or a later one.
-__device__ int64_t first_entry(const IntegerTable& indices, int64_t item) {
-  Range left{0, indices.rows};
-  while (!left.empty()) {
-    const int64_t middle = left.begin + left.size() / 2;
-    left = indices.at(middle, 0) < item ? Range{middle + 1, left.end} : Range{left.begin, middle};
-  }
-  return left.begin;
+// A single block.
+__global__ void __launch_bounds__(kThreads)
+    starts_kernel(const __grid_constant__ CtcTargets targets, int64_t batch, int64_t* starts) {
+  const auto length_of = [&](int64_t item) {
+    const int64_t length = targets.lengths[item];
+    return length < 0 || length > targets.values.columns ? targets.values.columns + 1 : length;
+  };
+  find_starts(length_of, batch, starts);
 }
 
-// The columns of `values` that hold the item's labels. Its size is negative if the item is invalid.
+// A single block. An entry's place follows from its position and the counts of the items before it.
+__global__ void __launch_bounds__(Team::kLargest)
+    sort_kernel(const __grid_constant__ IntegerTable indices, int64_t batch, gpu::ItemArrays arrays) {
+  const auto for_each = [](int64_t count, auto visit) {
+    for (int64_t index = threadIdx.x; index < count; index += Team::kLargest) visit(index);
+    __syncthreads();
+  };
+  const auto is_item = [&](int64_t item) { return item >= 0 && item < batch; };
+  const auto place_of = [&](int64_t entry) -> int64_t* {
+    const int64_t item = indices.at(entry, 0);
+    const int64_t position = indices.at(entry, 1);
+    const bool exists = is_item(item) && position >= 0 && position < arrays.entry_counts[item];
+    return exists ? arrays.entries + arrays.starts[item] + position : nullptr;
+  };
+
+  for_each(batch, [&](int64_t item) { arrays.entry_counts[item] = 0; });
+  for_each(indices.rows, [&](int64_t entry) {
+    if (const int64_t item = indices.at(entry, 0); is_item(item)) atomicAdd(arrays.entry_counts + item, 1U);
+  });
+  find_starts([&](int64_t item) { return arrays.entry_counts[item]; }, batch, arrays.starts);
+  __syncthreads();
+  for_each(indices.rows, [&](int64_t entry) {
+    if (int64_t* place = place_of(entry)) *place = entry;
+  });
+  bool is_bad = false;  // Of two entries with one place, at least one does not find itself there.
+  for_each(indices.rows, [&](int64_t entry) {
+    const int64_t* place = place_of(entry);
+    is_bad |= !place || *place != entry;
+  });
+  if (__syncthreads_or(is_bad))
+    for_each(batch, [&](int64_t item) { arrays.starts[item] = indices.rows + 1; });
+}
+
+// The columns of `values`, or sorted entries, that hold the item's labels. Its size is negative if the item
+// is invalid.
 __device__ Range locate(const Team& team, const CtcTargets& targets, const gpu::ItemArrays& arrays) {
   constexpr Range kNowhere{0, -1};
   const int64_t item = team.row;
   const int64_t columns = targets.values.columns;
-  if (targets.format == LabelFormat::kSparse) {
-    if (!*arrays.is_sorted) return kNowhere;
-    return {first_entry(targets.indices, item), first_entry(targets.indices, item + 1)};
-  }
   if (targets.format == LabelFormat::kNegativePadded) {
     // A label after the padding draws some padding into the range, where it is a bad label.
     int64_t count = 0;
@@ -67,8 +81,9 @@ __device__ Range locate(const Team& team, const CtcTargets& targets, const gpu::
     }
     return {0, team.sum(count)};
   }
-  const int64_t length = targets.lengths[item];
-  const int64_t begin = targets.format == LabelFormat::kConcatenated ? arrays.starts[item] : 0;
+  const int64_t length =
+      targets.format == LabelFormat::kSparse ? arrays.entry_counts[item] : targets.lengths[item];
+  const int64_t begin = targets.format == LabelFormat::kPadded ? 0 : arrays.starts[item];
   return length < 0 || length > columns - begin ? kNowhere : Range{begin, begin + length};
 }
 
@@ -110,6 +125,9 @@ __global__ void __launch_bounds__(kThreads)
   const bool has_own_row =
       targets.format == LabelFormat::kPadded || targets.format == LabelFormat::kNegativePadded;
   const int64_t row = has_own_row ? item : 0;
+  const auto label_at = [&](int64_t column) {
+    return targets.values.at(row, targets.format == LabelFormat::kSparse ? arrays.entries[column] : column);
+  };
   int32_t* labels = arrays.labels + item * targets.max_labels;
 
   bool is_bad = frames < 0 || source.size() < 0;
@@ -118,8 +136,8 @@ __global__ void __launch_bounds__(kThreads)
   for (int64_t first = source.begin; first < source.end; first += kThreads) {
     const int64_t column = first + team.member;
     const bool exists = column < source.end;
-    const int64_t label = exists ? targets.values.at(row, column) : 0;
-    const bool is_repeat = exists && column > source.begin && label == targets.values.at(row, column - 1);
+    const int64_t label = exists ? label_at(column) : 0;
+    const bool is_repeat = exists && column > source.begin && label == label_at(column - 1);
     const bool is_kept = exists && !(is_repeat && targets.collapse_repeated);
     is_bad |= exists && (label < 0 || label >= inputs.classes || label == inputs.blank);
     const auto [rank, kept] = team.rank(is_kept);
@@ -146,7 +164,7 @@ __global__ void __launch_bounds__(kThreads)
 void launch_labels(const Queue& queue, const CtcInputs& inputs, const CtcTargets& targets,
                    const gpu::ItemArrays& arrays, const gpu::SlotArrays& slot, FrameCounts* counts) {
   if (targets.format == LabelFormat::kSparse) {
-    launch(queue, check_order_kernel, {1, Team::kLargest}, targets, inputs.batch, arrays.is_sorted);
+    launch(queue, sort_kernel, {1, Team::kLargest}, targets.indices, inputs.batch, arrays);
   } else if (targets.format == LabelFormat::kConcatenated) {
     launch(queue, starts_kernel, {1, kThreads}, targets, inputs.batch, arrays.starts);
   }

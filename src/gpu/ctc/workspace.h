@@ -44,9 +44,11 @@ Pair<Weight>* take_checkpoints(WorkspaceCarver& carver, const CtcInputs& inputs,
 // What the loss and the alignment share.
 struct ItemArrays {
   CtcItem* items;
-  int32_t* is_sorted;  // One flag, for sparse labels.
-  int64_t* starts;     // (B), for concatenated labels. Past their end after a bad length.
-  int32_t* labels;     // (B, max_labels), after collapsing.
+  // For sparse labels: how many each item has, (B), and their entries by item and position.
+  uint32_t* entry_counts;
+  int64_t* entries;
+  int64_t* starts;  // (B), for concatenated and sparse labels. Past their end after a bad length or index.
+  int32_t* labels;  // (B, max_labels), after collapsing.
   // (B, T): the greatest logit, which the loss seeks only in the slots. The recursions count logits from it,
   // or a wholly masked frame would swamp all other terms.
   float* references;
@@ -54,7 +56,8 @@ struct ItemArrays {
 
   static ItemArrays take(WorkspaceCarver& carver, const CtcInputs& inputs, const CtcTargets& targets) {
     return {carver.take<CtcItem>(inputs.batch),
-            carver.take<int32_t>(1),
+            carver.take<uint32_t>(targets.indices ? inputs.batch : 0),
+            carver.take<int64_t>(targets.indices.rows),
             carver.take<int64_t>(inputs.batch),
             carver.take<int32_t>(inputs.batch, targets.max_labels),
             carver.take<float>(inputs.batch, inputs.frames),

@@ -45,7 +45,7 @@ INLINE ExactPair exact_states(ExactItem item, int time, int pair) {
   return initial;
 }
 
-INLINE Arrival arrive(ExactItem item, int time, int pair) {
+OUT_OF_LINE Arrival arrive(ExactItem item, int time, int pair) {
   const ExactPair old = exact_states(item, time, pair);
   Arrival next = {{old.blank, item.merge ? old.label : NEVER}, 0, 0};
   next.blank_share = join(&next.states.blank, exact_states(item, time, pair - 1).label, item.sums);

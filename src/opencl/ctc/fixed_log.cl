@@ -31,7 +31,7 @@ INLINE ulong shifted_word(ulong word, int shift) {
 }
 
 // Of -inf or a finite number.
-INLINE FixedLog fixed_log(float value) {
+OUT_OF_LINE FixedLog fixed_log(float value) {
   const ulong digits = (as_uint(value) & 0x007FFFFF) | 0x00800000;
   const int shift = (as_int(value) >> 23 & 0xFF) - 150 + FRACTION_BITS;
   const FixedLog magnitude = {shifted_word(digits, shift), shifted_word(digits, shift - 64),

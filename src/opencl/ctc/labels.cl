@@ -6,21 +6,48 @@ enum { kPadded, kNegativePadded, kConcatenated, kSparse };
 
 DEFINE_REDUCTION(group_count, long, ADD)
 
+// Where a sparse entry belongs once they are sorted, or -1.
+INLINE long place_of(Plan plan, Heads indices, long entry, const global uint* counts,
+                     const global long* starts) {
+  const long item = table_at(indices, entry, 0);
+  const long position = table_at(indices, entry, 1);
+  return item >= 0 && item < plan.batch && position >= 0 && position < counts[item] ? starts[item] + position
+                                                                                    : -1;
+}
+
 // A single group.
-kernel GROUP_OF(GROUP) void check_order(WORKSPACE, HEADS(indices), long entries) {
-  local long scratch[GROUP];
+kernel GROUP_OF(GROUP) void sort_entries(WORKSPACE, HEADS(indices), long rows) {
+  local long scratch[GROUP + SEGMENTS];
   const Heads indices = AS_HEADS(indices);
-  long faults = 0;
-  for (long entry = get_local_id(0); entry < entries; entry += GROUP) {
+  global uint* counts = ARRAY(uint, entry_counts);
+  global long* starts = ARRAY(long, starts);
+  global long* entries = ARRAY(long, entries);
+  const Range slice = own_slice((Range){0, plan.batch});
+  for (long item = slice.begin; item < slice.end; ++item) counts[item] = 0;
+  sync_global();
+  for (long entry = get_local_id(0); entry < rows; entry += GROUP) {
     const long item = table_at(indices, entry, 0);
-    const long position = table_at(indices, entry, 1);
-    const long last_item = entry > 0 ? table_at(indices, entry - 1, 0) : -1;
-    const bool follows =
-        position > 0 && entry > 0 && item == last_item && position - 1 == table_at(indices, entry - 1, 1);
-    faults += item < 0 || item >= plan.batch || !(position == 0 ? item > last_item : follows);
+    if (item >= 0 && item < plan.batch) atomic_inc(counts + item);
   }
+  sync_global();
+  long sum = 0;
+  for (long item = slice.begin; item < slice.end; ++item) sum += counts[item];
+  long start = sum_before(sum, scratch).x;
+  for (long item = slice.begin; item < slice.end; start += counts[item++]) starts[item] = start;
+  sync_global();
+  for (long entry = get_local_id(0); entry < rows; entry += GROUP) {
+    const long place = place_of(plan, indices, entry, counts, starts);
+    if (place >= 0) entries[place] = entry;
+  }
+  sync_global();
+  long faults = 0;  // Of two entries with one place, at least one does not find itself there.
+  for (long entry = get_local_id(0); entry < rows; entry += GROUP) {
+    const long place = place_of(plan, indices, entry, counts, starts);
+    faults += place < 0 || entries[place] != entry;
+  }
+  sync_global();
   faults = group_count(faults, GROUP, scratch);
-  if (get_local_id(0) == 0) *ARRAY(int, is_sorted) = faults == 0;
+  for (long item = slice.begin; faults > 0 && item < slice.end; ++item) starts[item] = rows + 1;
 }
 
 INLINE long length_or_too_long(Heads lengths, long item, long columns) {
@@ -42,43 +69,25 @@ kernel GROUP_OF(GROUP) void find_starts(WORKSPACE, HEADS(lengths), long columns)
   }
 }
 
-// The first sparse entry of this item or a later one.
-INLINE long first_entry(Heads indices, long entries, long item) {
-  long begin = 0;
-  while (entries > 0) {
-    const long half_way = entries / 2;
-    const bool is_later = table_at(indices, begin + half_way, 0) < item;
-    begin += is_later ? half_way + 1 : 0;
-    entries = is_later ? entries - half_way - 1 : half_way;
-  }
-  return begin;
-}
-
-// The columns of `values` that hold the item's labels. It ends before it begins if the item is invalid.
-INLINE Range locate(long item, int format, Heads values, Heads lengths, Heads indices, long columns,
-                    long start, bool is_sorted, local long* scratch) {
+// The columns of `values`, or sorted entries, that hold the item's labels. It ends before it begins if the
+// item is invalid.
+INLINE Range locate(long item, int format, Heads values, long columns, long start, long length,
+                    local long* scratch) {
   long count = 0;
   for (long column = get_local_id(0); format == kNegativePadded && column < columns; column += GROUP) {
     count += table_at(values, item, column) >= 0;
   }
   count = group_count(count, GROUP, scratch);
 
-  Range range = {0, -1};
-  if (format == kNegativePadded) {
-    range.end = count;  // A label after the padding draws some padding in, where it is a bad label.
-  } else if (format != kSparse) {
-    const long length = table_at(lengths, 0, item);
-    if (length >= 0 && length <= columns - start) range = (Range){start, start + length};
-  } else if (is_sorted) {
-    range = (Range){first_entry(indices, columns, item), first_entry(indices, columns, item + 1)};
-  }
+  // A label after the padding draws some padding in, where it is a bad label.
+  if (format == kNegativePadded) length = count;
+  const Range range = {start, length >= 0 && length <= columns - start ? start + length : start - 1};
   return range;
 }
 
 // A group to an item. The order of the slots may vary between runs, and changes no result.
 kernel GROUP_OF(GROUP) void read_labels(WORKSPACE, HEADS(input_lengths), HEADS(values), HEADS(lengths),
-                                        HEADS(indices), long columns, int format, int collapse, int merge,
-                                        BUFFER(counts)) {
+                                        long columns, int format, int collapse, int merge, BUFFER(counts)) {
   local long scratch[GROUP + SEGMENTS];
   local int is_bad;
   local int slots;
@@ -91,18 +100,22 @@ kernel GROUP_OF(GROUP) void read_labels(WORKSPACE, HEADS(input_lengths), HEADS(v
     slots = 1;
   }
   sync_group();
-  const Range source = locate(item, format, values, AS_HEADS(lengths), AS_HEADS(indices), columns,
-                              format == kConcatenated ? ARRAY(long, starts)[item] : 0,
-                              format == kSparse && *ARRAY(int, is_sorted), scratch);
-  const long row = format == kPadded || format == kNegativePadded ? item : 0;
+  const bool has_own_row = format == kPadded || format == kNegativePadded;
+  const long length = format == kSparse ? ARRAY(uint, entry_counts)[item]
+                      : lengths_buffer  ? table_at(AS_HEADS(lengths), 0, item)
+                                        : 0;
+  const Range source =
+      locate(item, format, values, columns, has_own_row ? 0 : ARRAY(long, starts)[item], length, scratch);
+#define LABEL_AT(column) \
+  table_at(values, has_own_row ? item : 0, format == kSparse ? ARRAY(long, entries)[column] : (column))
   const Range slice = own_slice(source);
   const long label_before =
-      slice.begin > source.begin && slice.begin < slice.end ? table_at(values, row, slice.begin - 1) : -1;
+      slice.begin > source.begin && slice.begin < slice.end ? LABEL_AT(slice.begin - 1) : -1;
 
   bool has_fault = source.end < source.begin;
   long runs = 0;
   for (long column = slice.begin, last = label_before; column < slice.end; ++column) {
-    const long label = table_at(values, row, column);
+    const long label = LABEL_AT(column);
     has_fault |= label < 0 || label >= plan.classes || label == plan.blank;
     runs += label != last;
     last = label;
@@ -120,7 +133,7 @@ kernel GROUP_OF(GROUP) void read_labels(WORKSPACE, HEADS(input_lengths), HEADS(v
   global int* some_position = ARRAY(int, some_position) + item * plan.classes;
   long place = collapse ? all_runs.x : slice.begin - source.begin;
   for (long column = slice.begin, last = label_before; status == kFeasible && column < slice.end; ++column) {
-    const long label = table_at(values, row, column);
+    const long label = LABEL_AT(column);
     if (collapse && label == last) continue;
     if (plan.slots > 0) atomic_xchg(some_position + label, (int)place);
     labels[place++] = last = label;

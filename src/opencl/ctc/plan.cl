@@ -1,7 +1,7 @@
 // The other side of ctc/plan.h and gpu/ctc/workspace.h, and how work-items share rows.
 
 typedef struct {
-  long is_sorted, starts, labels, references, costs;
+  long entry_counts, entries, starts, labels, references, costs;
   long slot_of_label, slot_classes, some_position;
   long emissions, occupancies, checkpoints, totals, choices;
   long frames, batch, classes, blank;

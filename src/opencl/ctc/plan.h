@@ -11,7 +11,7 @@ namespace seqkern::opencl {
 
 struct CtcPlan {
   // Byte offsets of the arrays of gpu/ctc/workspace.h. Decoding keeps each frame's best class in `labels`.
-  int64_t is_sorted = 0, starts = 0, labels = 0, references = 0, costs = 0;
+  int64_t entry_counts = 0, entries = 0, starts = 0, labels = 0, references = 0, costs = 0;
   int64_t slot_of_label = 0, slot_classes = 0, some_position = 0;
   int64_t emissions = 0, occupancies = 0, checkpoints = 0, totals = 0, choices = 0;
 
@@ -56,7 +56,8 @@ struct CtcPlan {
 
  private:
   CtcPlan(const CtcInputs& inputs, const gpu::ItemArrays& arrays) : CtcPlan(inputs) {
-    is_sorted = offset(arrays, arrays.is_sorted);
+    entry_counts = offset(arrays, arrays.entry_counts);
+    entries = offset(arrays, arrays.entries);
     starts = offset(arrays, arrays.starts);
     labels = offset(arrays, arrays.labels);
     references = offset(arrays, arrays.references);

@@ -76,14 +76,13 @@ class Stages {
 
   void read_labels(const CtcTargets& targets, FrameCounts* counts) const {
     if (targets.format == LabelFormat::kSparse) {
-      launch("check_order", {1, group_}, as_heads(targets.indices), targets.indices.rows);
+      launch("sort_entries", {1, group_}, as_heads(targets.indices), targets.indices.rows);
     } else if (targets.format == LabelFormat::kConcatenated) {
       launch("find_starts", {1, group_}, as_heads(targets.lengths), targets.values.columns);
     }
     for_items("read_labels", as_heads(inputs_.input_lengths), as_heads(targets.values),
-              as_heads(targets.lengths), as_heads(targets.indices), targets.values.columns,
-              static_cast<int32_t>(targets.format), targets.collapse_repeated, targets.merge_repeated,
-              counts);
+              as_heads(targets.lengths), targets.values.columns, static_cast<int32_t>(targets.format),
+              targets.collapse_repeated, targets.merge_repeated, counts);
   }
 
   void normalise_frames(const FramesView& grad) const {

@@ -87,6 +87,13 @@ def test_a_gradient_too_large_for_the_cache(target, counts):
 
 
 @one_of_each_backend
+def test_sparse_labels_are_sorted_for_more_items_than_a_group_has_threads(target):
+    problem = random_problem(4, [1, 3, 0], 9)
+    tiled = CtcProblem(np.tile(problem.logits, (1, 400, 1)), problem.labels * 400, form="shuffled")
+    problem.assert_sums("loss", target.ctc_loss(**tiled.arguments()), np.tile(problem.expected_loss[0], 400))
+
+
+@one_of_each_backend
 def test_a_large_batch_has_each_item_in_its_place(target):
     problem = random_problem(3, [1, 2, 0], 4)
     tiled = CtcProblem(np.tile(problem.logits, (1, 23_000, 1)), problem.labels * 23_000, form="concatenated")

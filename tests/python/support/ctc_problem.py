@@ -19,7 +19,7 @@ from support.accuracy import (
 )
 from support.targets import HostArray
 
-FORMATS = ("lists", "padded", "negative", "concatenated", "sparse")
+FORMATS = ("lists", "padded", "negative", "concatenated", "sparse", "shuffled")
 
 # Under a mask this low, as under any lower one, only the paths that meet it least often count.
 MILD_MASK = -(2.0**14)
@@ -42,9 +42,10 @@ def in_format(labels, form, dtype=np.int32, on_host=False):
         return {"labels": labels}
     if form == "concatenated":
         return {"labels": array(flat), "label_lengths": array(counts)}
-    if form == "sparse":
+    if form in ("sparse", "shuffled"):
         indices = [(item, position) for item, count in enumerate(counts) for position in range(count)]
-        return {"labels": sk.SparseLabels(array(np.reshape(indices, (-1, 2))), array(flat))}
+        order = np.random.default_rng(0).permutation(len(flat)) if form == "shuffled" else slice(None)
+        return {"labels": sk.SparseLabels(array(np.reshape(indices, (-1, 2))[order]), array(np.array(flat)[order]))}
     padding = -100 if form == "negative" else 127
     table = array(np.reshape([[*row, *[padding] * (width - len(row))] for row in labels], (-1, width)))
     return {"labels": table} | ({} if form == "negative" else {"label_lengths": array(counts)})
