@@ -50,8 +50,8 @@ def attention_forward(
             )
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
         options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
+    _check_keywords(others, options)
     mask = options["mask"]
-    _check_keywords(others, mask)
     if indices is not None:
         mask = _combined(mask, _selection(indices, key.size(2)))
     if position_bias is not None:
@@ -72,7 +72,7 @@ def attention_forward(
     return out.transpose(1, 2).contiguous(), None
 
 
-def _check_keywords(keywords: dict[str, Any], mask: Tensor | None) -> None:
+def _check_keywords(keywords: dict[str, Any], options: dict[str, Any]) -> None:
     for name, feature in _REFUSED.items():
         if keywords.get(name) is not None:
             raise RuntimeError(
@@ -81,13 +81,19 @@ def _check_keywords(keywords: dict[str, Any], mask: Tensor | None) -> None:
     if isinstance(keywords.get("cache"), PagedAttentionCache):
         raise RuntimeError('attn_implementation="seqkern": the layer passes cache, and a paged cache is not supported')
     boundaries = keywords.get("cu_seq_lens_q")
-    if boundaries is not None and len(boundaries) > 2 and (mask is None or mask.size(-2) == 1):
+    if boundaries is not None and len(boundaries) > 2 and _is_stock_pattern(options):
         raise RuntimeError(
             'attn_implementation="seqkern": cu_seq_lens_q marks packed sequences that the mask does not keep apart, '
             "expected position_ids that restart at each, with use_cache=False and no attention_mask"
         )
     if keywords.get("output_attentions"):
         warnings.warn('attn_implementation="seqkern" returns no attention weights; "eager" does', stacklevel=2)
+
+
+def _is_stock_pattern(options: dict[str, Any]) -> bool:
+    """Tell whether nothing was laid over the pattern of a plain layer, as packing would be."""
+    mask = options["mask"]
+    return mask is None or mask.size(-2) == 1 or options.get("window", (None, None)) != (None, None)
 
 
 def _selection(indices: Tensor, keys: int) -> Tensor:

@@ -42,6 +42,10 @@ class BandMask(Tensor):
         mask.q_offset, mask.kv_lengths, mask.visible = q_offset, kv_lengths, visible
         return mask
 
+    def __repr__(self) -> str:  # type: ignore[override]
+        # The compiler logs its inputs, whose elements it cannot read.
+        return f"BandMask(shape={tuple(self.shape)}, dtype={self.dtype}, window={self.window})"
+
     @property
     def is_described(self) -> bool:
         """Tell whether the description still holds.
@@ -78,6 +82,12 @@ class BandMask(Tensor):
             is_visible = is_visible & self.visible
         return torch.where(is_visible, 0, self.hidden_score)
 
+    def _drop_description(self) -> None:
+        if self._viewed is not None:
+            self._viewed._drop_description()
+        else:
+            self._elements, self.window = self.elements, None
+
     def _last_rows(self, start: int) -> "BandMask":
         batch, heads, queries, keys = self.shape
         q_offset = None if self.q_offset is None else self.q_offset + start
@@ -105,6 +115,9 @@ class BandMask(Tensor):
                 start, end, queries = args[2] or 0, args[3], mask.size(2)
                 if (end is None or end >= queries) and -queries <= start < queries:
                     return mask._last_rows(start + queries if start < 0 else start)
+        # A checkpoint that offloads its inputs runs its layer again on such a copy, so the first run must match that.
+        if func is _aten.copy_.default and isinstance(args[1], cls):
+            args[1]._drop_description()
         args, kwargs = tree_map_only(cls, lambda mask: mask.elements, (args, kwargs))
         return func(*args, **kwargs)
 

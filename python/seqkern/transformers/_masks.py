@@ -50,10 +50,10 @@ def _band_mask(
     window = _window_of(mask_function, local_size) if is_per_item and not is_static_step else None
     shape, kv_lengths, visible = (batch_size, 1, q_length, kv_length), None, None
     if window is None:
-        # Given leave, this returns None for a window or chunk that holds all keys.
-        may_skip = allow_is_causal_skip and local_size is not None and not allow_is_bidirectional_skip
-        visible = masking_utils.sdpa_mask(**{**arguments, "allow_is_causal_skip": may_skip})
-        window = _CAUSAL if visible is None else _OPEN
+        # A causal window or chunk, with nothing laid over it. If it holds all keys, it needs no mask.
+        is_local = allow_is_causal_skip and local_size is not None and not allow_is_bidirectional_skip
+        window = _CAUSAL if is_local else _OPEN
+        visible = masking_utils.sdpa_mask(**{**arguments, "allow_is_causal_skip": is_local})
         if visible is not None:
             shape, visible = tuple(visible.shape), visible.bool()
     elif attention_mask is not None:

@@ -25,8 +25,8 @@ def register() -> None:
     # Without a mask function of its own, an implementation is given no mask at all.
     AttentionMaskInterface.register(NAME, make_mask)
     _run_before("get_correct_attn_implementation", _extend_layer_tables)
-    _run_before("post_init", lambda model: _check(model, model.config._attn_implementation))
-    _run_before("set_attn_implementation", _check)
+    _run_before("post_init", _check_new_model)
+    _run_before("set_attn_implementation", _check_switch)
 
 
 def _run_before(name: str, hook: Callable[..., None]) -> None:
@@ -51,14 +51,23 @@ def _extend_layer_tables(model: PreTrainedModel, requested_attention: str | None
                     table.setdefault(NAME, table.get("sdpa", table["eager"]))
 
 
-def _check(model: PreTrainedModel, attn_implementation: Any, *_: Any, **__: Any) -> None:
-    """Refuse a model that would never call us, and name the layers that will not."""
-    requested = attn_implementation.values() if isinstance(attn_implementation, dict) else [attn_implementation]
-    if NAME not in requested or _is_being_built_as_a_part(model):
+def _check_new_model(model: PreTrainedModel) -> None:
+    models = (part for part in model.modules() if isinstance(part, PreTrainedModel))
+    _check(model, [part for part in models if part.config._attn_implementation == NAME])
+
+
+def _check_switch(model: PreTrainedModel, attn_implementation: Any, *_: Any, **__: Any) -> None:
+    names = attn_implementation.values() if isinstance(attn_implementation, dict) else [attn_implementation]
+    _check(model, [model] if NAME in names else [])
+
+
+def _check(model: PreTrainedModel, named: list[PreTrainedModel]) -> None:
+    """Refuse a model if no part that has our name would call us, or else warn of the layers that will not."""
+    if not named or _is_being_built_as_a_part(model):
         return
-    if not uses_interface(model):
+    if not any(map(uses_interface, named)):
         raise RuntimeError(
-            f'attn_implementation="{NAME}": {why_unused(model)} (for Longformer, LED or a CTC loss, load the model '
+            f'attn_implementation="{NAME}": {why_unused(named[0])} (for Longformer, LED or a CTC loss, load the model '
             "without it and call seqkern.transformers.patch)"
         )
     warn_of_own_attention(model)

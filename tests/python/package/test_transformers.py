@@ -9,7 +9,7 @@ import transformers as hf
 from transformers import masking_utils
 
 from seqkern.transformers import patch
-from support.architectures import inputs_for, tiny_model
+from support.architectures import inputs_for, tiny_config, tiny_model
 from support.tensors import assert_within, qkv
 
 attention_forward = hf.AttentionInterface()["seqkern"]
@@ -125,6 +125,17 @@ def test_packed_sequences_stay_apart(device, name):
     assert_within(*(model(**inputs).logits for model in pair(name, device)), 1e-4)
 
 
+@torch.no_grad()
+def test_boundaries_are_refused_unless_the_mask_is_packed():
+    model = tiny_model("llama4_text", "seqkern")  # Its chunks take a full mask, too.
+    inputs = {"position_ids": torch.arange(12)[None] % 7, "cu_seq_lens_q": torch.tensor([0, 7, 12])}
+    ids = batch("none", "cpu")["input_ids"][:1]
+    model.model.layers = model.model.layers[:1]
+    assert_within(model(ids, **inputs, use_cache=False).logits[:, :7], model(ids[:, :7]).logits, 1e-4)
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q marks packed sequences"):
+        model(ids, **inputs, use_cache=True)
+
+
 @pytest.mark.parametrize(
     ("padding", "argument"), [("none", ""), ("right", "kv_lengths=int64(3)"), ("left", "mask=bool(3, 1, 1, 12)")]
 )
@@ -237,6 +248,19 @@ def test_checkpointing_with_a_layer_that_moves_and_reads_the_mask(device, name, 
     assert ["kv_lengths" in call for call in native_calls()] == [True] * 6
 
 
+@pytest.mark.parametrize("padding", ["none", "right"])
+def test_checkpointing_that_offloads_the_mask(device, padding):
+    gradients = []
+    for implementation in ("seqkern", "eager"):
+        model = tiny_model("gpt2", implementation).to(device).train()
+        model.gradient_checkpointing_enable()
+        with torch.autograd.graph.save_on_cpu(pin_memory=True):
+            logits = model(**batch(padding, device)).logits
+        logits.square().mean().backward()
+        gradients.append(model.get_input_embeddings().weight.grad)
+    assert_within(*gradients, 1e-4)
+
+
 @torch.no_grad()
 def test_layers_that_share_keys_and_keep_only_the_last_queries(native_calls):
     ours, theirs = (tiny_model("gemma4_text", name) for name in ("seqkern", "eager"))
@@ -248,12 +272,11 @@ def test_layers_that_share_keys_and_keep_only_the_last_queries(native_calls):
     assert torch.equal(ours.generate(prompt, prompt_lookup_num_tokens=3, **options), theirs.generate(prompt, **options))
 
 
-def test_a_window_without_a_mask_is_ignored():
-    arguments = (None, *qkv(7, 7), None)
-    found, expected = (
-        attention_forward(*arguments, is_causal=False, **more)[0] for more in ({"sliding_window": 2}, {})
-    )
-    assert torch.equal(found, expected)
+@torch.no_grad()
+def test_a_decoder_that_passes_a_window_and_no_mask():
+    ours, theirs = (tiny_model("diffusion_gemma", name) for name in ("seqkern", "eager"))
+    ids = inputs_for(ours, "none")["input_ids"]
+    assert_within(*(model(ids, decoder_input_ids=ids).logits for model in (ours, theirs)), 1e-4)
 
 
 @pytest.mark.parametrize("described", [True, False])
@@ -309,6 +332,18 @@ def test_a_model_that_would_never_call_us_is_refused_at_once(architecture, reaso
         with pytest.raises(RuntimeError, match=reason):
             switch(model)
     assert model.config._attn_implementation == "eager"
+
+
+def test_a_part_that_would_never_call_us_is_refused_only_if_it_alone_is_named():
+    def build(implementation):
+        config = hf.EncoderDecoderConfig.from_encoder_decoder_configs(tiny_config("deberta-v2"), tiny_config("bert"))
+        config._attn_implementation = implementation
+        return hf.EncoderDecoderModel(config)
+
+    with pytest.warns(UserWarning, match="does not run the attention of DisentangledSelfAttention,"):
+        build("seqkern")
+    with pytest.raises(RuntimeError, match="DebertaV2Model has attention code of its own"):
+        build({"encoder": "seqkern"})
 
 
 def test_a_model_from_elsewhere_may_give_the_interface_another_name():

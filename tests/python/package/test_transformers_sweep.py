@@ -39,7 +39,7 @@ def gradients(model, padding):
 
 
 def last_logits(model, padding):
-    inspect.signature(model.forward).parameters["logits_to_keep"]
+    assert "logits_to_keep" in inspect.signature(model.forward).parameters
     return forward(model, padding, logits_to_keep=5)
 
 
