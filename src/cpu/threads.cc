@@ -2,10 +2,17 @@
 
 #include <omp.h>
 #include <pthread.h>
+#include <semaphore.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <array>
+#include <fstream>
+#include <functional>
 #include <mutex>
+#include <sstream>
+#include <string>
+#include <system_error>
 #include <thread>
 
 #ifdef __x86_64__
@@ -71,6 +78,76 @@ bool can_have_team(int size) {
   return true;
 }
 
+// Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and starts them anew
+// later.
+void run_on_team(int size, int workers, const auto& work) {
+  if (!can_have_team(size)) return work(0);
+#pragma omp parallel num_threads(size)
+  if (omp_get_thread_num() < workers) work(omp_get_thread_num());
+}
+
+// Linux marks a process that has forked and not started another program since.
+bool comes_from_fork() {
+  constexpr unsigned kForkedWithoutExec = 0x40;
+  std::string text;
+  std::getline(std::ifstream("/proc/self/stat"), text, '\0');
+  // The flags are the seventh field after the name, which may hold anything.
+  std::istringstream fields(text.substr(text.rfind(')') + 1));
+  for (int skipped = 0; skipped < 6; ++skipped) fields >> text;
+  unsigned flags = 0;
+  fields >> flags;
+  return (flags & kForkedWithoutExec) != 0;
+}
+
+// In a process that was forked before this library was loaded, the thread that forked may believe in a team
+// that stayed with the parent. Any other thread starts a team of its own.
+bool may_have_lost_team() {
+  static const bool kWasForked = comes_from_fork();
+  return kWasForked && gettid() == getpid() && !omp_in_parallel();
+}
+
+// A thread that leads the team in place of the one that forked, which alone calls it.
+class Deputy {
+ public:
+  // Null if no thread can be started.
+  static Deputy* find() {
+    static Deputy* deputy = nullptr;  // Never destroyed, as its thread never ends.
+    try {
+      if (!deputy) deputy = new Deputy;
+    } catch (const std::system_error&) {
+      return nullptr;
+    }
+    return deputy;
+  }
+
+  void run(std::function<void()> job) {
+    job_ = std::move(job);
+    sem_post(&started_);
+    wait_for(ended_);
+  }
+
+ private:
+  static void wait_for(sem_t& semaphore) {
+    while (sem_wait(&semaphore) != 0) continue;  // A signal has interrupted it.
+  }
+
+  Deputy() {
+    sem_init(&started_, 0, 0);
+    sem_init(&ended_, 0, 0);
+    std::thread([this] {
+      while (true) {
+        wait_for(started_);
+        job_();
+        sem_post(&ended_);
+      }
+    }).detach();
+  }
+
+  std::function<void()> job_;
+  sem_t started_{};
+  sem_t ended_{};
+};
+
 }  // namespace
 
 Threads::Threads(const CpuOptions& options)
@@ -91,11 +168,12 @@ void Threads::launch(int workers, void (*body)(void* closure, int worker), void*
   if (workers > 1 && parallel_for_) {
     parallel_for_(
         workers, [](void* self, int worker) { (*static_cast<decltype(work)*>(self))(worker); }, &work);
-  } else if (workers > 1 && !is_forked_child && can_have_team(count_)) {
-    // Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and starts them anew
-    // later.
-#pragma omp parallel num_threads(count_)
-    if (omp_get_thread_num() < workers) work(omp_get_thread_num());
+  } else if (workers <= 1 || is_forked_child) {
+    work(0);
+  } else if (!may_have_lost_team()) {
+    run_on_team(count_, workers, work);
+  } else if (Deputy* deputy = Deputy::find()) {
+    deputy->run([&] { run_on_team(count_, workers, work); });
   } else {
     work(0);
   }
