@@ -7,6 +7,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/attention.cc
   native/call.cc
   native/ctc.cc
+  native/gil.cc
   native/longformer.cc
   native/matmul.cc
   native/module.cc
@@ -14,7 +15,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/settings.cc
   native/softmax.cc
   native/staging.cc
-  native/values.cc)
+  native/values.cc
+  native/ways.cc)
 target_include_directories(_native PRIVATE ${PROJECT_SOURCE_DIR}/src)
 target_compile_definitions(_native PRIVATE SEQKERN_VERSION="${PROJECT_VERSION}")
 target_link_libraries(_native PRIVATE seqkern)

@@ -109,11 +109,12 @@ ArrayView export_capsule(const Named& array, const Keywords&... keywords) {
   try {
     const nb::object method = array.value.attr("__dlpack__");
     try {
-      capsule = method(Keywords(keywords)..., "max_version"_a = nb::make_tuple(dlpack::kMajorVersion, 0));
+      capsule = call_back(method, Keywords(keywords)...,
+                          "max_version"_a = nb::make_tuple(dlpack::kMajorVersion, 0));
     } catch (const nb::python_error& error) {
       // As the protocol prescribes for producers from before version 1.
       if (!error.matches(PyExc_TypeError)) throw;
-      capsule = method(Keywords(keywords)...);
+      capsule = call_back(method, Keywords(keywords)...);
     }
   } catch (const nb::python_error& error) {
     if (!error.matches(PyExc_BufferError)) throw;
@@ -157,7 +158,7 @@ std::optional<CudaStream> ArrayType::current_stream(Device device) const {
     return static_cast<CudaStream>(handle);
   }
   if (stream.is_none()) return std::nullopt;
-  return static_cast<CudaStream>(PyLong_AsVoidPtr(stream(device.index).ptr()));
+  return static_cast<CudaStream>(PyLong_AsVoidPtr(call_back(stream, device.index).ptr()));
 }
 
 const ArrayType* find_array_type(nb::handle value) {
@@ -172,9 +173,15 @@ const ArrayType* find_array_type(nb::handle value) {
     const nb::module_ libraries = nb::module_::import_("seqkern._libraries");
     const bool is_pyopencl = nb::cast<bool>(libraries.attr("is_pyopencl")(value));
     if (is_pyopencl || (nb::hasattr(type, "__dlpack__") && !nb::isinstance(value, numpy.attr("generic")))) {
-      const nb::object library = libraries.attr("library_of")(value);
-      description = {nb::isinstance(value, numpy.attr("ndarray")), is_pyopencl, find_exchange(type),
-                     library.attr("empty"), library.attr("stream")};
+      const nb::object library = call_back(libraries.attr("library_of"), value);
+      description = {nb::isinstance(value, numpy.attr("ndarray")),
+                     is_pyopencl,
+                     find_exchange(type),
+                     library.attr("empty"),
+                     library.attr("copy"),
+                     library.attr("stream"),
+                     library.attr("admit"),
+                     nb::cast<bool>(library.attr("is_subclass"))};
     }
     // The reference keeps another type from taking this one's address.
     found = known.emplace(type.inc_ref().ptr(), std::move(description)).first;
@@ -186,19 +193,20 @@ const ArrayType* find_array_type(nb::handle value) {
 DType known_dtype(const Named& array, std::optional<DType> dtype) {
   if (dtype) return *dtype;
   const nb::str found(nb::getattr(array.value, "dtype", nb::str("unknown")));
-  array.check.fail<TypeError>(array.name, " has type ", found.c_str(),
-                              ", expected float64, float32, float16, bfloat16, an integer type or bool");
+  array.check.fail<TypeError>(
+      array.name, " has type ", found.c_str(),
+      ", expected a real type that the operator takes there, in the machine's byte order");
 }
 
-Dims element_strides(const Named& array, DType dtype, const Dims& shape, const Dims& byte_strides) {
-  const int shift = __builtin_ctzll(size_of(dtype));
-  Dims strides = byte_strides;
-  for (int axis = 0; axis < shape.rank(); ++axis) {
-    strides[axis] >>= shift;
-    array.check.value(shape[axis] <= 1 || strides[axis] << shift == byte_strides[axis], array.name,
-                      " has strides of ", byte_strides, " bytes, expected multiples of ", size_of(dtype));
+ArrayView ArrayView::of_bytes(const Tensor& tensor, bool writable) {
+  ArrayView view{tensor, writable};
+  const int shift = __builtin_ctzll(size_of(tensor.dtype));
+  for (int axis = 0; axis < tensor.rank(); ++axis) {
+    view.tensor.strides[axis] >>= shift;
+    view.has_whole_strides &=
+        tensor.size(axis) <= 1 || view.tensor.strides[axis] << shift == tensor.strides[axis];
   }
-  return strides;
+  return view;
 }
 
 ArrayView view_numpy(const Named& array) {
@@ -208,10 +216,9 @@ ArrayView view_numpy(const Named& array) {
   if (!interface) throw nb::python_error();
   const DType dtype = known_dtype(array, numpy_dtype(array.value, *interface));
   const Dims shape = to_dims(array, interface->shape, interface->rank);
-  const Dims strides =
-      element_strides(array, dtype, shape, to_dims(array, interface->byte_strides, interface->rank));
-  return {{interface->data, {dtype, shape, strides, {}}},
-          (interface->flags & NumpyInterface::kWritable) != 0};
+  const Dims strides = to_dims(array, interface->byte_strides, interface->rank);
+  return ArrayView::of_bytes({interface->data, {dtype, shape, strides, {}}},
+                             (interface->flags & NumpyInterface::kWritable) != 0);
 }
 
 ArrayView view_by_exchange(const Named& array, const dlpack::ExchangeApi& exchange) {
@@ -233,7 +240,7 @@ ArrayView copy_to_host(const Named& array) {
 
 Device dlpack_device(const Named& array) {
   if (!nb::hasattr(array.value, "__dlpack_device__")) array.fail_type("an array with __dlpack_device__");
-  const nb::object device = array.value.attr("__dlpack_device__")();
+  const nb::object device = call_back(array.value.attr("__dlpack_device__"));
   return to_device(array, {nb::cast<int32_t>(nb::int_(device[0])), nb::cast<int32_t>(nb::int_(device[1]))});
 }
 

@@ -7,12 +7,11 @@
 
 #include "core/checker.h"
 #include "dlpack.h"
+#include "gil.h"
 #include "seqkern/cuda.h"
 #include "seqkern/tensor.h"
 
 namespace seqkern::python {
-
-namespace nb = nanobind;
 
 // An argument of an operator, with the names that its errors begin with.
 struct Named {
@@ -28,9 +27,14 @@ struct ArrayType {
   bool is_numpy = false;
   bool is_pyopencl = false;
   const dlpack::ExchangeApi* exchange = nullptr;
-  // The members of its seqkern._libraries.Library.
+  // The members of its seqkern._types.Library.
   nb::object empty;
+  nb::object copy;
   nb::object stream;
+  nb::object admit;
+  bool is_subclass = false;
+
+  bool is_tensor() const { return !admit.is_none(); }
 
   // Where the library queues its work on a device, if it tells.
   std::optional<CudaStream> current_stream(Device device) const;
@@ -42,12 +46,20 @@ const ArrayType* find_array_type(nb::handle value);
 struct ArrayView {
   Tensor tensor;
   bool writable = true;
-  nb::object owner = {};  // Keeps the memory valid, where the array itself does not.
+  nb::object owner = {};          // Keeps the memory valid, where the array itself does not.
+  bool has_whole_strides = true;  // If not, the tensor's are rounded.
+
+  // From a tensor whose strides count bytes.
+  static ArrayView of_bytes(const Tensor& tensor, bool writable);
+
+  bool is_aligned() const {
+    const bool is_on_element = (reinterpret_cast<uintptr_t>(tensor.data) & (size_of(tensor.dtype) - 1)) == 0;
+    return (is_on_element && has_whole_strides) || tensor.empty();
+  }
 };
 
-// Each throws an error that names the array, for no type or for strides that are not whole elements.
+// Throws an error that names the array if there is no type.
 DType known_dtype(const Named& array, std::optional<DType> dtype);
-Dims element_strides(const Named& array, DType dtype, const Dims& shape, const Dims& byte_strides);
 
 ArrayView view_numpy(const Named& array);
 

@@ -71,7 +71,7 @@ struct Attention {
 };
 
 nb::tuple merge(const nb::tuple& out_parts, const nb::tuple& lse_parts, nb::handle backend) {
-  Call call("merge_attention", backend);
+  Call call("merge_attention", backend, Derivative::kExists);
   call.check().value(!out_parts.empty(), "outs is empty, expected at least one part");
   std::vector<ConstTensor> outs;
   std::vector<ConstTensor> lses;

@@ -32,7 +32,7 @@ template <class Op>
 nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple, bool return_lse,
                    nb::handle given_out) {
   const Fields fields(tuple, Op::kFields);
-  Call call(Op::kName, fields[Op::kFields - 1]);
+  Call call(Op::kName, fields[Op::kFields - 1], Derivative::kExists);
   typename Op::Tensors tensors{
       .q = call.input("q", q), .k = call.input("k", k), .v = call.input("v", v), .out = {}};
   const auto options = Op::read(call, fields, tensors);

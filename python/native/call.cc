@@ -18,16 +18,29 @@ nb::tuple to_tuple(const Dims& dims) {
   return tuple;
 }
 
+nb::object new_array(const ArrayType& type, nb::handle like, const Layout& layout) {
+  return call_back(type.empty, like, to_tuple(layout.shape), to_tuple(layout.strides),
+                   static_cast<int>(layout.dtype));
+}
+
+const ArrayType& required_type(const Named& array) {
+  const ArrayType* type = find_array_type(array.value);
+  if (!type) array.fail_type("an array (NumPy, PyTorch or DLPack)");
+  return *type;
+}
+
 void require_backend(const Checker& check, std::string_view name) {
   // Not from backends(): a call on one back end should not load the other's driver.
   const auto has_cuda = [] {
     static const bool kFound = !cuda_devices().empty();
     return kFound;
   };
-  if (name == "cuda" ? !has_cuda() : opencl_devices().empty()) {
-    check.fail<BackendError>("the ", name,
-                             " back end is missing from this build or machine, expected one that ",
-                             "seqkern.backends() lists");
+  if (name == "cuda" ? has_cuda() : !opencl_devices().empty()) return;
+  try {  // Asking for the first device tells why there is none.
+    name == "cuda" ? Context::cuda(0) : Context::opencl(opencl_queue(0));
+  } catch (const BackendError& cause) {
+    check.fail<BackendError>("the ", name, " back end is missing (", cause.what(),
+                             "), expected one that seqkern.backends() lists");
   }
 }
 
@@ -41,7 +54,8 @@ nb::bytes pack(const Named& list, T (*convert)(const Named&)) {
 
 }  // namespace
 
-Call::Call(const char* operator_name, nb::handle backend) : check_{operator_name} {
+Call::Call(const char* operator_name, nb::handle backend, Derivative derivative)
+    : check_{operator_name}, derivative_(derivative) {
   if (backend.is_none()) return;
   const std::string name = to_text({check_, "backend", backend}, "a string or None");
   check_.value(name == "cpu" || name == "cuda" || name == "opencl", "backend is '", name,
@@ -80,22 +94,54 @@ ArrayView Call::view_pyopencl(const Named& array, const ArrayType& type) {
   return pyopencl_->view(array);
 }
 
-ArrayView Call::view(const Named& array) {
-  const ArrayType* type = find_array_type(array.value);
-  if (!type) array.fail_type("an array (NumPy, PyTorch or DLPack)");
-  if (type->is_pyopencl) return view_pyopencl(array, *type);
-  const bool is_direct = type->is_numpy || type->exchange;
-  ArrayView found = type->is_numpy   ? view_numpy(array)
-                    : type->exchange ? view_by_exchange(array, *type->exchange)
-                                     : ArrayView{};
+ArrayView Call::view_in_place(const Named& array, const ArrayType& type) {
+  if (type.is_pyopencl) return view_pyopencl(array, type);
+  const bool is_direct = type.is_numpy || type.exchange;
+  ArrayView found = type.is_numpy   ? view_numpy(array)
+                    : type.exchange ? view_by_exchange(array, *type.exchange)
+                                    : ArrayView{};
   const Device device = is_direct ? found.tensor.device : dlpack_device(array);
-  if (!first_type_) place(array.value, *type, device);
+  if (!first_type_) place(array.value, type, device);
   const bool shares_device = device == device_ && device != Device{};
-  const bool has_other_stream = shares_device && type->current_stream(device) != stream_;
+  const bool has_other_stream = shares_device && type.current_stream(device) != stream_;
   must_wait_ |= has_other_stream;
   if (is_direct && !has_other_stream) return found;
   found = shares_device ? view_by_capsule(array, stream_) : view_by_capsule(array);
   owners_.push_back(std::move(found.owner));
+  return found;
+}
+
+nb::handle Call::admitted(const Named& tensor, const ArrayType& type) {
+  const nb::handle plain =
+      owners_.emplace_back(call_back(type.admit, tensor.value, derivative_ == Derivative::kExists));
+  if (plain.is_none()) {
+    check_.fail<NeedsPyTorch>(tensor.name,
+                              " is a tensor that PyTorch follows, expected a tensor as the first array too");
+  }
+  return plain;
+}
+
+nb::handle Call::aligned_copy(nb::handle array, const ArrayType& type, const Layout& layout) {
+  const nb::handle copy = owners_.emplace_back(new_array(type, array, layout.dense_like(layout.shape)));
+  call_back(type.copy, copy, array);
+  return copy;
+}
+
+// Where the operator cannot use the array as it lies, this is the view of a copy.
+ArrayView Call::view(const Named& array, bool is_output) {
+  const ArrayType& type = required_type(array);
+  // A call that starts with a tensor has been through the PyTorch layer.
+  const bool is_unseen_tensor = type.is_tensor() && first_type_ && !first_type_->is_tensor();
+  Named used = array;
+  if (is_unseen_tensor) used.value = admitted(array, type);
+  ArrayView found = view_in_place(used, is_unseen_tensor ? required_type(used) : type);
+  if (!found.is_aligned()) {
+    used.value = aligned_copy(used.value, type, found.tensor);
+    found.tensor = view_in_place(used, required_type(used)).tensor;
+  }
+  if (is_output && (is_unseen_tensor || !used.value.is(array.value))) {
+    stand_ins_.push_back({type, nb::borrow(array.value), used.value});
+  }
   return found;
 }
 
@@ -111,8 +157,7 @@ std::optional<ConstTensor> Call::optional_input(const char* name, nb::handle arr
 ConstTensor Call::small_array(const Named& array) {
   const ArrayType* type = find_array_type(array.value);
   if (type && type->is_pyopencl && !pyopencl_) {
-    owners_.push_back(pyopencl_to_host(array));
-    return view_numpy({check_, array.name, owners_.back()}).tensor;
+    return view({check_, array.name, owners_.emplace_back(pyopencl_to_host(array))}).tensor;
   }
   const Tensor tensor = view(array).tensor;
   if (tensor.device == device_ || tensor.device == Device{}) return tensor;
@@ -134,8 +179,8 @@ std::optional<ConstTensor> Call::small_input(const char* name, nb::handle values
 std::optional<ConstTensor> Call::small_table(const char* name, nb::handle values) {
   if (values.is_none()) return std::nullopt;
   if (!is_list(values)) return small_array({check_, name, values});
-  owners_.push_back(nb::module_::import_("seqkern._libraries")
-                        .attr("table_of")(std::string(check_.who).c_str(), name, values));
+  owners_.push_back(call_back(nb::module_::import_("seqkern._libraries").attr("table_of"),
+                              std::string(check_.who).c_str(), name, values));
   return small_array({check_, name, owners_.back()});
 }
 
@@ -164,10 +209,7 @@ Scalar<T> Call::scalar(const char* name, nb::handle value) {
 
 std::optional<Dropout> Call::dropout(nb::handle dropout, bool takes_mask) {
   if (dropout.is_none()) return std::nullopt;
-  static const nb::handle kClass =
-      nb::object(nb::module_::import_("seqkern._dropout").attr("Dropout")).release();
-  if (!nb::isinstance(dropout, kClass))
-    Named{check_, "dropout", dropout}.fail_type("a seqkern.Dropout or None");
+  if (!is_dropout(dropout)) Named{check_, "dropout", dropout}.fail_type("a seqkern.Dropout or None");
   check_.value(takes_mask || dropout.attr("mask").is_none(),
                "dropout has a mask, expected none: only softmax writes one");
   return Dropout{scalar<float>("dropout's p", dropout.attr("p")),
@@ -182,16 +224,15 @@ Result Call::output(const char* name, nb::object array, const Tensor& tensor, Ou
 }
 
 Result Call::result(const Layout& layout) {
-  constexpr const char* kName = "a result";
-  nb::object array = first_type_->empty(first_, to_tuple(layout.shape), to_tuple(layout.strides),
-                                        static_cast<int>(layout.dtype));
+  nb::object array = new_array(*first_type_, first_, layout);
+  const Named named{check_, "a result", array};
   // Even an immutable kind of array may be written before anyone has seen it.
-  const Tensor tensor = view({check_, kName, array}).tensor;
-  return output(kName, std::move(array), tensor);
+  const Tensor tensor = view_in_place(named, required_type(named)).tensor;
+  return output(named.name, std::move(array), tensor);
 }
 
 Result Call::result(const char* name, nb::handle array, OutputUse use) {
-  const ArrayView found = view({check_, name, array});
+  const ArrayView found = view({check_, name, array}, true);
   check_.value(found.writable, name, " is read-only, expected a writable array");
   return output(name, nb::borrow(array), found.tensor, use);
 }

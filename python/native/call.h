@@ -3,6 +3,7 @@
 #pragma once
 
 #include <optional>
+#include <stdexcept>
 #include <vector>
 
 #include "array.h"
@@ -20,10 +21,19 @@ struct Result {
   std::optional<Tensor> tensor = {};
 };
 
+// Autograd or a tracer follows a tensor in a call whose first array is none. Nothing has been written, and
+// the package makes the call again on tensors.
+struct NeedsPyTorch : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+// Whether autograd follows the operator's later inputs.
+enum class Derivative : bool { kNone, kExists };
+
 // The first input that is read decides the kind of the results, the device and the stream.
 class Call {
  public:
-  Call(const char* operator_name, nb::handle backend);
+  Call(const char* operator_name, nb::handle backend, Derivative derivative = Derivative::kNone);
 
   const Checker& check() const { return check_; }
 
@@ -47,7 +57,7 @@ class Call {
   template <class Tensors>
   void run(void (*one_call)(const Context&, const Tensors&), const Tensors& tensors) {
     const Context chosen = context();
-    run_unlocked([&] { one_call(chosen, tensors); });
+    run_unlocked([&](Unlocked&) { one_call(chosen, tensors); });
   }
 
   // On CUDA the workspace comes from the arrays' library, which is likely to hold most of the memory,
@@ -57,11 +67,11 @@ class Call {
            const Options& options) {
     const Context chosen = context();
     if (uses_own_workspace()) {
-      run_unlocked([&] { one_call(chosen, tensors, options); });
+      run_unlocked([&](Unlocked&) { one_call(chosen, tensors, options); });
     } else {
       const Plan<Tensors, Options> plan(chosen, tensors, options);
       const Workspace memory = workspace(plan.workspace_size());
-      run_unlocked([&] { plan.run(tensors, memory); });
+      run_unlocked([&](Unlocked&) { plan.run(tensors, memory); });
     }
   }
 
@@ -70,17 +80,26 @@ class Call {
   void run(void (*one_call)(const Context&, const Tensors&, const Options&, const Source&),
            const Tensors& tensors, const Options& options) {
     const Context chosen = context();
-    const Source library = [this](size_t size) {
-      const nb::gil_scoped_acquire locked;
-      return workspace(size);
-    };
-    run_unlocked([&] { one_call(chosen, tensors, options, uses_own_workspace() ? Source{} : library); });
+    run_unlocked([&](Unlocked& unlocked) {
+      const Source library = [&](size_t size) { return unlocked.locked([&] { return workspace(size); }); };
+      one_call(chosen, tensors, options, uses_own_workspace() ? Source{} : library);
+    });
   }
 
  private:
   enum class BackendName { kAutomatic, kCpu, kCuda, kOpenCl };
 
-  ArrayView view(const Named& array);
+  // An output, and the array that the operator writes in its place.
+  struct StandIn {
+    const ArrayType& type;
+    nb::object output;
+    nb::handle written;
+  };
+
+  ArrayView view(const Named& array, bool is_output = false);
+  ArrayView view_in_place(const Named& array, const ArrayType& type);
+  nb::handle admitted(const Named& tensor, const ArrayType& type);
+  nb::handle aligned_copy(nb::handle array, const ArrayType& type, const Layout& layout);
   ArrayView view_pyopencl(const Named& array, const ArrayType& type);
   void place(nb::handle first, const ArrayType& type, Device device);
   ConstTensor small_array(const Named& array);
@@ -95,17 +114,19 @@ class Call {
   template <class Work>
   void run_unlocked(const Work& work) const {
     {
-      const nb::gil_scoped_release unlocked;
+      Unlocked unlocked(device_ != Device{});
       if (staging_) staging_->upload_inputs();
-      work();
+      work(unlocked);
       if (staging_) staging_->download_outputs();
       if (must_wait_) cuda_synchronize(device_.index, stream_);
       if (pyopencl_ && pyopencl_->must_wait()) opencl_synchronize(pyopencl_->queue());
     }
     if (pyopencl_) pyopencl_->mark_outputs();
+    for (const auto& [type, output, written] : stand_ins_) call_back(type.copy, output, written);
   }
 
   Checker check_;
+  Derivative derivative_;
   BackendName backend_ = BackendName::kAutomatic;
   nb::handle first_;
   const ArrayType* first_type_ = nullptr;
@@ -115,6 +136,7 @@ class Call {
   std::optional<Staging> staging_;
   std::optional<OpenClArrays> pyopencl_;
   std::vector<nb::object> owners_;
+  std::vector<StandIn> stand_ins_;
 };
 
 }  // namespace seqkern::python

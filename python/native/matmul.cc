@@ -20,7 +20,7 @@ MatmulOptions read_options(Call& call, bool trans_x, bool trans_y, nb::handle sc
 
 nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale, nb::handle dtype,
                    nb::handle given_out, nb::handle backend) {
-  Call call("matmul", backend);
+  Call call("matmul", backend, Derivative::kExists);
   MatmulTensors tensors{.x = call.input("x", x), .y = call.input("y", y), .out = {}};
   const MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
   const DType usual = is_floating(tensors.x.dtype) ? tensors.x.dtype : DType::kF32;

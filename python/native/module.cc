@@ -2,6 +2,7 @@
 // defaults.
 #include <nanobind/nanobind.h>
 
+#include "call.h"
 #include "operators.h"
 #include "seqkern/error.h"
 #include "settings.h"
@@ -25,8 +26,12 @@ NB_MODULE(_native, module) {
   // The cached array types outlive the interpreter on purpose.
   nanobind::set_leak_warnings(false);
   nanobind::register_exception_translator(translate);
+  const nanobind::exception<seqkern::python::NeedsPyTorch> needs_pytorch(module, "NeedsPyTorchError",
+                                                                         PyExc_TypeError);
+  seqkern::python::wait_for_drivers_at_exit();
   module.attr("version") = SEQKERN_VERSION;
   seqkern::python::bind_settings(module);
+  seqkern::python::bind_ways(module);
   seqkern::python::bind_attention(module);
   seqkern::python::bind_ctc(module);
   seqkern::python::bind_longformer(module);

@@ -143,7 +143,7 @@ Result make_result(Call& call, const Layout& like, std::optional<DType> wanted, 
 
 nb::object run_forward(nb::handle x, const nb::tuple& tuple, nb::handle out) {
   const Fields fields(tuple, kFields);
-  Call call("softmax", fields[kBackend]);
+  Call call("softmax", fields[kBackend], Derivative::kExists);
   SoftmaxTensors tensors{.x = call.input("x", x), .out = {}};
   SoftmaxOptions options = read_options(call, fields, tensors.scales, true);
   for (const nb::handle post_op : to_items({call.check(), "post_ops", fields[kPostOps]})) {

@@ -37,6 +37,12 @@ uint64_t to_bits(const Named& number) {
   return value;
 }
 
+bool is_dropout(nb::handle value) {
+  static const nb::handle kClass =
+      nb::object(nb::module_::import_("seqkern._dropout").attr("Dropout")).release();
+  return PyType_IsSubtype(Py_TYPE(value.ptr()), reinterpret_cast<PyTypeObject*>(kClass.ptr())) != 0;
+}
+
 std::string to_text(const Named& text, const char* expected) {
   if (!nb::isinstance<nb::str>(text.value)) text.fail_type(expected);
   const auto bytes =

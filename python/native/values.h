@@ -27,6 +27,8 @@ inline std::optional<int64_t> to_optional_integer(const Named& number) {
   return number.value.is_none() ? std::nullopt : std::optional(to_integer(number));
 }
 
+bool is_dropout(nb::handle value);
+
 inline bool is_list(nb::handle value) {
   return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr()) || PyRange_Check(value.ptr());
 }

@@ -88,8 +88,12 @@ def attention(
         nothing gives zeros and an lse of -inf.
     """
     options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend)
-    compute = _torch.attention.OPERATOR.forward if is_tensor(q) else _native.attention
-    return compute(q, k, v, options, bool(return_lse), out)
+    if not is_tensor(q):
+        try:
+            return _native.attention(q, k, v, options, bool(return_lse), out)
+        except _native.NeedsPyTorchError:
+            q = _torch.tensors.required_tensor("attention", "q", q)
+    return _torch.attention.OPERATOR.forward(q, k, v, options, bool(return_lse), out)
 
 
 def attention_backward(
@@ -130,12 +134,18 @@ def merge_attention(
 ) -> tuple[ArrayT, ArrayT]:
     """Combine results of `attention` over disjoint sets of keys into the (out, lse) over their union."""
     out_parts, lse_parts = _parts("outs", outs), _parts("lses", lses)
-    if out_parts and is_tensor(out_parts[0]):
-        return _torch.merge_attention.merge_attention(out_parts, lse_parts, backend)
-    return _native.merge_attention(out_parts, lse_parts, backend)
+    if not (out_parts and is_tensor(out_parts[0])):
+        try:
+            return _native.merge_attention(out_parts, lse_parts, backend)
+        except _native.NeedsPyTorchError:
+            out_parts = (
+                _torch.tensors.required_tensor("merge_attention", "a part of outs", out_parts[0]),
+                *out_parts[1:],
+            )
+    return _torch.merge_attention.merge_attention(out_parts, lse_parts, backend)
 
 
 def _parts(name: str, parts: Iterable[Array]) -> tuple[Array, ...]:
-    if not isinstance(parts, Iterable):
+    if not isinstance(parts, Iterable) or getattr(parts, "ndim", 1) == 0:
         raise TypeError(f"merge_attention: {name} is of type {type(parts).__name__}, expected a sequence of arrays")
     return tuple(parts)

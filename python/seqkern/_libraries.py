@@ -2,37 +2,17 @@
 
 import math
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any, cast
 
-import ml_dtypes
 import numpy as np
 
-from seqkern import _torch
+from seqkern._types import DTYPE_NAMES, NUMPY_DTYPES, Dims, Library
 
-# In the order of the C++ enum DType.
-DTYPE_NAMES = (
-    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32", "float64"),
-)
-NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
 _PAGE = 4096
 _ALIGNING_PAYS_FROM = 1 << 20  # Bytes.
-
-Dims = tuple[int, ...]
-
-
-class Library(NamedTuple):
-    """An array library."""
-
-    empty: Callable[[Any, Dims, Dims, int], Any]
-    """Makes an array on the device of another, from a shape, strides without gaps, and an index into DTYPE_NAMES."""
-
-    stream: Callable[[int], int] | None = None
-    """Gives the current CUDA stream of a device, for a library that tells it but not through DLPack."""
 
 
 def is_tensor(value: object) -> bool:
@@ -50,14 +30,14 @@ def is_pyopencl(value: object) -> bool:
 def library_of(array: Any) -> Library:
     """Return the library that `array` belongs to."""
     if is_pyopencl(array):
-        return Library(import_module("seqkern._opencl").empty)
+        return cast("Library", import_module("seqkern._opencl").LIBRARY)
     if is_tensor(array):
-        return Library(_torch.tensors.empty)
+        return cast("Library", import_module("seqkern._torch.library").library_of(array))
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
-        return Library(_empty_cupy, _cupy_stream)
+        return Library(_empty_cupy, _copy_cupy, _cupy_stream)
     if isinstance(array, np.ndarray):
-        return Library(_empty_numpy)
-    return Library(_empty_standard if hasattr(array, "__array_namespace__") else _empty_unknown)
+        return Library(_empty_numpy, np.copyto)
+    return Library(_empty_standard if hasattr(array, "__array_namespace__") else _empty_unknown, _copy_on_host)
 
 
 def dtype_index(operator: str, dtype: Any) -> int:
@@ -67,7 +47,7 @@ def dtype_index(operator: str, dtype: Any) -> int:
         with suppress(TypeError, ValueError):
             name = np.dtype(dtype).name
     if name not in DTYPE_NAMES:
-        raise TypeError(f"{operator}: dtype is {dtype!r}, expected a real or integer type of 8 to 64 bits, or its name")
+        raise TypeError(f"{operator}: dtype is {dtype!r}, expected one of the operator's result types, or its name")
     return DTYPE_NAMES.index(name)
 
 
@@ -99,8 +79,21 @@ def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> An
 
 def _empty_cupy(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
     cupy, dtype = sys.modules["cupy"], NUMPY_DTYPES[dtype_index]
-    with like.device:
+    with _on_device_of(like):
         return cupy.ndarray(shape, dtype, cupy.empty(shape, dtype).data, [step * dtype.itemsize for step in strides])
+
+
+def _copy_cupy(destination: Any, source: Any) -> None:
+    """Copy bytes, as a GPU faults on a misaligned element."""
+    cupy = sys.modules["cupy"]
+    with _on_device_of(source):
+        to, from_ = (cupy.ndarray((*x.shape, x.itemsize), "u1", x.data, (*x.strides, 1)) for x in (destination, source))
+        cupy.copyto(to, from_)
+
+
+def _on_device_of(array: Any) -> Any:
+    """Switch devices only if need be: that replaces the caller's context by the device's primary one."""
+    return nullcontext() if array.device.id == sys.modules["cupy"].cuda.runtime.getDevice() else array.device
 
 
 def _cupy_stream(device: int) -> int:
@@ -122,3 +115,7 @@ def _empty_unknown(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> A
     if like.__dlpack_device__()[0] not in _HOST_DEVICE_TYPES:
         raise TypeError(f"seqkern cannot make a result of type {type(like).__name__}, expected __array_namespace__")
     return _empty_numpy(like, shape, strides, dtype_index)
+
+
+def _copy_on_host(destination: Any, source: Any) -> None:
+    np.copyto(*(array if isinstance(array, np.ndarray) else np.from_dlpack(array) for array in (destination, source)))

@@ -90,8 +90,12 @@ def longformer_attention(
         The result, of q's shape, kind, device and order in memory, or (result, lse). Rows of padding are zero.
     """
     options = (global_q, global_k, global_v, mask, is_global, window, compact_global_q, scale, dropout, backend)
-    compute = _torch.longformer.OPERATOR.forward if is_tensor(q) else _native.longformer_attention
-    return compute(q, k, v, options, bool(return_lse), out)
+    if not is_tensor(q):
+        try:
+            return _native.longformer_attention(q, k, v, options, bool(return_lse), out)
+        except _native.NeedsPyTorchError:
+            q = _torch.tensors.required_tensor("longformer_attention", "q", q)
+    return _torch.longformer.OPERATOR.forward(q, k, v, options, bool(return_lse), out)
 
 
 def longformer_attention_backward(

@@ -5,6 +5,8 @@ from seqkern._types import Array, Backward, Forward
 
 version: str
 
+class NeedsPyTorchError(TypeError): ...
+
 attention: Forward
 attention_backward: Backward
 longformer_attention: Forward
@@ -14,6 +16,7 @@ ctc_loss: Callable[..., tuple[Any, Any]]
 ctc_align: Callable[..., tuple[Any, ...]]
 ctc_greedy_decode: Callable[..., tuple[Any, Any]]
 
+def way_of(arguments: Any, /) -> int: ...
 def backends() -> list[str]: ...
 def set_num_threads(n: int | None, /) -> None: ...
 def get_num_threads() -> int: ...

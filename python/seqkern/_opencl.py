@@ -7,7 +7,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from seqkern._libraries import NUMPY_DTYPES, Dims
+from seqkern._types import NUMPY_DTYPES, Dims, Library
 
 _DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
@@ -23,8 +23,11 @@ def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool,
 
 def to_host(array: Any) -> Any:
     """Return a NumPy copy of an array with any strides. pyopencl's own `get` takes only C and Fortran order."""
-    if array.flags.forc:
-        return array.get()
+    return array.get() if array.flags.forc else _in_host_buffer(array)
+
+
+def _in_host_buffer(array: Any) -> Any:
+    """Copy the array's whole buffer, which becomes the result's base."""
     memory = np.empty(array.base_data.size, np.uint8)
     cl.enqueue_copy(array.queue, memory, array.base_data, wait_for=array.events)
     return np.ndarray(array.shape, array.dtype, memory, array.offset, array.strides)
@@ -49,7 +52,13 @@ def mark(arrays: list[Any], queue: Any) -> None:
         array.events[:] = [event]  # It comes after all the earlier ones.
 
 
-def empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
+def _copy(destination: Any, source: Any) -> None:
+    values = _in_host_buffer(destination)
+    values[...] = to_host(source)
+    cl.enqueue_copy(destination.queue, destination.base_data, values.base)
+
+
+def _empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
     """Make an array with the queue and the allocator of another."""
     dtype = NUMPY_DTYPES[dtype_index]
     size, device = math.prod(shape) * dtype.itemsize, like.queue.device
@@ -64,3 +73,6 @@ def empty(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
         return Array(like.queue, shape, dtype, strides=byte_strides, allocator=like.allocator)
     except cl.MemoryError as error:
         raise MemoryError(f"opencl: cannot allocate a result of {size} bytes on {device.name}") from error
+
+
+LIBRARY = Library(_empty, _copy)

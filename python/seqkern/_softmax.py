@@ -61,9 +61,12 @@ def softmax(
     """
     index = None if dtype is None else dtype_index("softmax", dtype)
     options = (axis, log, logit_scale, inf_as_zero, src_scale, post_ops, dst_scale, dropout, index, blocked, backend)
-    compute = _torch.softmax.softmax if is_tensor(x) else _native.softmax
-    result: ArrayT = compute(x, options, out)
-    return result
+    if not is_tensor(x):
+        try:
+            return _native.softmax(x, options, out)
+        except _native.NeedsPyTorchError:
+            x = _torch.tensors.required_tensor("softmax", "x", x)
+    return _torch.softmax.softmax(x, options, out)
 
 
 def log_softmax(x: ArrayT, axis: int = -1, **options: Unpack[_Keywords]) -> ArrayT:

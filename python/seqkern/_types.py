@@ -1,7 +1,17 @@
-"""The types of the operators' arguments."""
+"""The types of the operators' arguments, and of what the native module asks of an array library."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, TypeAlias, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
+
+import ml_dtypes
+import numpy as np
+
+# In the order of the C++ enum DType.
+DTYPE_NAMES = (
+    *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
 
 
 class Array(Protocol):
@@ -24,3 +34,27 @@ Options: TypeAlias = tuple[Any, ...]
 Forward: TypeAlias = Callable[[Any, Any, Any, Options, bool, Any], Any]
 # (dout, q, k, v, out, lse, dlse, options, wanted, deterministic) -> a gradient or None for each flag of wanted
 Backward: TypeAlias = Callable[[Any, Any, Any, Any, Any, Any, Any, Options, Sequence[bool], bool], list[Any]]
+
+Dims: TypeAlias = tuple[int, ...]
+
+
+class Library(NamedTuple):
+    """An array library."""
+
+    empty: Callable[[Any, Dims, Dims, int], Any]
+    """Makes an array on the device of another, from a shape, strides without gaps, and an index into DTYPE_NAMES."""
+
+    copy: Callable[[Any, Any], None]
+    """Writes the second array's values into the first. Either may be misaligned, and they may be the same."""
+
+    stream: Callable[[int], int] | None = None
+    """Gives the current CUDA stream of a device, for a library that tells it but not through DLPack."""
+
+    admit: Callable[[Any, bool], Any] | None = None
+    """PyTorch's, for a tensor in a call that starts with another kind of array, and that may have a derivative.
+
+    Gives the tensor or a copy that DLPack describes in full, or None if PyTorch has to see the operator.
+    """
+
+    is_subclass: bool = False
+    """Whether the type is one of PyTorch's that may want to see the operator."""

@@ -131,6 +131,10 @@ void check_host_values(const Checker& check, const AttentionInputs& inputs, Devi
     check.value(inputs.visibility.has_valid_length(item, inputs.k_len), "kv_lengths[", item, "] is ",
                 lengths.integer(item), ", expected 0 to ", inputs.k_len);
   }
+  const VectorView& scales = inputs.channel_scale;
+  for (int64_t channel = 0; scales && scales.on_host && channel < inputs.head_dim; ++channel) {
+    check_scale_range(check, scales.real(channel), inputs.dtype);
+  }
   check_probability(check, inputs.dropout.p, device);
 }
 

@@ -7,9 +7,9 @@ import torch
 
 from seqkern import _native
 from seqkern._torch.attention_like import AttentionLike, Flat
-from seqkern._torch.dispatch import autocast, flatten_small
+from seqkern._torch.dispatch import autocast
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
-from seqkern._torch.tensors import accumulator_of, as_tensor
+from seqkern._torch.tensors import accumulator_of, as_tensor, number_or_tensor
 from seqkern._types import Options
 
 
@@ -19,19 +19,18 @@ class _Attention(AttentionLike):
         f"SymInt? q_offset, Tensor? q_offsets, Tensor? kv_lengths, str? backend, {DROPOUT_SCHEMA}, "
         "bool q_offset_last=False"
     )
-    differentiable = 2
 
     def flatten(self, options: Options) -> Flat:
         mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend = options
-        scale, scales = flatten_small(scale, real=True)
+        scale, scales = number_or_tensor(scale, real=True)
         left, right = window if isinstance(window, (list, tuple, range)) else (window, window)
-        length, lengths = flatten_small(kv_lengths)
+        length, lengths = number_or_tensor(kv_lengths)
         if length is not None:
             raise TypeError("attention: kv_lengths is a number, expected a list or an array")
         is_last = isinstance(q_offset, str)
         if is_last and q_offset != "last":
             raise ValueError(f"attention: q_offset is {q_offset!r}, expected 'last', a number or one per batch item")
-        visibility = (bool(causal), left, right, *flatten_small(None if is_last else q_offset), lengths)
+        visibility = (bool(causal), left, right, *number_or_tensor(None if is_last else q_offset), lengths)
         dropout = flatten_dropout(self.name, dropout)
         return as_tensor(mask), scales, scale, softcap, *visibility, backend, *dropout, is_last
 

@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, refuse_tangents, route
+from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, Options
@@ -22,9 +22,6 @@ class AttentionLike(ABC):
 
     schema: ClassVar[str]
     """That of the flat options."""
-
-    differentiable: ClassVar[int]
-    """How many of the options may have a gradient."""
 
     def __init__(self, name: str, native_forward: Forward, native_backward: Backward) -> None:
         self.name, self.native_forward, self.native_backward = name, native_forward, native_backward
@@ -63,10 +60,9 @@ class AttentionLike(ABC):
 
     def forward(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
         """Stand in for the native forward."""
-        if _is_any_autocast_enabled() and out is None:
+        if is_any_autocast_enabled() and out is None:
             q, k, v, options = autocast(q), autocast(k), autocast(v), self.autocast_options(options)
-        values = (q, k, v, out) + options[: self.differentiable]  # noqa: RUF005  (unpacking is slower)
-        way = route(values)
+        way = route((q, k, v, out, options))
         if way == DIRECT:
             results = self.native_forward(q, k, v, options, return_lse, out)
             if out is not None:
@@ -76,7 +72,7 @@ class AttentionLike(ABC):
             results = self.native_forward(q, k, v, options, True, None)
             result, lse = self.forward_op.record(results, q, as_tensor(k), as_tensor(v), *self.flatten(options))
         else:
-            refuse_tangents(self.name, values)
+            refuse_tangents(self.name, (q, k, v, *options))
             result, lse = self.forward_op(q, as_tensor(k), as_tensor(v), *self.flatten(options))
         if out is not None:
             result = copy_into(self.name, out, result)
@@ -86,7 +82,7 @@ class AttentionLike(ABC):
         """Stand in for the native backward. The gradients are not differentiable in turn."""
         *arrays, options, wanted, deterministic = arguments
         with torch.no_grad():
-            if route((*arrays, *options[: self.differentiable])) == DIRECT:
+            if route((*arrays, options)) == DIRECT:
                 return self._call_native_backward(arrays, options, wanted, deterministic)
             return self.gradients([as_tensor(array) for array in arrays], self.flatten(options), wanted, deterministic)
 
@@ -94,7 +90,7 @@ class AttentionLike(ABC):
         self, tensors: Sequence[Any], flat: Flat, wanted: Sequence[bool], deterministic: bool = False
     ) -> list[Any]:
         """Run the backward on (dout, q, k, v, out, lse, dlse), and put None for what is not wanted."""
-        if route((*tensors, *flat[: self.differentiable])) == DIRECT:
+        if route((*tensors, flat)) == DIRECT:
             return self._call_native_backward(tensors, self.unflatten(flat), wanted, deterministic)
         results = iter(self.backward_op(list(wanted), deterministic, *tensors, *flat))
         return [next(results) if flag else None for flag in wanted]

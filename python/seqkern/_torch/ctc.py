@@ -9,10 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active
 
 from seqkern import _native
 from seqkern._torch.dispatch import DIRECT, RECORDED, refuse_tangents, route
+from seqkern._torch.private import is_transformed
 from seqkern._torch.registration import Derivative, Operator
 from seqkern._torch.tensors import accumulator_of, empty_dense_like, listed_or_tensor
 
@@ -27,7 +27,7 @@ def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
         return _checked_loss(logits, *arguments)
     *options, return_grad, normalize = arguments[4:]
     # A transform hides whether the tensor that it wraps requires a gradient.
-    may_require_grad = logits.requires_grad or _are_functorch_transforms_active()
+    may_require_grad = logits.requires_grad or is_transformed()
     options += [return_grad or (may_require_grad and torch.is_grad_enabled()), normalize]
     if way == RECORDED:
         loss, grad = _loss_op.record(_checked_loss(logits, *arguments[:4], *options), logits)

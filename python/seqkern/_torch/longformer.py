@@ -7,14 +7,10 @@ import torch
 
 from seqkern import _native
 from seqkern._torch.attention_like import AttentionLike, Flat
-from seqkern._torch.dispatch import autocast, flatten_small
+from seqkern._torch.dispatch import autocast
 from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
 from seqkern._torch.tensors import as_tensor, listed_or_tensor
 from seqkern._types import Options
-
-
-def _flatten_roles(roles: Any) -> Any:
-    return flatten_small(roles)[1] if hasattr(roles, "__dlpack__") else listed_or_tensor(roles)
 
 
 class _Longformer(AttentionLike):
@@ -22,11 +18,10 @@ class _Longformer(AttentionLike):
         "Tensor? global_q, Tensor? global_k, Tensor? global_v, Tensor? mask, Tensor? is_global, SymInt window, "
         f"bool compact_global_q, float? scale, str? backend, {DROPOUT_SCHEMA}"
     )
-    differentiable = 4
 
     def flatten(self, options: Options) -> Flat:
         *twins, mask, is_global, window, compact, scale, dropout, backend = options
-        tensors = *map(as_tensor, twins), _flatten_roles(mask), _flatten_roles(is_global)
+        tensors = *map(as_tensor, twins), listed_or_tensor(mask), listed_or_tensor(is_global)
         return *tensors, window, bool(compact), scale, backend, *flatten_dropout(self.name, dropout)
 
     def unflatten(self, flat: Flat) -> Options:

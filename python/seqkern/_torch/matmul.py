@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from seqkern import _native
 from seqkern._torch.dispatch import (
@@ -13,13 +12,21 @@ from seqkern._torch.dispatch import (
     RECORDED,
     autocast,
     copy_into,
-    flatten_small,
     note_write,
     refuse_tangents,
     route,
 )
+from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative, Operator
-from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, required_tensor, result_type
+from seqkern._torch.tensors import (
+    DTYPES,
+    accumulator_of,
+    as_tensor,
+    empty_dense_like,
+    number_or_tensor,
+    required_tensor,
+    result_type,
+)
 
 # Both operators' arguments start with these.
 _PRODUCT = "Tensor x, Tensor y, Tensor? scales, float scale, bool trans_x, bool trans_y, str? backend"
@@ -29,7 +36,7 @@ def matmul(
     x: Any, y: Any, trans_x: bool, trans_y: bool, scale: Any, dtype: int | None, out: Any, backend: str | None
 ) -> Any:
     """Stand in for the native function of this name."""
-    if _is_any_autocast_enabled() and out is None:
+    if is_any_autocast_enabled() and out is None:
         x, y = autocast(x), autocast(y)
     way = route((x, y, scale, out))
     if way == DIRECT:
@@ -69,7 +76,7 @@ def matmul_backward(
 
 
 def _flatten(scale: Any) -> tuple[Tensor | None, Any]:
-    number, vector = flatten_small(scale, real=True)
+    number, vector = number_or_tensor(scale, real=True)
     return vector, number if vector is None else 1.0
 
 

@@ -11,11 +11,17 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch._C import _are_functorch_transforms_active, _DisableAutocast
-from torch._C._functorch import TransformType, get_interpreter_stack
-from torch._functorch.utils import unwrap_dead_wrappers
-from torch.compiler import is_dynamo_compiling
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+
+from seqkern._torch.private import (
+    DisableAutocast,
+    TreeSpec,
+    is_under_func_grad,
+    tree_flatten,
+    tree_leaves,
+    tree_map,
+    tree_unflatten,
+    unwrap_dead_wrappers,
+)
 
 
 class Derivative(NamedTuple):
@@ -55,7 +61,7 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         """Run through the dispatcher."""
-        if not _is_under_func_grad():
+        if not is_under_func_grad():
             return self.registered(*arguments)
         leaves, structure = tree_flatten(arguments)
         return _Transformed.apply(*leaves, _Call(self, structure))
@@ -73,16 +79,8 @@ class Operator:
             return self(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, tuple(dims)))
 
         results = [run(index) for index in range(info.batch_size)]
-        with _DisableAutocast():
+        with DisableAutocast():
             return tree_map(lambda *parts: torch.stack(parts), *results), 0
-
-
-def _is_under_func_grad() -> bool:
-    """Tell whether `torch.func.grad` or `vjp` is at work, and not `functionalize`, which takes no autograd.Function."""
-    if is_dynamo_compiling() or not _are_functorch_transforms_active():
-        return False
-    kinds = [level.key() for level in get_interpreter_stack() or ()]
-    return TransformType.Grad in kinds and TransformType.Functionalize not in kinds
 
 
 def split_tensors(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:

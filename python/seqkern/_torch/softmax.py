@@ -6,16 +6,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled
 
 from seqkern import _native
 from seqkern._softmax_options import Binary, Sum
 from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
+from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
 from seqkern._torch.softmax_options import (
     POST_OPS_SCHEMA,
     SCHEMA,
     SoftmaxOptions,
+    check_post_ops,
     flatten,
     flatten_post_ops,
     unflatten,
@@ -31,10 +32,10 @@ _RESULT_TYPES = (*_GRADIENT_TYPES, torch.int8, torch.uint8)
 def softmax(x: Any, given: Options, out: Any) -> Any:
     """Stand in for the native function of this name."""
     _, _, logit_scale, _, src_scale, post_ops, dst_scale, dropout, dtype, _, _ = given
-    if _is_any_autocast_enabled() and dtype is None and out is None and _autocast_widens(x):
+    if is_any_autocast_enabled() and dtype is None and out is None and _autocast_widens(x):
         given = (*given[:8], DTYPES.index(torch.float32), *given[9:])
     mask = getattr(dropout, "mask", None)
-    values = (x, out, mask, logit_scale, src_scale, dst_scale)
+    values = (x, out, dropout, logit_scale, src_scale, dst_scale)
     if isinstance(post_ops, (list, tuple)) and post_ops:
         values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))  # type: ignore[assignment]
     way = route(values)
@@ -43,6 +44,7 @@ def softmax(x: Any, given: Options, out: Any) -> Any:
         _note_writes(out, mask)
         return result
 
+    check_post_ops(post_ops)
     options = _with_result_type(SoftmaxOptions(*given), out, _RESULT_TYPES)
     needs_gradient = torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in values)
     if post_ops and needs_gradient:
@@ -81,7 +83,7 @@ def softmax_backward(dy: Any, y: Any, given: Options, out: Any) -> Any:
 
 
 def _backward(dy: Tensor, y: Any, options: SoftmaxOptions, out: Any = None) -> Any:
-    if route((dy, y, out, options.logit_scale, options.src_scale, options.dst_scale)) == DIRECT:
+    if route((dy, y, out, options)) == DIRECT:
         dx = _native.softmax_backward(dy, y, options, out)
         _note_writes(out)
         return dx

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from seqkern._dropout import Dropout
 from seqkern._softmax_options import Binary, Blocked, Eltwise, PostOp, Sum
-from seqkern._torch.dispatch import flatten_small
-from seqkern._torch.dropout import DROPOUT_SCHEMA, flatten_dropout, unflatten_dropout
+from seqkern._torch.dropout import DROPOUT_SCHEMA, check_dropout, flatten_dropout, unflatten_dropout
 from seqkern._torch.tensors import number_or_tensor
 
 SCHEMA = (
@@ -37,8 +36,9 @@ class SoftmaxOptions(NamedTuple):
 
 def flatten(options: SoftmaxOptions) -> tuple[Any, ...]:
     """Return the arguments of SCHEMA, which leave out the post-ops and dropout's mask."""
-    scales = [flatten_small(scale) for scale in (options.logit_scale, options.src_scale, options.dst_scale)]
+    scales = [number_or_tensor(scale) for scale in (options.logit_scale, options.src_scale, options.dst_scale)]
     blocked, dropout = options.blocked, options.dropout
+    check_dropout("softmax", dropout)
     return (
         *[tensor for _, tensor in scales],
         *[number for number, _ in scales],
@@ -59,6 +59,17 @@ def unflatten(flat: Sequence[Any]) -> SoftmaxOptions:
     return SoftmaxOptions(axis, log, logit, inf_as_zero, src, (), dst, dropout, dtype, blocked, backend)
 
 
+def check_post_ops(post_ops: Any) -> None:
+    """Raise the native module's errors where that has not seen the call yet."""
+    if not isinstance(post_ops, (list, tuple, range)):
+        raise TypeError(f"softmax: post_ops is of type {type(post_ops).__name__}, expected a list or a tuple")
+    for post_op in post_ops:
+        if not isinstance(post_op, (Sum, Binary, Eltwise)):
+            raise TypeError(
+                f"softmax: a post-op is of type {type(post_op).__name__}, expected a seqkern.Sum, Binary or Eltwise"
+            )
+
+
 def flatten_post_ops(post_ops: Sequence[PostOp]) -> tuple[str, list[float], list[Tensor]]:
     """Return the arguments of POST_OPS_SCHEMA.
 
@@ -72,12 +83,8 @@ def flatten_post_ops(post_ops: Sequence[PostOp]) -> tuple[str, list[float], list
             form, values = "Sum::", (post_op.scale,)
         elif isinstance(post_op, Binary):
             form, values = f"Binary:{post_op.name}:", (post_op.w,)
-        elif isinstance(post_op, Eltwise):
-            form, values = f"Eltwise:{post_op.name}:", (post_op.alpha, post_op.beta)
         else:
-            raise TypeError(
-                f"softmax: a post-op is of type {type(post_op).__name__}, expected a seqkern.Sum, Binary or Eltwise"
-            )
+            form, values = f"Eltwise:{post_op.name}:", (post_op.alpha, post_op.beta)
         for value in values:
             number, tensor = number_or_tensor(value)
             numbers += [] if number is None else [number]

@@ -7,30 +7,13 @@ import ml_dtypes
 import numpy as np
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import _empty_strided_cpu  # type: ignore[attr-defined]
 from torch.utils.dlpack import from_dlpack
 
-from seqkern._libraries import DTYPE_NAMES, Dims
+from seqkern._libraries import library_of
+from seqkern._torch.dispatch import snapshot
+from seqkern._types import DTYPE_NAMES
 
 DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
-
-
-class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
-    """Caught by the handlers that PyTorch programs have, and as the MemoryError that seqkern promises."""
-
-
-def empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor:
-    """Make a tensor on the device of `like`."""
-    try:
-        if like.is_cpu:
-            # What compiled code allocates with: it skips the dispatcher, and a sixth of a small call's time.
-            return _empty_strided_cpu(shape, strides, DTYPES[dtype_index])  # type: ignore[no-any-return]
-        return like.new_empty_strided(shape, strides, dtype=DTYPES[dtype_index])
-    except RuntimeError as error:
-        # The host's allocator raises a bare RuntimeError.
-        if isinstance(error, torch.OutOfMemoryError) or like.is_cpu:
-            raise OutOfMemoryError(str(error)) from None
-        raise
 
 
 def empty_dense_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
@@ -53,17 +36,34 @@ def accumulator_of(dtype: torch.dtype) -> torch.dtype:
 
 
 def as_tensor(value: Any) -> Any:
-    """Share the memory of another library's array, where a tensor can. Anything else stays as it is."""
+    """Turn another library's array into a tensor. Anything else stays as it is.
+
+    Where there may be a backward it is a copy, since autograd would not notice a change to the array.
+    """
     if isinstance(value, Tensor) or not hasattr(value, "__dlpack__"):
         return value
     if torch.compiler.is_dynamo_compiling():  # It traces NumPy's arrays and scalars, but not DLPack.
-        return torch.as_tensor(value)
-    # A tensor cannot have negative strides, and NumPy cannot export bfloat16.
-    if any(stride < 0 for stride in getattr(value, "strides", ())):
-        value = value.copy()
-    if isinstance(value, np.ndarray) and value.dtype == ml_dtypes.bfloat16:
-        return from_dlpack(value.view(np.int16)).view(torch.bfloat16)
-    return from_dlpack(value)
+        return snapshot(torch.as_tensor(value)) if torch.is_grad_enabled() else torch.as_tensor(value)
+    tensor = _shared(value)
+    if not torch.is_grad_enabled():
+        return tensor
+    unexpanded = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
+    copy = snapshot(unexpanded).expand(tensor.shape)
+    if tensor.is_cuda and (stream_of := library_of(value).stream):
+        stream = torch.cuda.current_stream(tensor.device)
+        if stream.cuda_stream != stream_of(tensor.device.index):
+            stream.synchronize()  # The array's own stream may be about to change it.
+    return copy
+
+
+def _shared(array: Any) -> Tensor:
+    """Share the array's memory, unless a tensor cannot have its strides or its address."""
+    is_numpy = isinstance(array, np.ndarray)
+    if any(stride < 0 for stride in getattr(array, "strides", ())) or (is_numpy and not array.flags.aligned):
+        array = array.copy()
+    if is_numpy and array.dtype == ml_dtypes.bfloat16:  # NumPy cannot export it.
+        return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+    return from_dlpack(array)
 
 
 def required_tensor(operator: str, name: str, value: Any) -> Tensor:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
-from torch._C import _DisableAutocast
+
+from seqkern._torch.private import DisableAutocast
 
 
 class FirstOrder(torch.autograd.Function):
@@ -17,7 +18,7 @@ class FirstOrder(torch.autograd.Function):
     def forward(ctx: Any, operator: str, backward: Callable[..., Any], *tensors: Any) -> Any:
         """Return the gradients."""
         ctx.operator = operator
-        with _DisableAutocast():  # Under it, torch.cat and others refuse the 16-bit type that it does not use.
+        with DisableAutocast():  # Under it, torch.cat and others refuse the 16-bit type that it does not use.
             return backward(*tensors)
 
     @staticmethod

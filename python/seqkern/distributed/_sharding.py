@@ -2,9 +2,9 @@
 
 import torch
 from torch import Tensor
-from torch._C import _DisableAutocast
 from torch.distributed import ProcessGroup
 
+from seqkern._torch.private import DisableAutocast
 from seqkern.distributed._agreement import Agreement, never_traced
 from seqkern.distributed._checks import check_tensor, shape_without
 from seqkern.distributed._group import Group
@@ -60,7 +60,7 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:
-    with _DisableAutocast():  # Under it, torch.cat refuses the 16-bit type that it does not use.
+    with DisableAutocast():  # Under it, torch.cat refuses the 16-bit type that it does not use.
         return torch.cat(parts, dim)
 
 

@@ -39,6 +39,8 @@ bad_inputs = cases(
     ({"scale": np.nan}, ValueError, "scale is nan"),
     ({"scale": 1e39}, ValueError, "scale is 1e.39"),
     ({"scale": ones(7)}, ValueError, "scale has shape.*7.*8"),
+    ({"scale": [1] * 7 + [np.nan]}, ValueError, "scale is nan"),
+    ({"scale": [1e39] * 8}, ValueError, "scale is 1e.39"),
     ({"scale": "large"}, TypeError, "scale"),
     ({"softcap": -1.0}, ValueError, "softcap is -1"),
     ({"softcap": np.nan}, ValueError, "softcap is nan"),

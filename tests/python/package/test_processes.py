@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
@@ -33,6 +34,49 @@ def test_a_data_loaders_worker_does_not_wait_for_its_parents_threads(restore_thr
     )
     for found, wanted in zip(loader, expected, strict=True):
         assert_all_equal(found, wanted)
+
+
+def output_of(program, *arguments):
+    command = [sys.executable, "-c", program, *arguments]
+    return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, check=True).stdout
+
+
+LATE_IMPORT = """
+import os, signal, numpy, torch
+torch.set_num_threads(2)
+torch.ones(1 << 22).exp()
+if os.fork() == 0:
+    signal.alarm(30)
+    import seqkern as sk
+    sk.set_num_threads(2)
+    print(sk.softmax(numpy.ones((512, 1024), "f4")).sum(), flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+def test_a_child_may_import_seqkern_after_a_fork_from_a_parent_with_threads():
+    assert output_of(LATE_IMPORT) == "512.0\n"
+
+
+BUSY_DAEMONS = """
+import sys, threading, numpy, seqkern as sk
+def work(tokens, started):
+    x = numpy.ones((1, 1, tokens, 16), "f4")
+    while True:
+        sk.attention(x, x, x, backend=sys.argv[1])
+        started.set()
+for tokens in (2, 2, 300):
+    started = threading.Event()
+    threading.Thread(target=work, args=(tokens, started), daemon=True).start()
+    started.wait()
+print("done")
+"""
+
+
+@pytest.mark.parametrize("backend", sk.backends())
+def test_a_process_exits_cleanly_while_daemon_threads_are_in_calls(backend):
+    assert output_of(BUSY_DAEMONS, backend) == "done\n"
 
 
 @each_workload

@@ -5,6 +5,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 from torch.nn.functional import scaled_dot_product_attention as theirs
 
+import seqkern as sk
 from seqkern.torch import scaled_dot_product_attention as ours
 from support.tensors import assert_within, qkv, randn, widened
 
@@ -84,3 +85,27 @@ def test_it_compiles_with_dynamic_shapes(device):
 def test_shapes_that_do_not_broadcast(arguments, message):
     with pytest.raises(ValueError, match=message):
         ours(*arguments)
+
+
+def user_seeded(q, k, v, dropout_p):
+    return sk.attention(q, k, v, dropout=sk.Dropout(dropout_p, torch.randint(2**62, (), device=q.device)))
+
+
+@pytest.mark.parametrize(
+    ("function", "budget", "backend"),
+    [
+        (ours, 0.99, "inductor"),
+        *((ours, budget, "aot_eager_decomp_partition") for budget in (0, 0.01, 0.5, 1)),
+        (user_seeded, 0.99, "aot_eager_decomp_partition"),
+    ],
+)
+def test_a_compiled_backward_that_recomputes_keeps_the_forwards_dropout(device, function, budget, backend):
+    q, k, v = (randn(1, 2, 16, 8, device=device, grad=True, seed=seed) for seed in range(3))
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        compiled = torch.compile(lambda q, k, v: function(q * 2, k, v, dropout_p=0.5), fullgraph=True, backend=backend)
+        outs = compiled(q, k, v), compiled(q, k, v)
+        assert not torch.equal(*outs)
+        for out in outs:
+            # The result is linear in v.
+            (dv,) = torch.autograd.grad(out, v, out.detach())
+            assert_within((dv * v).sum(), out.square().sum(), 1e-4)

@@ -1,0 +1,57 @@
+// Finds what a call's tensors need from PyTorch. In Python this look at every argument would take a tenth of
+// a small call's time.
+#include <algorithm>
+
+#include "array.h"
+#include "operators.h"
+#include "values.h"
+
+namespace seqkern::python {
+namespace {
+
+// As in seqkern._torch.dispatch.
+enum Way : uint8_t { kDirect, kRecorded, kDispatched };
+
+bool holds(PyObject* answer) {
+  if (!answer) throw nb::python_error();
+  return nb::steal(answer).is(Py_True);
+}
+
+Way way_of_tensor(nb::handle tensor, const ArrayType& type) {
+  static PyObject* const kIsNegated = PyUnicode_InternFromString("is_neg");
+  static PyObject* const kIsZero = PyUnicode_InternFromString("_is_zerotensor");
+  static PyObject* const kRequiresGrad = PyUnicode_InternFromString("requires_grad");
+  const auto says = [&](PyObject* method) {
+    return holds(call_back(PyObject_CallMethodNoArgs, tensor.ptr(), method));
+  };
+  // DLPack would hand over a lazily negated tensor without its sign, and lazy zeros without memory.
+  if (type.is_subclass || says(kIsNegated) || says(kIsZero)) return kDispatched;
+  return holds(PyObject_GetAttr(tensor.ptr(), kRequiresGrad)) ? kRecorded : kDirect;
+}
+
+// Looks into tuples and dropouts, `depth` levels down.
+// NOLINTNEXTLINE(misc-no-recursion)
+Way way_of(nb::handle value, int depth) {
+  if (value.is_none() || PyLong_Check(value.ptr()) || PyFloat_CheckExact(value.ptr())) return kDirect;
+  Way way = kDirect;
+  if (PyTuple_Check(value.ptr())) {
+    if (depth == 0) return way;
+    for (const nb::handle item : nb::borrow<nb::tuple>(value)) way = std::max(way, way_of(item, depth - 1));
+  } else if (const ArrayType* type = find_array_type(value)) {
+    if (type->is_tensor()) way = way_of_tensor(value, *type);
+  } else if (depth > 0 && is_dropout(value)) {
+    for (const char* field : {"p", "seed", "offset", "mask"})
+      way = std::max(way, way_of(value.attr(field), 0));
+  }
+  return way;
+}
+
+}  // namespace
+
+void bind_ways(nb::module_& module) {
+  // The arguments, the tuple of options among them, and a dropout among those.
+  constexpr int kDepth = 3;
+  module.def("way_of", [](nb::handle arguments) { return int{way_of(arguments, kDepth)}; });
+}
+
+}  // namespace seqkern::python
