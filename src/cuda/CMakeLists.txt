@@ -1,4 +1,5 @@
-set(SEQKERN_CUDA_CODE "sm_80,sm_90,compute_80" CACHE STRING "What nvcc makes of all but the Hopper kernels")
+set(usual_code "sm_80,sm_90,compute_80")
+set(SEQKERN_CUDA_CODE "${usual_code}" CACHE STRING "What nvcc makes of all but the Hopper kernels")
 
 target_sources(seqkern PRIVATE buffer.cc path.cc)
 
@@ -24,12 +25,27 @@ if(NOT with_cuda)
 endif()
 
 set(CMAKE_CUDA_ARCHITECTURES OFF)
+set_property(TARGET seqkern PROPERTY CUDA_ARCHITECTURES OFF)  # It was made before that default.
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 enable_language(CUDA)
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)  # CMake knows this flag from 3.25.2 on.
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_EXTENSIONS OFF)
 find_package(CUDAToolkit ${oldest_toolkit} REQUIRED GLOBAL)
+
+# A driver that is older than nvcc cannot compile its PTX, so a GPU after Hopper gets machine code of its own.
+if(SEQKERN_CUDA STREQUAL "AUTO" AND SEQKERN_CUDA_CODE STREQUAL usual_code)
+  execute_process(COMMAND nvidia-smi --query-gpu=compute_cap --format=csv,noheader OUTPUT_VARIABLE found ERROR_QUIET)
+  execute_process(COMMAND "${CMAKE_CUDA_COMPILER}" --list-gpu-code OUTPUT_VARIABLE known)
+  string(REGEX MATCHALL "[0-9]+\\.[0-9]" capabilities "${found}")
+  list(REMOVE_DUPLICATES capabilities)
+  foreach(capability IN LISTS capabilities)
+    string(REPLACE "." "" digits ${capability})
+    if(digits GREATER 90 AND known MATCHES "sm_${digits}\n")
+      string(APPEND SEQKERN_CUDA_CODE ",sm_${digits}")
+    endif()
+  endforeach()
+endif()
 
 # The runtime is static and finds the driver by itself, so the library loads where there is none.
 target_link_libraries(seqkern PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
@@ -74,6 +90,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   ctc/occupancies.cu
   ctc/select.cc
   ctc/sweep.cu
+  driver_context.cc
   fill.cu
   longformer/global_rows.cc
   longformer/kernels_bf16.cu

@@ -45,6 +45,14 @@ const Machine& machine() {
   return found;
 }
 
+[[noreturn]] void refuse_driver() {
+  int version = 0;  // 1000 times the major version and 10 times the minor one, or 0 without a driver.
+  cudaDriverGetVersion(&version);
+  if (version == 0) kCheck.fail<BackendError>("this machine has no NVIDIA driver");
+  kCheck.fail<BackendError>("the driver is for CUDA ", version / 1000, '.', version % 1000 / 10,
+                            ", expected one for this build's CUDA ", CUDART_VERSION / 1000, " or later");
+}
+
 // The same limit for every launch of the kernel, since other threads may be launching it too.
 void allow_all_shared_memory(const DeviceInfo& device, const void* kernel) {
   cudaFuncAttributes attributes{};
@@ -66,6 +74,7 @@ void check(cudaError_t status, const char* action) {
 
 const DeviceInfo& device_info(int device) {
   const auto& [status, devices] = machine();
+  if (status == cudaErrorInsufficientDriver) refuse_driver();
   check(status, "looking for a driver and a GPU");
   if (device < 0 || device >= std::ssize(devices)) {
     kCheck.fail<BackendError>("the device is ", device, ", expected 0 to ", std::ssize(devices) - 1);
@@ -76,17 +85,6 @@ const DeviceInfo& device_info(int device) {
                               info.capability % 10, ", expected 8.0 or later");
   }
   return info;
-}
-
-// Setting the device even if it is current binds its context to a thread that has none yet. The runtime would
-// do that by itself, but the driver's functions do not.
-DeviceScope::DeviceScope(int device) : device_(device_info(device).index) {
-  check(cudaGetDevice(&previous_), "reading the current device");
-  check(cudaSetDevice(device_), "setting the device");
-}
-
-DeviceScope::~DeviceScope() {
-  if (previous_ != device_) cudaSetDevice(previous_);
 }
 
 void launch_untyped(const Queue& queue, const void* kernel, const Grid& grid,

@@ -8,6 +8,7 @@
 #include <initializer_list>
 
 #include "cuda/device.h"
+#include "cuda/driver_context.h"
 
 namespace seqkern::cuda {
 
@@ -16,19 +17,6 @@ void check(cudaError_t status, const char* action);
 
 // Throws BackendError if there is no driver or no such device, or if it is too old.
 const DeviceInfo& device_info(int device);
-
-// Makes a device current, and then the caller's again.
-class DeviceScope {
- public:
-  explicit DeviceScope(int device);
-  DeviceScope(const DeviceScope&) = delete;
-  DeviceScope& operator=(const DeviceScope&) = delete;
-  ~DeviceScope();
-
- private:
-  int device_;
-  int previous_ = 0;
-};
 
 // A kernel that may have more work than this strides over it.
 inline constexpr int64_t kMaxBlocks = INT32_MAX;

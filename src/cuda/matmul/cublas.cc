@@ -178,14 +178,14 @@ std::optional<size_t> cublas_workspace(const MatmulProblem& problem, const Devic
   const std::optional<Gemm> gemm = as_gemm(problem, device.index);
   if (!gemm) return std::nullopt;
   const DeviceScope scope(device.index);
-  const Cublas* cublas = find_cublas(device.index);
+  const Cublas* cublas = find_cublas();
   const Algorithm algorithm = cublas ? Call(*cublas, *gemm).algorithm() : std::nullopt;
   return algorithm ? std::optional(algorithm->workspaceSize) : std::nullopt;
 }
 
 void launch_cublas(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
   const int device = queue.device.index;
-  Call(*find_cublas(device), as_gemm(problem, device).value()).launch(queue, problem, workspace);
+  Call(*find_cublas(), as_gemm(problem, device).value()).launch(queue, problem, workspace);
 }
 
 }  // namespace seqkern::cuda::matmul

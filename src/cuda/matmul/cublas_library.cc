@@ -43,16 +43,17 @@ void Cublas::check(cublasStatus_t status) const {
     Checker{"matmul"}.fail<BackendError>("cuBLASLt failed: ", describe(status));
 }
 
-const Cublas* find_cublas(int device) {
+const Cublas* find_cublas() {
   // This finds the copy that PyTorch has loaded, or one on the run path, which includes pip's folders.
   static void* const library =
       dlopen(("libcublasLt.so." + std::to_string(CUBLAS_VER_MAJOR)).c_str(), RTLD_LAZY);
   if (!library) return nullptr;
   static std::mutex mutex;
-  static std::map<int, Cublas> opened;
+  static std::map<uint64_t, Cublas> opened;
+  const uint64_t context = current_context_id();
   const std::lock_guard lock(mutex);
-  const auto found = opened.find(device);
-  return &(found != opened.end() ? found : opened.emplace(device, open_cublas(library)).first)->second;
+  const auto found = opened.find(context);
+  return &(found != opened.end() ? found : opened.emplace(context, open_cublas(library)).first)->second;
 }
 
 }  // namespace seqkern::cuda::matmul

@@ -21,7 +21,7 @@ struct Cublas {
   void check(cublasStatus_t status) const;
 };
 
-// For the current device, whose index this is. Null if the library is not installed.
-const Cublas* find_cublas(int device);
+// For the current context, which its handle belongs to. Null if the library is not installed.
+const Cublas* find_cublas();
 
 }  // namespace seqkern::cuda::matmul
