@@ -28,7 +28,7 @@ _SIZES = {
     r".*(_rank|state_size|d_state|hidden_size_per_layer_input)|(mamba_)?chunk_size": 16,
     r".*(hidden_size|hidden_dim\w*|embed_dim|embedding_(size|dim)|d_model|n_embd|projection_dim|proj_dim)|dim": WIDTH,
     r".*(intermediate\w*|ffn_dim|ffn_hidden_size|d_ff|n_inner|dff|mlp_dim|feedforward\w*)": WIDTH,
-    r"codebook_dim|condition_dim|upsample_groups|adapter_in_dim|(intra_)?bottleneck_size|num_filters|base_channels": WIDTH,
+    r"codebook_dim|condition_dim|upsample_groups|(intra_)?bottleneck_size|num_filters|base_channels": WIDTH,
     r"max_position_embeddings|n_positions|max_seq_len": 128,
     r"max_source_positions": TOKENS,
 }
