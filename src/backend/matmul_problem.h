@@ -126,6 +126,14 @@ struct MatmulProblem {
   }
 };
 
+// How many values `scales` has: none, one for all, or one for each index of its axis.
+SEQKERN_INLINE int64_t count_scales(const MatmulProblem& problem) {
+  if (!problem.scales) return 0;
+  if (problem.scales.stride == 0) return 1;
+  if (problem.scaled_axis == ScaledAxis::kK) return problem.k.size;
+  return problem.scaled_axis == ScaledAxis::kM ? problem.m.size : problem.n.size;
+}
+
 // Adds parts of a product's sums to running totals, which are exact for integers and as good as f64's
 // otherwise. After the last parts it scales the totals and writes them to the product's out.
 struct MatmulPartsProblem {

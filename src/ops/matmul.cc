@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 
 #include "ops/checks.h"
 #include "ops/matmul_pieces.h"
@@ -93,6 +94,18 @@ struct Kernel<Products> {
 template <ProductRole kRole>
 struct MatmulOperator : OperatorDefaults<Products> {
   static bool is_empty(const Products& products) { return !products[0] && !products[1]; }
+
+  // A finite f64 scale must not become infinite on its way to f32.
+  static void check_values(const Checker& check, const Products& products, Device /*device*/) {
+    for (const std::optional<MatmulProblem>& product : products) {
+      if (!product || !product->scales || !product->scales.on_host || product->scales.dtype != DType::kF64)
+        continue;
+      for (int64_t index = 0; index < count_scales(*product); ++index) {
+        const double scale = product->scales.real(index);
+        if (std::isfinite(scale)) check_scale_range(check, scale, product->out_dtype);
+      }
+    }
+  }
 
   static Kernel<Products> select(const Backend& backend, const Products& products) {
     Kernel<Products> kernel{};

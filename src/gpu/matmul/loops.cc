@@ -87,13 +87,6 @@ bool runs_along_depth(const MatmulAxis& other, const MatmulAxis& k, int64_t Matm
   return across == 0 || (along != 0 && along <= across);
 }
 
-int64_t count_scales(const MatmulProblem& problem) {
-  if (!problem.scales) return 0;
-  if (problem.scales.stride == 0) return 1;
-  if (problem.scaled_axis == ScaledAxis::kK) return problem.k.size;
-  return problem.scaled_axis == ScaledAxis::kM ? problem.m.size : problem.n.size;
-}
-
 DepthSplit::DepthSplit(const MatmulLoops& loops, int64_t steps, int64_t wanted, int64_t least_steps) {
   const int64_t most = lesser(steps / least_steps, kMostBytes / 4 / loops.results());
   steps_per_part = greater(ceil_div(steps, greater(lesser(wanted, most), 1)), 1);

@@ -91,9 +91,6 @@ inline DType sum_type_of(const MatmulProblem& problem) {
   return is_floating(problem.x_dtype) ? DType::kF32 : DType::kI32;
 }
 
-// How many values `scales` has: none, one for all, or one for each index of its axis.
-int64_t count_scales(const MatmulProblem& problem);
-
 // A product with too few results to fill a device cuts its sum into parts. Their 32-bit sums go to the
 // workspace, and a second kernel adds them in order.
 struct DepthSplit {

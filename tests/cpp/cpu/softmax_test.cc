@@ -119,5 +119,19 @@ TEST(Softmax, RefusesWhatOnlyACppCallerCanGetWrong) {
   expect_refusal(with_scale, {.src_scale = 3}, "src_scale is given as 3 and as a tensor");
 }
 
+TEST(CpuSoftmaxPlan, FollowsAScaleInMemoryPastTheRangeOfF32) {
+  const float x[] = {0, -0x1p-120F};
+  std::array<float, 2> out{};
+  double scale = 0;
+  SoftmaxTensors tensors{.x = {x, DType::kF32, {2}}, .out = {out.data(), DType::kF32, {2}}};
+  tensors.scales.logit = ConstTensor(&scale, DType::kF64, {1});
+  const SoftmaxPlan plan(Context::cpu(), tensors, {.log = true});
+  for (const double next : {0x1p200, 1.0}) {
+    scale = next;
+    plan.run(tensors, DirtyWorkspace(plan).get());
+    EXPECT_FLOAT_EQ(out[1], scale == 1 ? -std::log(2.0F) : -0x1p80F);
+  }
+}
+
 }  // namespace
 }  // namespace seqkern::test

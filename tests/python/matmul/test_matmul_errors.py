@@ -25,6 +25,7 @@ BAD_SHAPES = (
     ({"scale": np.inf}, ValueError, "scale is inf, expected a finite"),
     ({"scale": np.nan}, ValueError, "scale is nan"),
     ({"scale": 1e39}, ValueError, r"scale is 1e\+39, .* in the range of float32"),
+    ({"scale": [1, 2, 3, 4, -1e39]}, ValueError, r"scale is -1e\+39, .* in the range of float32"),
     ({"scale": "2"}, TypeError, "scale is of type str"),
     ({"scale": [1, 2, 3]}, ValueError, r"scale has shape \(3\), expected one value or \(5\)"),
     ({"scale": ones(3, 5)}, ValueError, r"scale has shape \(3, 5\)"),
