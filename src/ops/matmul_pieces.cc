@@ -239,6 +239,7 @@ class Pieces {
 
   // Cuts along the axes from `place` on.
   template <class Visit>
+  // NOLINTNEXTLINE(misc-no-recursion): one level for each axis.
   void for_each_piece(const Piece& uncut, int place, const Visit& visit) const {
     if (place == kPlaces) return visit(uncut);
     const auto [size, stride] = axis_at(problem_, place);

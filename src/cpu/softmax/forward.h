@@ -87,19 +87,21 @@ class SoftmaxForward {
     if (problem_.log) {
       Real* origins = per_row_[0];
       Real* logarithms = per_row_[1];
-      // No difference of halves overflows, and a slope below 1 may keep the result in range.
-      const Real share = slope_ < 1 ? 0.5 : 1;
       for_rows(tile, [&](int64_t row) {
         const V sum = load(sums + row);
-        store(origins + row, origin(load(total + row)) * -share);
+        store(origins + row, origin(load(total + row)));
         store(logarithms + row, logarithm_of_one_plus(sum == -1 ? splat(empty_sum - 1) : sum));
       });
-      epilogue_.finish(tile, values, [=, x = logits(tile, values), slope = slope_ / share](auto of_row) {
-        return [&, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
-          const V below = multiply_add(load(x[line] + index), splat(share), from);
-          return multiply_add(below, splat(slope), -log_of_sum) * scale;
-        };
-      });
+      const auto finish = [&](auto below, Real slope) {
+        epilogue_.finish(tile, values, [=, x = logits(tile, values)](auto of_row) {
+          return [&, from = of_row(origins), log_of_sum = of_row(logarithms)](int64_t line, int64_t index) {
+            return multiply_add(below(load(x[line] + index), from), splat(slope), -log_of_sum) * scale;
+          };
+        });
+      };
+      if (slope_ >= 1) return finish([](V x, V from) { return x - from; }, slope_);
+      // No difference of halves overflows, and such a slope may keep the result in range.
+      finish([](V x, V from) { return multiply_add(x, splat(Real{0.5}), from * Real{-0.5}); }, 2 * slope_);
     } else {
       Real* factors = per_row_[0];
       for_rows(tile, [&](int64_t row) {
