@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
+from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
 from seqkern.transformers._band_mask import BandMask, Sides
 
@@ -22,7 +22,7 @@ def make_mask(**arguments: Any) -> Tensor | None:
     them, and some do so only under the name "sdpa".
     """
     # An exported program holds ordinary tensors only.
-    if torch.jit.is_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
+    if is_jit_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
         return masking_utils.eager_mask(**arguments)
     return _band_mask(arguments, **arguments)
 
@@ -38,7 +38,7 @@ def _band_mask(
     mask_function: Callable[..., Any] = masking_utils.causal_mask_function,
     attention_mask: Tensor | None = None,
     local_size: int | None = None,
-    allow_is_causal_skip: bool = True,
+    allow_is_causal_skip: bool = False,
     allow_is_bidirectional_skip: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
@@ -48,7 +48,8 @@ def _band_mask(
     is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
     is_per_item = attention_mask is None or attention_mask.shape[:-1] == (batch_size,)
     window = _window_of(mask_function, local_size) if is_per_item and not is_static_step else None
-    shape, kv_lengths, visible = (batch_size, 1, q_length, kv_length), None, None
+    shape: tuple[int, ...] = (batch_size, 1, q_length, kv_length)
+    kv_lengths = visible = None
     if window is None:
         # A causal window or chunk, with nothing laid over it. If it holds all keys, it needs no mask.
         is_local = allow_is_causal_skip and local_size is not None and not allow_is_bidirectional_skip
@@ -57,7 +58,7 @@ def _band_mask(
         if visible is not None:
             shape, visible = tuple(visible.shape), visible.bool()
     elif attention_mask is not None:
-        padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         if padding.size(1) != kv_length:
             padding = padding[:, kv_offset : kv_offset + kv_length]
         kv_lengths, visible = _lengths_or_mask(padding.bool(), q_length)

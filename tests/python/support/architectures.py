@@ -66,6 +66,7 @@ _SPECIAL = {
     "zamba": {"num_hidden_layers": 3, "layers_block_type": ["mamba", "hybrid", "hybrid"]},
     "zaya": {"num_experts_per_tok": 1},
 }
+_NEED_IMAGES = ("git", "pp_formulanet")
 
 _MAPPINGS = (
     modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -167,7 +168,10 @@ def inputs_for(model, padding):
         inputs |= {"input_ids": ids, "attention_mask": padding_mask(padding)}
     if "decoder_input_ids" in names:
         inputs |= {"decoder_input_ids": ids[:, :8], "decoder_attention_mask": padding_mask(padding, 8)}
-    if "input_ids" in names and model.can_generate() and not _is_required(names, "pixel_values"):
+    if hasattr(config, "canvas_length"):  # The decoder's mask covers the prompt too.
+        inputs["decoder_attention_mask"] = torch.cat([padding_mask(padding), padding_mask("none", 8)], 1)
+    needs_images = _is_required(names, "pixel_values") or config.model_type in _NEED_IMAGES
+    if "input_ids" in names and model.can_generate() and not needs_images:
         return inputs
     return inputs | (_images(config, names) or _sounds(config, names, padding))
 
