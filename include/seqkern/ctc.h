@@ -35,7 +35,7 @@ enum class CtcInfeasible : uint8_t {
 /// Twice what rounding to bf16 can do to the log of the sum of a frame's probabilities.
 inline constexpr float kCtcLogSumTolerance = 0.0625F;
 
-struct CtcLossOptions {
+struct [[gnu::abi_tag("v2")]] CtcLossOptions {
   int64_t blank = -1;              ///< Counted from the end when negative.
   bool collapse_repeated = false;  ///< First turns each run of equal labels into one.
   bool merge_repeated = true;      ///< If false, every frame that is not blank emits a label.
@@ -49,7 +49,7 @@ struct CtcLossOptions {
   std::optional<bool> normalize = true;
 };
 
-struct CtcAlignOptions {
+struct [[gnu::abi_tag("v2")]] CtcAlignOptions {
   int64_t blank = -1;
   std::optional<int64_t> max_labels = {};  ///< As for the loss.
   bool normalize = true;                   ///< If false, the scores are taken as they are.

@@ -13,7 +13,7 @@
 
 namespace seqkern {
 
-struct LongformerOptions {
+struct [[gnu::abi_tag("v2")]] LongformerOptions {
   int64_t window = 0;  ///< On each side: half of a Hugging Face attention_window.
   /// global_q is (B, H, G, D), and its row g belongs to the item's g-th global token that is not padding.
   bool compact_global_q = false;

@@ -29,6 +29,16 @@ const ArrayType& required_type(const Named& array) {
   return *type;
 }
 
+// PyTorch's lazy zeros have no memory, so their address is only their offset. Asking each tensor takes too
+// long.
+bool is_lazy_zeros(nb::handle tensor, const Tensor& view) {
+  constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 44;
+  const auto address = reinterpret_cast<uintptr_t>(view.data);
+  if (address >= kBeyondAnyOffset || view.empty()) return false;
+  static const nb::handle kOffset = PyUnicode_InternFromString("storage_offset");
+  return address == nb::cast<uintptr_t>(tensor.attr(kOffset)()) * size_of(view.dtype);
+}
+
 void require_backend(const Checker& check, std::string_view name) {
   // Not from backends(): a call on one back end should not load the other's driver.
   const auto has_cuda = [] {
@@ -121,7 +131,7 @@ nb::handle Call::admitted(const Named& tensor, const ArrayType& type) {
   return plain;
 }
 
-nb::handle Call::aligned_copy(nb::handle array, const ArrayType& type, const Layout& layout) {
+nb::handle Call::dense_copy(nb::handle array, const ArrayType& type, const Layout& layout) {
   const nb::handle copy = owners_.emplace_back(new_array(type, array, layout.dense_like(layout.shape)));
   call_back(type.copy, copy, array);
   return copy;
@@ -135,8 +145,8 @@ ArrayView Call::view(const Named& array, bool is_output) {
   Named used = array;
   if (is_unseen_tensor) used.value = admitted(array, type);
   ArrayView found = view_in_place(used, is_unseen_tensor ? required_type(used) : type);
-  if (!found.is_aligned()) {
-    used.value = aligned_copy(used.value, type, found.tensor);
+  if (!found.is_aligned() || (type.is_tensor() && is_lazy_zeros(used.value, found.tensor))) {
+    used.value = dense_copy(used.value, type, found.tensor);
     found.tensor = view_in_place(used, required_type(used)).tensor;
   }
   if (is_output && (is_unseen_tensor || !used.value.is(array.value))) {

@@ -99,7 +99,7 @@ class Call {
   ArrayView view(const Named& array, bool is_output = false);
   ArrayView view_in_place(const Named& array, const ArrayType& type);
   nb::handle admitted(const Named& tensor, const ArrayType& type);
-  nb::handle aligned_copy(nb::handle array, const ArrayType& type, const Layout& layout);
+  nb::handle dense_copy(nb::handle array, const ArrayType& type, const Layout& layout);
   ArrayView view_pyopencl(const Named& array, const ArrayType& type);
   void place(nb::handle first, const ArrayType& type, Device device);
   ConstTensor small_array(const Named& array);

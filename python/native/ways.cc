@@ -19,13 +19,10 @@ bool holds(PyObject* answer) {
 
 Way way_of_tensor(nb::handle tensor, const ArrayType& type) {
   static PyObject* const kIsNegated = PyUnicode_InternFromString("is_neg");
-  static PyObject* const kIsZero = PyUnicode_InternFromString("_is_zerotensor");
   static PyObject* const kRequiresGrad = PyUnicode_InternFromString("requires_grad");
-  const auto says = [&](PyObject* method) {
-    return holds(call_back(PyObject_CallMethodNoArgs, tensor.ptr(), method));
-  };
-  // DLPack would hand over a lazily negated tensor without its sign, and lazy zeros without memory.
-  if (type.is_subclass || says(kIsNegated) || says(kIsZero)) return kDispatched;
+  // DLPack would hand over a lazily negated tensor without its sign.
+  if (type.is_subclass || holds(call_back(PyObject_CallMethodNoArgs, tensor.ptr(), kIsNegated)))
+    return kDispatched;
   return holds(PyObject_GetAttr(tensor.ptr(), kRequiresGrad)) ? kRecorded : kDirect;
 }
 

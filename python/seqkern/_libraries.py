@@ -3,6 +3,7 @@
 import math
 import sys
 from contextlib import nullcontext, suppress
+from functools import lru_cache
 from importlib import import_module
 from typing import Any, cast
 
@@ -66,10 +67,15 @@ def aligned_bytes(count: int) -> Any:
     return memory[-memory.ctypes.data % _PAGE :][:count]
 
 
-def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
+@lru_cache  # This would take a tenth of a small call's time.
+def _in_bytes(shape: Dims, strides: Dims, dtype_index: int) -> tuple[Any, Dims, int]:
+    """Return the NumPy type, the strides and the size."""
     dtype = NUMPY_DTYPES[dtype_index]
-    size = dtype.itemsize
-    steps, total = [stride * size for stride in strides], size * math.prod(shape)
+    return dtype, tuple([stride * dtype.itemsize for stride in strides]), dtype.itemsize * math.prod(shape)
+
+
+def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
+    dtype, steps, total = _in_bytes(shape, strides, dtype_index)
     if total < _ALIGNING_PAYS_FROM:
         return np.ndarray(shape, dtype, None, 0, steps)
     # NumPy aligns to 16 bytes, so wide vectors would be stored across two cache lines. A result that starts
@@ -78,9 +84,9 @@ def _empty_numpy(_like: Any, shape: Dims, strides: Dims, dtype_index: int) -> An
 
 
 def _empty_cupy(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> Any:
-    cupy, dtype = sys.modules["cupy"], NUMPY_DTYPES[dtype_index]
+    cupy, (dtype, steps, _) = sys.modules["cupy"], _in_bytes(shape, strides, dtype_index)
     with _on_device_of(like):
-        return cupy.ndarray(shape, dtype, cupy.empty(shape, dtype).data, [step * dtype.itemsize for step in strides])
+        return cupy.ndarray(shape, dtype, cupy.empty(shape, dtype).data, steps)
 
 
 def _copy_cupy(destination: Any, source: Any) -> None:

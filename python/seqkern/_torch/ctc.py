@@ -22,7 +22,7 @@ _COMMON = "Tensor? input_lengths, SymInt blank, str? backend"
 
 def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     """Return the loss and the gradient. The forward computes the gradient, and the backward only weighs it."""
-    way = route((logits, *arguments[:4]))
+    way = route((logits, arguments))
     if way == DIRECT:
         return _checked_loss(logits, *arguments)
     *options, return_grad, normalize = arguments[4:]
@@ -39,7 +39,7 @@ def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
 
 def ctc_align(logits: Any, *arguments: Any) -> Any:
     """Return the path, its score, and perhaps the frames' scores."""
-    way = route((logits, *arguments[:4]))
+    way = route((logits, arguments))
     if way == DIRECT:
         return _native.ctc_align(logits, *arguments)
     operator = _align_frames_op if arguments[-1] else _align_op

@@ -35,10 +35,10 @@ def _empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor
 
 
 def _copy(destination: Tensor, source: Tensor) -> None:
-    if _native.way_of(destination) == DISPATCHED:
-        destination.detach().copy_(source)
-    elif destination is not source:
+    if _native.way_of(destination) != DISPATCHED and (destination.data_ptr() | source.data_ptr()) % source.itemsize:
         _bytes(destination).copy_(_bytes(source))  # A GPU faults on a misaligned element.
+    elif destination is not source:
+        destination.detach().copy_(source.detach())
     increment_version(destination)
 
 

@@ -1,4 +1,4 @@
-"""The names that PyTorch does not promise to keep. The native module also calls `Tensor._is_zerotensor`."""
+"""The names that PyTorch does not promise to keep."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,9 +36,9 @@ __all__ = [
 
 def is_watched() -> bool:
     """Tell whether a tracer, a mode or a transform needs to see each operator."""
-    return bool(
+    return (
         is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
+        or _len_torch_dispatch_stack() > 0
         or (_is_torch_function_mode_enabled() and _has_watching_mode())
         or is_transformed()
         or _is_tracing()
