@@ -1,12 +1,16 @@
 """Between a whole sequence and the ranks' slices of it."""
 
+from typing import Any, cast
+
 import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from seqkern._torch.private import DisableAutocast
+from seqkern._torch.tensors import accumulator_of
 from seqkern.distributed._agreement import Agreement, never_traced
 from seqkern.distributed._checks import check_tensor, shape_without
+from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._group import Group
 from seqkern.distributed._layouts import Layout, check_layout, chunks_by_rank, take
 
@@ -27,8 +31,7 @@ def shard(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, la
 def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, layout: Layout = "contiguous") -> Tensor:
     """Give every rank the whole sequence, from slices of any lengths along `dim`.
 
-    A slice's gradient is its part of the result's gradient on its own rank, which is right when all ranks go on to
-    compute the same loss.
+    A slice gets the gradient of the mean of the ranks' losses, which is that of the loss if all compute the same.
     """
     ranks = Group("gather", group)
     with Agreement("gather", ranks) as agreement:
@@ -39,6 +42,7 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
             "the shape of tensor": shape_without(tensor, dim),
             "the type of tensor": tensor.dtype,
             "the device of tensor": tensor.device.type,
+            "requires_grad of tensor": tensor.requires_grad and torch.is_grad_enabled(),
             "layout": layout,
         }
 
@@ -56,7 +60,25 @@ def gather(tensor: Tensor, *, dim: int = 2, group: ProcessGroup | None = None, l
         for part, chunks in zip(slices, chunks_by_rank(agreement.q_lengths, layout), strict=True)
         for chunk in chunks
     ]
-    return _join([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)
+    whole = _join([part for _, part in sorted(parts, key=lambda placed: placed[0])], dim)
+    return whole if ranks.size == 1 else cast("Tensor", _Replicated.apply(whole, ranks))
+
+
+class _Replicated(torch.autograd.Function):
+    """Marks a tensor of which each rank has a copy, so that its gradient is the mean of theirs."""
+
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, ranks: Group) -> Tensor:
+        ctx.ranks = ranks
+        ctx.mark_dirty(whole)  # Otherwise the result would be a view, which could not be changed in place.
+        return whole
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Any, None]:
+        def mean(own: Tensor) -> Any:
+            return (ctx.ranks.all_reduce(own.to(accumulator_of(own.dtype), copy=True)) / ctx.ranks.size).to(own.dtype)
+
+        return FirstOrder.apply("gather", mean, gradient), None
 
 
 def _join(parts: list[Tensor], dim: int) -> Tensor:

@@ -21,6 +21,8 @@ def shard_and_gather(group, length, layout, device):
     gathered = skd.gather(own, dim=-1, layout=layout, group=group)
     assert torch.equal(gathered, whole)
     assert torch.equal(*torch.autograd.grad(gathered.square().sum(), own), 2 * own)
+    loss = skd.gather(own, dim=-1, layout=layout, group=group).mul_(2 * group.rank() + 1).sum()
+    assert (torch.autograd.grad(loss, own)[0] == group.size()).all()  # The mean of the first odd numbers.
     return own[0].tolist()
 
 
