@@ -8,6 +8,7 @@
 
 #include <cstdint>
 
+#include "backend/ctc_problem.h"
 #include "backend/fixed_log.h"
 #include "core/integers.h"
 
@@ -39,6 +40,8 @@ struct PairOccupancy {
 // A feasible item in which no logit is NaN or +inf.
 template <class Real>
 struct ExactItem {
+  ConstFramesView logits;
+  int64_t index;
   int64_t frames;
   int64_t labels;
   const int32_t* classes;  // Of the labels.
@@ -48,15 +51,14 @@ struct ExactItem {
 };
 
 // All members of a Team, which has `member`, `size` and `sync()`, make the same calls and get the same
-// results. Logits is called with a frame and a class.
-template <class Real, class Team, class Logits>
+// results.
+template <class Real, class Team>
 class ExactLattice {
   using Log = FixedLog<Real>;
   using States = ExactPair<Real>;
 
  public:
-  SEQKERN_INLINE ExactLattice(const ExactItem<Real>& item, const Team& team, Logits logits)
-      : item_(item), team_(team), logits_(logits) {}
+  SEQKERN_INLINE ExactLattice(const ExactItem<Real>& item, const Team& team) : item_(item), team_(team) {}
 
   // The log of the sum over all paths, where each frame's logits count from its reference(frame).
   template <class Reference>
@@ -128,6 +130,12 @@ class ExactLattice {
     return pair >= 0 && pair < item_.labels ? item_.classes[pair] : item_.blank;
   }
 
+  SEQKERN_INLINE Log logit(int64_t frame, int64_t of_class) const {
+    const ConstFramesView& logits = item_.logits;
+    const VectorView elements{logits.data, logits.dtype, false, 1};
+    return Log::of(elements.real(logits.offset(frame, item_.index) + of_class * logits.class_stride));
+  }
+
   SEQKERN_INLINE bool may_skip(int64_t pair) const {
     return !item_.merge_repeated || class_of(pair) != class_of(pair - 1);
   }
@@ -152,19 +160,18 @@ class ExactLattice {
   // Takes the states that can lead to the `wanted` pairs through these frames.
   SEQKERN_INLINE void advance(Range frames, Range wanted, bool sums) const {
     for (int64_t frame = frames.begin; frame < frames.end; ++frame) {
-      const Log of_blank = Log::of(logits_(frame, item_.blank));
+      const Log of_blank = logit(frame, item_.blank);
       const int64_t first = greater(wanted.begin - (frames.end - 1 - frame), 0);
       for (int64_t pair = first + team_.member; pair < wanted.end; pair += team_.size) {
         const States sum = arrive(frame, pair, sums).states;
-        row(frame + 1)[pair] = {sum.blank + of_blank, sum.label + Log::of(logits_(frame, class_of(pair)))};
+        row(frame + 1)[pair] = {sum.blank + of_blank, sum.label + logit(frame, class_of(pair))};
       }
       team_.sync();
     }
   }
 
   ExactItem<Real> item_;
-  const Team& team_;
-  Logits logits_;
+  Team team_;
 };
 
 }  // namespace seqkern

@@ -72,21 +72,20 @@ class AlignSolver {
     const double cost = lattice_.cost({0, frames});
     const bool has_path = lattice_.is_feasible() && !__builtin_isnan(cost) && find_path();
     const int64_t traced = has_path ? frames : 0;
-    const PerFrame<>& frame_scores = problem_.frame_scores;
-    double score = (has_path ? 0 : kNever) - cost;
-    for (int64_t frame = 0; frame < traced; ++frame) {
+    const auto above_reference = [&](int64_t frame) {
       const double logit = logit_at<Real>(problem_.logits, frame, item, problem_.path.at(item, frame));
-      const double relative = logit - lattice_.reference(frame);
-      score += relative;
-      if (frame_scores.data) {
-        frame_scores.at<Real>(item, frame) = static_cast<Real>(relative - lattice_.cost({frame, frame + 1}));
-      }
-    }
-    for (int64_t frame = traced; frame < problem_.frames; ++frame) {
-      problem_.path.at(item, frame) = -1;
-      if (frame_scores.data) frame_scores.at<Real>(item, frame) = has_path ? 0 : static_cast<Real>(score);
-    }
+      return logit - lattice_.reference(frame);
+    };
+    double score = (has_path ? 0 : kNever) - cost;
+    for (int64_t frame = 0; frame < traced; ++frame) score += above_reference(frame);
+    for (int64_t frame = traced; frame < problem_.frames; ++frame) problem_.path.at(item, frame) = -1;
     static_cast<Real*>(problem_.score.data)[item * problem_.score.stride] = static_cast<Real>(score);
+    for (int64_t frame = 0; problem_.frame_scores.data && frame < problem_.frames; ++frame) {
+      const double share = frame < traced ? above_reference(frame) - lattice_.cost({frame, frame + 1})
+                           : has_path     ? 0
+                                          : score;
+      problem_.frame_scores.at<Real>(item, frame) = static_cast<Real>(share);
+    }
   }
 
  private:

@@ -57,17 +57,15 @@ class FrameBuffer {
     with_logits(frame, item, [&](const auto* row, int64_t count) {
       found.top = largest_of(row, count, [](V /*logits*/) {});
       // Scores that are taken as they are may all be -inf.
-      if (normalization_ == Normalization::kNone && found.top == -kInfinity<Real>) found.top = 0;
+      if (normalization_ == Normalization::kNone && found.top == -kInfinity<Real>) [[unlikely]]
+        found.top = 0;
       for (int64_t first = 0, end = 0; first < count; first = end) {
         end = count - first < 2 * kRun ? count : first + kRun;
         found.sum += exponentiate(row, {first, end}, found.top, powers, later);
       }
     });
-    if (normalization_ == Normalization::kNone) found.sum += kInfinity<double>;
-    if (normalization_ == Normalization::kChecked &&
-        __builtin_fabs(found.top + __builtin_log(found.sum)) > kCtcLogSumTolerance) {
-      found.sum = kNotANumber<double>;
-    }
+    if (normalization_ != Normalization::kSoftmax) [[unlikely]]
+      found.sum = sum_without_softmax(found);
     const auto factor = static_cast<Real>(1 / found.sum);
     const auto softmax_at = [=](int64_t index) { return load(powers + index) * factor; };
     if (streams_) {
@@ -100,6 +98,12 @@ class FrameBuffer {
   static bool is_worth_streaming(const CtcInputs& inputs) {
     return inputs.classes >= 4096 &&
            inputs.frames * inputs.batch > kCacheBytes / (2 * int64_t{sizeof(Real)} * inputs.classes);
+  }
+
+  [[gnu::noinline]] double sum_without_softmax(FrameSum<Real> found) const {
+    if (normalization_ == Normalization::kNone) return found.sum + kInfinity<double>;
+    const bool is_off = __builtin_fabs(found.top + __builtin_log(found.sum)) > kCtcLogSumTolerance;
+    return is_off ? kNotANumber<double> : found.sum;
   }
 
   // A later frame of both tensors.

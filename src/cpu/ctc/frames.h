@@ -17,7 +17,7 @@ SEQKERN_HOST_INLINE void with_frame(const BasicFramesView<Void>& view, int64_t f
 }
 
 template <class Real>
-Real logit_at(const ConstFramesView& logits, int64_t frame, int64_t item, int64_t index) {
+SEQKERN_HOST_INLINE Real logit_at(const ConstFramesView& logits, int64_t frame, int64_t item, int64_t index) {
   Real logit = 0;
   with_frame<Real>(logits, frame, item, [&](const auto* row) { logit = row[index * logits.class_stride]; });
   return logit;

@@ -4,8 +4,8 @@
 // the last blank. Blanks and labels lie in separate arrays, so that a vector's lanes all follow one rule.
 #pragma once
 
-#include "backend/ctc_exact.h"
 #include "backend/ctc_labels.h"
+#include "cpu/ctc/exact.h"
 #include "cpu/ctc/frame_buffer.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -34,7 +34,7 @@ class Lattice {
   using Flag = Element<BitsOf<Vec<State>>>;
   static constexpr int64_t kWidth = kLanes<State>;
 
-  Lattice(const CtcInputs& inputs, const CtcTargets& targets, WorkspaceCarver& carver)
+  SEQKERN_HOST_INLINE Lattice(const CtcInputs& inputs, const CtcTargets& targets, WorkspaceCarver& carver)
       : inputs_(inputs),
         targets_(targets),
         capacity_(round_up(targets.max_labels + 1, kWidth)),
@@ -104,23 +104,12 @@ class Lattice {
     return takes_softmax() || __builtin_isnan(logarithm) ? logarithm : 0;
   }
 
-  auto exact() const {
-    const ExactItem<Real> whole{
-        frames(),     labels(), classes_, static_cast<int32_t>(inputs_.blank), targets_.merge_repeated,
-        exact_memory_};
-    return ExactLattice(whole, kAlone, [this](int64_t frame, int64_t index) {
-      return logit_at<Real>(inputs_.logits, frame, item(), index);
-    });
+  ExactSolver<Real> exact() const {
+    return {{inputs_.logits, item(), frames(), labels(), classes_, static_cast<int32_t>(inputs_.blank),
+             targets_.merge_repeated, exact_memory_}};
   }
 
  private:
-  struct Alone {
-    int member;
-    int size;
-    void sync() const {}
-  };
-  static constexpr Alone kAlone{0, 1};
-
   struct Item {
     int64_t index;
     int64_t frames;

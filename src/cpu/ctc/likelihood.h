@@ -41,7 +41,7 @@ struct Likelihood {
   }
 
   // The same for any difference. It is slow only for those that are deep and yet not zero.
-  [[gnu::noinline]] static Likelihood of_any(V logit, Real top) {
+  SEQKERN_HOST_INLINE static Likelihood of_any(V logit, Real top) {
     const V below = logit - top;
     const Exponents is_deep = below < kDeep;
     const Exponents is_zero = below < Real{kLeast} / kLog2E<Real>;

@@ -53,7 +53,9 @@ class LossSolver {
 
   void normalise(Range frames, const FrameBuffer<Real>& buffer) const { lattice_.normalise(frames, buffer); }
 
-  [[gnu::flatten]] void advance(Range frames, Range positions) const {
+  // Most tiles have no deep logit. From the frame of the first one on, a slower loop takes over.
+  template <bool kTakesDeep = false>
+  [[gnu::flatten, gnu::noinline]] void advance(Range frames, Range positions) const {
     positions.end = lesser(positions.end, lattice_.positions());
     if (positions.empty()) return;
     for (int64_t frame = frames.begin; frame < lesser(frames.end, lattice_.frames()); ++frame) {
@@ -62,9 +64,12 @@ class LossSolver {
       const Sum& last = states_[positions.end / kWidth - 1].label;
       edges_[frame] = {last.mantissa[kWidth - 1], last.exponent[kWidth - 1]};
       if (band.empty()) continue;
-      step(frame, band,
-           band.begin > positions.begin ? states_[band.begin / kWidth - 1].label
-                                        : Sum{splat(edge.mantissa), splat(edge.exponent)});
+      const Sum below = band.begin > positions.begin ? states_[band.begin / kWidth - 1].label
+                                                     : Sum{splat(edge.mantissa), splat(edge.exponent)};
+      if (step<kTakesDeep>(frame, band, below)) [[likely]]
+        continue;
+      edges_[frame] = edge;
+      return advance<true>({frame, frames.end}, positions);
     }
   }
 
@@ -95,7 +100,9 @@ class LossSolver {
     if (!lattice_.is_feasible()) result = problem_.infeasible_loss;
     if (!problem_.grad) return;
     __builtin_memset(buffer.values(), 0, problem_.classes * sizeof(Real));
-    is_in_range ? go_back(label_share, buffer) : go_back_exactly(buffer);
+    with_stored_type<Real>(problem_.grad.dtype, [&]<class Stored>(Stored) {
+      is_in_range ? go_back<Stored>(label_share, buffer) : go_back_exactly<Stored>(buffer);
+    });
   }
 
  private:
@@ -105,8 +112,10 @@ class LossSolver {
 
   Shares* shares_of(int64_t frame) const { return shares_ + frame * (lattice_.positions() / kWidth); }
 
-  // Takes positions of one tile through a frame. The last lane of `below` is the label before them.
-  void step(int64_t frame, Range band, Sum below) const {
+  // Takes positions of one tile through a frame. The last lane of `below` is the label before them. Returns
+  // false, with nothing done, for a deep logit that it does not take.
+  template <bool kTakesDeep>
+  bool step(int64_t frame, Range band, Sum below) const {
     const Real top = lattice_.sums()[frame].top;
     const int64_t item = lattice_.item();
     const int64_t count = band.size() / kWidth;
@@ -115,18 +124,17 @@ class LossSolver {
     Sum emissions[kTilePositions / kWidth];
     pick_logits<Real>(problem_.logits, frame, item, lattice_.offsets() + band.begin, band.size(), logits);
     const V blank_logit = splat(logit_at<Real>(problem_.logits, frame, item, problem_.blank));
-    Sum blank_emission = Sum::of(blank_logit, top);
+    const auto emission = [top](V logit) {
+      return kTakesDeep ? Sum::of_any(logit, top) : Sum::of(logit, top);
+    };
+    const Sum blank_emission = emission(blank_logit);
     V lowest = blank_logit;
     for (int64_t index = 0; index < count; ++index) {
       const V logit = load(logits + index * kWidth);
-      emissions[index] = Sum::of(logit, top);
+      emissions[index] = emission(logit);
       lowest = min(lowest, logit);
     }
-    if (any(lowest - top < Sum::kDeep)) [[unlikely]] {
-      blank_emission = Sum::of_any(blank_logit, top);
-      for (int64_t index = 0; index < count; ++index)
-        emissions[index] = Sum::of_any(load(logits + index * kWidth), top);
-    }
+    if (!kTakesDeep && any(lowest - top < Sum::kDeep)) return false;
 
     States* states = states_ + band.begin / kWidth;
     Shares unused[kTilePositions / kWidth];
@@ -146,11 +154,13 @@ class LossSolver {
       states[index] = {to_blank * blank_emission, to_label * emissions[index]};
       below = label;
     }
+    return true;
   }
 
   V& blanks(int64_t index) const { return states_[index].blank.mantissa; }
   V& labels(int64_t index) const { return states_[index].label.mantissa; }
 
+  template <class Stored>
   [[gnu::flatten]] void go_back(Real label_share, const FrameBuffer<Real>& buffer) const {
     const int64_t end = lattice_.labels();
     Range held{greater(end - 1, 0) / kWidth, end / kWidth + 1};  // The vectors that hold any occupancy.
@@ -163,7 +173,7 @@ class LossSolver {
       while (held.size() > 1 && is_empty(held.end - 1)) --held.end;
       while (held.size() > 1 && is_empty(held.begin)) ++held.begin;
       if (buffer.streams()) fetch_gradient(greater(frame - 3, 0), held);
-      subtract_occupancy(frame, held, buffer.values());
+      subtract_occupancy<Stored>(frame, held, buffer.values());
       const V passed_down = hand_back(frame, held);
       if (held.begin == 0 || passed_down[0] <= kNegligible) continue;
       blanks(--held.begin) = V{};
@@ -171,14 +181,15 @@ class LossSolver {
     }
   }
 
-  [[gnu::noinline]] void go_back_exactly(const FrameBuffer<Real>& buffer) const {
+  template <class Stored>
+  void go_back_exactly(const FrameBuffer<Real>& buffer) const {
     lattice_.exact().find_occupancies([&](int64_t frame, const PairOccupancy* pairs) {
       for (int64_t position = 0; position < lattice_.positions(); ++position) {
         const PairOccupancy pair = position <= lattice_.labels() ? pairs[position] : PairOccupancy{};
         blanks(position / kWidth)[position % kWidth] = static_cast<Real>(pair.blank);
         labels(position / kWidth)[position % kWidth] = static_cast<Real>(pair.label);
       }
-      subtract_occupancy(frame, {0, lattice_.positions() / kWidth}, buffer.values());
+      subtract_occupancy<Stored>(frame, {0, lattice_.positions() / kWidth}, buffer.values());
     });
   }
 
@@ -208,6 +219,7 @@ class LossSolver {
   }
 
   // `by_class` is all zeros, before and after.
+  template <class Stored>
   void subtract_occupancy(int64_t frame, Range held, Real* by_class) const {
     V in_blanks{};
     V in_labels{};
@@ -226,25 +238,24 @@ class LossSolver {
       }
     };
     const int64_t stride = problem_.grad.class_stride;
-    with_frame<Real>(problem_.grad, frame, lattice_.item(), [&]<class Stored>(Stored* grad) {
-      if constexpr (sizeof(Stored) > 2) {
-        for_each_class([&](int64_t index, Real occupancy) { grad[index * stride] -= occupancy; });
-      } else {
-        // The softmax that was written is too coarse to subtract from.
-        const auto* logits =
-            static_cast<const Stored*>(problem_.logits.data) + problem_.logits.offset(frame, lattice_.item());
-        const FrameSum<Real> sum = lattice_.sums()[frame];
-        const auto inverse = static_cast<Real>(1 / sum.sum);
-        for_each_class([&](int64_t index, Real occupancy) { by_class[index] += occupancy; });
-        for_each_class([&](int64_t index, Real /*occupancy*/) {
-          if (by_class[index] > kNegligible) {
-            const Real below = logits[index * problem_.logits.class_stride] - sum.top;
-            grad[index * stride] = Stored(exp2(splat(below * kLog2E<Real>))[0] * inverse - by_class[index]);
-          }
-          by_class[index] = 0;
-        });
-      }
-    });
+    Stored* grad = static_cast<Stored*>(problem_.grad.data) + problem_.grad.offset(frame, lattice_.item());
+    if constexpr (sizeof(Stored) > 2) {
+      for_each_class([&](int64_t index, Real occupancy) { grad[index * stride] -= occupancy; });
+    } else {
+      // The softmax that was written is too coarse to subtract from.
+      const auto* logits =
+          static_cast<const Stored*>(problem_.logits.data) + problem_.logits.offset(frame, lattice_.item());
+      const FrameSum<Real> sum = lattice_.sums()[frame];
+      const auto inverse = static_cast<Real>(1 / sum.sum);
+      for_each_class([&](int64_t index, Real occupancy) { by_class[index] += occupancy; });
+      for_each_class([&](int64_t index, Real /*occupancy*/) {
+        if (by_class[index] > kNegligible) {
+          const Real below = logits[index * problem_.logits.class_stride] - sum.top;
+          grad[index * stride] = Stored(exp2(splat(below * kLog2E<Real>))[0] * inverse - by_class[index]);
+        }
+        by_class[index] = 0;
+      });
+    }
   }
 
   const CtcLossProblem& problem_;

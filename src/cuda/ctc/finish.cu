@@ -50,13 +50,15 @@ struct OwnItem {
 
   __device__ auto exact() const {
     auto* memory = reinterpret_cast<ExactPair<float>*>(workspace.checkpoints);
-    const ExactItem<float> whole{item.frames,
+    const ExactItem<float> whole{problem.logits,
+                                 team.row,
+                                 item.frames,
                                  item.labels,
                                  workspace.labels + team.row * (workspace.pairs - 1),
                                  static_cast<int32_t>(problem.blank),
                                  problem.targets.merge_repeated,
                                  memory + team.row * exact_rows(problem.frames) * workspace.pairs};
-    return ExactLattice(whole, team, [this](int64_t frame, int64_t index) { return logit(frame, index); });
+    return ExactLattice(whole, team);
   }
 };
 
