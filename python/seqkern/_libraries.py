@@ -124,4 +124,5 @@ def _empty_unknown(like: Any, shape: Dims, strides: Dims, dtype_index: int) -> A
 
 
 def _copy_on_host(destination: Any, source: Any) -> None:
-    np.copyto(*(array if isinstance(array, np.ndarray) else np.from_dlpack(array) for array in (destination, source)))
+    to, from_ = (array if isinstance(array, np.ndarray) else np.from_dlpack(array) for array in (destination, source))
+    np.copyto(to, from_)

@@ -44,12 +44,14 @@ def matmul(
         The result (..., M, N), less the dimension of each operand that is a vector, of x's kind and device.
     """
     index = None if dtype is None else dtype_index("matmul", dtype)
+    first: Any = x
     if not is_tensor(x):
         try:
             return _native.matmul(x, y, bool(trans_x), bool(trans_y), scale, index, out, backend)
         except _native.NeedsPyTorchError:
-            x = _torch.tensors.required_tensor("matmul", "x", x)
-    return _torch.matmul.matmul(x, y, bool(trans_x), bool(trans_y), scale, index, out, backend)
+            first = _torch.tensors.required_tensor("matmul", "x", x)
+    result: ArrayT = _torch.matmul.matmul(first, y, bool(trans_x), bool(trans_y), scale, index, out, backend)
+    return result
 
 
 def matmul_backward(

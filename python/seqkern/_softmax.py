@@ -61,12 +61,14 @@ def softmax(
     """
     index = None if dtype is None else dtype_index("softmax", dtype)
     options = (axis, log, logit_scale, inf_as_zero, src_scale, post_ops, dst_scale, dropout, index, blocked, backend)
+    first: Any = x
     if not is_tensor(x):
         try:
             return _native.softmax(x, options, out)
         except _native.NeedsPyTorchError:
-            x = _torch.tensors.required_tensor("softmax", "x", x)
-    return _torch.softmax.softmax(x, options, out)
+            first = _torch.tensors.required_tensor("softmax", "x", x)
+    result: ArrayT = _torch.softmax.softmax(first, options, out)
+    return result
 
 
 def log_softmax(x: ArrayT, axis: int = -1, **options: Unpack[_Keywords]) -> ArrayT:

@@ -37,7 +37,7 @@ def softmax(x: Any, given: Options, out: Any) -> Any:
     mask = getattr(dropout, "mask", None)
     values = (x, out, dropout, logit_scale, src_scale, dst_scale)
     if isinstance(post_ops, (list, tuple)) and post_ops:
-        values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))  # type: ignore[assignment]
+        values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))
     way = route(values)
     if way == DIRECT:
         result = _native.softmax(x, given, out)
