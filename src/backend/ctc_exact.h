@@ -3,7 +3,8 @@
 //
 // Pair i is the states of label i and of the blank before it, and time t comes after t frames. The states at
 // a time are kept in the row of its lowest set bit. So those at t & (t - 1) are still there at t, and the way
-// back computes each time again from there: it takes log2(T) rows, and as many half passes.
+// back computes each time again from there: it takes log2(T) rows. It computes only the states that can lead
+// to those that hold any occupancy.
 #pragma once
 
 #include <cstdint>
@@ -76,22 +77,28 @@ class ExactLattice {
     for (int64_t pair = team_.member; pair <= item_.labels; pair += team_.size) {
       held[pair] = {pair == item_.labels ? 1.0 : 0.0, 0, 0};
     }
+    team_.sync();
+    const auto is_empty = [&](int64_t pair) { return held[pair].blank + held[pair].label < kNegligible; };
+    Range holding{item_.labels, item_.labels + 1};
     for (int64_t time = item_.frames; time > 0; --time) {
-      for (int64_t pair = team_.member; pair <= item_.labels; pair += team_.size) {
+      for (int64_t pair = holding.begin + team_.member; pair < holding.end; pair += team_.size) {
         const auto [blank, label, unused] = held[pair];
-        const Arrival arrival = blank + label > 0 ? arrive(time, pair, /*sums=*/true) : Arrival{};
+        const Arrival arrival = arrive(time, pair, /*sums=*/true);
         const double entered = label * arrival.label_share;
         const double handed_down = (may_skip(pair) ? blank + entered : blank) * arrival.blank_share;
         held[pair] = {blank + entered - handed_down, label - entered, handed_down};
       }
       team_.sync();
-      for (int64_t pair = team_.member; pair < item_.labels; pair += team_.size) {
+      holding.begin = greater(holding.begin - 1, 0);
+      for (int64_t pair = holding.begin + team_.member; pair + 1 < holding.end; pair += team_.size) {
         held[pair].label += held[pair + 1].handed_down;
       }
       team_.sync();
+      while (holding.size() > 1 && is_empty(holding.end - 1)) --holding.end;
+      while (holding.size() > 1 && is_empty(holding.begin)) ++holding.begin;
       visit(time - 1, held);
       team_.sync();
-      advance({time & (time - 1), time - 1}, all_pairs(), /*sums=*/true);
+      advance({time & (time - 1), time - 1}, {holding.begin - 1, holding.end}, /*sums=*/true);
     }
   }
 
@@ -116,6 +123,9 @@ class ExactLattice {
   }
 
  private:
+  // Occupancy that the way back may leave behind in a pair.
+  static constexpr double kNegligible = 0x1p-80;
+
   // The paths into a pair before its next logits, and the shares of those that are new to each state. Past
   // the last frame, all that are complete arrive in the last blank.
   struct Arrival {

@@ -76,7 +76,8 @@ INLINE FixedLog join_paths(ExactItem item) {
 
 // In fixed point, so that the occupancies still add up to 1 after any number of frames.
 INLINE int part_of(int occupancy, float share) {
-  return occupancy * convert_long_rte(share * (1 << OCCUPANCY_BITS)) >> OCCUPANCY_BITS;
+  const long product = occupancy * convert_long_rte(share * (1 << OCCUPANCY_BITS));
+  return (product + (1 << (OCCUPANCY_BITS - 1))) >> OCCUPANCY_BITS;
 }
 
 // After `join_paths`. Moves the labels' shares of each frame's occupancy from the blank's slot to their own.
@@ -86,10 +87,16 @@ INLINE void move_exact_occupancies(ExactItem item, const global int* slot_of, gl
     int blank, label, handed_down;
   } Held;
   global Held* held = (global Held*)item.memory;
+  for (int pair = get_local_id(0); pair <= item.labels && item.frames > 0; pair += GROUP) {
+    const Held last = {(pair == item.labels) << OCCUPANCY_BITS, 0, 0};
+    held[pair] = last;
+  }
+  sync_global();
+  int lowest = item.labels;  // Of the pairs that hold any.
+  int highest = item.labels;
   for (int time = item.frames; time > 0; --time) {
-    for (int pair = get_local_id(0); pair <= item.labels; pair += GROUP) {
-      const Held last = {(pair == item.labels) << OCCUPANCY_BITS, 0, 0};
-      const Held old = time == item.frames ? last : held[pair];
+    for (int pair = lowest + get_local_id(0); pair <= highest; pair += GROUP) {
+      const Held old = held[pair];
       const Arrival arrival = arrive(item, time, pair);
       const int entered = part_of(old.label, arrival.label_share);
       const int handed_down =
@@ -98,15 +105,19 @@ INLINE void move_exact_occupancies(ExactItem item, const global int* slot_of, gl
       held[pair] = next;
     }
     sync_global();
+    lowest = max(lowest - 1, 0);
     global int* row = occupancies + (time - 1L) * slots;
-    for (int pair = get_local_id(0); pair < item.labels; pair += GROUP) {
-      const int share = held[pair].label += held[pair + 1].handed_down;
+    for (int pair = lowest + get_local_id(0); pair <= highest; pair += GROUP) {
+      const int share = held[pair].label += pair < highest ? held[pair + 1].handed_down : 0;
       if (share == 0) continue;
       atomic_add(row + slot_of[pair], share);
       atomic_sub(row, share);
     }
     sync_global();
-    advance_exactly(item, time & (time - 1), time - 1, 0, item.labels);
+    while (lowest < highest && held[highest].blank + held[highest].label == 0) --highest;
+    while (lowest < highest && held[lowest].blank + held[lowest].label == 0) ++lowest;
+    sync_global();
+    advance_exactly(item, time & (time - 1), time - 1, lowest - 1, highest);
   }
 }
 
