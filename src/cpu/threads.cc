@@ -165,14 +165,13 @@ void Threads::launch(int workers, void (*body)(void* closure, int worker), void*
     [[maybe_unused]] const ArithmeticScope arithmetic;
     body(closure, worker);
   };
+  const bool wants_team = workers > 1 && !is_forked_child;
   if (workers > 1 && parallel_for_) {
     parallel_for_(
         workers, [](void* self, int worker) { (*static_cast<decltype(work)*>(self))(worker); }, &work);
-  } else if (workers <= 1 || is_forked_child) {
-    work(0);
-  } else if (!may_have_lost_team()) {
+  } else if (wants_team && !may_have_lost_team()) {
     run_on_team(count_, workers, work);
-  } else if (Deputy* deputy = Deputy::find()) {
+  } else if (Deputy* deputy = wants_team ? Deputy::find() : nullptr) {
     deputy->run([&] { run_on_team(count_, workers, work); });
   } else {
     work(0);

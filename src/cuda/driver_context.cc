@@ -25,15 +25,14 @@ void* driver_symbol(const char* name) {
 }
 
 struct Driver {
-#define SEQKERN_FUNCTION(member, name) \
-  decltype(&(name)) member = reinterpret_cast<decltype(&(name))>(driver_symbol(#name))
-  SEQKERN_FUNCTION(current_device, cuCtxGetDevice);
-  SEQKERN_FUNCTION(context_id, cuCtxGetId);
-  SEQKERN_FUNCTION(push, cuCtxPushCurrent_v2);
-  SEQKERN_FUNCTION(pop, cuCtxPopCurrent_v2);
-  SEQKERN_FUNCTION(device_at, cuDeviceGet);
-  SEQKERN_FUNCTION(retain_primary, cuDevicePrimaryCtxRetain);
-  SEQKERN_FUNCTION(describe, cuGetErrorString);
+#define SEQKERN_FUNCTION(name) reinterpret_cast<decltype(&(name))>(driver_symbol(#name))
+  decltype(&cuCtxGetDevice) current_device = SEQKERN_FUNCTION(cuCtxGetDevice);
+  decltype(&cuCtxGetId) context_id = SEQKERN_FUNCTION(cuCtxGetId);
+  decltype(&cuCtxPushCurrent_v2) push = SEQKERN_FUNCTION(cuCtxPushCurrent_v2);
+  decltype(&cuCtxPopCurrent_v2) pop = SEQKERN_FUNCTION(cuCtxPopCurrent_v2);
+  decltype(&cuDeviceGet) device_at = SEQKERN_FUNCTION(cuDeviceGet);
+  decltype(&cuDevicePrimaryCtxRetain) retain_primary = SEQKERN_FUNCTION(cuDevicePrimaryCtxRetain);
+  decltype(&cuGetErrorString) describe = SEQKERN_FUNCTION(cuGetErrorString);
 #undef SEQKERN_FUNCTION
 };
 
