@@ -69,7 +69,7 @@ class LossSolver {
       if (step<kTakesDeep>(frame, band, below)) [[likely]]
         continue;
       edges_[frame] = edge;
-      return advance<true>({frame, frames.end}, positions);
+      if constexpr (!kTakesDeep) return advance<true>({frame, frames.end}, positions);
     }
   }
 

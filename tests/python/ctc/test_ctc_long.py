@@ -35,7 +35,16 @@ def long_problem(kind, size):
 
 @every_kernel
 @pytest.mark.parametrize(
-    ("kind", "size"), [("normal", 1), ("normal", 10), ("uniform", 100), ("uniform", 10**4), ("confident", 18)]
+    ("kind", "size"),
+    [
+        ("normal", 1),
+        ("normal", 10),
+        ("uniform", 100),
+        ("uniform", 10**4),
+        ("uniform", 10**5),
+        ("normal", 10**6),
+        ("confident", 18),
+    ],
 )
 def test_accuracy_holds_for_3000_frames(target, kind, size):
     problem = long_problem(kind, size)
