@@ -39,6 +39,7 @@ add_library(seqkern STATIC
   src/ops/arguments.cc
   src/ops/attention.cc
   src/ops/attention_checks.cc
+  src/ops/beam_search.cc
   src/ops/checks.cc
   src/ops/ctc.cc
   src/ops/ctc_inputs.cc
@@ -52,6 +53,7 @@ add_library(seqkern STATIC
 target_compile_features(seqkern PUBLIC cxx_std_20)
 target_include_directories(seqkern PUBLIC include PRIVATE src)
 
+add_subdirectory(src/beam)
 add_subdirectory(src/c_api)
 add_subdirectory(src/cpu)
 add_subdirectory(src/cuda)

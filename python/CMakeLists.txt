@@ -5,6 +5,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/array.cc
   native/attention.cc
+  native/beam_search.cc
   native/call.cc
   native/ctc.cc
   native/gil.cc

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "seqkern/attention.h"
+#include "seqkern/beam_search.h"
 #include "seqkern/context.h"
 #include "seqkern/ctc.h"
 #include "seqkern/dropout.h"

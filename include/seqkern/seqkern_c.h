@@ -449,6 +449,98 @@ SEQKERN_API seqkern_status seqkern_ctc_greedy_decode_run(const seqkern_plan* pla
                                                          const seqkern_ctc_greedy_decode_tensors* tensors,
                                                          void* workspace, size_t workspace_size);
 
+/* CTC beam search. It needs no plan, and runs on a CPU context. */
+
+typedef struct seqkern_ngram_model seqkern_ngram_model;
+typedef struct seqkern_ctc_beam_stream seqkern_ctc_beam_stream;
+typedef struct seqkern_ctc_hypotheses seqkern_ctc_hypotheses;
+
+/** Writes up to `size` further bytes of a file, and returns how many: 0 at its end, and -1 if it fails. */
+typedef ptrdiff_t (*seqkern_byte_source)(void* file, char* buffer, size_t size);
+
+typedef struct seqkern_ngram_model_options {
+  size_t struct_size;
+  const char* word_delimiter;
+  seqkern_byte_source
+      source; /**< Gives the text, such as from a decompressor. The path is then only a name. */
+  void* file;
+} seqkern_ngram_model_options;
+
+typedef struct seqkern_ctc_hotword {
+  const int64_t* labels;
+  size_t label_count;
+  double bonus;
+} seqkern_ctc_hotword;
+
+typedef struct seqkern_ctc_beam_options {
+  size_t struct_size;
+  int64_t blank;
+  int64_t beam;
+  int64_t best;
+  double prune; /**< INFINITY leaves out no class */
+  int32_t skip_softmax;
+  const seqkern_ngram_model* lm;
+  double lm_weight;
+  double word_bonus;
+  const seqkern_ctc_hotword* hotwords;
+  size_t hotword_count;
+  double unknown_penalty;
+  const double* margin;
+} seqkern_ctc_beam_options;
+
+/* clang-format off */
+#define SEQKERN_NGRAM_MODEL_OPTIONS {sizeof(seqkern_ngram_model_options), "|", NULL, NULL}
+#define SEQKERN_CTC_BEAM_OPTIONS {sizeof(seqkern_ctc_beam_options), -1, 32, 1, 10, 0, NULL, 0.5, 1, NULL, 0, 0, NULL}
+/* clang-format on */
+
+typedef struct seqkern_ctc_beam_tensors {
+  size_t struct_size;
+  const seqkern_tensor* logits;
+  const seqkern_tensor* input_lengths; /**< Optional */
+} seqkern_ctc_beam_tensors;
+
+/** The arrays belong to the seqkern_ctc_hypotheses. */
+typedef struct seqkern_ctc_hypothesis {
+  const int32_t *labels, *frames;
+  size_t length;
+  double score;
+} seqkern_ctc_hypothesis;
+
+SEQKERN_API seqkern_status seqkern_ngram_model_create(const char* path, const char* const* tokens,
+                                                      size_t token_count,
+                                                      const seqkern_ngram_model_options* options,
+                                                      seqkern_ngram_model** model);
+SEQKERN_API int32_t seqkern_ngram_model_order(const seqkern_ngram_model* model);
+SEQKERN_API const char* seqkern_ngram_model_warning(const seqkern_ngram_model* model);
+
+/** Writes word_count + 1 results. */
+SEQKERN_API seqkern_status seqkern_ngram_model_log_probabilities(const seqkern_ngram_model* model,
+                                                                 const char* const* words, size_t word_count,
+                                                                 double* results);
+
+/** Streams that use the model stay usable. */
+SEQKERN_API void seqkern_ngram_model_destroy(seqkern_ngram_model* model);
+
+SEQKERN_API seqkern_status seqkern_ctc_beam_search(const seqkern_context* context,
+                                                   const seqkern_ctc_beam_tensors* tensors,
+                                                   const seqkern_ctc_beam_options* options,
+                                                   seqkern_ctc_hypotheses** hypotheses);
+
+SEQKERN_API seqkern_status seqkern_ctc_beam_stream_create(const seqkern_context* context,
+                                                          const seqkern_ctc_beam_options* options,
+                                                          seqkern_ctc_beam_stream** stream);
+SEQKERN_API seqkern_status seqkern_ctc_beam_stream_feed(seqkern_ctc_beam_stream* stream,
+                                                        const seqkern_ctc_beam_tensors* chunk);
+SEQKERN_API seqkern_status seqkern_ctc_beam_stream_hypotheses(const seqkern_ctc_beam_stream* stream,
+                                                              seqkern_ctc_hypotheses** hypotheses);
+SEQKERN_API void seqkern_ctc_beam_stream_destroy(seqkern_ctc_beam_stream* stream);
+
+/** An item's hypotheses, likeliest first. An item that is not there has none. */
+SEQKERN_API size_t seqkern_ctc_hypotheses_count(const seqkern_ctc_hypotheses* hypotheses, size_t item);
+SEQKERN_API seqkern_status seqkern_ctc_hypotheses_get(const seqkern_ctc_hypotheses* hypotheses, size_t item,
+                                                      size_t index, seqkern_ctc_hypothesis* result);
+SEQKERN_API void seqkern_ctc_hypotheses_destroy(seqkern_ctc_hypotheses* hypotheses);
+
 #ifdef __cplusplus
 }
 #endif

@@ -14,7 +14,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
   try {
     std::rethrow_exception(exception);
   } catch (const seqkern::ValueError& error) {
-    PyErr_SetString(PyExc_ValueError, error.what());
+    PyErr_Format(PyExc_ValueError, "%s", error.what());  // It may quote a file that is not UTF-8.
   } catch (const seqkern::TypeError& error) {
     PyErr_SetString(PyExc_TypeError, error.what());
   }
@@ -33,6 +33,7 @@ NB_MODULE(_native, module) {
   seqkern::python::bind_settings(module);
   seqkern::python::bind_ways(module);
   seqkern::python::bind_attention(module);
+  seqkern::python::bind_beam_search(module);
   seqkern::python::bind_ctc(module);
   seqkern::python::bind_longformer(module);
   seqkern::python::bind_softmax(module);

@@ -2,6 +2,7 @@
 
 from seqkern import _native
 from seqkern._attention import AttentionGradients, attention, attention_backward, merge_attention
+from seqkern._beam_search import CtcBeamStream, CtcHypothesis, NgramModel, ctc_beam_search
 from seqkern._ctc import SparseLabels, ctc_align, ctc_greedy_decode, ctc_loss
 from seqkern._dropout import Dropout
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
@@ -32,11 +33,14 @@ __all__ = [
     "AttentionGradients",
     "Binary",
     "Blocked",
+    "CtcBeamStream",
+    "CtcHypothesis",
     "CudaDevice",
     "Dropout",
     "Eltwise",
     "LongformerGradients",
     "MatmulGradients",
+    "NgramModel",
     "OpenClDevice",
     "SparseLabels",
     "Sum",
@@ -45,6 +49,7 @@ __all__ = [
     "backends",
     "cpu_isas",
     "ctc_align",
+    "ctc_beam_search",
     "ctc_greedy_decode",
     "ctc_loss",
     "cuda_devices",

@@ -21,6 +21,7 @@ endfunction()
 
 set(vector_kernels
   attention/float_kernels.cc
+  ctc/frame_scan.cc
   ctc/kernels.cc
   softmax/kernels.cc
   matmul/vector_kernels.cc

@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/views.h"
+#include "cpu/ctc/frame_scan.h"
 #include "cpu/isa.h"
 #include "cpu/matmul/parts.h"
 #include "cpu/scratch.h"
@@ -88,6 +89,10 @@ class CpuBackend final : public Backend {
     return select_by_vectors(problem);
   }
 
+  FrameScan select_frame_scan(const CtcInputs& inputs) const {
+    return {select_by_vectors(FrameCopyProblem{&inputs}), select_by_vectors(FrameListProblem{&inputs})};
+  }
+
  private:
   // For operators that gain nothing from the bf16 and int8 products above AVX-512.
   template <class Problem>
@@ -118,6 +123,10 @@ class CpuBackend final : public Backend {
 
 std::shared_ptr<const Backend> make_backend(const CpuOptions& options) {
   return std::make_shared<CpuBackend>(options);
+}
+
+FrameScan select_frame_scan(const Backend& backend, const CtcInputs& inputs) {
+  return static_cast<const CpuBackend&>(backend).select_frame_scan(inputs);
 }
 
 const Threads& threads_of(const Backend& backend) {

@@ -21,6 +21,7 @@ function(seqkern_extract_code page language)
   file(GENERATE OUTPUT manual/${page}.${language} CONTENT "${code}")
 endfunction()
 
+seqkern_extract_code(beam-search cpp)
 seqkern_extract_code(cpp cmake)
 seqkern_extract_code(cpp cpp)
 seqkern_extract_code(cuda cpp)
@@ -28,8 +29,8 @@ seqkern_extract_code(opencl cpp)
 seqkern_extract_code(softmax cpp)
 
 # The C structs are meant to be filled in part.
-set(c_api_calls c_api/call.cc c_api/damage.cc c_api/operators.cc)
-set(c_api_tests c_api/hardening_test.cc c_api/interface_test.cc)
+set(c_api_calls c_api/call.cc c_api/damage.cc c_api/damaged_model.cc c_api/operators.cc)
+set(c_api_tests c_api/beam_search_test.cc c_api/hardening_test.cc c_api/interface_test.cc)
 set_source_files_properties(${c_api_calls} ${c_api_tests} PROPERTIES COMPILE_OPTIONS -Wno-missing-field-initializers)
 
 add_executable(seqkern_tests

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <fstream>
 #include <vector>
 
 #include "seqkern/seqkern.h"
@@ -25,6 +26,17 @@ TEST(Manual, Softmax) {
   const Tensor out(result.data(), DType::kF32, {1, 4});
 #include "manual/softmax.cpp"  // NOLINT(bugprone-suspicious-include)
   EXPECT_THAT(result, testing::Pointwise(FloatNear(1e-6F), {0.0F, 0.25F, 0.75F, 1.0F}));
+}
+
+TEST(Manual, BeamSearch) {
+  const std::string path = testing::TempDir() + "seqkern_manual_" + std::to_string(getpid()) + ".arpa";
+  std::ofstream(path) << "\\data\\\nngram 1=2\n\\1-grams:\n-9 a\n-1 b\n\\end\\\n";
+  const std::vector<std::string> tokens{"a", "b", "|", ""};
+  const std::vector<float> scores{1, 0, -99, -99};
+  const ConstTensor logits(scores.data(), DType::kF32, {1, 1, 4});
+#include "manual/beam-search.cpp"  // NOLINT(bugprone-suspicious-include)
+  unlink(path.c_str());
+  EXPECT_THAT(labels, testing::ElementsAre(1));
 }
 
 TEST(Manual, Cuda) {

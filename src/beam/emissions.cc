@@ -1,0 +1,47 @@
+#include "beam/emissions.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/integers.h"
+
+namespace seqkern::beam {
+
+Emissions::Emissions(const Backend& backend, const CtcInputs& inputs, double prune, bool normalize)
+    : backend_(backend),
+      inputs_(inputs),
+      scan_(cpu::select_frame_scan(backend, inputs)),
+      prune_(prune),
+      normalize_(normalize),
+      labels_(round_up(inputs.classes, cpu::kScannedTogether)) {
+  inputs.logits.dtype == DType::kF64 ? doubles_.resize(labels_.size()) : floats_.resize(labels_.size());
+}
+
+double Emissions::read(int64_t frame, int64_t item) {
+  cpu::FrameSummary found{};
+  scan_.copy.run(backend_, {&inputs_, frame, item, normalize_, &found}, row());
+  if (!(found.blank < -kImpossible && found.best_label < -kImpossible))
+    return std::numeric_limits<double>::quiet_NaN();
+  top_ = std::max(found.blank, found.best_label);
+  blank_ = score_of(found.blank);
+  best_score_ = score_of(found.best_label);
+  return normalize_ ? -std::log(found.sum) : top_;
+}
+
+std::span<const int32_t> Emissions::labels_from(double least) {
+  least = std::max(least, -prune_);
+  // More than rounding can have taken from a score.
+  const double slack = 1e-15 * std::abs(top_) + 1e-15 * std::abs(least);
+  const double lowest =
+      doubles_.empty() ? std::numeric_limits<float>::lowest() : std::numeric_limits<double>::lowest();
+  int64_t count = 0;
+  scan_.list.run(backend_, {&inputs_, std::max(lowest, top_ + least - slack), labels_.data(), &count}, row());
+  return std::span(labels_).first(count);
+}
+
+std::byte* Emissions::row() {
+  return doubles_.empty() ? reinterpret_cast<std::byte*>(floats_.data())
+                          : reinterpret_cast<std::byte*>(doubles_.data());
+}
+
+}  // namespace seqkern::beam

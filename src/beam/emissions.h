@@ -1,0 +1,49 @@
+// One frame as the search sees it: scores that count from the frame's best, and kImpossible for a class that
+// is pruned.
+#pragma once
+
+#include <cstdint>
+#include <limits>
+#include <span>
+#include <vector>
+
+#include "backend/ctc_problem.h"
+#include "cpu/ctc/frame_scan.h"
+
+namespace seqkern::beam {
+
+inline constexpr double kImpossible = -std::numeric_limits<double>::infinity();
+
+class Emissions {
+ public:
+  Emissions(const Backend& backend, const CtcInputs& inputs, double prune, bool normalize);
+
+  // Returns the best class's own score, which is NaN for a frame that has NaN or +inf, or no softmax where
+  // one is needed.
+  double read(int64_t frame, int64_t item);
+
+  double blank() const { return blank_; }
+
+  // For the rest the blank is no label, and its score is kImpossible.
+  double score(int32_t label) const { return score_of(doubles_.empty() ? floats_[label] : doubles_[label]); }
+  double best_score() const { return best_score_; }
+
+  // All that have that score or more, and perhaps a few that have nearly as much. Valid until the next call.
+  std::span<const int32_t> labels_from(double least);
+
+ private:
+  double score_of(double logit) const { return logit - top_ >= -prune_ ? logit - top_ : kImpossible; }
+  std::byte* row();
+
+  const Backend& backend_;
+  const CtcInputs& inputs_;
+  cpu::FrameScan scan_;
+  double prune_;
+  bool normalize_;
+  std::vector<float> floats_;  // The frame's logits are in one of these two.
+  std::vector<double> doubles_;
+  std::vector<int32_t> labels_;
+  double top_ = 0, blank_ = 0, best_score_ = 0;
+};
+
+}  // namespace seqkern::beam
