@@ -9,6 +9,7 @@ training: the position embeddings are repeated, and the global projections copy 
 """
 
 import argparse
+import sys
 import time
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -57,13 +58,23 @@ def fill_masks(model: Any, tokenizer: Any, text: str, count: int = 40) -> list[t
     return [(place, pieces[place].strip(), guess.strip()) for place, guess in zip(hidden, guesses, strict=True)]
 
 
+def read_text(path: Path) -> str:
+    """End with one line if it cannot be read."""
+    try:
+        return path.read_text("utf-8-sig")
+    except OSError as error:
+        sys.exit(f"long_document.py: {path}: {error.strerror}")
+    except UnicodeDecodeError as error:
+        sys.exit(f"long_document.py: {path} is not UTF-8 text (byte {error.start}): save it as UTF-8")
+
+
 def main() -> None:
     """Fill in the words on transformers' attention and on ours, and print ours."""
     parser = argparse.ArgumentParser(description="Fill in masked words in a long document.")
-    parser.add_argument("--text", type=Path, help="a text file to read")
+    parser.add_argument("--text", type=Path, help="a text file to read, in UTF-8")
     parser.add_argument("--model", help="a Longformer checkpoint to load")
     arguments = parser.parse_args()
-    text = arguments.text.read_text() if arguments.text else TEXT
+    text = read_text(arguments.text) if arguments.text else TEXT
     model = LongformerForMaskedLM.from_pretrained(arguments.model) if arguments.model else longformer_from_roberta()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model or ROBERTA)
 

@@ -65,3 +65,15 @@ def test_the_long_document_is_filled_in_as_without_the_patch(monkeypatch, capfd)
     assert int(re.search(r"(\d+) of 40 words are right", printed)[1]) >= 20
     assert "40 of 40 guesses are those of the unpatched model" in printed
     assert traced.count("seqkern: longformer_attention q=float32(1, 12, 4096, 64)") == 12
+
+
+def test_the_long_document_is_read_as_utf8_or_refused_in_one_line(tmp_path, monkeypatch):
+    example, file = load_script("examples/long_document.py"), tmp_path / "text.txt"
+    monkeypatch.setattr("sys.argv", ["long_document.py", "--text", str(file)])
+    with pytest.raises(SystemExit, match=r"^.*text.txt: No such file or directory$"):
+        example.main()
+    file.write_text("Café", "utf-16")
+    with pytest.raises(SystemExit, match=r"^.*text.txt is not UTF-8 text.*$"):
+        example.main()
+    file.write_text("Café", "utf-8-sig")
+    assert example.read_text(file) == "Café"

@@ -1,7 +1,9 @@
 """The pretrained wav2vec2 on speech that espeak-ng makes. The model is downloaded on first use."""
 
+import json
 import shutil
 import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -10,6 +12,7 @@ import torch
 from transformers import AutoModelForCTC, AutoProcessor
 
 import seqkern.transformers
+from support.beam_reference import BackoffModel
 from support.checkout import load_script
 
 example = load_script("examples/transcribe.py")
@@ -38,8 +41,8 @@ def test_the_example_hears_what_transformers_does(recordings, tmp_path, monkeypa
     transcript, *lines = printed.splitlines()
     assert transcript == expected.text
     assert "LIVING" in transcript
-    assert [line.split() for line in lines] == [
-        [f"{word['start_offset'] / 50:.2f}", f"{word['end_offset'] / 50:.2f}", word["word"]]
+    assert [(start, end, word) for start, end, _, word in map(str.split, lines)] == [
+        (f"{word['start_offset'] / 50:.2f}", f"{word['end_offset'] / 50:.2f}", word["word"])
         for word in expected.word_offsets
     ]
     assert (tmp_path / "a.png").read_bytes().startswith(b"\x89PNG")
@@ -50,13 +53,37 @@ def test_the_example_puts_a_known_text_on_both_sides_of_a_pause(recordings, tmp_
     (first, rate), (second, _) = map(soundfile.read, recordings)
     samples = np.concatenate([first, np.zeros(rate), second])
     soundfile.write(tmp_path / "stereo.wav", np.stack([samples, samples], 1), rate)
-    monkeypatch.setattr("sys.argv", ["transcribe.py", str(tmp_path / "stereo.wav"), "--text", " ".join(SENTENCES)])
+    (tmp_path / "text").write_text("The world will\tlittle note,\r\nit is 4 us, the living.\r\n", "utf-8-sig")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["", "stereo.wav", "--text-file", "text", "--srt", "srt", "--json", "json"])
     example.main()
-    transcript, *lines = capsys.readouterr().out.splitlines()
-    assert transcript == " ".join(SENTENCES).upper()
+    printed, warned = capsys.readouterr()
+    transcript, *lines = printed.splitlines()
+    assert transcript == "The world will little note, it is 4 us, the living."
+    assert "cannot spell , 4 ." in warned
+    assert "does not fit" not in warned
+    assert (tmp_path / "srt").read_text().splitlines()[2::4] == [
+        "The world will little note,",
+        "it is 4 us, the living.",
+    ]
+    words = json.loads((tmp_path / "json").read_text())["words"]
+    assert [word["text"] for word in words] == transcript.split()
+    assert words[7]["confidence"] is None
+    assert words[-1]["confidence"] > 0.5
     times = [float(time) for line in lines for time in line.split()[:2]]
     assert times == sorted(times)
     assert times[9] < len(first) / rate < times[10] - 0.9 < times[-1] < len(samples) / rate
+
+
+def test_the_example_searches_with_a_language_model(recordings, tmp_path, monkeypatch, capsys):
+    words = ["it", "is", "for", "us", "the", "livving"]
+    model = BackoffModel({("<unk>",): (-50, 0)} | {(word,): (-1, 0) for word in words})
+    monkeypatch.setattr("sys.argv", ["", str(recordings[1]), "--lm", str(model.save(tmp_path))])
+    with pytest.raises(SystemExit, match="letter case"):
+        example.main()
+    sys.argv.append("--lowercase-lm")
+    example.main()
+    assert set(capsys.readouterr().out.splitlines()[0].lower().split()) <= set(words)
 
 
 def test_fine_tuning_follows_the_loss_curve_of_pytorch(recordings, native_calls):
