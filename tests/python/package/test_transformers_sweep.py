@@ -19,6 +19,8 @@ from support.tensors import assert_within
 
 FEW = ["bert", "deepseek_v32", "gemma4_text", "gpt_oss", "mistral", "t5", "vit", "whisper"]
 CHOSEN = os.environ.get("SEQKERN_TEST_ARCHITECTURES", ",".join(FEW))
+# These give their text encoder a boolean mask, which "eager" would add to the scores.
+REFERENCES = {name: {"": "eager", "text_config": "sdpa"} for name in ("grounding-dino", "mm-grounding-dino")}
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -90,7 +92,7 @@ def on_eager(check, model):
 @torch.no_grad()
 def test_architecture(architecture):
     try:
-        theirs = tiny_model(architecture, "eager")
+        theirs = tiny_model(architecture, REFERENCES.get(architecture, "eager"))
     except Exception as error:
         assert architecture not in FEW
         pytest.skip(f"cannot be built: {error!r:.200}")
