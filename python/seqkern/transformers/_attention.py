@@ -1,19 +1,17 @@
 """The function that transformers' attention layers call."""
 
-import functools
 import math
 import warnings
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import PreTrainedModel
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from seqkern._attention import attention
 from seqkern._torch.dropout import draw_dropout
 from seqkern.transformers._band_mask import mask_options
+from seqkern.transformers._sdpa_support import supports_sdpa
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
 _REFUSED = {"block_indices": "block-sparse attention", "head_mask": "a head mask"}
@@ -44,10 +42,8 @@ def attention_forward(
     if attention_mask is not None:
         options = mask_options(attention_mask, query, key)
     else:
-        if is_causal is None:
-            is_causal = getattr(module, "is_causal", True) and _marks_causal_layers(
-                type(getattr(module, "config", None))
-            )
+        if is_causal is None:  # Only "sdpa" reads the attribute, so other models omit or misset it.
+            is_causal = getattr(module, "is_causal", True) and supports_sdpa(type(getattr(module, "config", None)))
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
         options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
     _check_keywords(others, options)
@@ -110,22 +106,3 @@ def _combined(first: Tensor | None, second: Tensor) -> Tensor:
     if second.dtype == torch.bool:
         return first & second if first.dtype == torch.bool else torch.where(second, first, -math.inf)
     return torch.where(first, second, -math.inf) if first.dtype == torch.bool else first + second
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _marks_causal_layers(config_class: type) -> bool:
-    """Tell whether the layers' `is_causal` can be trusted. Only "sdpa" needs it, and other models omit or misset it."""
-    # Older compilers would trace past the decorator above if it stood on the cached function itself.
-    return _supports_sdpa(config_class)
-
-
-@functools.cache
-def _supports_sdpa(config_class: type) -> bool:
-    models = [model for model in _subclasses(PreTrainedModel) if model.config_class is config_class]
-    return not models or any(model._supports_sdpa for model in models)
-
-
-def _subclasses(base: type[PreTrainedModel]) -> Iterator[type[PreTrainedModel]]:
-    for subclass in base.__subclasses__():
-        yield subclass
-        yield from _subclasses(subclass)

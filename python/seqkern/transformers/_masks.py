@@ -10,17 +10,23 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
 from seqkern.transformers._band_mask import BandMask, Sides
+from seqkern.transformers._sdpa_support import supports_sdpa
 
 _OPEN: Sides = (None, None)
 _CAUSAL: Sides = (None, 0)
+# In the releases that run these on "sdpa", their own code takes any mask for a boolean one, and "eager" is wrong.
+_READ_AS_BOOLEAN = ("gemma4_audio", "nemotron_asr_streaming_encoder")
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
     """Make the mask that "eager" would, but as a BandMask.
 
-    Every model can take that mask. Boolean masks, and None for a causal one, are right only in the models that expect
-    them, and some do so only under the name "sdpa".
+    Boolean masks, and None for a causal one, are right only in the models that expect them, and some do so only under
+    the name "sdpa".
     """
+    config = arguments.get("config")
+    if getattr(config, "model_type", None) in _READ_AS_BOOLEAN and supports_sdpa(type(config)):
+        return masking_utils.sdpa_mask(**arguments)
     # An exported program holds ordinary tensors only.
     if is_jit_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
         return masking_utils.eager_mask(**arguments)

@@ -9,7 +9,7 @@ import transformers as hf
 from transformers import masking_utils
 
 from seqkern.transformers import patch
-from support.architectures import inputs_for, tiny_config, tiny_model
+from support.architectures import inputs_for, padding_mask, tiny_config, tiny_model
 from support.tensors import assert_within, qkv
 
 attention_forward = hf.AttentionInterface()["seqkern"]
@@ -277,6 +277,17 @@ def test_a_decoder_that_passes_a_window_and_no_mask():
     ours, theirs = (tiny_model("diffusion_gemma", name) for name in ("seqkern", "eager"))
     ids = inputs_for(ours, "none")["input_ids"]
     assert_within(*(model(ids, decoder_input_ids=ids).logits for model in (ours, theirs)), 1e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gemma4_audio", "nemotron_asr_streaming_encoder"])
+@torch.no_grad()
+def test_audio_encoders_that_can_read_only_one_kind_of_mask(architecture):
+    model = tiny_model(architecture, None)
+    features = torch.randn(3, 96, getattr(model.config, "num_mel_bins", 128))
+    inputs = {"input_features": features, "attention_mask": padding_mask("right", 96).bool()}
+    expected = model(**inputs).last_hidden_state
+    model.config._attn_implementation = "seqkern"  # As a part of a larger model is given it.
+    assert_within(model(**inputs).last_hidden_state, expected, 1e-4)
 
 
 @pytest.mark.parametrize("described", [True, False])

@@ -21,6 +21,8 @@ FEW = ["bert", "deepseek_v32", "gemma4_text", "gpt_oss", "mistral", "t5", "vit",
 CHOSEN = os.environ.get("SEQKERN_TEST_ARCHITECTURES", ",".join(FEW))
 # These give their text encoder a boolean mask, which "eager" would add to the scores.
 REFERENCES = {name: {"": "eager", "text_config": "sdpa"} for name in ("grounding-dino", "mm-grounding-dino")}
+# These take eager's additive mask for a boolean one.
+REFERENCES |= dict.fromkeys(["nemotron3_5_asr", "nemotron_asr_streaming", "nemotron_asr_streaming_encoder"], "sdpa")
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
@@ -28,7 +30,8 @@ def forward(model, padding, **options):
     """The first result, without its rows of padding, which have no agreed value."""
     inputs = inputs_for(model, padding)
     output = model(**inputs, **options)
-    result = next(value for value in (output.get("logits"), *output.values()) if isinstance(value, torch.Tensor))
+    values = (output.get("logits"), *output.values())
+    result = next(value for value in values if isinstance(value, torch.Tensor) and value.is_floating_point())
     mask = inputs.get("decoder_attention_mask", inputs.get("attention_mask"))
     return result[mask.bool()] if mask is not None and result.shape[:2] == mask.shape else result
 
@@ -58,7 +61,7 @@ def checkpointed(model, padding):
 
 def compiled_layers(model, padding):
     """Tracing is where a mask can fail, so no code is generated, and only the attention layers are traced."""
-    if model.config._attn_implementation != "eager":
+    if model.config._attn_implementation == "seqkern":
         for part in model.modules():
             if "ALL_ATTENTION_FUNCTIONS" in inspect.unwrap(type(part).forward).__code__.co_names:
                 part.compile(backend="eager")
