@@ -36,12 +36,14 @@ struct AttentionTensors {
   ConstTensor q;                               ///< (B, Hq, Tq, D)
   ConstTensor k;                               ///< (B or 1, Hkv, Tk, D)
   ConstTensor v;                               ///< (B or 1, Hkv, Tk, Dv)
-  Tensor out;                                  ///< (B, Hq, Tq, Dv)
+  Tensor out;                                  ///< (B, Hq, Tq, Dv), of q's type or for 16 bits f32
   std::optional<Tensor> lse = {};              ///< (B, Hq, Tq), f32 (f64 for f64)
   std::optional<ConstTensor> mask = {};        ///< Boolean or additive; broadcasts to (B, Hq, Tq, Tk).
   std::optional<ConstTensor> scale = {};       ///< (D), in place of the option
   std::optional<ConstTensor> q_offset = {};    ///< (B) integers, in place of the option
   std::optional<ConstTensor> kv_lengths = {};  ///< (B) integers
+  /// bf16, in the shape of a 16-bit out: what rounding took from it. It spares the backward a pass.
+  std::optional<Tensor> out_remainder = {};
 };
 
 /// The forward's tensors and the gradients. Only the gradients that are given are computed; each has the
@@ -62,6 +64,7 @@ struct AttentionBackwardTensors {
   std::optional<ConstTensor> scale = {};
   std::optional<ConstTensor> q_offset = {};
   std::optional<ConstTensor> kv_lengths = {};
+  std::optional<ConstTensor> out_remainder = {};
 };
 
 /// Results over disjoint sets of keys, and the result over their union.

@@ -36,6 +36,7 @@ struct LongformerTensors {
   std::optional<ConstTensor> global_q = {};
   std::optional<ConstTensor> global_k = {};
   std::optional<ConstTensor> global_v = {};
+  std::optional<Tensor> out_remainder = {};  ///< As for attention.
 };
 
 /// Only the gradients that are given are computed. The share of a global twin that is absent goes to dq, dk
@@ -59,6 +60,7 @@ struct LongformerBackwardTensors {
   std::optional<ConstTensor> global_q = {};
   std::optional<ConstTensor> global_k = {};
   std::optional<ConstTensor> global_v = {};
+  std::optional<ConstTensor> out_remainder = {};
 };
 
 using LongformerPlan = Plan<LongformerTensors, LongformerOptions>;

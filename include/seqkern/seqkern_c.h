@@ -155,12 +155,14 @@ typedef struct seqkern_attention_tensors {
   size_t struct_size;
   const seqkern_tensor *q, *k, *v, *out;
   const seqkern_tensor *lse, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
+  const seqkern_tensor* out_remainder;                              /**< Optional */
 } seqkern_attention_tensors;
 
 typedef struct seqkern_attention_backward_tensors {
   size_t struct_size;
   const seqkern_tensor *dout, *q, *k, *v, *out, *lse;
   const seqkern_tensor *dlse, *dq, *dk, *dv, *dmask, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
+  const seqkern_tensor* out_remainder;                                                      /**< Optional */
 } seqkern_attention_backward_tensors;
 
 typedef struct seqkern_merge_attention_tensors {
@@ -208,6 +210,7 @@ typedef struct seqkern_longformer_attention_tensors {
   size_t struct_size;
   const seqkern_tensor *q, *k, *v, *out;
   const seqkern_tensor *lse, *is_global, *mask, *global_q, *global_k, *global_v; /**< Optional */
+  const seqkern_tensor* out_remainder;                                           /**< Optional */
 } seqkern_longformer_attention_tensors;
 
 typedef struct seqkern_longformer_attention_backward_tensors {
@@ -215,6 +218,7 @@ typedef struct seqkern_longformer_attention_backward_tensors {
   const seqkern_tensor *dout, *q, *k, *v, *out, *lse;
   const seqkern_tensor *dlse, *dq, *dk, *dv, *dglobal_q, *dglobal_k, *dglobal_v; /**< Optional */
   const seqkern_tensor *is_global, *mask, *global_q, *global_k, *global_v;       /**< Optional */
+  const seqkern_tensor* out_remainder;                                           /**< Optional */
 } seqkern_longformer_attention_backward_tensors;
 
 SEQKERN_API seqkern_status seqkern_longformer_attention_create(

@@ -8,6 +8,8 @@
 //   gradients(t)              its Gradients, in the order of `wanted`
 #pragma once
 
+#include <string>
+
 #include "call.h"
 #include "fields.h"
 
@@ -28,9 +30,11 @@ inline Layout out_layout(const Layout& q, const Layout& v) {
                        : Layout::dense(q.dtype, {0});
 }
 
+enum class Results { kOut, kWithLse, kWithRemainder };
+
 template <class Op>
-nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple, bool return_lse,
-                   nb::handle given_out) {
+nb::object run_forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple, Results wanted,
+                       nb::handle given_out) {
   const Fields fields(tuple, Op::kFields);
   Call call(Op::kName, fields[Op::kFields - 1], Derivative::kExists);
   typename Op::Tensors tensors{
@@ -38,17 +42,38 @@ nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tu
   const auto options = Op::read(call, fields, tensors);
   const Result out =
       given_out.is_none() ? call.result(out_layout(tensors.q, tensors.v)) : call.result("out", given_out);
-  const Result lse = return_lse ? call.result(lse_layout(tensors.q)) : Result{};
+  const Result lse = wanted != Results::kOut ? call.result(lse_layout(tensors.q)) : Result{};
+  Result remainder;
+  if (wanted == Results::kWithRemainder) {
+    Layout layout = out_layout(tensors.q, tensors.v);
+    layout.dtype = DType::kBF16;
+    remainder = call.result(layout);
+  }
   tensors.out = *out.tensor;
   tensors.lse = lse.tensor;
+  tensors.out_remainder = remainder.tensor;
   call.run(Op::kForward, tensors, options);
-  return return_lse ? nb::make_tuple(out.array, lse.array) : out.array;
+  if (wanted == Results::kOut) return out.array;
+  return wanted == Results::kWithLse ? nb::make_tuple(out.array, lse.array)
+                                     : nb::make_tuple(out.array, lse.array, remainder.array);
+}
+
+template <class Op>
+nb::object forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple, bool return_lse,
+                   nb::handle given_out) {
+  return run_forward<Op>(q, k, v, tuple, return_lse ? Results::kWithLse : Results::kOut, given_out);
+}
+
+template <class Op>
+nb::object forward_with_remainder(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple) {
+  return run_forward<Op>(q, k, v, tuple, Results::kWithRemainder, nb::none());
 }
 
 // `wanted` has a flag for each gradient.
 template <class Op>
 nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
-                  nb::handle dlse, const nb::tuple& tuple, nb::handle wanted, bool deterministic) {
+                  nb::handle dlse, nb::handle remainder, const nb::tuple& tuple, nb::handle wanted,
+                  bool deterministic) {
   const Fields fields(tuple, Op::kFields);
   Call call(Op::kBackwardName, fields[Op::kFields - 1]);
   typename Op::BackwardTensors tensors{.dout = call.input("dout", dout),
@@ -57,7 +82,8 @@ nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb:
                                        .v = call.input("v", v),
                                        .out = call.input("out", out),
                                        .lse = call.input("lse", lse),
-                                       .dlse = call.optional_input("dlse", dlse)};
+                                       .dlse = call.optional_input("dlse", dlse),
+                                       .out_remainder = call.optional_input("out_remainder", remainder)};
   auto options = Op::read(call, fields, tensors);
   options.deterministic = deterministic;
   nb::list arrays;
@@ -75,7 +101,9 @@ template <class Op>
 void bind_attention_like(nb::module_& module) {
   const auto any = nb::arg().none();
   module.def(Op::kName, forward<Op>, any, any, any, any, any, any);
-  module.def(Op::kBackwardName, backward<Op>, any, any, any, any, any, any, any, any, any, any);
+  module.def((std::string(Op::kName) + "_with_remainder").c_str(), forward_with_remainder<Op>, any, any, any,
+             any);
+  module.def(Op::kBackwardName, backward<Op>, any, any, any, any, any, any, any, any, any, any, any);
 }
 
 }  // namespace seqkern::python

@@ -126,7 +126,7 @@ def attention_backward(
     options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend)
     flags = wanted_flags("attention_backward", wanted, AttentionGradients._fields)
     compute = _torch.attention.OPERATOR.backward if is_tensor(dout) else _native.attention_backward
-    return AttentionGradients(*compute(dout, q, k, v, out, lse, dlse, options, flags, bool(deterministic)))
+    return AttentionGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))
 
 
 def merge_attention(

@@ -128,4 +128,4 @@ def longformer_attention_backward(
     flags = wanted_flags("longformer_attention_backward", wanted, LongformerGradients._fields)
     flags[3:] = [flag and array is not None for flag, array in zip(flags[3:], options[:3], strict=True)]
     compute = _torch.longformer.OPERATOR.backward if is_tensor(dout) else _native.longformer_attention_backward
-    return LongformerGradients(*compute(dout, q, k, v, out, lse, dlse, options, flags, bool(deterministic)))
+    return LongformerGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))

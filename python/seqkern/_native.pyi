@@ -1,15 +1,17 @@
 from collections.abc import Callable
 from typing import Any
 
-from seqkern._types import Array, ArrayT, Backward, Forward
+from seqkern._types import Array, ArrayT, Backward, Forward, ForwardWithRemainder
 
 version: str
 
 class NeedsPyTorchError(TypeError): ...
 
 attention: Forward
+attention_with_remainder: ForwardWithRemainder
 attention_backward: Backward
 longformer_attention: Forward
+longformer_attention_with_remainder: ForwardWithRemainder
 longformer_attention_backward: Backward
 CTC_LOG_SUM_TOLERANCE: float
 ctc_loss: Callable[..., tuple[Any, Any]]

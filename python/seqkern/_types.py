@@ -32,8 +32,10 @@ Options: TypeAlias = tuple[Any, ...]
 
 # (q, k, v, options, return_lse, out) -> out or (out, lse)
 Forward: TypeAlias = Callable[[Any, Any, Any, Options, bool, Any], Any]
-# (dout, q, k, v, out, lse, dlse, options, wanted, deterministic) -> a gradient or None for each flag of wanted
-Backward: TypeAlias = Callable[[Any, Any, Any, Any, Any, Any, Any, Options, Sequence[bool], bool], list[Any]]
+# (q, k, v, options) -> (out, lse, what rounding to 16 bits took from out)
+ForwardWithRemainder: TypeAlias = Callable[[Any, Any, Any, Options], tuple[Any, Any, Any]]
+# (dout, q, k, v, out, lse, dlse, remainder, options, wanted, deterministic) -> a gradient or None for each flag
+Backward: TypeAlias = Callable[[Any, Any, Any, Any, Any, Any, Any, Any, Options, Sequence[bool], bool], list[Any]]
 
 Dims: TypeAlias = tuple[int, ...]
 

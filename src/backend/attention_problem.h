@@ -39,6 +39,10 @@ struct AttentionInputs {
   bool has_dropout;
   Dropout dropout;
 
+  // A back end may look through a mask first. It then leaves a bit for each item, key head and key here, in
+  // whole words for each head, which is set if the key must be read as zeros (attention/unseen_keys.h).
+  const uint32_t* spoiled_keys = nullptr;
+
   SEQKERN_INLINE int64_t group_size() const { return q_heads / kv_heads; }
   SEQKERN_INLINE KeyPattern pattern(int64_t item) const { return visibility.pattern(item, q_len, k_len); }
 
@@ -49,8 +53,14 @@ struct AttentionInputs {
 };
 
 struct AttentionProblem : AttentionInputs {
-  HeadsView out;
-  HeadsView lse;  // May be absent.
+  HeadsView out;  // Of `dtype`, or f32.
+  HeadsView lse;  // May be absent, as may the next.
+  HeadsView out_remainder = {};
+
+  // Whether 16-bit inputs are to give more than 16 bits: an f32 out, or a remainder to add to out. That
+  // result is divided by the sum of the weights as they were rounded for the product with the values, so that
+  // a mean of the values passes through it unchanged.
+  SEQKERN_INLINE bool wants_exact_out() const { return out_remainder || out.dtype != dtype; }
 };
 
 struct AttentionBackwardProblem : AttentionInputs {
@@ -63,6 +73,14 @@ struct AttentionBackwardProblem : AttentionInputs {
   HeadsView dv;
   HeadsView dmask;  // Summed over each dimension whose stride is 0.
   bool deterministic;
+  ConstHeadsView out_remainder = {};  // May be absent.
+
+  // The back end leaves its refined rows here: (B, Hq, Tq) of the QueryTerms of attention/query_terms.h.
+  void* refined_terms = nullptr;
+
+  SEQKERN_INLINE int64_t row_index(int64_t item, int64_t head, int64_t query) const {
+    return (item * q_heads + head) * q_len + query;
+  }
 };
 
 struct MergeAttentionProblem {

@@ -10,7 +10,8 @@
 namespace seqkern {
 
 // One batch item's band: query i sees the keys from i + first_shift to i + last_shift that are below
-// key_count. Both shifts lie in [-Tq, Tk], so they fit any integer type that holds the lengths.
+// key_count. So some query sees each key from first_shift up to key_count. Both shifts lie in [-Tq, Tk], so
+// they fit any integer type that holds the lengths.
 struct KeyPattern {
   int64_t first_shift;
   int64_t last_shift;
@@ -56,8 +57,9 @@ struct KeyVisibility {
     const int64_t offset = q_offset + (q_offsets && valid ? q_offsets.integer(item) : 0);
     const int64_t first = left == kUnlimited || offset < INT64_MIN + left ? INT64_MIN : offset - left;
     const int64_t last = right == kUnlimited || offset > INT64_MAX - right ? INT64_MAX : offset + right;
-    return {clamped(first, -query_count, key_count), clamped(last, -query_count, key_count),
-            valid ? length : 0, valid};
+    const int64_t last_shift = clamped(last, -query_count, key_count);
+    return {clamped(first, -query_count, key_count), last_shift,
+            valid ? lesser(length, query_count + last_shift) : 0, valid};
   }
 };
 

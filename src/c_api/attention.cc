@@ -25,7 +25,8 @@ AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_ten
           .mask = read.optional_tensor("mask", given.mask),
           .scale = read.optional_tensor("scale", given.scale),
           .q_offset = read.optional_tensor("q_offset", given.q_offset),
-          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths)};
+          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
 }
 
 AttentionBackwardTensors backward_tensors(const Reader& read,
@@ -44,7 +45,8 @@ AttentionBackwardTensors backward_tensors(const Reader& read,
           .mask = read.optional_tensor("mask", given.mask),
           .scale = read.optional_tensor("scale", given.scale),
           .q_offset = read.optional_tensor("q_offset", given.q_offset),
-          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths)};
+          .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
 }
 
 }  // namespace

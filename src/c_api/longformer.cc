@@ -23,7 +23,8 @@ LongformerTensors forward_tensors(const Reader& read, const seqkern_longformer_a
           .mask = read.optional_tensor("mask", given.mask),
           .global_q = read.optional_tensor("global_q", given.global_q),
           .global_k = read.optional_tensor("global_k", given.global_k),
-          .global_v = read.optional_tensor("global_v", given.global_v)};
+          .global_v = read.optional_tensor("global_v", given.global_v),
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
 }
 
 LongformerBackwardTensors backward_tensors(const Reader& read,
@@ -45,7 +46,8 @@ LongformerBackwardTensors backward_tensors(const Reader& read,
           .mask = read.optional_tensor("mask", given.mask),
           .global_q = read.optional_tensor("global_q", given.global_q),
           .global_k = read.optional_tensor("global_k", given.global_k),
-          .global_v = read.optional_tensor("global_v", given.global_v)};
+          .global_v = read.optional_tensor("global_v", given.global_v),
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
 }
 
 }  // namespace

@@ -124,10 +124,13 @@ foreach(code ${codes})
   list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")
 endforeach()
 seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
+  attention/key_gaps.cu
   attention/mma/decode.cu
+  attention/mma/refine.cu
   attention/mma/split_merge.cu
   attention/round_gradient.cu
   longformer/gathered_rows.cu
+  longformer/refine.cu
   longformer/token_index.cu
   softmax/kernels_bf16.cu
   softmax/kernels_f16.cu

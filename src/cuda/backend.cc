@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "cuda/attention/backward_stages.h"
+#include "cuda/attention/key_gaps.h"
 #include "cuda/attention/select.h"
 #include "cuda/attention/small_inputs.h"
 #include "cuda/candidate.h"
@@ -122,6 +123,8 @@ void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Pro
     Problem on_device = problem;
     send_small_inputs(queue, on_device, workspace);
     workspace += small_inputs_size(problem);
+    find_spoiled_keys(queue, on_device, workspace);
+    workspace += spoiled_keys_size(problem);
     if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {
       BackwardStages(on_device, workspace).launch(queue, own.path(), launcher);
     } else {

@@ -111,7 +111,7 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
 }  // namespace
 
 AttentionProblem reduce_attention(const AttentionTensors& tensors, const AttentionOptions& options) {
-  return {reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse)};
+  return {reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse), view(tensors.out_remainder)};
 }
 
 AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensors,
@@ -125,7 +125,8 @@ AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensor
           view(tensors.dk),
           view(tensors.dv),
           mask_view(tensors.dmask),
-          options.deterministic};
+          options.deterministic,
+          view(tensors.out_remainder)};
 }
 
 bool has_no_scores(const AttentionInputs& inputs) {
@@ -142,7 +143,8 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
 
   static auto arguments(const AttentionTensors& tensors) {
     return inputs_and(tensors, Argument("out", Argument::kOutput, tensors.out),
-                      Argument("lse", Argument::kOutput, tensors.lse));
+                      Argument("lse", Argument::kOutput, tensors.lse),
+                      Argument("out_remainder", Argument::kOutput, tensors.out_remainder));
   }
 
   static void check(const AttentionTensors& tensors, const AttentionOptions& options) {
@@ -151,6 +153,7 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
 
   static void fill_empty(const Backend& backend, const AttentionTensors& tensors) {
     fill(backend, tensors.out, 0);
+    fill(backend, tensors.out_remainder, 0);
     fill(backend, tensors.lse, -std::numeric_limits<float>::infinity());
   }
 };
@@ -165,7 +168,8 @@ struct Operator<AttentionBackwardTensors> : AttentionOperator<AttentionBackwardP
         Argument("out", Argument::kInput, tensors.out), Argument("lse", Argument::kInput, tensors.lse),
         Argument("dlse", Argument::kInput, tensors.dlse), Argument("dq", Argument::kOutput, tensors.dq),
         Argument("dk", Argument::kOutput, tensors.dk), Argument("dv", Argument::kOutput, tensors.dv),
-        Argument("dmask", Argument::kOutput, tensors.dmask));
+        Argument("dmask", Argument::kOutput, tensors.dmask),
+        Argument("out_remainder", Argument::kInput, tensors.out_remainder));
   }
 
   static void check(const AttentionBackwardTensors& tensors, const AttentionOptions& options) {

@@ -87,10 +87,23 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   }
 }
 
-void check_like_out(const Checker& check, const char* name, const Layout& found, const Layout& q,
-                    const Layout& v) {
-  check_dtype(check, name, found, q.dtype, "as q");
+void check_shape_of_out(const Checker& check, const char* name, const Layout& found, const Layout& q,
+                        const Layout& v) {
   check_shape(check, name, found, {q.size(0), q.size(1), q.size(2), v.size(3)}, "q's with v's channels");
+}
+
+template <class Tensors>
+void check_out(const Checker& check, const Tensors& tensors) {
+  const Layout& out = tensors.out;
+  const DType dtype = tensors.q.dtype;
+  if (out.dtype != accumulator_of(dtype))
+    check_dtype(check, "out", out, dtype, size_of(dtype) == 2 ? "as q, or float32" : "as q");
+  check_shape_of_out(check, "out", out, tensors.q, tensors.v);
+  if (!tensors.out_remainder) return;
+  check.type(size_of(out.dtype) == 2, "out_remainder is given with an out of type ", out.dtype,
+             ", expected float16 or bfloat16");
+  check_dtype(check, "out_remainder", *tensors.out_remainder, DType::kBF16, "whose range it needs");
+  check_shape_of_out(check, "out_remainder", *tensors.out_remainder, tensors.q, tensors.v);
 }
 
 void check_like_lse(const Checker& check, const char* name, const Layout& found, const Layout& q) {
@@ -102,15 +115,16 @@ void check_like_lse(const Checker& check, const char* name, const Layout& found,
 
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options) {
   check_inputs(check, tensors, options);
-  check_like_out(check, "out", tensors.out, tensors.q, tensors.v);
+  check_out(check, tensors);
   if (tensors.lse) check_like_lse(check, "lse", *tensors.lse, tensors.q);
 }
 
 void check_attention(const Checker& check, const AttentionBackwardTensors& tensors,
                      const AttentionOptions& options) {
   check_inputs(check, tensors, options);
-  check_like_out(check, "dout", tensors.dout, tensors.q, tensors.v);
-  check_like_out(check, "out", tensors.out, tensors.q, tensors.v);
+  check_dtype(check, "dout", tensors.dout, tensors.q.dtype, "as q");
+  check_shape_of_out(check, "dout", tensors.dout, tensors.q, tensors.v);
+  check_out(check, tensors);
   check_like_lse(check, "lse", tensors.lse, tensors.q);
   if (tensors.dlse) check_like_lse(check, "dlse", *tensors.dlse, tensors.q);
   check_gradient(check, "dq", tensors.dq, tensors.q);

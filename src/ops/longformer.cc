@@ -23,12 +23,19 @@ AttentionOptions ordinary_options(const LongformerOptions& options) {
 }
 
 AttentionTensors ordinary_part(const LongformerTensors& tensors) {
-  return {tensors.q, tensors.k, tensors.v, tensors.out, tensors.lse};
+  return {.q = tensors.q,
+          .k = tensors.k,
+          .v = tensors.v,
+          .out = tensors.out,
+          .lse = tensors.lse,
+          .out_remainder = tensors.out_remainder};
 }
 
 AttentionBackwardTensors ordinary_part(const LongformerBackwardTensors& tensors) {
-  return {tensors.dout, tensors.q,    tensors.k,  tensors.v,  tensors.out,
-          tensors.lse,  tensors.dlse, tensors.dq, tensors.dk, tensors.dv};
+  AttentionBackwardTensors part{tensors.dout, tensors.q,    tensors.k,  tensors.v,  tensors.out,
+                                tensors.lse,  tensors.dlse, tensors.dq, tensors.dk, tensors.dv};
+  part.out_remainder = tensors.out_remainder;
+  return part;
 }
 
 template <class Problem, class Tensors, class Part>
@@ -145,7 +152,8 @@ struct Operator<LongformerTensors> : LongformerOperator<LongformerProblem> {
 
   static auto arguments(const LongformerTensors& tensors) {
     return inputs_and(tensors, Argument("out", Argument::kOutput, tensors.out),
-                      Argument("lse", Argument::kOutput, tensors.lse));
+                      Argument("lse", Argument::kOutput, tensors.lse),
+                      Argument("out_remainder", Argument::kOutput, tensors.out_remainder));
   }
 
   static void check(const LongformerTensors& tensors, const LongformerOptions& options) {
@@ -171,7 +179,8 @@ struct Operator<LongformerBackwardTensors> : LongformerOperator<LongformerBackwa
         Argument("dk", Argument::kOutput, tensors.dk), Argument("dv", Argument::kOutput, tensors.dv),
         Argument("dglobal_q", Argument::kOutput, tensors.dglobal_q),
         Argument("dglobal_k", Argument::kOutput, tensors.dglobal_k),
-        Argument("dglobal_v", Argument::kOutput, tensors.dglobal_v));
+        Argument("dglobal_v", Argument::kOutput, tensors.dglobal_v),
+        Argument("out_remainder", Argument::kInput, tensors.out_remainder));
   }
 
   static void check(const LongformerBackwardTensors& tensors, const LongformerOptions& options) {

@@ -61,4 +61,4 @@ class _Attention(AttentionLike):
         return [(dq * moved).to(q.dtype), dk, dv, dmask, dscales]
 
 
-OPERATOR = _Attention("attention", _native.attention, _native.attention_backward)
+OPERATOR = _Attention("attention", _native.attention, _native.attention_with_remainder, _native.attention_backward)

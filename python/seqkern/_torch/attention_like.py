@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -11,35 +12,46 @@ from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_
 from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
-from seqkern._types import Backward, Forward, Options
+from seqkern._types import Backward, Forward, ForwardWithRemainder, Options
 
 Flat = tuple[Any, ...]
 """Options as a schema can hold them. Those that have a gradient come first, in the same order in both forms."""
 
+_HALVES = (torch.float16, torch.bfloat16)
+
 
 class AttentionLike(ABC):
-    """Registers torch.ops.seqkern.<name> and <name>_backward, and takes calls past them where it can."""
+    """Registers torch.ops.seqkern.<name> and <name>_backward, and takes calls past them where it can.
+
+    A second pair, <name>_with_remainder and its backward, serves training in 16 bits. It hands on what rounding took
+    from the result, without which the backward needs another pass over the keys.
+    """
 
     schema: ClassVar[str]
     """That of the flat options."""
 
-    def __init__(self, name: str, native_forward: Forward, native_backward: Backward) -> None:
-        self.name, self.native_forward, self.native_backward = name, native_forward, native_backward
-        self.forward_op = Operator(
-            name,
-            self._run_forward,
-            self._fake_forward,
-            schema=f"(Tensor q, Tensor k, Tensor v, {self.schema}) -> (Tensor, Tensor)",
-            derivative=Derivative(
-                lambda arguments, results: split_tensors((*results, *arguments)), self._find, takes_none=True
-            ),
+    def __init__(self, name: str, forward: Forward, with_remainder: ForwardWithRemainder, backward: Backward) -> None:
+        self.name, self.native_forward, self.native_with_remainder = name, forward, with_remainder
+        self.native_backward = backward
+        self.forward_op, self.backward_op = self._register(name, has_remainder=False)
+        self.forward_with_remainder_op, self.backward_with_remainder_op = self._register(
+            f"{name}_with_remainder", has_remainder=True
         )
-        self.backward_op = Operator(
+
+    def _register(self, name: str, *, has_remainder: bool) -> tuple[Operator, Operator]:
+        forward = Operator(
+            name,
+            partial(self._run_forward, has_remainder),
+            partial(self._fake_forward, has_remainder),
+            schema=f"(Tensor q, Tensor k, Tensor v, {self.schema}) -> (Tensor, Tensor{', Tensor' * has_remainder})",
+            derivative=Derivative(_keep, self._find, takes_none=True),
+        )
+        return forward, Operator(
             f"{name}_backward",
-            self._run_backward,
-            _fake_backward,
+            partial(self._run_backward, has_remainder),
+            partial(_fake_backward, has_remainder),
             schema="(bool[] wanted, bool deterministic, Tensor dout, Tensor q, Tensor k, Tensor v, Tensor out, "
-            f"Tensor lse, Tensor? dlse, {self.schema}) -> Tensor[]",
+            f"Tensor lse, Tensor? dlse, {'Tensor remainder, ' * has_remainder}{self.schema}) -> Tensor[]",
         )
 
     @abstractmethod
@@ -56,7 +68,7 @@ class AttentionLike(ABC):
 
     @abstractmethod
     def input_gradients(self, tensors: Sequence[Any], flat: Flat, needed: Sequence[bool]) -> list[Any]:
-        """Return the gradients of q, k, v and the leading options, from (dout, q, k, v, out, lse, dlse)."""
+        """Return the gradients of q, k, v and the leading options, from the backward's eight tensors."""
 
     def forward(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
         """Stand in for the native forward."""
@@ -68,15 +80,25 @@ class AttentionLike(ABC):
             if out is not None:
                 note_write(out)
             return results
+        is_half = q.dtype in _HALVES
+        widens = is_half and getattr(out, "dtype", None) == torch.float32
         if way == RECORDED:
-            results = self.native_forward(q, k, v, options, True, None)
-            result, lse = self.forward_op.record(results, q, as_tensor(k), as_tensor(v), *self.flatten(options))
+            if is_half:
+                results = self.native_with_remainder(q, k, v, options)
+            else:
+                results = self.native_forward(q, k, v, options, True, None)
+            results = self.forward_op.record(results, q, as_tensor(k), as_tensor(v), *self.flatten(options))
         else:
             refuse_tangents(self.name, (q, k, v, *options))
-            result, lse = self.forward_op(q, as_tensor(k), as_tensor(v), *self.flatten(options))
+            arguments = (q, as_tensor(k), as_tensor(v), *self.flatten(options))
+            has_remainder = widens or (is_half and _is_training(arguments))
+            results = (self.forward_with_remainder_op if has_remainder else self.forward_op)(*arguments)
+        result = results[0]
         if out is not None:
-            result = copy_into(self.name, out, result)
-        return (result, lse) if return_lse else result
+            result = copy_into(
+                self.name, out, result.float() + results[2].detach().nan_to_num(0, 0, 0) if widens else result
+            )
+        return (result, results[1]) if return_lse else result
 
     def backward(self, *arguments: Any) -> list[Any]:
         """Stand in for the native backward. The gradients are not differentiable in turn."""
@@ -89,38 +111,57 @@ class AttentionLike(ABC):
     def gradients(
         self, tensors: Sequence[Any], flat: Flat, wanted: Sequence[bool], deterministic: bool = False
     ) -> list[Any]:
-        """Run the backward on (dout, q, k, v, out, lse, dlse), and put None for what is not wanted."""
+        """Run the backward on (dout, q, k, v, out, lse, dlse, remainder), and put None for what is not wanted."""
         if route((*tensors, flat)) == DIRECT:
             return self._call_native_backward(tensors, self.unflatten(flat), wanted, deterministic)
-        results = iter(self.backward_op(list(wanted), deterministic, *tensors, *flat))
+        if tensors[7] is None:
+            results = iter(self.backward_op(list(wanted), deterministic, *tensors[:7], *flat))
+        else:
+            results = iter(self.backward_with_remainder_op(list(wanted), deterministic, *tensors, *flat))
         return [next(results) if flag else None for flag in wanted]
 
-    def _find(self, saved: Any, others: Any, needed: Sequence[bool], dout: Any, dlse: Any) -> list[Any]:
-        out, lse, q, k, v, *flat = join_tensors(saved, others)
-        tensors = (torch.zeros_like(out) if dout is None else dout, q, k, v, out, lse, dlse)
+    def _find(self, saved: Any, others: Any, needed: Sequence[bool], dout: Any, dlse: Any, *_: Any) -> list[Any]:
+        out, lse, remainder, q, k, v, *flat = join_tensors(saved, others)
+        tensors = (torch.zeros_like(out) if dout is None else dout, q, k, v, out, lse, dlse, remainder)
         return self.input_gradients(tensors, tuple(flat), needed)
 
     def _call_native_backward(
         self, arrays: Sequence[Any], options: Options, wanted: Sequence[bool], deterministic: bool
     ) -> list[Any]:
-        dout, q, k, v, out, lse, dlse = arrays
+        dout, q, k, v, out, lse, dlse, remainder = arrays
         deterministic = deterministic or torch.are_deterministic_algorithms_enabled()
-        return self.native_backward(dout, q, k, v, out, lse, dlse, options, wanted, deterministic)
+        return self.native_backward(dout, q, k, v, out, lse, dlse, remainder, options, wanted, deterministic)
 
-    def _run_forward(self, q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
-        return self.native_forward(q, k, v, self.unflatten(flat), True, None)
+    def _run_forward(self, has_remainder: bool, q: Tensor, k: Tensor, v: Tensor, *flat: Any) -> Any:
+        options = self.unflatten(flat)
+        if has_remainder:
+            return self.native_with_remainder(q, k, v, options)
+        return self.native_forward(q, k, v, options, True, None)
 
-    def _run_backward(self, wanted: list[bool], deterministic: bool, *arguments: Any) -> list[Tensor]:
-        results = self._call_native_backward(arguments[:7], self.unflatten(arguments[7:]), wanted, deterministic)
+    def _run_backward(self, has_remainder: bool, wanted: list[bool], deterministic: bool, *rest: Any) -> list[Tensor]:
+        arrays, flat = (rest[:8], rest[8:]) if has_remainder else ((*rest[:7], None), rest[7:])
+        results = self._call_native_backward(arrays, self.unflatten(flat), wanted, deterministic)
         return [result for result in results if result is not None]
 
-    def _fake_forward(self, q: Tensor, _k: Tensor, v: Tensor, *_flat: Any) -> tuple[Tensor, Tensor]:
+    def _fake_forward(self, has_remainder: bool, q: Tensor, _k: Tensor, v: Tensor, *_flat: Any) -> tuple[Tensor, ...]:
         for name, tensor in (("q", q), ("v", v)):
             if tensor.dim() != 4:
                 raise ValueError(f"{self.name}: {name} has shape {tuple(tensor.shape)}, expected rank 4")
-        return empty_dense_like(q, (*q.shape[:3], v.size(3))), q.new_empty(q.shape[:3], dtype=accumulator_of(q.dtype))
+        shape = (*q.shape[:3], v.size(3))
+        results = empty_dense_like(q, shape), q.new_empty(q.shape[:3], dtype=accumulator_of(q.dtype))
+        return (*results, empty_dense_like(q, shape, torch.bfloat16)) if has_remainder else results
 
 
-def _fake_backward(wanted: list[bool], _deterministic: bool, *arguments: Any) -> list[Tensor]:
-    _dout, q, k, v, _out, _lse, _dlse, *flat = arguments
-    return [empty_dense_like(like, like.shape) for flag, like in zip(wanted, (q, k, v, *flat), strict=False) if flag]
+def _is_training(arguments: Sequence[Any]) -> bool:
+    """Tell whether a backward is likely to follow. An exported program is mostly for inference."""
+    needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
+    return needs_gradient and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
+def _keep(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Tensor | None], list[Any]]:
+    return split_tensors((*results, *arguments) if len(results) == 3 else (*results, None, *arguments))
+
+
+def _fake_backward(has_remainder: bool, wanted: list[bool], _deterministic: bool, *arguments: Any) -> list[Tensor]:
+    inputs = (*arguments[1:4], *arguments[7 + has_remainder :])
+    return [empty_dense_like(like, like.shape) for flag, like in zip(wanted, inputs, strict=False) if flag]

@@ -56,7 +56,9 @@ def note_write(array: Any) -> None:
 def check_fits(operator: str, name: str, out: Any, result: Tensor) -> None:
     """Raise unless `out` is a tensor that can take the result as it is."""
     if not isinstance(out, Tensor):
-        raise TypeError(f"{operator}: {name} is of type {type(out).__name__}, expected a tensor, as PyTorch follows this call")
+        raise TypeError(
+            f"{operator}: {name} is of type {type(out).__name__}, expected a tensor, as PyTorch follows this call"
+        )
     if out.dtype != result.dtype:
         raise TypeError(f"{operator}: {name} has type {out.dtype}, expected {result.dtype}")
     if out.shape != result.shape:

@@ -35,4 +35,9 @@ class _Longformer(AttentionLike):
         return [*self.gradients(tensors, flat, needed[:6]), torch.zeros_like(flat[3]) if needed[6] else None]
 
 
-OPERATOR = _Longformer("longformer_attention", _native.longformer_attention, _native.longformer_attention_backward)
+OPERATOR = _Longformer(
+    "longformer_attention",
+    _native.longformer_attention,
+    _native.longformer_attention_with_remainder,
+    _native.longformer_attention_backward,
+)

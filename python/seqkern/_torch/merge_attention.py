@@ -33,19 +33,19 @@ def _fake(outs: list[Tensor], *_: Any) -> tuple[Tensor, Tensor]:
 
 def _keep(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Tensor], int]:
     outs, lses, _backend = arguments
-    return [*results, *outs, *lses], len(outs)
+    return [results[0], *outs, *lses], len(outs)
 
 
 def _differentiate(saved: Sequence[Tensor], count: int, _needed: Any, dout: Tensor, dlse: Tensor) -> tuple[Any, Any]:
-    out, lse, *parts = saved
-    wide_dout, wide_out = dout.to(lse.dtype), out.to(lse.dtype)
-    douts, dlses = [], []
-    for part_out, part_lse in zip(parts[:count], parts[count:], strict=True):
-        is_empty = part_lse == -math.inf
-        weight = torch.where(is_empty, 0, (part_lse - lse).exp())
-        douts.append((weight.unsqueeze(-1) * wide_dout).to(dout.dtype))
-        dlses.append(torch.where(is_empty, 0, weight * (dlse + (wide_dout * (part_out - wide_out)).sum(-1))))
-    return douts, dlses
+    """Trust neither result: the lse may have lost the weights' sum, and the rounded out is only near their mean."""
+    out, *parts = saved
+    lses = torch.stack(parts[count:])
+    is_empty = lses == -math.inf
+    weights = torch.where(is_empty, 0, lses.softmax(0))
+    wide_dout, wide_out = dout.to(lses.dtype), out.to(lses.dtype)
+    gains = torch.stack([(wide_dout * (part - wide_out)).sum(-1) for part in parts[:count]]).masked_fill(is_empty, 0)
+    dlses = torch.where(is_empty, 0, weights * (dlse + gains - (weights * gains).sum(0)))
+    return [(weight.unsqueeze(-1) * wide_dout).to(dout.dtype) for weight in weights], list(dlses)
 
 
 _operator = Operator(

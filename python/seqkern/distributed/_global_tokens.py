@@ -45,4 +45,4 @@ class GlobalTokens:
         weight = (lse - shift).exp().unsqueeze(-1)
         sums = self._group.all_reduce(torch.cat([out * weight, weight], -1))
         total = sums[..., -1:]  # At least 1, or 0 for a row that sees nothing.
-        return (sums[..., :-1] / total.clamp(min=1)).to(out.dtype), shift + total.squeeze(-1).log()
+        return sums[..., :-1] / total.clamp(min=1), shift + total.squeeze(-1).log()

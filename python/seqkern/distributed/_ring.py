@@ -12,7 +12,7 @@ from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._group import Group, Transfer
 from seqkern.distributed._layouts import take
 from seqkern.distributed._schedule import Span, Step
-from seqkern.distributed._sums import Merge, Sum
+from seqkern.distributed._sums import Merge, Sum, wide_result
 
 _Visitors = list[tuple[Span, Tensor, Tensor]]
 """The spans that a step takes, each with its keys and values."""
@@ -36,11 +36,10 @@ class RingAttention(torch.autograd.Function):
         merge = Merge(q, v.size(3))
         for _, visitors in _circulate(ring, k, v):
             _attend(ring, q, visitors, merge)
-        out = merge.out.to(q.dtype)
         ctx.ring = ring
-        ctx.save_for_backward(q, k, v, out, merge.lse)
+        ctx.save_for_backward(q, k, v, merge.out, merge.lse)
         ctx.set_materialize_grads(False)
-        return out, merge.lse
+        return merge.out.to(q.dtype), merge.lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
@@ -53,7 +52,7 @@ class RingAttention(torch.autograd.Function):
 def _gradients(ring: Ring, wanted: list[str], *tensors: Any) -> tuple[Tensor | None, ...]:
     """Fetch the keys and values again, and send each visitor's gradients home during the next step."""
     dout, dlse, q, k, v, out, lse = tensors
-    by_row = (torch.zeros_like(out) if dout is None else dout, q, out, lse, dlse)
+    by_row = (torch.zeros_like(out, dtype=q.dtype) if dout is None else dout, q, out, lse, dlse)
     inputs = {"q": q, "k": k, "v": v}
     sums = {name: Sum(inputs[name]) for name in wanted}
     homecoming = None
@@ -93,8 +92,9 @@ def _room(like: Tensor, span: Span) -> Tensor:
 def _attend(ring: Ring, q: Tensor, visitors: _Visitors, merge: Merge) -> None:
     for span, k, v in visitors:
         for rows, keys, hiding in span.blocks:
-            options = hiding | ring.options
-            merge.add(rows, *sk.attention(take(q, rows), take(k, keys), take(v, keys), return_lse=True, **options))
+            queries = take(q, rows)
+            options = hiding | ring.options | {"out": wide_result(queries, v.size(3))}
+            merge.add(rows, *sk.attention(queries, take(k, keys), take(v, keys), return_lse=True, **options))
 
 
 def _differentiate(

@@ -16,6 +16,7 @@ from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._global_tokens import GlobalTokens
 from seqkern.distributed._halo import Halo
 from seqkern.distributed._layouts import take
+from seqkern.distributed._sums import wide_result
 
 
 class Slice(NamedTuple):
@@ -61,7 +62,8 @@ class SlicedLongformer(torch.autograd.Function):
         # NCCL keeps a group's transfers in order, so the halo starts after the table that the global rows wait for.
         is_ordinary = call.is_ordinary[:, None]
         (k_border, v_border, is_key), transfer = halo.fetch([k, v, is_ordinary])
-        own_part = sk.attention(table_q, global_k, global_v, return_lse=True, **call.global_options())
+        own_out = wide_result(table_q, v.size(3))
+        own_part = sk.attention(table_q, global_k, global_v, out=own_out, return_lse=True, **call.global_options())
         table_out, table_lse = tokens.merge(*own_part)
 
         transfer.wait()
@@ -76,7 +78,7 @@ class SlicedLongformer(torch.autograd.Function):
             **call.ordinary_options(is_key),
         )
         out, lse = halo.narrow(wide_out, q), take(wide_lse, halo.own).clone()
-        out[tokens.in_slice], lse[tokens.in_slice] = table_out[tokens.in_table], table_lse[tokens.in_table]
+        out[tokens.in_slice], lse[tokens.in_slice] = table_out[tokens.in_table].to(q.dtype), table_lse[tokens.in_table]
 
         # The backward widens the slices again, which is cheap beside keeping a second copy for every layer.
         ctx.call = call

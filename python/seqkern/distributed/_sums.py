@@ -9,12 +9,17 @@ from seqkern._torch.tensors import accumulator_of, empty_dense_like
 from seqkern.distributed._layouts import take
 
 
+def wide_result(q: Tensor, channels: int) -> Tensor:
+    """Make room for attention's result in the type of its sums. A backward over some of the keys needs that."""
+    return empty_dense_like(q, (*q.shape[:3], channels), accumulator_of(q.dtype))
+
+
 class Merge:
-    """The result over the keys so far. Unlike `merge_attention` it works in place, on parts of a narrower type."""
+    """The result over the keys so far. Unlike `merge_attention` it works in place."""
 
     def __init__(self, q: Tensor, channels: int) -> None:
         wide = accumulator_of(q.dtype)
-        self.out = torch.zeros_like(empty_dense_like(q, (*q.shape[:3], channels)), dtype=wide)
+        self.out = wide_result(q, channels).zero_()
         self.lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
         self._untouched = 0  # The rows from here on have no part yet.
 
@@ -26,7 +31,7 @@ class Merge:
             lse.copy_(part_lse)
         else:
             share = (part_lse - finite_below(lse)).sigmoid_()
-            out.lerp_(part.to(out.dtype), share.unsqueeze(-1))
+            out.lerp_(part, share.unsqueeze(-1))
             torch.logaddexp(lse, part_lse, out=lse)
         self._untouched = max(self._untouched, rows.stop)
 

@@ -6,6 +6,7 @@
 
 #include "cpu/attention/chains.h"
 #include "cpu/attention/mask_gradient.h"
+#include "cpu/attention/refined_rows.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -22,9 +23,9 @@ class TiledBackward {
 
   TiledBackward(const AttentionBackwardProblem& problem, const Threads& threads, WorkspaceCarver& carver,
                 const Gathering& gathering = {})
-      : problem_(problem),
+      : problem_(with_room_to_refine(problem, carver)),
         threads_(threads),
-        pattern_(problem, gathering),
+        pattern_(problem_, gathering),
         key_channels_(problem.head_dim),
         value_channels_(problem.value_dim),
         panels_(ceil_div(pattern_.rows_per_unit(), kRows)),
@@ -32,15 +33,19 @@ class TiledBackward {
         tiles_(band_tiles_ + ceil_div(gathering.extra_keys.capacity, kKeys)),
         workers_(threads.workers_for(pattern_.units() * panels_, pattern_.operations(5))),
         blocking_(pattern_.units(), panels_, workers_, panel_bytes(), kPackingCost<Tiles>),
+        refining_memory_(carver),
+        refined_rows_(problem_, pattern_, blocking_, workers_, refining_memory_),
         chains_(problem.kv_batch * problem.kv_heads, problem.batch / problem.kv_batch * blocking_.blocks,
                 tiles_, workers_, carver),
         key_sums_(take_sums(problem.dk, key_channels_, carver)),
         value_sums_(take_sums(problem.dv, value_channels_, carver)),
-        mask_gradient_(problem, threads, carver) {
+        mask_gradient_(problem_, threads, carver) {
     crew_.reserve(*this, workers_, carver);
+    if (refining_memory_.size() > carver.size()) carver = refining_memory_;
   }
 
   void run() const {
+    refined_rows_.run(threads_);
     if (problem_.dq || problem_.dk || problem_.dv) {
       chains_.reset();
       crew_.run(*this, threads_, workers_);
@@ -64,7 +69,7 @@ class TiledBackward {
           problem_(job.problem_),
           key_channels_(job.key_channels_),
           value_channels_(job.value_channels_),
-          gradients_(problem_, true, ahead_, carver),
+          gradients_(problem_, job.pattern_, true, ahead_, carver),
           panels_(carver.take<Panel>(job.blocking_.panels_per_block)),
           panel_memory_(take_dense<Word>(carver, job.blocking_.panels_per_block, gradients_.panel_words())),
           dq_memory_(take_dense<Real>(carver, job.blocking_.panels_per_block, key_channels_.padded * kRows)),
@@ -105,15 +110,14 @@ class TiledBackward {
 
     // `tiles` are the list's among those of the running sums.
     void pass_over(const KeyList& list, Range tiles, const Link& link, int64_t panels) {
-      const Range keys =
-          panels > 0
-              ? computed_keys<Tiles>(list, {panels_[0].queries().begin, panels_[panels - 1].queries().end})
-              : Range{};
+      const Range queries =
+          panels > 0 ? Range{panels_[0].queries().begin, panels_[panels - 1].queries().end} : Range{};
+      const Range keys = panels > 0 ? computed_keys<Tiles>(list, queries) : Range{};
       const Range rows_of_gradients{0, list.tokens ? list.key_count : problem_.k_len};
       for (int64_t number = tiles.begin; number < tiles.end; ++number) {
         const Range whole_tile{(number - tiles.begin) * kKeys, (number - tiles.begin + 1) * kKeys};
         const Range tile = keys.intersect(whole_tile);
-        if (!tile.empty()) gradients_.load_tile(list, tile);
+        if (!tile.empty()) gradients_.load_tile(list, tile, queries);
         if (!tile.empty() && problem_.dq) gradients_.keys().prepare_weighting();
 
         const int64_t first_row = (link.slot * job_.tiles_ + number) * kKeys;
@@ -138,6 +142,7 @@ class TiledBackward {
       const Matrix<Word> packed_douts = kPack > 1 ? unpaired_rows_ : douts;
       const Matrix<Word> packed_queries = kPack > 1 ? unpaired_rows_ : queries;
       gradients_.load_panel(panel, rows, panel_number, panel_memory_[index], packed_douts);
+      gradients_.load_terms(panel);
       panel.douts_by_row = Tiles::repack_as_right(packed_douts, panel.width, value_channels_.count, douts);
       gradients_.pack_live_rows(panel, problem_.q, panel.q_row, key_channels_, packed_queries);
       panel.queries_by_row =
@@ -230,6 +235,12 @@ class TiledBackward {
     Matrix<Real> value_sums_;
   };
 
+  static AttentionBackwardProblem with_room_to_refine(AttentionBackwardProblem problem,
+                                                      WorkspaceCarver& carver) {
+    problem.refined_terms = carver.take<QueryTerms<Real>>(problem.batch * problem.q_heads, problem.q_len);
+    return problem;
+  }
+
   Matrix<Real> take_sums(const HeadsView& gradient, Channels<Tiles> channels, WorkspaceCarver& carver) const {
     return take_staggered<Real>(carver, gradient ? chains_.slots() * tiles_ * kKeys : 0, channels.padded);
   }
@@ -239,7 +250,7 @@ class TiledBackward {
     return (words + 1) * kRows * static_cast<int64_t>(sizeof(Real));
   }
 
-  const AttentionBackwardProblem& problem_;
+  AttentionBackwardProblem problem_;
   const Threads& threads_;
   Pattern pattern_;
   Channels<Tiles> key_channels_;
@@ -249,6 +260,8 @@ class TiledBackward {
   int64_t tiles_;  // With those of the extra keys.
   int workers_;
   Blocking blocking_;
+  WorkspaceCarver refining_memory_;  // That pass ends before the others start, and so shares their memory.
+  RefinedRows<Tiles> refined_rows_;
   Chains chains_;
   Matrix<Real> key_sums_;  // [slot][key][channel]
   Matrix<Real> value_sums_;

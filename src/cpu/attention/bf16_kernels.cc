@@ -1,7 +1,6 @@
 // The kernels of AVX-512 BF16 and of AMX, compiled once for each. What gains nothing from bf16 products is
 // left to the AVX-512 kernels.
 #include "cpu/attention/backward.h"
-#include "cpu/attention/decode.h"
 #include "cpu/attention/forward.h"
 #include "cpu/attention/overlapped_softmax.h"
 #include "cpu/longformer/longformer.h"
@@ -41,7 +40,7 @@ Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& 
 
 template <>
 Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem, const Threads& threads) {
-  if (problem.dtype != DType::kBF16) return avx512::select(problem, threads);
+  if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
   constexpr const char* kName = SEQKERN_ISA_NAME "_backward";
   if (suits_long_tiles(problem)) return kernel_of<TiledBackward<LongBackwardTiles>>(kName, problem, threads);
   return kernel_of<TiledBackward<BackwardTiles>>(kName, problem, threads);

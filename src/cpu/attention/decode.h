@@ -10,12 +10,6 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-inline constexpr int64_t kDecodeRows = 15;
-
-inline bool suits_decode(const AttentionProblem& problem) {
-  return problem.group_size() * problem.q_len <= kDecodeRows && !problem.has_dropout;
-}
-
 template <class Real>
 class Decode {
   using V = Vec<Real>;
@@ -42,28 +36,31 @@ class Decode {
   // Keys or values as a matrix: in place where their rows are whole vectors, and otherwise as a padded copy.
   class Source {
    public:
-    Source(const ConstHeadsView& view, int64_t channels, int64_t query_rows, WorkspaceCarver& carver)
+    Source(const ConstHeadsView& view, int64_t channels, int64_t query_rows, bool may_skip,
+           WorkspaceCarver& carver)
         : view_(view),
           channels_(channels),
           query_rows_(query_rows),
           in_place_(view.channel_stride == 1 && channels % kWidth == 0),
-          copy_(take_staggered<Real>(carver, in_place_ ? 0 : kKeys, padded())) {}
+          copy_(take_staggered<Real>(carver, in_place_ && !may_skip ? 0 : kKeys, padded())) {}
 
     int64_t padded() const { return round_up(channels_, kWidth); }
 
-    // Calls body(a StreamedTile).
+    // Calls body(a StreamedTile). Unless `is_seen` is null, the keys for which it is 0 count as zero.
     template <class Body>
-    void with_tile(int64_t item, int64_t head, Range keys, bool is_last, Body body) const {
+    void with_tile(int64_t item, int64_t head, Range keys, bool is_last, const Real* is_seen,
+                   Body body) const {
       const NextTile next =
           is_last ? NextTile() : NextTile(view_, view_.at(item, head, keys.end), channels_, query_rows_);
-      if (in_place_) {
+      if (in_place_ && !is_seen) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
           const auto* first = static_cast<const Stored*>(view_.at(item, head, keys.begin));
           body(StreamedTile<Stored>{{first, view_.token_stride}, keys.size(), channels_, next});
         });
       }
       for (int64_t key = keys.begin; key < keys.end; ++key) {
-        read_row(view_, view_.at(item, head, key), channels_, copy_[key - keys.begin], padded());
+        const int64_t count = is_seen && is_seen[key - keys.begin] == 0 ? 0 : channels_;
+        read_row(view_, view_.at(item, head, key), count, copy_[key - keys.begin], padded());
       }
       body(StreamedTile<Real>{{copy_.data, copy_.pitch}, keys.size(), padded(), next});
     }
@@ -84,8 +81,9 @@ class Decode {
         : job_(job),
           problem_(job.problem_),
           rules_(problem_, 1),
-          keys_(problem_.k, problem_.head_dim, job.pattern_.rows_per_unit(), carver),
-          values_(problem_.v, problem_.value_dim, job.pattern_.rows_per_unit(), carver),
+          keys_(problem_.k, problem_.head_dim, job.pattern_.rows_per_unit(), false, carver),
+          values_(problem_.v, problem_.value_dim, job.pattern_.rows_per_unit(),
+                  static_cast<bool>(problem_.mask), carver),
           scales_(carver.take<Real>(keys_.padded())),
           queries_(take_dense<Real>(carver, kDecodeRows, keys_.padded())),
           outputs_(take_dense<Real>(carver, kDecodeRows, values_.padded())) {}
@@ -98,26 +96,41 @@ class Decode {
       const int64_t split = task / problem_.kv_heads % job_.splits_.count();
       const int64_t item = task / problem_.kv_heads / job_.splits_.count();
       const KeyPattern pattern = problem_.pattern(item);
-      start(job_.pattern_.rows_of(item * problem_.kv_heads + head));
-
-      const Matrix<Real> scores{scores_[0], kKeys};
-      const Range keys =
-          pattern.keys_of_any(rows_.queries()).intersect(job_.splits_.keys_of(pattern, split, kKeys));
-      for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
-        const Range tile{first, lesser(first + kKeys, keys.end)};
-        const bool is_last = tile.end == keys.end;
-        keys_.with_tile(item, head, tile, is_last,
-                        [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
-        for (int64_t row = 0; row < rows_.count; ++row) weigh(row, pattern, tile);
-        values_.with_tile(item, head, tile, is_last,
-                          [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
+      for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
+        start(job_.pattern_.rows_of(item * problem_.kv_heads + head));
+        pass_over(pattern, item, head, job_.splits_.keys_of(pattern, split, kKeys));
+        if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
       }
       for (int64_t row = 0; row < rows_.count; ++row) {
-        job_.splits_.put(rows_, row, split, outputs_[row], {references_[row], sum_of_lanes(sums_[row])});
+        const Real sum = sum_of_lanes(sums_[row]);
+        job_.splits_.put(rows_, row, split, outputs_[row], {references_[row], sum, sum, damping_});
       }
     }
 
    private:
+    void pass_over(const KeyPattern& pattern, int64_t item, int64_t head, Range share) {
+      const Matrix<Real> scores{scores_[0], kKeys};
+      const Range keys = pattern.keys_of_any(rows_.queries()).intersect(share);
+      for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
+        const Range tile{first, lesser(first + kKeys, keys.end)};
+        const bool is_last = tile.end == keys.end;
+        keys_.with_tile(item, head, tile, is_last, nullptr,
+                        [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
+        if (problem_.mask) fill(is_seen_, kKeys, Real{});
+        for (int64_t row = 0; row < rows_.count; ++row) weigh(row, pattern, tile);
+        const int64_t seen = problem_.mask ? count_seen() : tile.size();
+        if (seen == 0) continue;
+        values_.with_tile(item, head, tile, is_last, seen < tile.size() ? is_seen_ : nullptr,
+                          [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
+      }
+    }
+
+    int64_t count_seen() const {
+      V count{};
+      for (int64_t key = 0; key < kKeys; key += kWidth) count += load(is_seen_ + key);
+      return static_cast<int64_t>(sum_of_lanes(count));
+    }
+
     void start(const QueryRows& rows) {
       rows_.assign(rows, 0);
       clear(outputs_, rows_.count, values_.padded());
@@ -147,6 +160,8 @@ class Decode {
         if (problem_.mask) vector = rules_.biased(vector, load(bias + key));
         if (seen.size() != padded) vector = hide(vector, seen, tile.begin + key);
         store(scores + key, vector);
+        if (problem_.mask)
+          store(is_seen_ + key, vector != -kInfinity<Real> ? splat(Real{1}) : load(is_seen_ + key));
         highest = max(highest, vector);
       }
       const V rise = (highest - references_[row]) * kLog2E<Real>;
@@ -154,7 +169,7 @@ class Decode {
       V sum{};
       for (int64_t key = 0; key < padded; key += kWidth) {
         const V weights = exp2((load(scores + key) - references_[row]) * kLog2E<Real>);
-        store(scores + key, weights);
+        store(scores + key, weights * damping_);
         sum += weights;
       }
       sums_[row] += sum;
@@ -189,6 +204,8 @@ class Decode {
     RowSet<kDecodeRows> rows_;
     Real references_[kDecodeRows];
     V sums_[kDecodeRows];
+    Real damping_ = 1;
+    alignas(kCacheLine) Real is_seen_[kKeys];  // Under a mask: 1 for the tile's keys that some row sees.
     alignas(kCacheLine) Real scores_[kDecodeRows][kKeys];
   };
 

@@ -73,14 +73,24 @@ class TiledForward {
       const Range block = job_.blocking_.panels_of(blocks - 1 - task % blocks, ceil_div(rows.count, kRows));
       if (block.empty()) return;
 
-      for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
       const KeyList band = job_.pattern_.band_of(unit);
-      pass_over(band, job_.splits_.keys_of(band, split, kKeys), block.size());
-      if (split == 0) pass_over(job_.pattern_.extra_keys_of(unit), {0, INT64_MAX}, block.size());
+      for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
+        for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
+        pass_over(band, job_.splits_.keys_of(band, split, kKeys), block.size());
+        if (split == 0) pass_over(job_.pattern_.extra_keys_of(unit), {0, INT64_MAX}, block.size());
+        if (!has_overflowed(block.size())) break;
+      }
       for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], split);
     }
 
    private:
+    bool has_overflowed(int64_t panels) const {
+      for (int64_t index = 0; index < panels; ++index) {
+        if (panels_[index].softmax.has_overflowed()) return true;
+      }
+      return false;
+    }
+
     void pass_over(const KeyList& list, Range share, int64_t panels) {
       const Range queries{panels_[0].queries().begin, panels_[panels - 1].queries().end};
       const Range keys = computed_keys<Tiles>(list, queries).intersect(share);
@@ -89,6 +99,7 @@ class TiledForward {
         const Range tile = keys.intersect({first, first + kKeys});
         keys_.load(list, tile);
         values_.load(list, tile);
+        values_.clear_spoiled(problem_, list, queries);
         values_.prepare_weighting();
         for (int64_t index = 0; index < panels; ++index) {
           scores_.expect_next(panels_, panels, index, tile);
@@ -103,7 +114,8 @@ class TiledForward {
       panel.width = round_up(panel.count, kLanes<Real>);
       panel.overlap = {};
       scores_.load_queries(panel, queries_[index]);
-      panel.softmax.start(outputs_[index], value_channels_.padded, panel.width, scores_.tile_scale());
+      panel.softmax.start(outputs_[index], value_channels_.padded, panel.width, scores_.tile_scale(),
+                          damping_);
     }
 
     void attend(Panel& panel, const KeyList& list, Range tile) {
@@ -114,6 +126,7 @@ class TiledForward {
         panel.softmax.weigh(scores_.tile(), keys.size(), dropout_.generate(panel, list, keys, panel.width),
                             weights_);
       }
+      if (problem_.wants_exact_out()) panel.softmax.count_rounded(weights_, keys.size());
       values_.add_weighted(scores_.staircase(), weights_, panel.softmax.weighted_values());
     }
 
@@ -121,7 +134,7 @@ class TiledForward {
       if constexpr (std::is_empty_v<typename Tiles::Overlap>) {
         return false;
       } else {
-        return !problem_.has_dropout &&
+        return !problem_.has_dropout && damping_ == 1 &&
                panel.overlap.weigh(scores_, panel, list, keys_, panel.softmax, weights_, ahead_);
       }
     }
@@ -155,6 +168,7 @@ class TiledForward {
     Matrix<Real> outputs_;
     Matrix<Real> output_rows_;
     Matrix<Word> weights_;
+    Real damping_ = 1;
   };
 
   int64_t panel_bytes() const {

@@ -18,7 +18,7 @@ class KeySplits {
     constexpr int64_t kEnoughTasks = 64;
     constexpr int64_t kFewestKeys = 512;  // In a split, for its merge to cost little.
     constexpr int64_t kMostBytes = 8 << 20;
-    const int64_t split_bytes = rows_ * (padded_ + 2) * static_cast<int64_t>(sizeof(Real));
+    const int64_t split_bytes = rows_ * (padded_ + 4) * static_cast<int64_t>(sizeof(Real));
     count_ = lesser(kEnoughTasks / tasks_without_splits, pattern.keys_per_query() / kFewestKeys);
     count_ = greater(lesser(count_, kMostBytes / split_bytes - 2), 1);
     if (count_ == 1) return;

@@ -1,6 +1,7 @@
 // Fetches a tile of keys or values and packs it.
 #pragma once
 
+#include "backend/attention/unseen_keys.h"
 #include "cpu/attention/staircase.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -22,7 +23,7 @@ class KeyTile {
         packed_(take_staggered<Word>(carver, Tiles::kTileKeys, channels_.words)),
         transposed_(Tiles::take_left_scratch(carver, Tiles::kTileKeys, is_weighted ? channels : 0)) {}
 
-  // Keys past the list's end are not read, and count as zero.
+  // Keys outside the list's band are not read, and count as zero.
   void load(const KeyList& list, Range keys) {
     keys_ = keys;
     const auto row_of = [&](int64_t token) { return source_.at(list.item, list.head, token); };
@@ -30,18 +31,27 @@ class KeyTile {
       ahead_.follow(stream_, source_, row_of(keys.end), lesser(Tiles::kTileKeys, list.key_count - keys.end),
                     channels_.count);
     }
-    if (!list.tokens && keys.end <= list.key_count && is_usable_in_place(row_of(keys.begin))) {
+    if (!list.tokens && Range{list.first_shift, list.key_count}.contains(keys) &&
+        is_usable_in_place(row_of(keys.begin))) {
       rows_ = {static_cast<Word*>(const_cast<void*>(row_of(keys.begin))), source_.token_stride / kPack};
       return;
     }
-    rows_ = packed_;
-    for (int64_t key = keys.begin; key < keys.end; ++key) {
-      Word* row = rows_[key - keys.begin];
-      if (key < list.key_count) {
-        Tiles::pack_row(source_, row_of(list.token(key)), channels_.count, row, channels_.words);
-      } else {
-        fill(row, channels_.words, Word{});
-      }
+    pack(list);
+  }
+
+  // Zeroes the wild rows that the mask hides from all of these queries.
+  void clear_spoiled(const AttentionInputs& inputs, const KeyList& list, Range queries) {
+    if (!inputs.mask || list.tokens) return;
+    const auto pack_if_in_place = [&] {
+      if (rows_.data != packed_.data) pack(list);
+    };
+    if (channels_.count != channels_.padded) pack_if_in_place();
+    if (!is_wild(rows_, keys_.size())) return;
+    pack_if_in_place();
+    for (int64_t key = keys_.begin; key < keys_.end; ++key) {
+      const Range seeing = list.queries_of_any({key, key + 1}, inputs.q_len).intersect(queries);
+      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.item, list.head, seeing, key))
+        fill(rows_from(key).data, channels_.words, Word{});
     }
   }
 
@@ -53,6 +63,28 @@ class KeyTile {
   // The packed rows from `key` on, and the words in each.
   Matrix<Word> rows_from(int64_t key) const { return rows_.from(key - keys_.begin); }
   int64_t depth() const { return channels_.depth; }
+
+  // As `dot` with kAssign, but each sum in the order of dot_with_keys, which has channels for lanes.
+  void dot_as_decoding(const Staircase<Tiles>& stairs, Matrix<Real> columns, Matrix<Real> result) const {
+    constexpr int kWidth = kLanes<Real>;
+    for (int64_t key = 0; key < stairs.keys().size(); ++key) {
+      const Real* row = rows_from(stairs.keys().begin + key).data;
+      for (int64_t lane = 0; lane < stairs.width(); lane += kWidth) {
+        Vec<Real> sums[kWidth] = {};
+        for (int64_t first = 0; first < channels_.count; first += kWidth) {
+          unroll<kWidth>([&](int part) {
+            if (first + part >= channels_.count) return;
+            sums[part] = multiply_add(SEQKERN_ISA::load(&columns(first + part, lane)),
+                                      splat(row[first + part]), sums[part]);
+          });
+        }
+        for (int run = kWidth / 2; run > 0; run /= 2) {
+          for (int part = 0; part < run; ++part) sums[part] += sums[part + run];
+        }
+        store(&result(key, lane), sums[0]);
+      }
+    }
+  }
 
   // result[key][lane] (+)= the dot product of the key's row and column `lane`, or zero beside the stairs.
   void dot(const Staircase<Tiles>& stairs, Matrix<Word> columns, Matrix<Real> result, Update update) const {
@@ -77,6 +109,30 @@ class KeyTile {
   }
 
  private:
+  void pack(const KeyList& list) {
+    rows_ = packed_;
+    for (int64_t key = keys_.begin; key < keys_.end; ++key) {
+      Word* row = rows_from(key).data;
+      if (key >= list.first_shift && key < list.key_count) {
+        Tiles::pack_row(source_, source_.at(list.item, list.head, list.token(key)), channels_.count, row,
+                        channels_.words);
+      } else {
+        fill(row, channels_.words, Word{});
+      }
+    }
+  }
+
+  // The lower half of an f64 may seem wild too, which is only slower.
+  bool is_wild(Matrix<Word> rows, int64_t count) const {
+    const WildBits wild_bits(kPack > 1 ? DType::kBF16 : DType::kF32);
+    U32 wild{};
+    for (int64_t row = 0; row < count; ++row) {
+      for (int64_t word = 0; word < channels_.words; word += kLanes<Word>)
+        wild |= wild_bits(bits_as<U32>(SEQKERN_ISA::load(&rows(row, word))));
+    }
+    return any(wild != 0);
+  }
+
   bool is_usable_in_place(const void* first_row) const {
     if (source_.element_size * kPack != sizeof(Word) || source_.channel_stride != 1) return false;
     // Rows that lie further apart crowd into a few cache sets, and are faster when copied.

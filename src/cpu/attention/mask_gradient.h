@@ -56,7 +56,7 @@ class MaskGradient {
     Worker(const MaskGradient& job, WorkspaceCarver& carver)
         : job_(job),
           problem_(job.problem_),
-          gradients_(problem_, false, ahead_, carver),
+          gradients_(problem_, Pattern(problem_), false, ahead_, carver),
           panel_memory_(carver.take<Word>(gradients_.panel_words())),
           dout_rows_(take_staggered<Word>(carver, kRows, Channels<Tiles>(problem_.value_dim).words)),
           sums_(take_dense<Real>(carver, kKeys, kRows)),
@@ -87,9 +87,10 @@ class MaskGradient {
       if (keys.empty()) return;
       const QueryRows rows{.item = item, .first_head = head, .heads = 1, .count = problem_.q_len};
       gradients_.load_panel(panel_, rows, number, panel_memory_, dout_rows_);
+      gradients_.load_terms(panel_);
       for (int64_t first = round_down(keys.begin, kKeys); first < keys.end; first += kKeys) {
         const Range tile = keys.intersect({first, first + kKeys});
-        gradients_.load_tile(band, tile);
+        gradients_.load_tile(band, tile, queries);
         if (!gradients_.compute(panel_, band, tile)) continue;
         for (int64_t key = tile.begin; key < tile.end; ++key) {
           add(gradients_.gradients()[key - tile.begin], sums_[job_.tiles_.is_summed ? 0 : key - first],

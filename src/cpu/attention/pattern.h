@@ -5,6 +5,12 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
+inline constexpr int64_t kDecodeRows = 15;
+
+inline bool suits_decode(const AttentionInputs& inputs) {
+  return inputs.group_size() * inputs.q_len <= kDecodeRows && !inputs.has_dropout;
+}
+
 // For each item, some of its tokens in rising order.
 struct TokenLists {
   int64_t capacity = 0;  // No list is longer. 0 stands for no lists.
@@ -95,6 +101,11 @@ class Pattern {
 
   const Gathering& gathering() const { return gathering_; }
   int64_t units() const { return inputs_.batch * inputs_.kv_heads; }
+
+  // Whether the forward is the decoding kernel, which Longformer does not use.
+  bool is_decoding() const {
+    return gathering_.queries.capacity == 0 && gathering_.extra_keys.capacity == 0 && suits_decode(inputs_);
+  }
 
   // The most that any unit has.
   int64_t rows_per_unit() const {

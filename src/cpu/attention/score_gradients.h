@@ -1,9 +1,9 @@
-// Recomputes a tile's weights from the log-sum-exp, and the gradient of its scores:
+// Recomputes a tile's weights from the queries' terms, and the gradient of its scores:
 //
-//   weight   = e^(score - lse)
-//   gradient = weight * (dout . v * dropout - delta),  delta = dout . out - dlse
+//   gradient = weight * (dout . v * dropout - delta)
 #pragma once
 
+#include "backend/attention/query_terms.h"
 #include "cpu/attention/scores.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -12,8 +12,9 @@ template <class Tiles>
 struct GradientPanel : QueryPanel<Tiles> {
   using Real = typename Tiles::Real;
 
-  // +inf for rows that are not live, which makes their weights 0.
-  alignas(kCacheLine) Real lse[Tiles::kPanelRows];
+  alignas(kCacheLine) Real lse[Tiles::kPanelRows];  // -inf for rows that are not live.
+  Real shift[Tiles::kPanelRows];                    // These three as in QueryTerms.
+  Real log_sum[Tiles::kPanelRows];
   Real delta[Tiles::kPanelRows];
   Matrix<typename Tiles::Word> douts_by_channel;
 };
@@ -38,8 +39,8 @@ class ScoreGradients {
 
   // `for_products` asks for operands(), with the gradients of the scores before the cap. Otherwise there is
   // gradients(), with those after it.
-  ScoreGradients(const AttentionBackwardProblem& problem, bool for_products, Prefetcher& ahead,
-                 WorkspaceCarver& carver)
+  ScoreGradients(const AttentionBackwardProblem& problem, const Pattern& pattern, bool for_products,
+                 Prefetcher& ahead, WorkspaceCarver& carver)
       : problem_(problem),
         value_channels_(problem.value_dim),
         scores_(problem, for_products, ahead, carver),
@@ -48,7 +49,8 @@ class ScoreGradients {
         values_(problem.v, problem.value_dim, false, ahead, kValueStream, carver),
         gradients_(take_dense<Real>(carver, Tiles::kTileKeys, kRows)),
         two_rows_(take_dense<Real>(carver, 2, value_channels_.padded)),
-        for_products_(for_products) {
+        for_products_(for_products),
+        as_decoding_(pattern.is_decoding()) {
     if constexpr (kPack == 1) {
       operands_ = {scores_.tile(), gradients_, gradients_};
     } else if (for_products) {
@@ -69,15 +71,34 @@ class ScoreGradients {
     panel.assign(rows, number * kRows);
     panel.width = round_up(panel.count, kWidth * kPack);
     for (int64_t row = 0; row < panel.width; ++row) {
-      const Real lse = panel.is_live[row] ? number_in(problem_.lse, panel, row) : -kInfinity<Real>;
-      panel.is_live[row] = lse != -kInfinity<Real>;
-      panel.lse[row] = panel.is_live[row] ? lse : kInfinity<Real>;
-      panel.delta[row] = panel.is_live[row] ? delta_of(panel, row) : 0;
+      panel.lse[row] = panel.is_live[row] ? number_in(problem_.lse, panel, row) : -kInfinity<Real>;
+      panel.is_live[row] = panel.lse[row] != -kInfinity<Real>;
     }
     scores_.load_queries(panel, memory);
     pack_live_rows(panel, problem_.dout, panel.query, value_channels_, dout_rows);
     panel.douts_by_channel = {memory + scores_.panel_words(), kRows};
     transpose(dout_rows, panel.width, value_channels_.words, panel.douts_by_channel);
+  }
+
+  // After the rows have been refined.
+  void load_terms(Panel& panel) const {
+    const Refinement refinement(problem_);
+    for (int64_t row = 0; row < panel.width; ++row) {
+      auto terms = QueryTerms<Real>::of_empty_row();
+      if (panel.is_live[row]) {
+        const Real dlse = problem_.dlse ? number_in(problem_.dlse, panel, row) : 0;
+        terms = refinement.terms(panel.lse[row], scores_.tile_scale(), dout_dot_out(panel, row), dlse,
+                                 [&] { return refined_terms(panel, row); });
+      }
+      panel.shift[row] = terms.shift;
+      panel.log_sum[row] = terms.log_sum;
+      panel.delta[row] = terms.delta;
+    }
+  }
+
+  QueryTerms<Real>& refined_terms(const Panel& panel, int64_t row) const {
+    auto* all = static_cast<QueryTerms<Real>*>(problem_.refined_terms);
+    return all[problem_.row_index(panel.item, panel.head[row], panel.query[row])];
   }
 
   // Other rows are zero, so that whatever they hold reaches no gradient.
@@ -93,19 +114,28 @@ class ScoreGradients {
     }
   }
 
-  void load_tile(const KeyList& list, Range keys) {
-    keys_.load(list, keys);
-    values_.load(list, keys);
+  void load_tile(const KeyList& list, Range keys, Range queries) {
+    for (KeyTile<Tiles>* tile : {&keys_, &values_}) {
+      tile->load(list, keys);
+      tile->clear_spoiled(problem_, list, queries);
+    }
   }
 
-  // Fills operands() or gradients(). Returns false, with nothing done, if the mask hides all of these keys.
-  bool compute(const Panel& panel, const KeyList& list, Range keys) {
+  // Leaves the scores in scores(), dout . v in gradients(), and the factors of dropout, if any, in dropout().
+  // Returns false, with nothing done, if the mask hides all of these keys.
+  bool multiply(const Panel& panel, const KeyList& list, Range keys) {
     if (!scores_.open(panel, list, keys)) return false;
-    scores_.compute(panel, list, keys_);
+    scores_.compute(panel, list, keys_, as_decoding_);
     values_.dot(scores_.staircase(), panel.douts_by_channel, gradients_, Update::kAssign);
-    const Matrix<Real> dropout = dropout_.generate(panel, list, keys, panel.width);
-    if (dropout.data || scores_.cap_slopes().data) {
-      differentiate<true>(panel, keys.size(), dropout.data);
+    factors_ = dropout_.generate(panel, list, keys, panel.width);
+    return true;
+  }
+
+  // The same, and then fills operands() or gradients().
+  bool compute(const Panel& panel, const KeyList& list, Range keys) {
+    if (!multiply(panel, list, keys)) return false;
+    if (factors_.data || scores_.cap_slopes().data) {
+      differentiate<true>(panel, keys.size(), factors_.data);
     } else {
       differentiate<false>(panel, keys.size(), nullptr);
     }
@@ -114,6 +144,7 @@ class ScoreGradients {
 
   const Operands& operands() const { return operands_; }
   Matrix<Real> gradients() const { return gradients_; }  // [key][query]
+  Matrix<Real> dropout() const { return factors_; }
   const Scores<Tiles>& scores() const { return scores_; }
   KeyTile<Tiles>& keys() { return keys_; }
 
@@ -122,15 +153,18 @@ class ScoreGradients {
     return *static_cast<const Real*>(panel.row_in(view, row));
   }
 
-  Real delta_of(const Panel& panel, int64_t row) const {
+  Real dout_dot_out(const Panel& panel, int64_t row) const {
     const int64_t padded = value_channels_.padded;
     read_row(problem_.dout, panel.row_in(problem_.dout, row), problem_.value_dim, two_rows_[0], padded);
-    read_row(problem_.out, panel.row_in(problem_.out, row), problem_.value_dim, two_rows_[1], padded);
     V sum{};
-    for (int64_t channel = 0; channel < padded; channel += kWidth) {
-      sum = multiply_add(load(&two_rows_(0, channel)), load(&two_rows_(1, channel)), sum);
+    // The small part comes first, so that the sum does not round it away.
+    for (const ConstHeadsView* part : {&problem_.out_remainder, &problem_.out}) {
+      if (!*part) continue;
+      read_row(*part, panel.row_in(*part, row), problem_.value_dim, two_rows_[1], padded);
+      for (int64_t channel = 0; channel < padded; channel += kWidth)
+        sum = multiply_add(load(&two_rows_(0, channel)), load(&two_rows_(1, channel)), sum);
     }
-    return sum_of_lanes(sum) - (problem_.dlse ? number_in(problem_.dlse, panel, row) : 0);
+    return sum_of_lanes(sum);
   }
 
   template <bool kHasFactors>
@@ -139,14 +173,16 @@ class ScoreGradients {
     const Real* scores = scores_.tile().data;
     Real* products = gradients_.data;
     const Real* slopes = scores_.cap_slopes().data;
-    const V scale = splat(scores_.tile_scale());
+    const V to_base2 = splat(scores_.tile_scale() * kLog2E<Real>);
     const Operands operands = operands_;  // A copy, which the stores below cannot change.
     const bool for_products = kPack == 1 || for_products_;
     for (int64_t lane = 0; lane < panel.width; lane += kPack * kWidth) {
-      V minus_lse[kPack];
+      V shift[kPack];
+      V minus_log_sum[kPack];
       V delta[kPack];
       unroll<kPack>([&](int part) {
-        minus_lse[part] = -load(panel.lse + lane + part * kWidth);
+        shift[part] = load(panel.shift + lane + part * kWidth);
+        minus_log_sum[part] = -load(panel.log_sum + lane + part * kWidth);
         delta[part] = load(panel.delta + lane + part * kWidth);
       });
       const auto differentiate_square = [&](int64_t key) {
@@ -156,9 +192,8 @@ class ScoreGradients {
           const int row = index / kPack;
           const int part = index % kPack;
           const int64_t at = (key + row) * kRows + lane + part * kWidth;
-          // No weight is above 1. Huge scores can make it seem so, when the lse has rounded another way.
-          const V exponent = min(V{}, multiply_add(load(scores + at), scale, minus_lse[part]));
-          const V weight = weight_exp2<Tiles>(exponent * kLog2E<Real>);
+          const V weight = weight_exp2<Tiles>(
+              multiply_add(load(scores + at) - shift[part], to_base2, minus_log_sum[part]));
           const V kept = kHasFactors && dropout ? load(dropout + at) : splat(Real{1});
           const V slope = kHasFactors && slopes ? load(slopes + at) : splat(Real{1});
           weights[row][part] = weight * kept;
@@ -195,8 +230,10 @@ class ScoreGradients {
   KeyTile<Tiles> keys_;
   KeyTile<Tiles> values_;
   Matrix<Real> gradients_;
+  Matrix<Real> factors_;
   Matrix<Real> two_rows_;
   bool for_products_;
+  bool as_decoding_;
   Operands operands_;
 };
 

@@ -82,9 +82,13 @@ class Scores {
 
   const Staircase<Tiles>& staircase() const { return staircase_; }
 
-  // Fills tile().
-  void compute(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile) const {
-    key_tile.dot(staircase_, panel.queries_by_channel, tile_, Update::kAssign);
+  // Fills tile(). A backward has to round its scores as its forward did, which may have been decoding.
+  void compute(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile,
+               bool as_decoding = false) const {
+    if constexpr (kPack == 1) {
+      if (as_decoding) key_tile.dot_as_decoding(staircase_, panel.queries_by_channel, tile_);
+    }
+    if (!as_decoding) key_tile.dot(staircase_, panel.queries_by_channel, tile_, Update::kAssign);
     if (splits_queries()) key_tile.dot(staircase_, panel.remainders_by_channel, tile_, Update::kAdd);
     adjust(panel, list, staircase_.keys(), tile_.data);
   }

@@ -11,16 +11,22 @@ std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, Works
       problem.dout.channel_stride == 1 && (problem.dout.token_stride != 0 || problem.q_len == 1);
   if (has_own_rows || problem.v.channel_stride != 1) return std::nullopt;
   const DenseCopy copy(carver, problem.dout,
-                       {problem.batch, problem.q_heads, problem.q_len, problem.value_dim});
+                       {problem.batch, problem.q_heads, problem.q_len, problem.value_dim}, problem.dtype);
   problem.dout = copy.view();
   return copy;
+}
+
+QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs) {
+  return carver.take<QueryTerms<float>>(inputs.batch * inputs.q_heads, inputs.q_len);
 }
 
 BackwardStages::BackwardStages(const AttentionBackwardProblem& problem, std::byte* workspace)
     : problem_(problem),
       workspace_(workspace),
       carver_(workspace),
-      dense_dout_(dense_dout_for(problem_, carver_)) {}
+      dense_dout_(dense_dout_for(problem_, carver_)) {
+  problem_.refined_terms = take_terms(carver_, problem);
+}
 
 size_t BackwardStages::workspace_size(size_t of_family) const {
   return carver_.size() + std::max(of_family, problem_.dmask ? mask_gradient_workspace_size(problem_) : 0);

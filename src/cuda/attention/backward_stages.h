@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <optional>
 
-#include "backend/attention_problem.h"
+#include "backend/attention/query_terms.h"
 #include "cuda/attention/dense_copy.h"
 #include "cuda/candidate.h"
 
@@ -14,8 +14,10 @@ namespace seqkern::cuda {
 // adjacent, this points the problem at a copy, which the caller has to write.
 std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, WorkspaceCarver& carver);
 
-// Before comes that copy. After comes the mask's gradient, in the workspace that the family is done
-// with.
+QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs);
+
+// Before come that copy and room for the refined rows. After comes the mask's gradient, in the workspace that
+// the family is done with.
 class BackwardStages {
  public:
   explicit BackwardStages(const AttentionBackwardProblem& problem, std::byte* workspace = nullptr);

@@ -9,7 +9,7 @@ constexpr int kThreads = 256;
 constexpr int kTokensPerBlock = 64;
 
 __global__ void __launch_bounds__(kThreads)
-    copy_kernel(ConstHeadsView source, DenseCopy::Shape shape, VectorView scale, void* copy) {
+    copy_kernel(ConstHeadsView source, DenseCopy::Shape shape, VectorView scale, void* copy, DType dtype) {
   const int64_t runs = ceil_div(shape.tokens, kTokensPerBlock);
   for (int64_t block = blockIdx.x; block < shape.batch * shape.heads * runs; block += gridDim.x) {
     const int64_t matrix = block / runs;
@@ -29,8 +29,7 @@ __global__ void __launch_bounds__(kThreads)
 #pragma unroll
       for (int index = 0; index < kTokensPerBlock / kWarps; ++index) {
         const int token = index * kWarps + threadIdx.x / kWarpSize;
-        if (token < tokens)
-          store_element(copy, source.dtype, to + token * shape.channels + channel, values[index]);
+        if (token < tokens) store_element(copy, dtype, to + token * shape.channels + channel, values[index]);
       }
     }
   }
@@ -38,19 +37,19 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-DenseCopy::DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape)
+DenseCopy::DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape, DType dtype)
     : source_(source),
       shape_(shape),
-      memory_(carver.take<std::byte>(shape.batch * shape.heads * shape.tokens,
-                                     shape.channels * source.element_size)) {
+      memory_(
+          carver.take<std::byte>(shape.batch * shape.heads * shape.tokens, shape.channels * size_of(dtype))) {
   alignas(kWorkspaceAlignment) static constexpr std::byte kPlaceholder{};
   const Dims sizes{shape.batch, shape.heads, shape.tokens, shape.channels};
-  copy_ = heads_view(ConstTensor(memory_ ? memory_ : &kPlaceholder, source.dtype, sizes));
+  copy_ = heads_view(ConstTensor(memory_ ? memory_ : &kPlaceholder, dtype, sizes));
 }
 
 void DenseCopy::write(const Queue& queue, const VectorView& channel_scale) const {
   const int64_t blocks = shape_.batch * shape_.heads * ceil_div(shape_.tokens, kTokensPerBlock);
-  launch(queue, copy_kernel, {blocks, kThreads}, source_, shape_, channel_scale, memory_);
+  launch(queue, copy_kernel, {blocks, kThreads}, source_, shape_, channel_scale, memory_, copy_.dtype);
 }
 
 }  // namespace seqkern::cuda

@@ -9,7 +9,7 @@
 
 namespace seqkern::cuda {
 
-// A row-major copy, in a workspace, of an f32, f16 or bf16 tensor.
+// A row-major copy, in a workspace, of an f32, f16 or bf16 tensor, in one of those types.
 class DenseCopy {
  public:
   struct Shape {
@@ -19,7 +19,7 @@ class DenseCopy {
     int64_t channels;
   };
 
-  DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape);
+  DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape, DType dtype);
 
   // The copy. Where the carver only counts, this has the copy's strides and alignment but no memory.
   const ConstHeadsView& view() const { return copy_; }

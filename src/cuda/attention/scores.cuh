@@ -16,6 +16,14 @@
 
 namespace seqkern::cuda {
 
+// The thread's number, as a value that the compiler cannot see through. Otherwise it would prepare the
+// addresses of every option before the main loop, and spill the registers of calls that use none.
+__device__ __forceinline__ unsigned thread_in_branch() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // The hardware's tanh promises 11 good bits, which is enough for bf16 alone. Hopper's has 16.
 template <class T>
 __device__ __forceinline__ float tanh_for(float x) {
@@ -45,12 +53,9 @@ __device__ __forceinline__ float row_shift(float maximum) { return maximum == -I
 // The factor that normalises a row. An empty row gives zeros, and a sum of NaN stays NaN.
 __device__ __forceinline__ float row_normaliser(float sum) { return sum == 0 ? 0.F : 1 / sum; }
 
-// A weight as the backward recomputes it. Where the lse is too coarse the difference may be positive and
-// huge.
-__device__ __forceinline__ float recomputed_weight(float score, float shift) {
-  float exponent;
-  asm("min.NaN.f32 %0, %1, 0f00000000;" : "=f"(exponent) : "f"((score - shift) * kLog2e));
-  return fast_exp2(exponent);
+// From the reference of a row's weights, and their damped sum.
+__device__ __forceinline__ float row_lse(float reference, float sum, float late, float damping) {
+  return fmaf(reference, late, __logf(sum * fast_exp2(damping)));
 }
 
 // 1, or NaN for an item whose length or dropout probability, read on the device, is out of range.

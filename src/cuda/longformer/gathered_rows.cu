@@ -1,6 +1,6 @@
 #include "cuda/attention/mma/operands.h"
-#include "cuda/attention/mma/query_terms.cuh"
 #include "cuda/attention/mma/splits.cuh"
+#include "cuda/attention/query_terms.cuh"
 #include "cuda/launch_following.cuh"
 #include "cuda/longformer/gathered_rows.h"
 
@@ -33,8 +33,8 @@ void launch_per_head(const Queue& queue, Kernel kernel, const AttentionInputs& i
 }
 
 __global__ void __launch_bounds__(kThreads)
-    merge_kernel(HeadBlocks blocks, TokenPass pass, const __grid_constant__ GatheredMerge merge, int lanes,
-                 int channels) {
+    merge_kernel(HeadBlocks blocks, TokenPass pass, const __grid_constant__ GatheredMerge merge,
+                 Scaling scaling, int lanes, int channels) {
   ptx::follow_previous_kernel();
   const int item = blocks.item();
   const int rows = pass.row_count(item);
@@ -47,23 +47,23 @@ __global__ void __launch_bounds__(kThreads)
     const int row = piece / pieces;
     const int token = merge.is_compact || row >= rows ? row : pass.index.positions(item)[row];
     const mma::MergedRow merged(merge.splits, first_slot + row * count, row < rows ? count : 0,
-                                piece % pieces * mma::MergedRow::kChannels, lanes, merge.late);
-    merged.write(merge.out, merge.lse, item, blocks.head(), token, channels);
+                                piece % pieces * mma::MergedRow::kChannels, lanes, scaling);
+    merged.write(merge.to, item, blocks.head(), token, channels);
   }
 }
 
-constexpr int kQueriesPerBlock = kThreads / mma::kLanesPerQuery;
+constexpr int kQueriesPerBlock = kThreads / kLanesPerQuery;
 
 __global__ void __launch_bounds__(kThreads)
     terms_kernel(HeadBlocks blocks, TokenIndex index,
-                 const __grid_constant__ AttentionBackwardProblem problem, bool in_pieces,
-                 mma::QueryTerms* terms) {
+                 const __grid_constant__ AttentionBackwardProblem problem, float late, bool in_pieces,
+                 Terms* terms) {
   ptx::follow_previous_kernel();
   const int rows = index.global_count(blocks.item());
   for (int first = blocks.own() * kQueriesPerBlock; first < rows; first += blocks.count * kQueriesPerBlock) {
-    const int row = min(first + static_cast<int>(threadIdx.x) / mma::kLanesPerQuery, rows - 1);
-    mma::write_query_terms(problem, in_pieces, terms, blocks.item(), blocks.head(),
-                           index.positions(blocks.item())[row]);
+    const int row = min(first + static_cast<int>(threadIdx.x) / kLanesPerQuery, rows - 1);
+    write_query_terms(problem, late, in_pieces, terms, blocks.item(), blocks.head(),
+                      index.positions(blocks.item())[row]);
   }
 }
 
@@ -94,24 +94,25 @@ __global__ void __launch_bounds__(kThreads)
 
 void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, const TokenPass& pass,
                          const GatheredMerge& merge) {
-  if ((merge.splits.count == 1 && merge.lone_blocks_write_rows) || !merge.out) return;
+  if ((merge.splits.count == 1 && merge.lone_blocks_write_rows) || (!merge.to.plain && !merge.to.exact))
+    return;
   const int lanes = mma::MergedRow::lanes_for(merge.splits.count);
   const int64_t threads = int64_t{kUsualRows} * (merge.splits.width / mma::MergedRow::kChannels) * lanes;
-  launch_per_head(queue, merge_kernel, inputs, ceil_div(threads, kThreads), pass, merge, lanes,
-                  static_cast<int>(inputs.head_dim));
+  launch_per_head(queue, merge_kernel, inputs, ceil_div(threads, kThreads), pass, merge, scaling_of(inputs),
+                  lanes, static_cast<int>(inputs.head_dim));
 }
 
 void launch_global_terms(const Queue& queue, const AttentionBackwardProblem& problem, const TokenIndex& index,
-                         mma::QueryTerms* terms) {
+                         Terms* terms) {
   launch_per_head(queue, terms_kernel, problem, kUsualRows / kQueriesPerBlock, index, problem,
-                  mma::has_terms_in_pieces(problem), terms);
+                  scaling_of(problem).late, has_terms_in_pieces(problem), terms);
 }
 
 void clear_query_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
                           const TokenIndex& index, int64_t rows) {
   constexpr int kPasses = 8;
   launch_per_head(queue, clear_kernel, problem, ceil_div(rows, kPasses * kClearedRowsPerPass), index, problem,
-                  static_cast<int>(rows), mma::has_whole_pieces(problem.dq, problem.head_dim));
+                  static_cast<int>(rows), has_whole_pieces(problem.dq, problem.head_dim));
 }
 
 }  // namespace seqkern::cuda::longformer

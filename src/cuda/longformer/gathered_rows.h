@@ -9,9 +9,7 @@ namespace seqkern::cuda::longformer {
 struct GatheredMerge {
   mma::SplitResults splits;  // Its count is the number of blocks per head.
   int tile_rows;
-  HeadsView out;
-  HeadsView lse = {};
-  float late = 1;
+  mma::MergedViews to;
   bool is_compact = false;
   bool lone_blocks_write_rows = true;  // A block that shares its rows with no other uses no slots.
 };
@@ -21,7 +19,7 @@ void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, cons
 
 // Writes the terms of the global rows alone.
 void launch_global_terms(const Queue& queue, const AttentionBackwardProblem& problem, const TokenIndex& index,
-                         mma::QueryTerms* terms);
+                         QueryTerms<float>* terms);
 
 // Sets the first `rows` of dq to zero, or to NaN for an item that is not valid.
 void clear_query_gradient(const Queue& queue, const AttentionBackwardProblem& problem,

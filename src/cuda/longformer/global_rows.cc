@@ -51,11 +51,6 @@ struct GlobalQueries {
 constexpr GlobalQueries kGlobalForward{Pass::kDecode, Pass::kForward};
 constexpr GlobalQueries kGlobalGradient{Pass::kDecodeGradient, Pass::kQueryGradient};
 
-template <class Problem>
-CudaPath mma_path_for(const Problem& global, CudaPath cap) {
-  return fits_ampere(global) ? std::min(cap, CudaPath::kAmpere) : CudaPath::kPlain;
-}
-
 // Completes the work of the narrow kernels, and returns the fewest global tokens of an item that they leave.
 template <class Problem>
 int finish_narrow_rows(const Queue& queue, CudaPath path, const Problem& problem, const TokenIndex& index,
@@ -97,7 +92,7 @@ void launch_global_rows(const Queue& queue, CudaPath path, const LongformerProbl
                         const TokenIndex& index, std::byte* workspace) {
   if (!problem.roles.is_global) return;
   const int fewest = finish_narrow_rows(queue, path, problem, index, workspace);
-  const mma::ForwardParameters parameters{problem.global, mma::scaling_of(problem.global), {}, {}};
+  const mma::ForwardParameters parameters{problem.global, scaling_of(problem.global), {}, {}};
   kGlobalForward.run(queue, mma_path_for(problem.global, path), parameters, problem.roles, index, fewest,
                      workspace);
 }

@@ -46,7 +46,7 @@ void GatheredPass::run(const Queue& queue, mma::ForwardParameters parameters, co
   launch(queue, variant_, parameters, pass);
   const AttentionProblem& problem = parameters.problem;
   merge_gathered_rows(queue, problem, pass,
-                      {splits_, variant_.tiling().rows(), problem.out, problem.lse, parameters.scaling.late});
+                      {splits_, variant_.tiling().rows(), mma::MergedViews::of(problem)});
 }
 
 void GatheredPass::run(const Queue& queue, mma::BackwardParameters parameters, const TokenPass& pass) const {
@@ -59,7 +59,7 @@ void GatheredPass::run(const Queue& queue, mma::BackwardParameters parameters, c
     const mma::SplitResults slots{splits_.count, splits_.width, nullptr, values};
     merge_gathered_rows(
         queue, problem, pass,
-        {.splits = slots, .tile_rows = variant_.tiling().rows(), .out = gradient, .is_compact = is_compact});
+        {.splits = slots, .tile_rows = variant_.tiling().rows(), .to = {gradient}, .is_compact = is_compact});
   };
   if (variant_.pass != Pass::kKeyGradient) return add_up(splits_.values, problem.dq, pass.compact_q);
   add_up(splits_.values, problem.dk, false);

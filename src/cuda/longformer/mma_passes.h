@@ -1,8 +1,10 @@
 // The launches of Longformer's passes on the Ampere and plain paths. All of them are deterministic.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
 
+#include "cuda/attention/backward_stages.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/longformer/passes.h"
 
@@ -11,6 +13,19 @@ namespace seqkern::cuda::longformer {
 template <class Problem>
 bool fits_ampere(const Problem& problem) {
   return mma::fits_ampere_tiles(problem) && problem.head_dim <= kMostChannels;
+}
+
+template <class Problem>
+CudaPath mma_path_for(const Problem& problem, CudaPath cap) {
+  return fits_ampere(problem) ? std::min(cap, CudaPath::kAmpere) : CudaPath::kPlain;
+}
+
+inline TokenPass band_pass(const AttentionInputs& ordinary, const TokenIndex& index, bool visits_globals) {
+  return {.index = index,
+          .is_ordinary = true,
+          .visits_tokens = true,
+          .visits_globals = visits_globals,
+          .reach = static_cast<int>(lesser(ordinary.visibility.left, index.length))};
 }
 
 inline TokenPass gathered_pass(const TokenIndex& index, bool is_ordinary, bool compact_q) {
@@ -26,6 +41,10 @@ void launch(const Queue& queue, const mma::Variant& variant, const mma::ForwardP
             const TokenPass& pass);
 void launch(const Queue& queue, const mma::Variant& variant, const mma::BackwardParameters& parameters,
             const TokenPass& pass);
+
+// Fills in problem.refined_terms for the pass's rows, for a backward on `path`.
+void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                  const TokenPass& pass);
 
 // Runs a pass whose rows are all tokens.
 template <class Parameters>
@@ -59,13 +78,14 @@ class GatheredPass {
 // The workspace of a backward holds the queries' terms, and then the slots of a gathered pass.
 struct BackwardPlan {
   WorkspaceCarver carver;
-  mma::QueryTerms* terms;
+  QueryTerms<float>* terms;
   mma::BackwardParameters parameters;
 
   explicit BackwardPlan(const AttentionBackwardProblem& problem, std::byte* workspace = nullptr)
-      : carver(workspace),
-        terms(carver.take<mma::QueryTerms>(problem.batch * problem.q_heads, problem.q_len)),
-        parameters{problem, mma::scaling_of(problem), {}, terms, {}, {}, {}} {}
+      : carver(workspace), terms(take_terms(carver, problem)), parameters{problem, scaling_of(problem),
+                                                                          {},      terms,
+                                                                          {},      {},
+                                                                          {}} {}
 };
 
 }  // namespace seqkern::cuda::longformer

@@ -8,19 +8,11 @@ namespace {
 
 using mma::Pass;
 
-TokenPass band_pass(const AttentionInputs& ordinary, const TokenIndex& index, bool visits_globals) {
-  return {.index = index,
-          .is_ordinary = true,
-          .visits_tokens = true,
-          .visits_globals = visits_globals,
-          .reach = static_cast<int>(lesser(ordinary.visibility.left, index.length))};
-}
-
 template <CudaPath kPath>
 void run_ordinary_forward(const Queue& queue, const AttentionProblem& problem, const TokenIndex& index,
                           const Companion& /*companion*/, std::byte* /*workspace*/) {
   launch_over_tokens(queue, Pass::kForward, kPath,
-                     mma::ForwardParameters{problem, mma::scaling_of(problem), {}, {}},
+                     mma::ForwardParameters{problem, scaling_of(problem), {}, {}},
                      band_pass(problem, index, true));
 }
 

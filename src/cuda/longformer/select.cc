@@ -7,12 +7,14 @@
 #include "cuda/attention/hopper/forward.h"
 #include "cuda/attention/select.h"
 #include "cuda/longformer/global_rows.h"
+#include "cuda/longformer/mma_passes.h"
 #include "cuda/longformer/ordinary_rows.h"
 
 namespace seqkern::cuda {
 namespace {
 
-// The workspace holds the token index, perhaps a dense dout, and what the global and the ordinary rows need.
+// The workspace holds the token index, a backward's refined rows and perhaps its dense dout, and what the
+// global and the ordinary rows need.
 template <class Problem>
 class Stages {
  public:
@@ -24,6 +26,7 @@ class Stages {
     if constexpr (std::is_same_v<Problem, LongformerBackwardProblem>) {
       dense_dout_ = dense_dout_for(problem_.ordinary, carver_);
       problem_.global.dout = problem_.ordinary.dout;
+      problem_.global.refined_terms = problem_.ordinary.refined_terms = take_terms(carver_, given.ordinary);
     }
   }
 
@@ -37,6 +40,7 @@ class Stages {
   void launch(const Queue& queue, CudaPath path, Launcher family) const {
     build_token_index(queue, problem_.roles, problem_.ordinary.batch, index_);
     if (dense_dout_) dense_dout_->write(queue);
+    if constexpr (std::is_same_v<Problem, LongformerBackwardProblem>) refine(queue, path);
     std::byte* for_global_rows = workspace_ + carver_.size();
     family(queue, problem_.ordinary, index_, companion_for(queue, path, problem_, index_, for_global_rows),
            for_global_rows + global_rows_workspace_size(problem_, queue.device));
@@ -44,6 +48,15 @@ class Stages {
   }
 
  private:
+  // The first pass takes the global rows for empty, and so the second comes after it.
+  void refine(const Queue& queue, CudaPath path) const {
+    using namespace longformer;
+    refine_terms(queue, path, problem_.ordinary, band_pass(problem_.ordinary, index_, true));
+    if (!problem_.roles.is_global) return;
+    refine_terms(queue, mma_path_for(problem_.global, path), problem_.global,
+                 gathered_pass(index_, false, problem_.roles.compact_global_q));
+  }
+
   Problem problem_;
   std::byte* workspace_;
   WorkspaceCarver carver_;

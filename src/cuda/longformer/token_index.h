@@ -24,7 +24,7 @@ struct TokenIndex {
   uint32_t* invalid_bits;
   int* counts;  // Of global tokens, or kInvalid.
   int* position_lists;
-  unsigned* counter;         // Starts at zero, which saves a launch for a kernel that counts its jobs.
+  unsigned* counter;         // Starts at zero, which saves the kernels that follow a launch.
   unsigned* items_with_few;  // Those that have from 1 to kFewGlobals.
 
   // The length is below 2^30.

@@ -15,6 +15,9 @@ struct ListedRows {
   int first;
   int count;
   int channels;
+  Gaps gaps;
+
+  __device__ __forceinline__ bool has(int row) const { return gaps.spare(first + row, row < count); }
 
   __device__ __forceinline__ int64_t offset(int row) const {
     return head_offset + (list && row < count ? list[first + row] : first + row) * view->token_stride;
@@ -91,7 +94,7 @@ struct TokenWalk {
   template <class View>
   __device__ __forceinline__ ListedRows<View> rows(const View& view, int64_t channels,
                                                    bool is_compact = false) const {
-    return listed(view, pass.gathers_rows && !is_compact, first_row, row_count, channels);
+    return listed(view, pass.gathers_rows, is_compact, first_row, row_count, channels);
   }
 
   template <class View>
@@ -103,7 +106,7 @@ struct TokenWalk {
                                                                 int64_t channels,
                                                                 bool is_compact = false) const {
     const bool gathers = column >= first_global;
-    return listed(view, gathers && !is_compact, gathers ? column - first_global : column,
+    return listed(view, gathers, is_compact, gathers ? column - first_global : column,
                   (gathers ? end : pass.index.length) - column, channels);
   }
 
@@ -168,14 +171,19 @@ struct TokenWalk {
   }
 
   template <class View>
-  __device__ __forceinline__ ListedRows<View> listed(const View& view, bool gathers, int first, int count,
-                                                     int64_t channels) const {
+  __device__ __forceinline__ ListedRows<View> listed(const View& view, bool gathers, bool is_compact,
+                                                     int first, int count, int64_t channels) const {
     return {&view,
             view.offset(first_item, first_head, 0),
-            gathers ? pass.index.positions(first_item) : nullptr,
+            gathers && !is_compact ? pass.index.positions(first_item) : nullptr,
             first,
             count,
-            static_cast<int>(channels)};
+            static_cast<int>(channels),
+            {0, gathers ? nullptr : hidden_tokens()}};
+  }
+
+  __device__ __forceinline__ const uint32_t* hidden_tokens() const {
+    return pass.is_ordinary ? pass.index.special(first_item) : pass.index.padding(first_item);
   }
 
   __device__ __forceinline__ int row_token(int row) const {
@@ -191,8 +199,7 @@ struct TokenWalk {
   // Of kCount tokens, which start at a multiple of 32 or lie within one word.
   template <int kCount>
   __device__ __forceinline__ uint64_t hidden_bits(int first) const {
-    const uint32_t* words =
-        (pass.is_ordinary ? pass.index.special(first_item) : pass.index.padding(first_item)) + first / 32;
+    const uint32_t* words = hidden_tokens() + first / 32;
     if constexpr (kCount == 64) {
       return words[0] | uint64_t{words[1]} << 32;
     } else {

@@ -63,6 +63,13 @@ struct alignas(1024) SwizzledTile {
     }
   }
 
+  // One thread calls it. Neighbours that clear neighbouring rows meet in no bank.
+  __device__ __forceinline__ void clear_row(int row) {
+#pragma unroll
+    for (int column = 0; column < kPanels * kPanelColumns; column += 16 / sizeof(T))
+      *reinterpret_cast<uint4*>(bytes + offset(row, column)) = {};
+  }
+
   // A warp's 16 x 16 block of 16-bit elements, from or to four registers in the layout of wgmma's A.
   __device__ __forceinline__ void read_block(int row, int column, uint32_t* to) const {
     load_matrices(to, lane_address(row, column));

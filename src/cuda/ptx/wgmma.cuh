@@ -40,6 +40,12 @@ template <Major kMajor>
 struct SharedOperand {
   uint32_t address_and_panel_stride;  // In the low and the high half, both in units of 16 bytes.
 
+  // Its first panel, and then that of another operand, which lies after it in memory.
+  __device__ __forceinline__ SharedOperand followed_by(SharedOperand next) const {
+    const uint32_t address = address_and_panel_stride & 0xFFFF;
+    return {address + ((next.address_and_panel_stride - address) << 16)};
+  }
+
   __device__ __forceinline__ uint64_t descriptor() const {
     constexpr uint64_t kEightRows = 1024 / 16;
     constexpr uint64_t kSwizzle128 = 1;
@@ -74,28 +80,26 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 }
 
 // Inline assembly wants every register spelled out. SEQKERN_D<N>(F) applies F to the N / 2 registers of D, by
-// eights.
+// fours.
 // clang-format off
-#define SEQKERN_D16(F)  F(0, 1, 2, 3, 4, 5, 6, 7, "")
-#define SEQKERN_D32(F)  SEQKERN_D16(F)  F(8, 9, 10, 11, 12, 13, 14, 15, ",")
-#define SEQKERN_D48(F)  SEQKERN_D32(F)  F(16, 17, 18, 19, 20, 21, 22, 23, ",")
-#define SEQKERN_D64(F)  SEQKERN_D48(F)  F(24, 25, 26, 27, 28, 29, 30, 31, ",")
-#define SEQKERN_D80(F)  SEQKERN_D64(F)  F(32, 33, 34, 35, 36, 37, 38, 39, ",")
-#define SEQKERN_D96(F)  SEQKERN_D80(F)  F(40, 41, 42, 43, 44, 45, 46, 47, ",")
-#define SEQKERN_D112(F) SEQKERN_D96(F)  F(48, 49, 50, 51, 52, 53, 54, 55, ",")
-#define SEQKERN_D128(F) SEQKERN_D112(F) F(56, 57, 58, 59, 60, 61, 62, 63, ",")
-#define SEQKERN_D144(F) SEQKERN_D128(F) F(64, 65, 66, 67, 68, 69, 70, 71, ",")
-#define SEQKERN_D160(F) SEQKERN_D144(F) F(72, 73, 74, 75, 76, 77, 78, 79, ",")
-#define SEQKERN_D176(F) SEQKERN_D160(F) F(80, 81, 82, 83, 84, 85, 86, 87, ",")
-#define SEQKERN_D192(F) SEQKERN_D176(F) F(88, 89, 90, 91, 92, 93, 94, 95, ",")
-#define SEQKERN_D208(F) SEQKERN_D192(F) F(96, 97, 98, 99, 100, 101, 102, 103, ",")
-#define SEQKERN_D224(F) SEQKERN_D208(F) F(104, 105, 106, 107, 108, 109, 110, 111, ",")
-#define SEQKERN_D240(F) SEQKERN_D224(F) F(112, 113, 114, 115, 116, 117, 118, 119, ",")
-#define SEQKERN_D256(F) SEQKERN_D240(F) F(120, 121, 122, 123, 124, 125, 126, 127, ",")
+#define SEQKERN_D32(F)  F(0, 1, 2, 3, "") F(4, 5, 6, 7, ",") F(8, 9, 10, 11, ",") F(12, 13, 14, 15, ",")
+#define SEQKERN_D64(F)  SEQKERN_D32(F)  F(16, 17, 18, 19, ",") F(20, 21, 22, 23, ",") \
+                                        F(24, 25, 26, 27, ",") F(28, 29, 30, 31, ",")
+#define SEQKERN_D72(F)  SEQKERN_D64(F)  F(32, 33, 34, 35, ",")
+#define SEQKERN_D96(F)  SEQKERN_D72(F)  F(36, 37, 38, 39, ",") F(40, 41, 42, 43, ",") F(44, 45, 46, 47, ",")
+#define SEQKERN_D128(F) SEQKERN_D96(F)  F(48, 49, 50, 51, ",") F(52, 53, 54, 55, ",") \
+                                        F(56, 57, 58, 59, ",") F(60, 61, 62, 63, ",")
+#define SEQKERN_D160(F) SEQKERN_D128(F) F(64, 65, 66, 67, ",") F(68, 69, 70, 71, ",") \
+                                        F(72, 73, 74, 75, ",") F(76, 77, 78, 79, ",")
+#define SEQKERN_D192(F) SEQKERN_D160(F) F(80, 81, 82, 83, ",") F(84, 85, 86, 87, ",") \
+                                        F(88, 89, 90, 91, ",") F(92, 93, 94, 95, ",")
+#define SEQKERN_D224(F) SEQKERN_D192(F) F(96, 97, 98, 99, ",") F(100, 101, 102, 103, ",") \
+                                        F(104, 105, 106, 107, ",") F(108, 109, 110, 111, ",")
+#define SEQKERN_D256(F) SEQKERN_D224(F) F(112, 113, 114, 115, ",") F(116, 117, 118, 119, ",") \
+                                        F(120, 121, 122, 123, ",") F(124, 125, 126, 127, ",")
 
-#define SEQKERN_NAMES(i, j, k, l, m, n, o, p, comma) comma "%" #i ",%" #j ",%" #k ",%" #l ",%" #m ",%" #n ",%" #o ",%" #p
-#define SEQKERN_BINDINGS(i, j, k, l, m, n, o, p, comma) \
-  "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l]), "+f"(d[m]), "+f"(d[n]), "+f"(d[o]), "+f"(d[p]),
+#define SEQKERN_NAMES(i, j, k, l, comma) comma "%" #i ",%" #j ",%" #k ",%" #l
+#define SEQKERN_BINDINGS(i, j, k, l, comma) "+f"(d[i]), "+f"(d[j]), "+f"(d[k]), "+f"(d[l]),
 
 // `unused` is an output only to follow the last comma of the bindings. Operand `flag` says whether to accumulate.
 #define SEQKERN_WGMMA_OF(type, N, flag, operands, ...)                                                          \
@@ -126,6 +130,7 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
 
 SEQKERN_DEFINE_WGMMA(32, 17, 18, 19, 20, 21, 22, 23)
 SEQKERN_DEFINE_WGMMA(64, 33, 34, 35, 36, 37, 38, 39)
+SEQKERN_DEFINE_WGMMA(72, 37, 38, 39, 40, 41, 42, 43)
 SEQKERN_DEFINE_WGMMA(96, 49, 50, 51, 52, 53, 54, 55)
 SEQKERN_DEFINE_WGMMA(128, 65, 66, 67, 68, 69, 70, 71)
 SEQKERN_DEFINE_WGMMA(192, 97, 98, 99, 100, 101, 102, 103)

@@ -32,15 +32,18 @@ struct SplitFloats {
   }
 };
 
+// kSwapped gives the bits that the product has with a and b exchanged.
+template <bool kSwapped = false>
 __device__ __forceinline__ void add_split_product(float (&sums)[4], const SplitFloats<4>& a,
                                                   const SplitFloats<2>& b) {
-  ptx::mma<float>(sums, a.low, b.high[0], b.high[1]);
+  if (!kSwapped) ptx::mma<float>(sums, a.low, b.high[0], b.high[1]);
   ptx::mma<float>(sums, a.high, b.low[0], b.low[1]);
+  if (kSwapped) ptx::mma<float>(sums, a.low, b.high[0], b.high[1]);
   ptx::mma<float>(sums, a.high, b.high[0], b.high[1]);
 }
 
 // sums += a b^T over the first `channels` of each row. `a` is the warp's first row.
-template <class T, int kPitch, int kM, int kN>
+template <class T, int kPitch, bool kSwapped, int kM, int kN>
 __device__ __forceinline__ void add_dot_products(Fragments<kM, kN>& sums, const std::byte* a,
                                                  const std::byte* b, int channels) {
   const unsigned lane = threadIdx.x % kWarpSize;
@@ -82,7 +85,7 @@ __device__ __forceinline__ void add_dot_products(Fragments<kM, kN>& sums, const 
           if (n % 2 == 0) ptx::load_matrices(columns, b + 8 * n * kPitch + byte);
           const SplitFloats<2> right({columns[n % 2 * 2], columns[n % 2 * 2 + 1]});
 #pragma unroll
-          for (int m = 0; m < kM; ++m) add_split_product(chain.fragment[m][n], left[m], right);
+          for (int m = 0; m < kM; ++m) add_split_product<kSwapped>(chain.fragment[m][n], left[m], right);
         }
       }
       sums.for_each([&](float& sum, int row, int column) { sum += chain.at(row, column); });

@@ -6,8 +6,10 @@
 // - kStrided: whether tensors have any type and strides, or are of type T with rows of 16-byte pieces.
 // - kChunked: whether rows may be longer than kChannels. A tile then loads a chunk when a product needs it.
 // - kReadsOnce: whether no other block wants the same rows.
+// - kSwapped: whether its dot products must round as those of the exchanged tiles do.
 //
-// Rows have `view`, `count`, `channels` and `offset(row)`. What lies beyond the two sizes is read as zero.
+// Rows have `view`, `count`, `channels`, `offset(row)` and `has(row)`, which is false from `count` on. A row
+// that they lack, and what lies beyond the channels, is read as zero.
 #pragma once
 
 #include <cstddef>
@@ -80,7 +82,7 @@ class SharedTile {
     other = own;
   }
 
-  // Multiplies the channels of the rows last fetched, and rounds the products to their tensor's type.
+  // Multiplies the channels of the rows last fetched. Only a tile of f32 can hold the products.
   __device__ __forceinline__ void apply_channel_scale(const VectorView& scale) {
     if constexpr (Shape::kChunked) {
       scale_ = &scale;
@@ -100,10 +102,10 @@ class SharedTile {
         load_chunk(first);
         other.load_chunk(first);
         await_tiles();
-        add_dot_products<T, kPitch>(sums, own, other.data_, channels_from(first));
+        add_dot_products<T, kPitch, Shape::kSwapped>(sums, own, other.data_, channels_from(first));
       }
     } else {
-      add_dot_products<T, kPitch>(sums, own, other.data_, Shape::kChannels);
+      add_dot_products<T, kPitch, Shape::kSwapped>(sums, own, other.data_, Shape::kChannels);
     }
   }
 
@@ -187,22 +189,24 @@ class SharedTile {
       copy_pieces(first);
       ptx::commit_copies();
     }
-    if (scale_) {
+    if constexpr (sizeof(T) == 4) {
+      if (!scale_) return;
       await_tiles();
       scale_channels(*scale_, first, min(rows_.channels - first, Shape::kChannels));
     }
   }
 
-  // Eight threads cover 128 bytes of a row.
+  // Eight threads cover 128 bytes of a row. Without a branch, the copies mix with the products around them.
   __device__ __forceinline__ void copy_pieces(int first) {
     const int channel = threadIdx.x % 8 * kPiece;
 #pragma unroll
     for (int pass = 0; pass < kRows; pass += Shape::kThreads / 8) {
       const int row = pass + threadIdx.x / 8;
+      const bool is_present = rows_.has(row);
       const T* from = static_cast<const T*>(rows_.view->data) + rows_.offset(row) + first + channel;
 #pragma unroll
       for (int step = 0; step < Shape::kChannels; step += 8 * kPiece) {
-        const bool inside = row < rows_.count && first + channel + step < rows_.channels;
+        const bool inside = is_present && first + channel + step < rows_.channels;
         ptx::copy_async<16, Shape::kReadsOnce>(&at(row, channel + step), from + step, inside);
       }
     }
@@ -214,8 +218,12 @@ class SharedTile {
 #pragma unroll 1
     for (int row = threadIdx.x / kWarpSize; row < kRows; row += kInFlight * kWarps) {
       int64_t offsets[kInFlight];
+      bool is_present[kInFlight];
 #pragma unroll
-      for (int index = 0; index < kInFlight; ++index) offsets[index] = rows_.offset(row + index * kWarps);
+      for (int index = 0; index < kInFlight; ++index) {
+        offsets[index] = rows_.offset(row + index * kWarps);
+        is_present[index] = rows_.has(row + index * kWarps);
+      }
 #pragma unroll 1
       for (int step = 0; step < channels_from(first); step += kWarpSize) {
         const int channel = step + threadIdx.x % kWarpSize;
@@ -223,7 +231,7 @@ class SharedTile {
 #pragma unroll
         for (int index = 0; index < kInFlight; ++index) {
           // Lanes outside read the tensor's first element, so that no branch keeps the loads apart.
-          const bool inside = row + index * kWarps < rows_.count && first + channel < rows_.channels;
+          const bool inside = is_present[index] && first + channel < rows_.channels;
           const int64_t offset = offsets[index] + (first + channel) * rows_.view->channel_stride;
           const float value = load(*rows_.view, inside ? offset : 0);
           values[index] = inside ? value : 0.F;
@@ -239,14 +247,7 @@ class SharedTile {
     for (int channel = threadIdx.x; channel < channels; channel += Shape::kThreads) {
       const auto factor = static_cast<float>(scale.real(first + channel));
 #pragma unroll 4
-      for (int row = 0; row < kRows; ++row) {
-        const float product = static_cast<float>(at(row, channel)) * factor;
-        if constexpr (sizeof(T) == 2) {
-          at(row, channel).bits = static_cast<uint16_t>(pack<T>(product, 0));
-        } else {
-          at(row, channel) = rounded_to(rows_.view->dtype, product);
-        }
-      }
+      for (int row = 0; row < kRows; ++row) at(row, channel) *= factor;
     }
     __syncthreads();
   }

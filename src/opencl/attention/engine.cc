@@ -43,7 +43,7 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
       kv_lengths_(room_for(carver, inputs.visibility.kv_lengths, inputs.batch)),
       sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
       scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
-      query_terms_(backward ? carver.take<float>(inputs.batch * inputs.q_heads, 2 * inputs.q_len) : nullptr) {
+      query_terms_(backward ? carver.take<float>(inputs.batch * inputs.q_heads, 4 * inputs.q_len) : nullptr) {
   int64_t floats = 0;
   for (const Sweep& sweep : sweeps) floats = greater(floats, partial_floats(sweep, device));
   partials_ = carver.take<float>(floats);
@@ -64,11 +64,11 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
   if (backward_) {
     const int64_t rows = inputs_.batch * inputs_.q_heads * inputs_.q_len;
     launch_on_rows(queue, "find_query_terms", rows * kRowLanes, backward_->dout, backward_->out,
-                   backward_->lse, backward_->dlse, rows, inputs_.q_heads, inputs_.q_len,
-                   static_cast<int32_t>(inputs_.value_dim), query_terms_);
-    if (backward_->dmask) launch_mask_gradient(queue, *backward_, prepared);
+                   backward_->out_remainder, backward_->lse, backward_->dlse, rows, inputs_.q_heads,
+                   inputs_.q_len, static_cast<int32_t>(inputs_.value_dim), query_terms_);
   }
   for (const Sweep& sweep : sweeps_) launch_sweep(queue, sweep, prepared);
+  if (backward_ && backward_->dmask) launch_mask_gradient(queue, *backward_, prepared);
 }
 
 }  // namespace seqkern::opencl::attention

@@ -5,13 +5,14 @@
 
 typedef struct {
   Heads view;
-  Heads lse;  // May be absent.
+  Heads lse;  // May be absent, as may the next.
+  Heads remainder;
   global float* partials;
 } Results;
 
-#define RESULTS HEADS(result), HEADS(lse), BUFFER(partials)
+#define RESULTS HEADS(result), HEADS(lse), HEADS(remainder), BUFFER(partials)
 #define AS_RESULTS \
-  { AS_HEADS(result), AS_HEADS(lse), AS_POINTER(float, partials) }
+  { AS_HEADS(result), AS_HEADS(lse), AS_HEADS(remainder), AS_POINTER(float, partials) }
 
 INLINE global float* partial_row(const Results* results, const Sweep* sweep, long row) {
   return results->partials + row * (sweep->width + 2);
@@ -25,6 +26,10 @@ INLINE void write_result(float value, const Results* results, const Sweep* sweep
                       channel * view.channel_stride;
   if (sweep->accumulates) value += load(view.data, offset, view.dtype);
   store(value, view.data, offset, view.dtype);
+  const Heads rest = results->remainder;
+  if (!rest.data) return;
+  store(value - load(view.data, offset, view.dtype), rest.data,
+        heads_offset(rest, item, row.x, row.y) + channel * rest.channel_stride, rest.dtype);
 }
 
 INLINE void write_lse(float value, const Results* results, long item, int2 row) {

@@ -12,27 +12,32 @@ INLINE long row_offset(Heads view, long row, long heads, long tokens) {
   return heads_offset(view, matrix / heads, matrix % heads, row % tokens);
 }
 
-// For each query its lse, and what the gradients of its weights subtract: dout . out - dlse.
-kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS(lse), HEADS(dlse), long rows,
-                                                  long heads, long tokens, int channels, BUFFER(terms)) {
+// Each query's terms, as refine.cl lists them, from the forward's results.
+kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS(remainder), HEADS(lse),
+                                                  HEADS(dlse), long rows, long heads, long tokens,
+                                                  int channels, BUFFER(terms)) {
   local float scratch[GROUP_SIZE];
   const long row = min(global_item() / ROW_LANES, rows - 1);
   const Heads dout = AS_HEADS(dout);
   const Heads out = AS_HEADS(out);
   const long dout_row = row_offset(dout, row, heads, tokens);
   const long out_row = row_offset(out, row, heads, tokens);
+  const Heads rest = AS_HEADS(remainder);
+  const long rest_row = rest.data ? row_offset(rest, row, heads, tokens) : 0;
   float sum = 0;
   for (int channel = get_local_id(0) % ROW_LANES; channel < channels; channel += ROW_LANES) {
-    sum += load(dout.data, dout_row + channel * dout.channel_stride, dout.dtype) *
-           load(out.data, out_row + channel * out.channel_stride, out.dtype);
+    float exact = load(out.data, out_row + channel * out.channel_stride, out.dtype);
+    if (rest.data) exact += load(rest.data, rest_row + channel * rest.channel_stride, rest.dtype);
+    sum += load(dout.data, dout_row + channel * dout.channel_stride, dout.dtype) * exact;
   }
   sum = group_sum(sum, ROW_LANES, scratch);
   if (global_item() != row * ROW_LANES) return;
   const Heads lse = AS_HEADS(lse);
   const Heads dlse = AS_HEADS(dlse);
-  if (dlse.data) sum -= ELEMENT(float, dlse.data, row_offset(dlse, row, heads, tokens));
-  global float2* terms = AS_POINTER(float2, terms);
-  terms[row] = (float2)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum);
+  const float own_dlse = dlse.data ? ELEMENT(float, dlse.data, row_offset(dlse, row, heads, tokens)) : 0;
+  global float4* terms = AS_POINTER(float4, terms);
+  terms[row] =
+      (float4)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum - own_dlse, 0, own_dlse);
 }
 
 INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
@@ -66,7 +71,7 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   }
   const int2 row = row_at(&sweep, &matrix, rank);
   if (channel == sweep.width) {
-    write_lse(maximum + log(total), &results, matrix.item, row);
+    write_lse(maximum + log(total / sweep.damping), &results, matrix.item, row);
   } else {
     write_result(by_lse && total != 0 ? value / total : value, &results, &sweep, matrix.item, row, rank,
                  channel);
@@ -102,10 +107,10 @@ kernel void merge_parts(HEADS(out0), HEADS(lse0), HEADS(out1), HEADS(lse1), HEAD
     float sum = 0;
     UNROLL for (int part = 0; part < 4; ++part) {
       if (own[part] != -INFINITY)
-        sum += weights[part] *
+        sum += weights[part] * normaliser *
                load(outs[part].data, offsets[part] + channel * outs[part].channel_stride, outs[part].dtype);
     }
-    store(sum * normaliser, out.data, out_row + channel * out.channel_stride, out.dtype);
+    store(sum, out.data, out_row + channel * out.channel_stride, out.dtype);
   }
   const Heads lse = AS_HEADS(lse);
   if (global_item() % ROW_LANES == 0)

@@ -5,7 +5,7 @@
 typedef struct {
   Operand rows[2];
   Operand columns[2];
-  const global float2* query_terms;
+  const global float4* query_terms;
 } Operands;
 
 #define OPERANDS \
@@ -16,21 +16,28 @@ typedef struct {
      make_operand(AS_HEADS(second_rows), sweep.row_forms[1])},           \
         {make_operand(AS_HEADS(first_columns), sweep.column_forms[0]),   \
          make_operand(AS_HEADS(second_columns), sweep.column_forms[1])}, \
-        AS_POINTER(const float2, query_terms)                            \
+        AS_POINTER(const float4, query_terms)                            \
   }
 
-// Puts the lse of each of the tile's queries in notes[0], and what its gradients subtract in notes[1]. Each
+// Puts each query's shift in notes[0], its delta in notes[1], and its log_sum in notes[2]. Each
 // work-item reads only the rows and columns that it has listed itself.
-STEP void note_query_terms(local Shared* shared, const Sweep* sweep, const global float2* query_terms,
+STEP void note_query_terms(local Shared* shared, const Sweep* sweep, const global float4* query_terms,
                            const Columns* columns, int item) {
   for (int place = item; place < (sweep->rows_are_keys ? TILE_COLUMNS : TILE_ROWS); place += GROUP_SIZE) {
     const int2 query =
         sweep->rows_are_keys ? (int2)(columns->head, shared->columns[place]) : shared->rows[place];
     const long head = columns->item * sweep->kv_heads * sweep->group + query.x;
-    const float2 terms = query.y < 0 ? (float2)(-INFINITY, 0) : query_terms[head * sweep->q_len + query.y];
+    const float4 terms =
+        query.y < 0 ? (float4)(-INFINITY, 0, 0, 0) : query_terms[head * sweep->q_len + query.y];
     shared->notes[0][place] = terms.x;
     shared->notes[1][place] = terms.y;
+    shared->notes[2][place] = terms.z;
   }
+}
+
+INLINE float weight_of(float score, const local Shared* shared, int query) {
+  const float shift = shared->notes[0][query];
+  return shift == -INFINITY ? 0 : exponential(score - shift - shared->notes[2][query]);
 }
 
 // Turns a stretch of scores into weights. Where a second product follows, a dropped weight is negated instead
@@ -47,12 +54,10 @@ STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules*
   const bool is_plain = sweep->softcap == 0 && !rules->mask.data && !rules->dropout.active;
   local float* scores = shared->tile + row;
   const int begin = stretch_begin(item);
-  // A weight cannot pass 1, though it may seem to where the lse is too coarse. NaN stays NaN.
-#define WEIGHT(score, lse) ((lse) == -INFINITY ? 0 : exponential((score) > (lse) ? 0 : (score) - (lse)))
 #define IS_HIDDEN(column) ((column) < hidden.x || ((column) >= hidden.y && (column) < hidden.z))
   if (is_plain) {
     UNROLL_BY_8 for (int column = begin; column < begin + STRETCH; ++column) {
-      const float weight = WEIGHT(scores[column * TILE_ROWS], shared->notes[0][is_key ? column : row]);
+      const float weight = weight_of(scores[column * TILE_ROWS], shared, is_key ? column : row);
       scores[column * TILE_ROWS] = IS_HIDDEN(column) ? 0 : weight;
     }
     return;
@@ -76,7 +81,7 @@ STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules*
             masked(score, rules->mask,
                    heads_offset(rules->mask, columns->item, head, query) + key * rules->mask.channel_stride);
       }
-      weight = WEIGHT(score, shared->notes[0][is_key ? column : row]) * slope;
+      if (score != -INFINITY) weight = weight_of(score, shared, is_key ? column : row) * slope;
       if (rules->dropout.active &&
           !keeps_weight(&block, rules->dropout, sweep, columns->item, head, query, key))
         weight *= if_dropped;
@@ -104,7 +109,7 @@ STEP void store_gradients(local Shared* shared, const Sums* products, bool rows_
 INLINE void fill_tile(local Shared* shared, const Sweep* sweep, const Rules* rules, const Operands* operands,
                       const Matrix* matrix, long first_row, const Columns* columns, bool through_cap,
                       int item) {
-  list_columns(shared, sweep, matrix, columns, item);
+  list_columns(shared, sweep, rules, matrix, columns, item);
   note_query_terms(shared, sweep, operands->query_terms, columns, item);
   int product = 0;
   do {

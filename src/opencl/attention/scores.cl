@@ -27,12 +27,6 @@ INLINE float exponential(float x) {
 #endif
 }
 
-STEP void list_columns(local Shared* shared, const Sweep* sweep, const Matrix* matrix, const Columns* columns,
-                       int item) {
-  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE)
-    shared->columns[column] = column_token(sweep, matrix, columns, column);
-}
-
 // Scales the products into the tile. A column that takes no part gets -inf.
 STEP void store_scores(local Shared* shared, const Sums* products, float scale, int item) {
   UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
@@ -42,11 +36,46 @@ STEP void store_scores(local Shared* shared, const Sums* products, float scale, 
   }
 }
 
+// -inf hides a key whatever its score.
+INLINE float biased(float score, float bias) { return bias == -INFINITY ? bias : score + bias; }
+
 INLINE float masked(float score, Heads mask, long offset) {
   if (mask.dtype == DTYPE_BOOL) return ELEMENT(uchar, mask.data, offset) ? score : -INFINITY;
-  if (mask.dtype == DTYPE_F32) return score + ELEMENT(float, mask.data, offset);
+  if (mask.dtype == DTYPE_F32) return biased(score, ELEMENT(float, mask.data, offset));
   const ushort bits = ELEMENT(ushort, mask.data, offset);
-  return score + (mask.dtype == DTYPE_F16 ? from_f16(bits) : from_bf16(bits));
+  return biased(score, mask.dtype == DTYPE_F16 ? from_f16(bits) : from_bf16(bits));
+}
+
+// Whether the mask shows a key to any of the task's queries, in any head that shares it.
+STEP bool mask_shows_key(const Sweep* sweep, Heads mask, const Columns* columns, int key) {
+  const int last = min(columns->queries.y - 1L, key - columns->band.first_shift);
+  const int first =
+      mask.token_stride == 0 ? last : max((long)columns->queries.x, key - columns->band.last_shift);
+  for (int member = 0; member < (mask.head_stride == 0 ? 1 : sweep->group); ++member) {
+    const long start = heads_offset(mask, columns->item, columns->head * sweep->group + member, 0) +
+                       key * mask.channel_stride;
+    // One query usually settles it. After that, several loads are under way at once.
+    if (masked(0, mask, start + last * mask.token_stride) != -INFINITY) return true;
+    for (int query = first; query < last; query += 8) {
+      bool shows = false;
+      UNROLL_BY_8 for (int step = 0; step < 8; ++step) {
+        shows |= masked(0, mask, start + min(query + step, last) * mask.token_stride) != -INFINITY;
+      }
+      if (shows) return true;
+    }
+  }
+  return false;
+}
+
+// A key that no query sees takes no part, since it may hold NaN.
+STEP void list_columns(local Shared* shared, const Sweep* sweep, const Rules* rules, const Matrix* matrix,
+                       const Columns* columns, int item) {
+  const bool may_be_unseen = rules->mask.data && columns->queries.y > 0;
+  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
+    const int token = column_token(sweep, matrix, columns, column);
+    const bool is_unseen = may_be_unseen && token >= 0 && !mask_shows_key(sweep, rules->mask, columns, token);
+    shared->columns[column] = is_unseen ? -1 : token;
+  }
 }
 
 // Neighbouring keys share a block of the generator, which is kept.

@@ -12,11 +12,16 @@ using attention::Quantity;
 using attention::Sweep;
 
 std::vector<Sweep> sweeps_of(const AttentionProblem& problem) {
-  return {{&problem, Quantity::kOut, problem.out, problem.lse}};
+  return {{.inputs = &problem,
+           .quantity = Quantity::kOut,
+           .result = problem.out,
+           .lse = problem.lse,
+           .remainder = problem.out_remainder}};
 }
 
 std::vector<Sweep> sweeps_of(const AttentionBackwardProblem& problem) {
-  std::vector<Sweep> sweeps;
+  std::vector<Sweep> sweeps{
+      {.inputs = &problem, .quantity = Quantity::kTerms, .result = {}, .dout = problem.dout}};
   const auto add = [&](Quantity quantity, const HeadsView& gradient) {
     if (gradient)
       sweeps.push_back({.inputs = &problem, .quantity = quantity, .result = gradient, .dout = problem.dout});

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 
+#include "backend/attention/query_terms.h"
 #include "opencl/attention/rows.h"
 
 namespace seqkern::opencl::attention {
@@ -31,6 +33,8 @@ struct Parameters {
   int32_t scales_result;  // As q is scaled.
   int32_t products;       // That make a tile: q with k, and then dout with v.
   float scale, softcap;
+  float
+      damping;  // Keeps the forward's weights to a sum of 1, and so their sum with the largest values finite.
   std::array<OperandForm, 2> row_forms, column_forms;
 };
 
@@ -101,6 +105,7 @@ Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling&
           .products = has_two_products ? 2 : 1,
           .scale = static_cast<float>(inputs.scale),
           .softcap = static_cast<float>(inputs.softcap),
+          .damping = 1 / static_cast<float>(std::bit_ceil(static_cast<uint64_t>(inputs.k_len))),
           .row_forms = transposed ? of_keys : of_queries,
           .column_forms = transposed ? of_queries : of_keys};
 }
@@ -125,22 +130,37 @@ void launch_tiles(const Queue& queue, const char* path, const char* kernel_name,
                values...);
 }
 
+// One tile serves all sizes: the pass is usually idle, and each other tile would be a program to compile.
+void launch_refinement(const Queue& queue, const Sweep& sweep, const Extent& extent,
+                       const Prepared& prepared) {
+  constexpr int64_t kUsualGlobalTiles = 4;
+  const int64_t tiles = ceil_div(extent.rows, kSmallTile.rows);
+  const Tiling tiling{kSmallTile, 1, extent.gathers_rows ? lesser(tiles, kUsualGlobalTiles) : tiles, 1, 0, 0};
+  const auto& problem = static_cast<const AttentionBackwardProblem&>(*sweep.inputs);
+  launch_tiles(queue, "attention/refine.cl", "refine", tiling.tile, extent.matrices * tiling.workers, problem,
+               parameters_of(sweep, extent, tiling), prepared, problem.q, problem.k, sweep.dout, problem.v,
+               prepared.query_terms, Refinement(problem));
+}
+
 }  // namespace
 
 int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device) {
   const Extent extent = extent_of(sweep);
-  return extent.rows > 0 ? choose_tiling(extent, device).partial_floats : 0;
+  return extent.rows > 0 && sweep.quantity != Quantity::kTerms ? choose_tiling(extent, device).partial_floats
+                                                               : 0;
 }
 
 void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared) {
   const Extent extent = extent_of(sweep);
   if (extent.rows == 0) return;
+  if (sweep.quantity == Quantity::kTerms) return launch_refinement(queue, sweep, extent, prepared);
   const Tiling tiling = choose_tiling(extent, queue.device());
   const Parameters parameters = parameters_of(sweep, extent, tiling);
   const AttentionInputs& inputs = *sweep.inputs;
   const auto launch = [&](const char* path, const char* kernel_name, const auto&... operands) {
     launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices * tiling.slices * tiling.workers,
-                 inputs, parameters, prepared, sweep.result, sweep.lse, prepared.partials, operands...);
+                 inputs, parameters, prepared, sweep.result, sweep.lse, sweep.remainder, prepared.partials,
+                 operands...);
   };
   if (sweep.quantity == Quantity::kOut) {
     launch("attention/forward.cl", "attend", inputs.q, inputs.k, inputs.v);
@@ -153,7 +173,7 @@ void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepar
   }
   launch_on_rows(queue, "join_splits", extent.matrices * tiling.split_rows * (extent.width + 1), parameters,
                  prepared.q_offsets, prepared.kv_lengths, prepared.token_index, sweep.result, sweep.lse,
-                 prepared.partials, tiling.split_rows, sweep.quantity == Quantity::kOut);
+                 sweep.remainder, prepared.partials, tiling.split_rows, sweep.quantity == Quantity::kOut);
 }
 
 void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,

@@ -11,7 +11,7 @@
 
 namespace seqkern::opencl::attention {
 
-enum class Quantity : uint8_t { kOut, kDq, kDk, kDv };
+enum class Quantity : uint8_t { kOut, kTerms, kDq, kDk, kDv };
 
 constexpr int role_set(std::initializer_list<TokenRole> roles) {
   int set = 0;
@@ -27,7 +27,7 @@ struct Selection {
   bool gathers_columns = false;  // The global tokens follow the band.
 };
 
-// It refers to its problem.
+// It refers to its problem. One for kTerms has no result, but refines the queries' terms.
 struct Sweep {
   const AttentionInputs* inputs;
   Quantity quantity;
@@ -37,6 +37,7 @@ struct Sweep {
   Selection selection = {};
   int64_t compact_rows = -1;  // If not negative, q and dq have this many rows: one for each global token.
   bool accumulates = false;   // Adds to what the result holds.
+  HeadsView remainder = {};   // Of the forward.
 };
 
 // What the sweeps of one call find on the device. All but the partial results may be absent.

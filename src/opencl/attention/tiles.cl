@@ -19,7 +19,7 @@ typedef struct __attribute__((aligned(16))) {
   float tile[TILE_COLUMNS * TILE_ROWS];  // Column by column.
   float row_chunk[CHUNK * ROW_PITCH];
   float column_chunk[CHUNK * COLUMN_PITCH];
-  float notes[2][TILE_COLUMNS > GROUP_SIZE ? TILE_COLUMNS : GROUP_SIZE];  // Per row, column or work-item.
+  float notes[3][TILE_COLUMNS > GROUP_SIZE ? TILE_COLUMNS : GROUP_SIZE];  // Per row, column or work-item.
   int2 rows[TILE_ROWS];                                                   // As row_at.
   int columns[TILE_COLUMNS];                                              // As column_token.
 } Shared;

@@ -15,7 +15,7 @@ typedef struct {
   int rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
   int tile_rows, workers, slices, most_splits;
   int width, result_is_by_rank, accumulates, scales_result, products;
-  float scale, softcap;
+  float scale, softcap, damping;
   OperandForm row_forms[2], column_forms[2];
 } Sweep;
 
@@ -128,7 +128,8 @@ typedef struct {
   int head, source;
   Band band;
   int band_begin, band_size, first, end;
-  bool valid;  // Of all sources so far.
+  int2 queries;  // The task's, from x up to y, if its rows are queries.
+  bool valid;    // Of all sources so far.
 } Columns;
 
 // Moves on to the next source that has columns for this task, if the present one has no more.
@@ -149,6 +150,7 @@ STEP void seek_columns(Columns* columns, const Walk* walk, const Matrix* matrix,
     const long begin = max(first_token + band.first_shift, 0L);
     const long end = min(last_token + band.last_shift + 1, (long)band.column_count);
     columns->band_begin = begin;
+    if (!sweep->rows_are_keys) columns->queries = (int2)(first_token, last_token + 1);
     columns->band_size = sweep->band_roles && first_token <= last_token ? max(end - begin, 0L) : 0;
 
     const int count = columns->band_size + (sweep->gathers_columns ? matrix->tokens.global_count : 0);

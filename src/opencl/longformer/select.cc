@@ -41,6 +41,7 @@ std::vector<Sweep> sweeps_of(const LongformerProblem& problem) {
                       kGlobalQueries,
                       compact_rows(problem.roles)});
   }
+  for (Sweep& sweep : sweeps) sweep.remainder = ordinary.out_remainder;
   return sweeps;
 }
 
@@ -52,10 +53,13 @@ std::vector<Sweep> sweeps_of(const LongformerBackwardProblem& problem) {
   const auto add = [&](const AttentionBackwardProblem& part, Quantity quantity, const HeadsView& gradient,
                        Selection selection, bool accumulates = false) {
     const int64_t rows = &part == &global ? compact_rows(problem.roles) : -1;
-    if (gradient && (has_globals || !(selection.gathers_rows || accumulates))) {
+    if ((gradient || quantity == Quantity::kTerms) &&
+        (has_globals || !(selection.gathers_rows || accumulates))) {
       sweeps.push_back({&part, quantity, gradient, {}, ordinary.dout, selection, rows, accumulates});
     }
   };
+  add(ordinary, Quantity::kTerms, {}, kOrdinaryQueries);
+  add(global, Quantity::kTerms, {}, kGlobalQueries);
   add(ordinary, Quantity::kDq, ordinary.dq, kOrdinaryQueries);
   if (!problem.shares_dq) add(global, Quantity::kDq, global.dq, kNothing);
   add(global, Quantity::kDq, global.dq, kGlobalQueries);

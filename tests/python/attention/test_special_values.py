@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, RESULT_TOLERANCE, assert_all, assert_close, lowest
+from support.accuracy import BF16, F16, F32, RESULT_TOLERANCE, assert_all, assert_close, assert_same_results, lowest
 from support.attention_problem import Problem, random_qkv
 
 prefill_and_decode = pytest.mark.parametrize(("queries", "keys"), [(70, 150), (2, 1500)], ids=["prefill", "decode"])
@@ -37,6 +37,48 @@ def test_nan_in_the_only_visible_key_is_not_an_empty_row(target, dtype, queries,
     out, lse = target.attention(q, k, v, mask=np.arange(keys) == 140, return_lse=True)
     assert_all("NaN in out", np.isnan(out))
     assert_all("NaN in lse", np.isnan(lse))
+
+
+HIDING = {
+    "window": lambda queries, keys: {"window": (2, 0)},
+    "offset": lambda queries, keys: {"causal": True, "q_offset": 3},
+    "keys": lambda queries, keys: {"mask": np.arange(keys) % 7 > 1},
+    "additive": lambda queries, keys: {
+        "mask": np.where(np.eye(queries, keys, 5), 0, -np.inf).astype(F32),
+        "softcap": 9,
+    },
+    "mask-and-band": lambda queries, keys: {
+        "mask": ~np.tri(queries, keys, 40, bool),
+        "window": (None, 30),
+        "q_offset": [20, 0],
+    },
+    "one-item": lambda queries, keys: {"mask": (np.arange(keys) >= np.array([[0], [50]]))[:, None, None]},
+}
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(16, 20), (130, 200), (2, 700)])
+@pytest.mark.parametrize("hiding", HIDING)
+def test_what_is_hidden_cannot_matter(target, dtype, queries, keys, hiding):
+    q, k, v = random_qkv(dtype, kv_heads=1, queries=queries, keys=keys)
+    options = HIDING[hiding](queries, keys)
+    clean = Problem(q, k, v, **options).forward(target)
+    unseen = Problem.reference(q, k, v, **options).unseen
+    k[unseen] = v[unseen] = np.nan
+    results = Problem(q, k, v, **options).check(target)
+    assert_same_results(results, clean)
+    assert not results["dk"][unseen].any()
+    assert not results["dv"][unseen].any()
+
+
+def test_nan_in_shared_keys_reaches_only_the_item_that_sees_it(target, dtype):
+    q, k, v = random_qkv(dtype)
+    k, v = k[:1], v[:1]
+    v[:, :, 3] = np.nan
+    problem = Problem(q, k, v, mask=(np.arange(150) >= np.array([[0], [9]]))[:, None, None], wanted=("q",))
+    results = problem.run(target)
+    assert np.isnan(results["out"][0]).all()
+    assert_close("out", results["out"][1], problem.expected["out"][1], RESULT_TOLERANCE[dtype])
+    assert np.isfinite(results["dq"][1]).all()
 
 
 @prefill_and_decode

@@ -7,6 +7,9 @@ FLOATS = F64, F32, F16, BF16 = tuple(map(np.dtype, (np.float64, np.float32, np.f
 I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
 RESULT_TOLERANCE = {F64: 1e-12, F32: 2e-5, F16: 2e-3, BF16: 1.6e-2}
 GRADIENT_TOLERANCE = {F64: 1e-11, F32: 1e-4, F16: 5e-3, BF16: 4e-2}
+# An lse is a logarithm, so its error is absolute, but for the few last places of a large one.
+LSE_TOLERANCE = {F64: 1e-12, F32: 2e-5, F16: 5e-4, BF16: 5e-4}
+LSE_LAST_PLACES = 8
 
 # A sum that is zero in exact arithmetic comes out of a float64 reference as rounding noise below this.
 REFERENCE_NOISE = 1e-12
@@ -72,6 +75,23 @@ def mismatch(name, found, expected, tolerance):
         f"{name}: error {error[worst]:.3g} > {tolerance:g} at {worst}: found {found[worst]:.9g}, expected "
         f"{expected[worst]:.9g} (largest {largest:.3g}); {np.isnan(found).sum()} NaN; {locate(wrong)}"
     )
+
+
+def lse_mismatch(found, expected, dtype):
+    """As `mismatch`, for the lse of inputs of `dtype`."""
+    if found.shape != expected.shape:
+        return f"lse has shape {found.shape}, expected {expected.shape}"
+    with np.errstate(invalid="ignore"):
+        bound = LSE_TOLERANCE[dtype] + LSE_LAST_PLACES * float(np.finfo(found.dtype).eps) * np.abs(expected)
+        error = np.abs(found - expected)
+    wrong = ~((found == expected) | (np.isnan(found) & np.isnan(expected)) | (np.isfinite(error) & (error <= bound)))
+    return f"lse: error {error[wrong].max():.3g}; {locate(wrong)}" if wrong.any() else None
+
+
+def relative_error(found, expected):
+    """What `mismatch` compares with its tolerance."""
+    largest = np.abs(expected).max(initial=0)
+    return np.abs(found - expected).max(initial=0) / (largest if largest >= REFERENCE_NOISE else 1)
 
 
 def assert_close(name, found, expected, tolerance):

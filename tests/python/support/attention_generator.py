@@ -7,8 +7,9 @@ import random
 import numpy as np
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, normal
-from support.attention_problem import Problem
+from support.accuracy import BF16, F16, F32, F64, lowest, normal
+from support.attention_problem import ROUTES, Problem
+from support.attention_reference import Attention
 from support.layouts import ALIGNED, ASCENDING, lay_out
 
 TILE_EDGES = (16, 32, 48, 64, 96, 128, 176, 192, 256, 384, 512, 640)
@@ -82,6 +83,11 @@ def random_dropout(draw):
     return sk.Dropout(draw.choice((0.1, 0.3, 0.5)), draw.getrandbits(63), draw.getrandbits(40))
 
 
+def wild_value(seed, dtype):
+    """For what no score uses."""
+    return (np.nan, np.nan, np.inf, lowest(dtype))[seed % 4]
+
+
 def _options(draw, rng, scores, channels, dtype):
     batch, _, queries, keys = scores
     unit = 1 / math.sqrt(channels)
@@ -130,12 +136,11 @@ def random_problem(family, seed, dtypes):
     k, v = normal(rng, (*kv_shape, channels), dtype), normal(rng, (*kv_shape, value_channels), dtype)
 
     options = _options(draw, rng, (batch, heads, queries, keys), channels, dtype)
-    if "kv_lengths" in options:
-        if options.keys() & {"causal", "window"}:
-            options.setdefault("q_offset", ("last", keys - queries)[seed % 2])
-        lengths = options["kv_lengths"]
-        for item, length in enumerate(lengths if len(k) == batch else [max(lengths)]):
-            k[item, :, length:] = v[item, :, length:] = np.nan
+    if "kv_lengths" in options and options.keys() & {"causal", "window"}:
+        options.setdefault("q_offset", ("last", keys - queries)[seed % 2])
+    bands = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
+    unseen = Attention(q[..., :0], k[..., :0], v[..., :0], **bands).unseen
+    k[unseen] = v[unseen] = wild_value(seed, dtype)
 
     names = ["q", "k", "v"] + ["mask"] * ("mask" in options and options["mask"].dtype != bool)
     return Problem(
@@ -144,5 +149,6 @@ def random_problem(family, seed, dtypes):
         wanted=tuple(names if draw.random() < 0.75 else draw.sample(names, draw.randint(1, 2))),
         deterministic=draw.random() < 0.3,
         layout=draw.choice(layouts),
+        route=ROUTES[seed % len(ROUTES)],
         **options,
     )

@@ -7,10 +7,13 @@ import pytest
 
 import seqkern as sk
 from support.accuracy import (
+    F32,
     accumulator,
     assert_all,
+    lse_mismatch,
     mismatch,
     normal,
+    relative_error,
     tolerance_of,
 )
 from support.attention_reference import Attention
@@ -27,16 +30,43 @@ def random_qkv(dtype, *, batch=2, heads=2, kv_heads=None, queries=70, keys=150, 
     )
 
 
+def as_tensor(array):
+    torch = pytest.importorskip("torch")
+    return torch.from_numpy(array.view(f"i{array.itemsize}").copy()).view(getattr(torch, array.dtype.name))
+
+
+# How the backward gets its `out`: in q's type, in f32, or with the remainder that autograd keeps.
+ROUTES = ("rounded", "f32", "autograd")
+
+
 class Problem:
-    """`layout` is that of out, and of the dout, lse and dlse that the backward reads."""
+    """`layout` is that of out, and of the dout, lse and dlse that the backward reads.
+
+    `route` is one of ROUTES. A problem that `is_hard` may err three times as much as the plain formula does on it.
+    """
 
     operators = (sk.attention, sk.attention_backward)
     reference = Attention
 
-    def __init__(self, q, k, v, *, with_dlse=False, wanted=None, deterministic=False, layout="dense", **options):
+    def __init__(
+        self,
+        q,
+        k,
+        v,
+        *,
+        with_dlse=False,
+        wanted=None,
+        deterministic=False,
+        layout="dense",
+        route="rounded",
+        is_hard=False,
+        **options,
+    ):
         self.q, self.k, self.v = q, k, v
         self.options = options
         self.layout = layout
+        self.route = route if q.itemsize == 2 else "rounded"
+        self.is_hard = is_hard
         rng = np.random.default_rng(q.shape)
         self.dout = lay_out(normal(rng, (*q.shape[:3], v.shape[3]), q.dtype), layout)
         self.dlse = lay_out(normal(rng, q.shape[:3], accumulator(q.dtype)), layout) if with_dlse else None
@@ -51,17 +81,26 @@ class Problem:
 
     def __repr__(self):
         arguments = {"q": self.q, "k": self.k, "v": self.v, **self.options, "dout": self.dout, "dlse": self.dlse}
-        arguments |= {"wanted": self.wanted, "deterministic": self.deterministic}
+        arguments |= {"wanted": self.wanted, "deterministic": self.deterministic, "route": self.route}
         return "\n".join(f"  {name} = {describe(value)}" for name, value in arguments.items())
 
     @cached_property
     def expected(self):
-        reference = self.reference(self.q, self.k, self.v, **self.options)
+        return self.by_formula(rounded=False)
+
+    @cached_property
+    def errors_of_the_formula(self):
+        return {
+            name: relative_error(found, self.expected[name]) for name, found in self.by_formula(rounded=True).items()
+        }
+
+    def by_formula(self, rounded):
+        reference = self.reference(self.q, self.k, self.v, rounded=rounded, **self.options)
         gradients = reference.gradients(self.dout, self.dlse)
         return {"out": reference.out, "lse": reference.lse} | {f"d{name}": gradients[name] for name in self.wanted}
 
     def forward(self, target):
-        out = blank(self.dout.shape, self.q.dtype, self.layout)
+        out = blank(self.dout.shape, F32 if self.route == "f32" else self.q.dtype, self.layout)
         returned, lse = target.call(self.operators[0], self.q, self.k, self.v, out=out, return_lse=True, **self.options)
         assert returned is out
         assert lse.dtype == accumulator(self.q.dtype)
@@ -77,27 +116,43 @@ class Problem:
 
     def run(self, target):
         """By name: out, lse, and the wanted gradients (dq, dk and so on)."""
+        if self.route == "autograd":
+            return self._through_autograd(target)
         results = self.forward(target)
         return results | self.backward(target, **results)
+
+    def _through_autograd(self, target):
+        torch = pytest.importorskip("torch")
+
+        def array(tensor):
+            return tensor.detach().float().numpy().astype(str(tensor.dtype).removeprefix("torch."))
+
+        inputs = {name: as_tensor(x).requires_grad_(name in self.wanted) for name, x in self.differentiable.items()}
+        out, lse = self.operators[0](**self.options | inputs, return_lse=True, backend=target.backend)
+        results, seeds = ([out], [self.dout]) if self.dlse is None else ([out, lse], [self.dout, self.dlse])
+        torch.autograd.backward(results, [as_tensor(seed) for seed in seeds])
+        return {"out": array(out), "lse": array(lse)} | {f"d{name}": array(inputs[name].grad) for name in self.wanted}
 
     def compare(self, results):
         __tracebackhide__ = True
         faults = []
         for name, found in results.items():
             tolerance = max(tolerance_of(name, self.q.dtype), tolerance_of(name, found.dtype))
+            if self.is_hard:
+                tolerance = max(tolerance, 3 * self.errors_of_the_formula[name])
+            if name == "lse" and not self.is_hard:
+                faults.append(lse_mismatch(found, self.expected[name], self.q.dtype))
             faults.append(mismatch(name, found, self.expected[name], tolerance))
         if any(faults):
             pytest.fail("\n".join([*filter(None, faults), repr(self)]), pytrace=False)
 
     def check(self, target):
-        """Compares the forward and then the backward with the reference, and returns what `run` does."""
+        """Compares what `run` returns with the reference, and returns it."""
         __tracebackhide__ = True
-        forward = self.forward(target)
-        self.compare(forward)
-        backward = self.backward(target, **forward)
-        self.compare(backward)
+        results = self.run(target)
+        self.compare(results)
         empty = np.isneginf(self.expected["lse"])[..., None]
-        for name, found in (forward | backward).items():
+        for name, found in results.items():
             if name in ("out", "dq"):
                 assert_all(f"zeros in the rows of {name} that see nothing, for\n{self}\n", (found == 0) | ~empty)
-        return forward | backward
+        return results

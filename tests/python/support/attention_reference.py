@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from support.accuracy import F64, sum_to
+from support.accuracy import F64, accumulator, sum_to
 from support.philox import kept_weights, numbers_of
 
 
@@ -28,33 +28,43 @@ def visible_keys(shape, *, causal=False, window=None, q_offset=None):
 
 
 class Attention:
-    """Has the forward's `out` and `lse`, and gives its gradients."""
+    """Has the forward's `out` and `lse`, and gives its gradients.
 
-    def __init__(self, q, k, v, *, mask=None, scale=None, softcap=None, kv_lengths=None, dropout=None, **band):
+    With `rounded=True` it is instead the plain formula as a program would write it: in f32, and with the gradient of
+    the scores rounded to q's type. No kernel need be much better than that.
+    """
+
+    def __init__(
+        self, q, k, v, *, mask=None, scale=None, softcap=None, kv_lengths=None, dropout=None, rounded=False, **band
+    ):
         batch, heads, queries, channels = q.shape
         self.kv_batch, self.kv_heads, keys, _ = k.shape
         self.group = heads // max(self.kv_heads, 1)
         self.mask = mask
+        self.real = real = accumulator(q.dtype) if rounded else F64
+        self.dscores_type = q.dtype if rounded else F64
         shape = (batch, heads, queries, keys)
 
         lengths = np.full(batch, keys) if kv_lengths is None else np.asarray(kv_lengths, np.int64)
-        present = np.arange(keys) < lengths.reshape(batch, 1, 1, 1)
-        self.k, self.v = (np.where(present.mT, x.astype(F64).repeat(self.group, axis=1), 0) for x in (k, v))
-        self.scale = max(channels, 1) ** -0.5 if scale is None else np.asarray(scale).astype(F64)
-        self.q = q.astype(F64) * self.scale
+        if isinstance(band.get("q_offset"), str):
+            band["q_offset"] = (lengths - queries).tolist()
+        visible = (np.arange(keys) < lengths.reshape(batch, 1, 1, 1)) & visible_keys(shape, **band)
+        if mask is not None:
+            visible = visible & (mask if mask.dtype == bool else mask.astype(F64) != -np.inf)
+        self.visible = visible = np.broadcast_to(visible, shape)
+
+        seen = visible.any(2)[..., None]
+        self.k, self.v = (np.where(seen, x.astype(real).repeat(self.group, axis=1), 0) for x in (k, v))
+        self.scale = np.asarray(max(channels, 1) ** -0.5 if scale is None else scale).astype(real)
+        self.q = np.where(visible.any(3)[..., None], q.astype(real), 0) * self.scale
 
         scores = self.q @ self.k.mT
         self.slope = 1
         if softcap:
             ratio = np.tanh(scores / softcap)
             scores, self.slope = softcap * ratio, 1 - ratio**2
-        if isinstance(band.get("q_offset"), str):
-            band["q_offset"] = (lengths - queries).tolist()
-        visible = present & visible_keys(shape, **band)
-        if mask is not None and mask.dtype == bool:
-            visible = visible & mask
-        elif mask is not None:
-            scores = scores + mask.astype(F64)
+        if mask is not None and mask.dtype != bool:
+            scores = scores + mask.astype(real)
         scores = np.where(visible, scores, -np.inf)
 
         top = scores.max(-1, keepdims=True, initial=-np.inf)
@@ -67,17 +77,17 @@ class Attention:
         self.keep = 1
         if dropout is not None:
             p = numbers_of(dropout)[0]
-            self.keep = kept_weights(dropout, shape) / (1 - p) if p < 1 else 0
+            self.keep = (kept_weights(dropout, shape) / (1 - p)).astype(real) if p < 1 else 0
         self.out = (self.weights * self.keep) @ self.v
 
     def gradients(self, dout, dlse=None):
         """By name: q, k, v and, if it is additive, mask."""
-        dout = dout.astype(F64)
+        dout = dout.astype(self.real)
         dweights = (dout @ self.v.mT) * self.keep
         dscores = self.weights * (dweights - (self.weights * dweights).sum(-1, keepdims=True))
         if dlse is not None:
-            dscores += self.weights * dlse.astype(F64)[..., None]
-        dproducts = dscores * self.slope
+            dscores += self.weights * dlse.astype(self.real)[..., None]
+        dproducts = (dscores * self.slope).astype(self.dscores_type).astype(self.real)
         gradients = {
             "q": dproducts @ self.k * self.scale,
             "k": self._sum_over_users(dproducts.mT @ self.q),
@@ -86,6 +96,11 @@ class Attention:
         if self.mask is not None and self.mask.dtype != bool:
             gradients["mask"] = sum_to(self.mask.shape, dscores)
         return gradients
+
+    @property
+    def unseen(self):
+        """Marks the rows of k and v that no query sees."""
+        return self._sum_over_users(self.visible.any(2)[..., None])[..., 0] == 0
 
     def _sum_over_users(self, gradient):
         batch, _, keys, channels = gradient.shape

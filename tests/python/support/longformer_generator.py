@@ -7,7 +7,8 @@ import random
 import numpy as np
 
 from support.accuracy import BF16, F16, F32, F64, lowest
-from support.attention_generator import INTEGERS, random_dropout, token_count
+from support.attention_generator import INTEGERS, random_dropout, token_count, wild_value
+from support.attention_problem import ROUTES
 from support.layouts import ALIGNED, ASCENDING, lay_out
 from support.longformer_problem import LongformerProblem, random_inputs
 from support.longformer_reference import TWINS
@@ -102,10 +103,14 @@ def random_problem(family, seed, dtypes):
     sizes = {"batch": batch, "heads": heads, "tokens": tokens, "channels": channels}
     options |= random_inputs(dtype, **sizes, twins=twins, compact_rows=rows)
     names = ["q", "k", "v", *twins]
+    for name in names:
+        if name != "global_q" or rows is None:
+            options[name].swapaxes(1, 2)[padding] = wild_value(seed, dtype)
     return LongformerProblem(
         **options | {name: lay_out(options[name], draw.choice(layouts)) for name in names},
         with_dlse=draw.random() < 0.3,
         wanted=tuple(names if draw.random() < 0.75 else draw.sample(names, draw.randint(1, 3))),
         deterministic=draw.random() < 0.3,
         layout=draw.choice(layouts),
+        route=ROUTES[seed % len(ROUTES)],
     )

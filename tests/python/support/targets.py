@@ -68,6 +68,7 @@ class Target:
 
 
 class CpuTarget(Target):
+    backend = "cpu"
     dtypes = FLOATS
 
     def __init__(self, isa):

@@ -7,6 +7,8 @@
 #include "backend/workspace.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/mma/families.h"
+#include "cuda/attention/mma/operands.h"
 #include "cuda/attention/round_gradient.h"
 #include "cuda/longformer/narrow/global_keys.h"
 #include "cuda/runtime.h"
@@ -18,7 +20,6 @@ namespace {
 
 using Problem = AttentionBackwardProblem;
 
-constexpr int64_t kMaxHeadSize = 256;
 // Jobs and strips are counted in 32 bits.
 constexpr int64_t kMaxTiles = int64_t{1} << 28;
 
@@ -29,7 +30,6 @@ int head_size_of(const Problem& problem) {
 }
 
 bool can_serve(const Problem& problem) {
-  const auto is_valid_width = [](int64_t channels) { return channels % 8 == 0 && channels <= kMaxHeadSize; };
   const auto is_valid_output = [](const HeadsView& view, const ptx::HeadsShape& shape) {
     return !view || ptx::tma_can_address(gpu::as_const(view), shape);
   };
@@ -37,12 +37,10 @@ bool can_serve(const Problem& problem) {
   const ptx::HeadsShape out = query_shape(problem, problem.value_dim);
   const ptx::HeadsShape k = key_shape(problem, problem.head_dim);
   const ptx::HeadsShape v = key_shape(problem, problem.value_dim);
-  return (problem.dtype == DType::kF16 || problem.dtype == DType::kBF16) &&
-         is_valid_width(problem.head_dim) && is_valid_width(problem.value_dim) &&
+  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
          ptx::tma_can_address(problem.q, q) && ptx::tma_can_address(problem.k, k) &&
-         ptx::tma_can_address(problem.v, v) && ptx::tma_can_address(problem.out, out) &&
-         ptx::tma_can_address(problem.dout, out) && is_valid_output(problem.dq, q) &&
-         is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
+         ptx::tma_can_address(problem.v, v) && ptx::tma_can_address(problem.dout, out) &&
+         is_valid_output(problem.dq, q) && is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
          problem.batch * problem.q_heads <=
              kMaxTiles / ceil_div(std::max(problem.q_len, problem.k_len), kStepQueries);
 }
@@ -84,7 +82,7 @@ struct Workspace {
     if (problem.dq) dq = take_sums(query_shape(problem, problem.head_dim));
     dq_end = carver.size();
     tickets = carver.take<int>(1);
-    finished_shares = carver.take<int>(problem.batch, problem.q_heads);
+    finished_shares = carver.take<int>(problem.batch, problem.kv_heads);
     if (problem.dk && shared_keys > 0)
       dk = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.head_dim});
     if (problem.dv && shared_keys > 0)
@@ -117,12 +115,13 @@ Arguments make_arguments(const Problem& problem, const Schedule& schedule, const
       .dk = workspace.dk,
       .dv = workspace.dv,
       .tickets = workspace.tickets,
+      .finished_shares = workspace.finished_shares,
       .scale = scale,
       .softcap = softcap,
       .product_factor = product_factor(scale, softcap),
+      .scaling = scaling_of(problem),
       .tokens = {},
       .division = {},
-      .finished_shares = workspace.finished_shares,
   };
 }
 
@@ -142,12 +141,16 @@ void run(const Queue& queue, const Problem& problem, std::byte* memory) {
   const auto launch_main =
       problem.dtype == DType::kF16 ? launcher_of<Float16>(head_size) : launcher_of<BFloat16>(head_size);
 
+  refine_terms(queue, problem.channel_scale ? CudaPath::kPlain : CudaPath::kHopper, problem,
+               workspace.statistics.findings);
   compute_row_statistics(queue, problem, workspace.statistics,
                          {memory + workspace.dq_begin, memory + workspace.size});
   launch_main(queue, variant, arguments);
-  if (workspace.dq.sums) round_query_gradient(queue, workspace.dq.sums, problem);
   if (workspace.dk.sums) round_gradient(queue, workspace.dk.sums, problem.dk);
   if (workspace.dv.sums) round_gradient(queue, workspace.dv.sums, problem.dv);
+  // No other kernel splits scaled keys as this one does, so none can refine the weights for it.
+  if (problem.channel_scale)
+    redo_coarse_backward(queue, problem, workspace.statistics.findings, memory + workspace.size);
 }
 
 template <class T>
@@ -165,6 +168,7 @@ void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex
   const Workspace workspace(problem, kLongformerJobKeys, memory);
   Arguments arguments = make_arguments(problem, band, workspace);
   arguments.tokens = tokens;
+  arguments.statistics.findings = reinterpret_cast<int*>(tokens.counter);
   arguments.division = companion.division;
   const int head_size = head_size_of(problem);
   const auto launch_main = problem.dtype == DType::kF16 ? longformer_launcher_of<Float16>(head_size)
@@ -187,7 +191,9 @@ Candidate<AttentionBackwardProblem> hopper_attention_backward(const AttentionBac
   using namespace hopper::backward;
   if (!can_serve(problem)) return std::nullopt;
   const Workspace workspace(problem, schedule_of(problem, device).shared_keys(problem), nullptr);
-  return offer<AttentionBackwardProblem, run>("hopper", workspace.size);
+  const size_t for_redo =
+      problem.channel_scale ? plain_attention_backward(problem, device).value().workspace_size : 0;
+  return offer<AttentionBackwardProblem, run>("hopper", workspace.size + for_redo);
 }
 
 RowsCandidate<AttentionBackwardProblem> hopper_longformer_backward(const AttentionBackwardProblem& ordinary,

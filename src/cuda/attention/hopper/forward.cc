@@ -6,6 +6,7 @@
 
 #include "cuda/attention/hopper/forward/parameters.h"
 #include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/mma/operands.h"
 #include "cuda/runtime.h"
 #include "gpu/as_const.h"
 
@@ -22,9 +23,8 @@ ptx::HeadsShape mask_shape(const AttentionProblem& problem) {
 }
 
 bool is_supported(const AttentionProblem& problem) {
-  const auto fits = [](int64_t channels) { return channels % 8 == 0 && channels <= kLargestHead; };
-  return (problem.dtype == DType::kF16 || problem.dtype == DType::kBF16) && fits(problem.head_dim) &&
-         fits(problem.value_dim) && ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
+  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
+         ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
          ptx::tma_can_address(gpu::as_const(problem.out), query_shape(problem, problem.value_dim)) &&
@@ -43,10 +43,6 @@ int head_size_of(const AttentionProblem& problem, Variant variant) {
   }
   return kLargestHead;
 }
-
-// Variants that add no mask leave their last factor to the softmax, which needs it positive and far from
-// overflow.
-bool suits_softmax(double factor) { return factor >= 0x1p-64 && factor <= 0x1p64; }
 
 // A step of three warpgroups takes about a fifth longer than one of two, so they must save more rounds than
 // that.
@@ -69,8 +65,8 @@ Variant variant_of(const AttentionProblem& problem, const DeviceInfo& device) {
     return can_stage_mask(problem, tiling_of(head_size_of(problem, masked), masked)) ? masked
                                                                                      : Variant::kGeneral;
   }
-  if (!suits_softmax(capped ? problem.softcap : problem.scale)) return Variant::kGeneral;
   if (capped) return Variant::kCap;
+  if (scaling_of(problem).modifies) return Variant::kGeneral;
   return suits_small_tiles(problem, device) ? Variant::kSmallPlain : Variant::kPlain;
 }
 
@@ -120,6 +116,8 @@ Parameters make_parameters(const AttentionProblem& problem, Variant variant, con
       .stages_mask = stages_mask,
       .scale = static_cast<float>(problem.scale),
       .cap = static_cast<float>(problem.softcap),
+      .damping = scaling_of(problem).damping,
+      .wants_exact_out = problem.wants_exact_out(),
       .schedule = schedule_of(problem, tiling, device, counter),
       .problem = problem,
       .tokens = {},
@@ -147,8 +145,7 @@ void run_variant(const Queue& queue, Variant variant, const Parameters& paramete
 
 void run_longformer(const Queue& queue, const AttentionProblem& ordinary, const TokenIndex& tokens,
                     const Companion& companion, std::byte* /*workspace*/) {
-  const bool general = ordinary.has_dropout || !suits_softmax(ordinary.scale);
-  const Variant variant = general ? Variant::kGeneralLongformer : Variant::kLongformer;
+  const Variant variant = scaling_of(ordinary).modifies ? Variant::kGeneralLongformer : Variant::kLongformer;
   Parameters parameters = make_parameters(ordinary, variant, queue.device, tokens.counter);
   parameters.tokens = tokens;
   parameters.division = companion.division;

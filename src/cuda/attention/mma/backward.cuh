@@ -7,9 +7,14 @@
 
 namespace seqkern::cuda::mma {
 
+__device__ __forceinline__ bool is_called_off(const BackwardParameters& parameters) {
+  return parameters.condition && (*parameters.condition & kHasCoarseRows) == 0;
+}
+
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     query_gradient_kernel(const __grid_constant__ BackwardParameters parameters) {
+  if (is_called_off(parameters)) return;
   const Job job(parameters.work);
   differentiate_queries<Shape>(parameters, KeyWalk<Shape>(parameters.problem, parameters.work, job),
                                job.first_channel<Shape>());
@@ -18,6 +23,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     key_gradient_kernel(const __grid_constant__ BackwardParameters parameters) {
+  if (is_called_off(parameters)) return;
   const Job job(parameters.work);
   differentiate_keys<Shape>(parameters, QueryWalk<Shape>(parameters.problem, parameters.work, job),
                             job.first_channel<Shape>());

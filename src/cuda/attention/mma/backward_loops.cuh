@@ -69,8 +69,8 @@ __device__ __forceinline__ void fetch_douts(Tile& tile, const BackwardParameters
   const auto rows = walk.columns(parameters.problem.dout, step, parameters.problem.value_dim);
   const int row = threadIdx.x;
   if (row < Shape::kColumns) {
-    const QueryTerms* from = parameters.terms + walk.terms_index(Step{step.head, step.query + row});
-    ptx::copy_async<sizeof(QueryTerms)>(tile.margin(row), from, row < rows.count);
+    const Terms* from = parameters.terms + walk.terms_index(Step{step.head, step.query + row});
+    ptx::copy_async<sizeof(Terms)>(tile.margin(row), from, row < rows.count);
   }
   tile.fetch(rows);
 }
@@ -95,7 +95,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
   decltype(queries) next_douts(memory);
   QuerySums<Shape> dq(memory);
   const auto terms = [&](int /*row*/, int column) {
-    return *reinterpret_cast<const QueryTerms*>(douts.margin(Scores::block_column(column)));
+    return *reinterpret_cast<const Terms*>(douts.margin(Scores::block_column(column)));
   };
 
   typename Shape::Result dk;

@@ -22,6 +22,16 @@ Candidate<AttentionBackwardProblem> ampere_attention_backward(const AttentionBac
 Candidate<AttentionBackwardProblem> plain_attention_backward(const AttentionBackwardProblem& problem,
                                                              const DeviceInfo& device);
 
+// Fills in problem.refined_terms for a backward on `path`, and clears `findings` unless that is null. On
+// Hopper a kernel that is launched early after it may touch all but those two without waiting.
+void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                  int* findings = nullptr);
+
+// Runs the plain backward if `findings`, on the device, has kHasCoarseRows by then. It needs the workspace
+// that plain_attention_backward asks for.
+void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& problem, const int* findings,
+                          std::byte* workspace);
+
 // The mask's gradient, for any problem that a family takes.
 size_t mask_gradient_workspace_size(const AttentionBackwardProblem& problem);
 void launch_mask_gradient(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,

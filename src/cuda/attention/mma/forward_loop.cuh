@@ -9,6 +9,31 @@
 
 namespace seqkern::cuda::mma {
 
+// Straight from the registers, which hold the weighted values before they are divided by either sum.
+template <class Shape, class Walk, int kRows>
+__device__ __forceinline__ void store_exact_rows(typename Shape::Result& result, const float (&plain)[kRows],
+                                                 const float (&exact)[kRows], const AttentionProblem& problem,
+                                                 const Walk& walk, int first_channel) {
+  const HeadsView& view = exact_view(problem);
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    if (result.block_row(row) >= walk.row_count) continue;
+    const int64_t start = walk.rows(view, problem.value_dim).offset(result.block_row(row));
+#pragma unroll
+    for (int column = 0; column < result.kLaneColumns; column += Shape::kStrided ? 1 : 2) {
+      const int channel = first_channel + result.block_column(column);
+      if (channel >= problem.value_dim) break;
+      if constexpr (Shape::kStrided) {
+        const float value = result.at(row, column) * plain[row];
+        store_exact(view, start + channel * view.channel_stride, problem.dtype, value, value);
+      } else {
+        const float2 pair{result.at(row, column), result.at(row, column + 1)};
+        store_exact_pair<typename Shape::T>(view, start + channel, pair * exact[row], pair * plain[row]);
+      }
+    }
+  }
+}
+
 template <class Shape, class Walk>
 __device__ __forceinline__ void attend(const ForwardParameters& parameters, const Walk& walk,
                                        int first_channel) {
@@ -23,10 +48,12 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
   keys.fetch(walk.columns(problem.k, walk.begin, problem.head_dim));
   queries.fetch(walk.q_rows(problem.q));
   values.fetch(walk.columns(problem.v, walk.begin, problem.value_dim));
-  if (Walk::kHasModifiers && problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
+  if constexpr (Walk::kHasModifiers && sizeof(T) == 4) {
+    if (problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
+  }
 
   typename Shape::Result result;
-  OnlineSoftmax<T, Scores> softmax(scaling.late);
+  OnlineSoftmax<T, Scores> softmax(scaling);
   for (int key = walk.begin; key < walk.end; key += walk.step) {
     await_tiles<1>();
     Scores scores;
@@ -44,26 +71,39 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
     softmax.weigh(scores);
 
     await_tiles<1>();
-    values.add_weighted(as_weights<T>(scores), first_channel, result);
+    const auto weights = as_weights<T>(scores);
+    values.add_weighted(weights, first_channel, result);
     __syncthreads();
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
+    if constexpr (sizeof(T) == 2) {
+      if (problem.wants_exact_out()) softmax.count_rounded(weights);
+    }
   }
 
   const float valid = walk.validity();
   const float kept = kept_scale(problem);
   float factors[Scores::kLaneRows];
+  float exact_factors[Scores::kLaneRows];
 #pragma unroll
   for (int row = 0; row < Scores::kLaneRows; ++row) {
     const float sum = softmax.sum(row) * valid;
+    const float rounded_sum = softmax.rounded_sum(row) * valid;
     factors[row] = walk.split_count > 1 ? kept : kept * row_normaliser(sum);
+    exact_factors[row] = kept * row_normaliser(rounded_sum);
     const int block_row = Scores::block_row(row);
     if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0 || first_channel != 0)
       continue;
     if (walk.split_count > 1) {
-      splits.rows[walk.split_slot(block_row)] = {softmax.reference(row), sum};
+      splits.rows[walk.split_slot(block_row)] = {softmax.reference(row), sum, rounded_sum};
     } else if (problem.lse) {
       static_cast<float*>(problem.lse.data)[walk.rows(problem.lse, 1).offset(block_row)] =
-          softmax.reference(row) * scaling.late + __logf(sum);
+          row_lse(softmax.reference(row), sum, scaling.late, scaling.damping);
+    }
+  }
+  if constexpr (sizeof(T) == 2 || Shape::kStrided) {
+    if (problem.wants_exact_out() && walk.split_count == 1) {
+      store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, first_channel);
+      if (!problem.out_remainder) return ptx::wait_for_copies();
     }
   }
   result.for_each([&](float& value, int row, int) { value *= factors[row]; });

@@ -11,14 +11,6 @@
 
 namespace seqkern::cuda::mma {
 
-// The thread's number, as a value that the compiler cannot see through. Otherwise it would prepare the
-// addresses of every option before the main loop, and spill the registers of calls that use none.
-__device__ __forceinline__ unsigned thread_in_branch() {
-  unsigned thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
-
 // Calls apply(score, value). Beyond the last row or column it reads that one, so that loads need no branch.
 template <class Mask, class Shape, class Scores, class Walk, class Apply>
 __device__ __forceinline__ void for_each_mask_value(Scores& scores, const Walk& walk, int first_column,
@@ -41,20 +33,20 @@ __device__ __forceinline__ void for_each_mask_value(Scores& scores, const Walk& 
 }
 
 template <class Shape, class Scores, class Walk>
-__device__ __forceinline__ void apply_mask(Scores& scores, const Walk& walk, int first_column) {
+__device__ __forceinline__ void apply_mask(Scores& scores, float factor, const Walk& walk, int first_column) {
   using T = typename Shape::T;
   const DType dtype = walk.inputs.mask.dtype;
   if (dtype == DType::kBool) {
-    for_each_mask_value<uint8_t, Shape>(scores, walk, first_column, [](float& score, uint8_t visible) {
-      score = visible ? score : -INFINITY;
+    for_each_mask_value<uint8_t, Shape>(scores, walk, first_column, [&](float& score, uint8_t visible) {
+      score = visible ? score * factor : -INFINITY;
     });
   } else if (dtype == DType::kF32) {
     for_each_mask_value<float, Shape>(scores, walk, first_column,
-                                      [](float& score, float bias) { score += bias; });
+                                      [&](float& score, float bias) { score = fmaf(score, factor, bias); });
   } else if constexpr (sizeof(T) == 2 || Shape::kStrided) {
     const bool is_f16 = Shape::kStrided ? dtype == DType::kF16 : std::is_same_v<T, Float16>;
     for_each_mask_value<uint16_t, Shape>(scores, walk, first_column, [&](float& score, uint16_t bits) {
-      score += is_f16 ? unpack<Float16>(bits).x : unpack<BFloat16>(bits).x;
+      score = fmaf(score, factor, is_f16 ? unpack<Float16>(bits).x : unpack<BFloat16>(bits).x);
     });
   }
 }
@@ -82,17 +74,19 @@ template <class Shape, class Scores, class Walk, class OnCap>
 __device__ __forceinline__ void modify(Scores& scores, const Scaling& scaling, const Walk& walk,
                                        int first_column, OnCap on_cap) {
   if (scaling.modifies) {
-    scores.for_each([&](float& score, int, int) { score *= scaling.early; });
+    bool is_masked = false;
     if constexpr (Walk::kHasModifiers) {
-      if (walk.inputs.softcap != 0) {
+      if (scaling.cap != 0) {
         scores.for_each([&](float& score, int row, int column) {
-          const float bounded = tanh_for<typename Shape::T>(score);
-          on_cap(bounded, row, column);
-          score = bounded * scaling.cap;
+          score = tanh_for<typename Shape::T>(score * scaling.early);
+          on_cap(score, row, column);
         });
       }
-      if (walk.inputs.mask) apply_mask<Shape>(scores, walk, first_column);
+      is_masked = static_cast<bool>(walk.inputs.mask);
+      if (is_masked) apply_mask<Shape>(scores, scaling.factor(), walk, first_column);
     }
+    if (!is_masked)
+      scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scaling.factor()); });
   }
   if (walk.is_partial(first_column)) hide_invisible(scores, walk, first_column);
 }

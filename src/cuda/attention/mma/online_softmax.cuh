@@ -1,5 +1,7 @@
 #pragma once
 
+#include "cuda/attention/exact_out.cuh"
+#include "cuda/attention/scaling.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
 
@@ -11,7 +13,6 @@ namespace seqkern::cuda::mma {
 template <class T, class Scores>
 class OnlineSoftmax {
   static constexpr int kRows = Scores::kLaneRows;
-  static constexpr float kMargin = 8;  // Weights stay below 2^8, far inside f16.
 
   // An exponent takes one fused operation if the reference is multiplied beforehand, which rounds it. Up to
   // this size that is lost in a 16-bit type. Beyond it, and for f32, the reference is subtracted first.
@@ -19,7 +20,8 @@ class OnlineSoftmax {
   static constexpr float kLargestOffset = 1024;
 
  public:
-  __device__ __forceinline__ explicit OnlineSoftmax(float late) : factor_(late * kLog2e) {
+  __device__ __forceinline__ explicit OnlineSoftmax(const Scaling& scaling)
+      : factor_(scaling.late * kLog2e), damping_(scaling.damping) {
 #pragma unroll
     for (float& reference : reference_) reference = -INFINITY;
   }
@@ -33,7 +35,7 @@ class OnlineSoftmax {
     });
     bool passed = false;
 #pragma unroll
-    for (int row = 0; row < kRows; ++row) passed |= (highest[row] - reference_[row]) * factor_ > kMargin;
+    for (int row = 0; row < kRows; ++row) passed |= (highest[row] - reference_[row]) * factor_ > kWeightSlack;
 
     if (__any_sync(kAllLanes, passed)) {
       float decay[kRows];
@@ -43,6 +45,7 @@ class OnlineSoftmax {
         decay[row] = fast_exp2((reference_[row] - row_shift(maximum)) * factor_);
         reference_[row] = maximum;
         sum_[row] *= decay[row];
+        rounded_sum_[row] *= decay[row];
       }
       result.for_each([&](float& value, int row, int) { value *= decay[row]; });
     }
@@ -50,13 +53,13 @@ class OnlineSoftmax {
     bool is_coarse = !kFuses;
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
-      offset_[row] = row_shift(reference_[row]) * factor_;
+      offset_[row] = fmaf(row_shift(reference_[row]), factor_, damping_);
       is_coarse |= fabsf(offset_[row]) > kLargestOffset;
     }
     if (!kFuses || __any_sync(kAllLanes, is_coarse)) {
       scores.for_each([&](float& score, int row, int) { score -= row_shift(reference_[row]); });
 #pragma unroll
-      for (float& offset : offset_) offset = 0;
+      for (float& offset : offset_) offset = damping_;
     }
   }
 
@@ -67,6 +70,7 @@ class OnlineSoftmax {
     accumulate(scores, [&](float& score, int row, int column) {
       const float dropped = kept(row, column) ? 0.F : weight(score, row);
       score = kept(row, column) ? score : -INFINITY;
+      rounded_sum_[row] += dropped;
       return dropped;
     });
   }
@@ -76,11 +80,28 @@ class OnlineSoftmax {
     accumulate(scores, [&](float& score, int row, int) { return score = weight(score, row); });
   }
 
+  // Counts the kept weights again, as the product with the values takes them.
+  template <class Weights>
+  __device__ __forceinline__ void count_rounded(const Weights& weights) {
+#pragma unroll
+    for (int row = 0; row < kRows; row += 2) {
+      float sums[4] = {rounded_sum_[row], 0, rounded_sum_[row + 1], 0};
+#pragma unroll
+      for (int k = 0; k < weights.kSteps; ++k) count_weights<T>(sums, weights.step[k][row / 2]);
+      rounded_sum_[row] = sums[0];
+      rounded_sum_[row + 1] = sums[2];
+    }
+  }
+
   __device__ __forceinline__ float reference(int row) const { return reference_[row]; }
 
-  // The whole warp calls this.
+  // The whole warp calls these two.
   __device__ __forceinline__ float sum(int row) const {
     return sum_over_lanes(sum_[row], Scores::kLanesPerRow);
+  }
+
+  __device__ __forceinline__ float rounded_sum(int row) const {
+    return sizeof(T) == 2 ? sum_over_lanes(rounded_sum_[row], Scores::kLanesPerRow) : sum(row);
   }
 
  private:
@@ -101,9 +122,11 @@ class OnlineSoftmax {
   }
 
   float factor_;
+  float damping_;
   float reference_[kRows];
   float offset_[kRows];
   float sum_[kRows] = {};
+  float rounded_sum_[kRows] = {};
 };
 
 }  // namespace seqkern::cuda::mma

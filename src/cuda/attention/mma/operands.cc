@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <limits>
 
 namespace seqkern::cuda::mma {
 
@@ -20,20 +19,21 @@ bool fits_indices(const AttentionInputs& inputs) {
          blocks(inputs.kv_batch * inputs.kv_heads, inputs.k_len) <= INT32_MAX;
 }
 
-bool has_fast_layouts(const AttentionInputs& inputs) {
-  const int64_t mask_step = greater(std::abs(inputs.mask.token_stride), std::abs(inputs.mask.channel_stride));
-  return mask_step * inputs.mask.element_size <= INT32_MAX && has_whole_pieces(inputs.q, inputs.head_dim) &&
-         has_whole_pieces(inputs.k, inputs.head_dim) && has_whole_pieces(inputs.v, inputs.value_dim);
+template <class Problem>
+static bool fits_forward_layouts(const Problem& problem) {
+  const ConstHeadsView& mask = problem.mask;
+  const int64_t mask_step = greater(std::abs(mask.token_stride), std::abs(mask.channel_stride));
+  return mask_step * mask.element_size <= INT32_MAX && std::max(problem.head_dim, problem.value_dim) <= 256 &&
+         has_whole_pieces(problem.q, problem.head_dim) && has_whole_pieces(problem.k, problem.head_dim) &&
+         has_whole_pieces(problem.v, problem.value_dim) && has_whole_pieces(problem.out, problem.value_dim) &&
+         has_whole_pieces(problem.out_remainder, problem.value_dim);
 }
 
-bool fits_ampere_tiles(const AttentionProblem& problem) {
-  return has_fast_layouts(problem) && std::max(problem.head_dim, problem.value_dim) <= 256 &&
-         has_whole_pieces(problem.out, problem.value_dim);
-}
+bool fits_ampere_layouts(const AttentionProblem& problem) { return fits_forward_layouts(problem); }
 
-bool fits_ampere_tiles(const AttentionBackwardProblem& problem) {
-  return fits_ampere_tiles(AttentionProblem{problem, {}, {}}) &&
-         has_whole_pieces(problem.dout, problem.value_dim) &&
+// The passes read out in any layout, but a forward that wrote another has rounded its scores otherwise.
+bool fits_ampere_layouts(const AttentionBackwardProblem& problem) {
+  return fits_forward_layouts(problem) && has_whole_pieces(problem.dout, problem.value_dim) &&
          has_whole_pieces(problem.dq, problem.head_dim) && has_whole_pieces(problem.dk, problem.head_dim) &&
          has_whole_pieces(problem.dv, problem.value_dim);
 }
@@ -61,11 +61,6 @@ int64_t resident_blocks(const Variant& variant, const DeviceInfo& device) {
                 (device.shared_memory + kReservedPerBlock) / (bytes + kReservedPerBlock));
 }
 
-bool has_terms_in_pieces(const AttentionBackwardProblem& problem) {
-  return problem.dtype != DType::kF32 && has_whole_pieces(problem.out, problem.value_dim) &&
-         has_whole_pieces(problem.dout, problem.value_dim);
-}
-
 Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
   if (path == CudaPath::kPlain) return {pass, Format::kPlain, kChunkChannels};
   const Format format = inputs.dtype == DType::kF16    ? Format::kF16
@@ -74,18 +69,6 @@ Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
   if (pass == Pass::kMaskGradient) return {pass, format, kChunkChannels};
   const int64_t channels = std::max(inputs.head_dim, inputs.value_dim);
   return {pass, format, channels <= 64 ? 64 : channels <= 128 ? 128 : 256};
-}
-
-Scaling scaling_of(const AttentionInputs& inputs) {
-  const auto scale = static_cast<float>(inputs.scale);
-  if (inputs.softcap != 0) {
-    constexpr double kLargest = std::numeric_limits<float>::max();
-    const double early = std::clamp(inputs.scale / inputs.softcap, -kLargest, kLargest);
-    return {true, static_cast<float>(early), static_cast<float>(inputs.softcap), 1};
-  }
-  // A late factor must keep the scores' order, and stay a normal number when it is multiplied by log2(e).
-  const bool can_wait = !inputs.mask && scale > 1e-30F && scale < 1e30F;
-  return can_wait ? Scaling{false, 1, 0, scale} : Scaling{true, scale, 0, 1};
 }
 
 Work work_of(const Variant& variant, const AttentionInputs& inputs, int64_t items, int64_t rows,

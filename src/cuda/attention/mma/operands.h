@@ -6,26 +6,23 @@
 
 #include "backend/attention_problem.h"
 #include "cuda/attention/mma/parameters.h"
+#include "cuda/attention/pieces.h"
 
 namespace seqkern::cuda::mma {
 
 // Whether the kernels' 32-bit indices are enough.
 bool fits_indices(const AttentionInputs& inputs);
 
-// Whether a tensor is absent, or its rows are made of aligned 16-byte pieces.
-template <class Void>
-bool has_whole_pieces(const BasicHeadsView<Void>& view, int64_t channels) {
-  const int64_t elements = channels | view.batch_stride | view.head_stride | view.token_stride;
-  return !view || (view.channel_stride == 1 && channels > 0 && elements * view.element_size % 16 == 0 &&
-                   reinterpret_cast<uintptr_t>(view.data) % 16 == 0);
-}
-
-// The same for q, k and v; and whether the mask's steps from score to score fit 32 bits.
-bool has_fast_layouts(const AttentionInputs& inputs);
-
 // Whether the Ampere path's tiles can hold and move the rows of all tensors.
-bool fits_ampere_tiles(const AttentionProblem& problem);
-bool fits_ampere_tiles(const AttentionBackwardProblem& problem);
+bool fits_ampere_layouts(const AttentionProblem& problem);
+bool fits_ampere_layouts(const AttentionBackwardProblem& problem);
+
+// The same, and whether they can hold the queries once scaled: only f32 can with a scale per channel.
+template <class Problem>
+bool fits_ampere_tiles(const Problem& problem) {
+  return fits_ampere_layouts(problem) && has_quick_cap(problem) &&
+         (!problem.channel_scale || problem.dtype == DType::kF32);
+}
 
 // The most keys that a tile of queries can see.
 int64_t key_span(const AttentionInputs& inputs);
@@ -36,12 +33,7 @@ int64_t most_splits(const AttentionInputs& inputs);
 // How many of the variant's blocks a multiprocessor holds.
 int64_t resident_blocks(const Variant& variant, const DeviceInfo& device);
 
-// Whether the rows of out and dout are 16-byte pieces of a 16-bit type.
-bool has_terms_in_pieces(const AttentionBackwardProblem& problem);
-
 Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs);
-
-Scaling scaling_of(const AttentionInputs& inputs);
 
 // The work of a pass whose blocks keep `rows` of each key head and write `channels` of each row.
 Work work_of(const Variant& variant, const AttentionInputs& inputs, int64_t items, int64_t rows,

@@ -3,30 +3,23 @@
 
 #include <cstdint>
 
-#include "backend/attention_problem.h"
+#include "backend/attention/query_terms.h"
 #include "cuda/attention/gradient_sums.h"
 #include "cuda/attention/mma/tiling.h"
+#include "cuda/attention/scaling.h"
 #include "cuda/device.h"
 #include "cuda/divisor.h"
 
 namespace seqkern::cuda::mma {
 
-// A score is `late` times the product q.k after it has been modified. Without modifiers `late` is the scale,
-// which then costs nothing.
-struct Scaling {
-  bool modifies;
-  float early;  // What the product is multiplied by first; with a cap, to give the argument of tanh.
-  float cap;
-  float late;  // Positive.
-};
-
 // Results over parts of the keys, not yet normalised. A maximum and a sum are finer than an lse.
 struct SplitResults {
   static constexpr int kMaxCount = 256;
 
-  struct alignas(8) Row {
+  struct alignas(16) Row {
     float maximum;
     float sum;
+    float rounded_sum;  // Only where an exact out is wanted.
   };
 
   static int width_for(int64_t channels) { return static_cast<int>(round_up(greater(channels, 1), 8)); }
@@ -37,10 +30,16 @@ struct SplitResults {
   float* values;  // (slots, width)
 };
 
-// What the backward needs of each query besides its rows.
-struct alignas(8) QueryTerms {
-  float lse;    // +inf where nothing is visible.
-  float delta;  // dout . out - dlse
+// Where merged rows go. Any of the three may be absent.
+struct MergedViews {
+  HeadsView plain;
+  HeadsView exact = {};  // An f32 out of 16-bit inputs, or a remainder.
+  HeadsView lse = {};
+
+  static MergedViews of(const AttentionProblem& problem) {
+    if (problem.out.dtype != problem.dtype) return {{}, problem.out, problem.lse};
+    return {problem.out, problem.out_remainder, problem.lse};
+  }
 };
 
 // The grid. Its blocks are numbered by slice of channels first, then tile of rows, head, split and item.
@@ -62,17 +61,31 @@ struct ForwardParameters {
   SplitResults splits;  // Unused if their count is 1.
 };
 
+// What a backward can learn of its rows only on the device, as bits.
+inline constexpr int kHasCoarseRows = 1;
+inline constexpr int kHasWildEmptyRows = 2;
+
 struct BackwardParameters {
   AttentionBackwardProblem problem;  // Its q has the channel scale in it.
   Scaling scaling;
   Work work;
-  const QueryTerms* terms;  // (B, Hq, Tq)
-  GradientSums dq_sums;     // For kAllGradients.
-  SplitResults splits;      // For walks that split. Its values are those of dq or dk.
+  const QueryTerms<float>* terms;  // (B, Hq, Tq)
+  GradientSums dq_sums;            // For kAllGradients.
+  SplitResults splits;             // For walks that split. Its values are those of dq or dk.
   float* dv_slots;
+  const int* condition = nullptr;  // If there is one, the passes run only where it has kHasCoarseRows.
 };
 
-void launch_query_terms(const Queue& queue, const AttentionBackwardProblem& problem, QueryTerms* terms);
+struct RefineParameters {
+  AttentionBackwardProblem problem;
+  Scaling scaling;
+  Work work;
+  Refinement refinement;
+  int* findings;  // Cleared for the kernels that follow, unless null.
+};
+
+void launch_query_terms(const Queue& queue, const AttentionBackwardProblem& problem,
+                        QueryTerms<float>* terms);
 void launch_decode(const Queue& queue, const Variant& variant, const ForwardParameters& parameters);
 void launch_split_merge(const Queue& queue, const ForwardParameters& parameters);
 

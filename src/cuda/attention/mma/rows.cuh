@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "cuda/attention/key_gaps.h"
 #include "cuda/attention/mma/shape.cuh"
 
 namespace seqkern::cuda::mma {
@@ -14,14 +15,17 @@ struct TokenRows {
   int64_t first_offset;
   int count;
   int channels;
+  int first;
+  Gaps gaps;
 
   __device__ __forceinline__ int64_t offset(int row) const { return first_offset + row * view->token_stride; }
+  __device__ __forceinline__ bool has(int row) const { return gaps.spare(first + row, row < count); }
 };
 
 template <class View>
 __device__ __forceinline__ TokenRows<View> token_rows(const View& view, int item, int head, int first,
-                                                      int end, int64_t channels) {
-  return {&view, view.offset(item, head, first), end - first, static_cast<int>(channels)};
+                                                      int end, int64_t channels, Gaps gaps = {}) {
+  return {&view, view.offset(item, head, first), end - first, static_cast<int>(channels), first, gaps};
 }
 
 // The queries of all heads that share their keys, with the head varying fastest. Packed like this, a few
@@ -59,6 +63,7 @@ struct PackedRows : PackedQueries {
   __device__ __forceinline__ int64_t offset(int row) const {
     return view->offset(item, head(row), query(row));
   }
+  __device__ __forceinline__ bool has(int row) const { return row < count; }
 };
 
 }  // namespace seqkern::cuda::mma

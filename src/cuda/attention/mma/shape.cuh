@@ -20,6 +20,7 @@ struct Shape {
   static constexpr bool kStrided = kFormat == Format::kPlain;
   static constexpr bool kChunked = kStrided || kPass == Pass::kMaskGradient;
   static constexpr bool kReadsOnce = kPass == Pass::kDecode || kPass == Pass::kDecodeGradient;
+  static constexpr bool kSwapped = kPass == Pass::kKeyGradient;
   static constexpr int kThreads = kTiling.warps * kWarpSize;
   static constexpr int kBlocks = kTiling.blocks;
   static constexpr int kRows = kTiling.rows();
@@ -61,7 +62,7 @@ struct Job {
   int split;
   int item;
 
-  __device__ __forceinline__ explicit Job(const Work& work) : item(blockIdx.x) {
+  __device__ __forceinline__ explicit Job(const Work& work, int number = blockIdx.x) : item(number) {
     const auto next_digit = [&](const Divisor& base) {
       const int digit = item % base;
       item = item / base;

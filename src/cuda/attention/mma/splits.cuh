@@ -1,6 +1,7 @@
 // Writing and joining the results of blocks that share the columns of the same rows.
 #pragma once
 
+#include "cuda/attention/exact_out.cuh"
 #include "cuda/attention/mma/parameters.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
@@ -44,7 +45,7 @@ class MergedRow {
 
   // The row has `count` slots from `first_slot` on. Without splits.rows, their values are just added.
   __device__ __forceinline__ MergedRow(const SplitResults& splits, unsigned first_slot, int count,
-                                       int channel, int lanes, float late)
+                                       int channel, int lanes, const Scaling& scaling)
       : channel_(channel), is_leader_(count > 0 && threadIdx.x % lanes == 0) {
     SplitResults::Row totals[kSplitsPerLane];
     float4 values[kSplitsPerLane];
@@ -63,38 +64,49 @@ class MergedRow {
     maximum = maximum_over_lanes(maximum, lanes);
 
     float sum = 0;
+    float rounded_sum = 0;
 #pragma unroll
     for (int index = 0; index < kSplitsPerLane; ++index) {
-      const float weight = fast_exp2((totals[index].maximum - row_shift(maximum)) * (late * kLog2e));
+      const float weight = fast_exp2((totals[index].maximum - row_shift(maximum)) * (scaling.late * kLog2e));
       sum += weight * totals[index].sum;
+      rounded_sum += weight * totals[index].rounded_sum;
       merged_[0] += weight * values[index].x;
       merged_[1] += weight * values[index].y;
       merged_[2] += weight * values[index].z;
       merged_[3] += weight * values[index].w;
     }
     sum = sum_over_lanes(sum, lanes);
-    const float factor = splits.rows ? row_normaliser(sum) : 1;
+    rounded_sum_ = sum_over_lanes(rounded_sum, lanes);
+    factor_ = splits.rows ? row_normaliser(sum) : 1;
 #pragma unroll
-    for (float& value : merged_) value = sum_over_lanes(value, lanes) * factor;
-    lse_ = maximum * late + __logf(sum);
+    for (float& value : merged_) value = sum_over_lanes(value, lanes);
+    lse_ = row_lse(maximum, sum, scaling.late, scaling.damping);
   }
 
-  // `lse` may be absent.
-  __device__ __forceinline__ void write(const HeadsView& out, const HeadsView& lse, int item, int head,
-                                        int token, int64_t channels) const {
+  __device__ __forceinline__ void write(const MergedViews& to, int item, int head, int token,
+                                        int64_t channels) const {
     if (!is_leader_) return;
+    const auto for_each_channel = [&](const HeadsView& view, auto visit) {
 #pragma unroll
-    for (int index = 0; index < kChannels; ++index) {
-      if (channel_ + index < channels)
-        store(out, out.offset(item, head, token, channel_ + index), merged_[index]);
-    }
-    if (lse && channel_ == 0) *static_cast<float*>(lse.at(item, head, token)) = lse_;
+      for (int index = 0; index < kChannels; ++index) {
+        if (view && channel_ + index < channels)
+          visit(view.offset(item, head, token, channel_ + index), merged_[index]);
+      }
+    };
+    for_each_channel(to.plain,
+                     [&](int64_t offset, float value) { store(to.plain, offset, value * factor_); });
+    for_each_channel(to.exact, [&](int64_t offset, float value) {
+      store_exact(to.exact, offset, to.plain.dtype, value * row_normaliser(rounded_sum_), value * factor_);
+    });
+    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(item, head, token)) = lse_;
   }
 
  private:
   int channel_;
   bool is_leader_;
   float merged_[kChannels] = {};
+  float factor_;
+  float rounded_sum_;
   float lse_;
 };
 

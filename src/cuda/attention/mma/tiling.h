@@ -13,6 +13,7 @@ namespace seqkern::cuda::mma {
 enum class Pass : uint8_t {
   kForward,
   kDecode,
+  kRefinement,
   kQueryGradient,
   kDecodeGradient,  // dq of as few queries as kDecode takes.
   kKeyGradient,
@@ -45,6 +46,12 @@ constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
   const int bytes = row_bytes(format, channels);
   if (pass == Pass::kMaskGradient) return {4, 16, 64, 2, channels};
   if (format == Format::kPlain) return {4, 16, 32, 2, channels};
+  if (pass == Pass::kRefinement)
+    return {bytes <= 512 ? 4 : 2, bytes <= 256 ? 32 : 16,
+            bytes <= 128   ? 64
+            : bytes <= 512 ? 32
+                           : 16,
+            2, channels};
   if (pass == Pass::kDecode) return {1, 16, bytes <= 256 ? 64 : bytes <= 512 ? 32 : 16, 8, channels};
   if (pass == Pass::kDecodeGradient) return {1, 16, bytes <= 128 ? 64 : 32, 8, channels};
   if (format == Format::kF32) {
@@ -77,6 +84,7 @@ struct Variant {
     switch (pass) {
       case Pass::kForward:
       case Pass::kDecode: return kept + 2 * streamed;
+      case Pass::kRefinement:
       case Pass::kQueryGradient:
       case Pass::kDecodeGradient:
       case Pass::kKeyGradient: return 2 * kept + 2 * streamed;

@@ -10,7 +10,7 @@
 // - visible(row, column) and hidden_columns(column): a range for each row, less bits that hold for all rows.
 // - kept(rule, row, column): the dropout bits of the fragment in which the lane's first row is `row`.
 // - kHasModifiers, and if so mask_offset(row) and mask_stride().
-// - terms_index(query): where the QueryTerms are of a query, which is a row or a column.
+// - terms_index(query): where the terms are of a query, which is a row or a column.
 #pragma once
 
 #include <cstdint>
@@ -100,7 +100,8 @@ struct KeyWalk {
 
   __device__ __forceinline__ TokenRows<> columns(const ConstHeadsView& view, int column,
                                                  int64_t channels) const {
-    return token_rows(view, queries.item, kv_head, column, end, channels);
+    return token_rows(view, queries.item, kv_head, column, end, channels,
+                      key_gaps(inputs, queries.item, kv_head, band.first_shift));
   }
 
   __device__ __forceinline__ int64_t terms_index(int row) const { return queries.index(inputs, row); }
@@ -186,7 +187,8 @@ struct QueryWalk {
 
   // Keys beyond the item's length are not read, but their gradients are written.
   __device__ __forceinline__ TokenRows<> rows(const ConstHeadsView& view, int64_t channels) const {
-    return token_rows(view, item, kv_head, first_key, band.key_count, channels);
+    return token_rows(view, item, kv_head, first_key, band.key_count, channels,
+                      key_gaps(inputs, item, kv_head, band.first_shift));
   }
 
   __device__ __forceinline__ TokenRows<HeadsView> rows(const HeadsView& view, int64_t channels) const {

@@ -1,9 +1,7 @@
 // The backward of the global rows, with all three gradients from one pass over the keys and values.
-#include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/narrow/products.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
 #include "cuda/attention/hopper/shapes.h"
-#include "cuda/attention/mma/query_terms.cuh"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/global_rows.h"
 #include "cuda/longformer/narrow/score_gradients.cuh"
@@ -20,6 +18,8 @@ struct Arguments {
   ptx::TensorMap dk;
   ptx::TensorMap dv;
   AttentionBackwardProblem problem;
+  Scaling scaling;
+  bool has_terms_in_pieces;
   GlobalRows rows;
 };
 
@@ -33,17 +33,16 @@ struct Storage {
   Tile<T, kTileRows> dscores;
   Outgoing<T> outgoing[kThreads / kWarpSize][2];
   typename Stream<T, kColumns, 2, kStages>::Storage stream;
-  mma::QueryTerms terms[kTileRows];
+  Terms terms[kTileRows];
 };
 
-__device__ __forceinline__ void find_terms(mma::QueryTerms* terms, const AttentionBackwardProblem& problem,
-                                           const Block& block) {
+__device__ __forceinline__ void find_terms(Terms* terms, const Arguments& arguments, const Block& block) {
 #pragma unroll 1
-  for (int first = 0; first < block.globals; first += kThreads / mma::kLanesPerQuery) {
-    const int row = first + threadIdx.x / mma::kLanesPerQuery;
-    const mma::QueryTerms own = mma::terms_of(problem, true, block.item, block.head, block.position(row));
-    if (threadIdx.x % mma::kLanesPerQuery == 0)
-      terms[row] = {backward::RowStatistics::usable_lse(own.lse), own.delta};
+  for (int first = 0; first < block.globals; first += kThreads / kLanesPerQuery) {
+    const int row = first + threadIdx.x / kLanesPerQuery;
+    const Terms own = terms_of(arguments.problem, arguments.scaling.late, arguments.has_terms_in_pieces,
+                               block.item, block.head, block.position(row));
+    if (threadIdx.x % kLanesPerQuery == 0) terms[row] = own;
   }
 }
 
@@ -90,20 +89,21 @@ __device__ __forceinline__ void differentiate(const Arguments& arguments, const 
   uint64_t next_padding = block.bits(padding_bits, block.begin);
   block.gather(shared.q, problem.q, problem.head_dim, rows.compact_q);
   block.gather(shared.dout, problem.dout, problem.value_dim);
-  find_terms(shared.terms, problem, block);
+  find_terms(shared.terms, arguments, block);
   publish_tiles();
 
   const auto scale = static_cast<float>(problem.scale);
   const float valid = validity(problem, {.valid = rows.tokens.is_valid(block.item)});
   const float dv_factor = kept_scale(problem) * valid;
-  ScoreGradients<T> gradients(problem, backward::product_factor(scale, 0), block.globals);
+  ScoreGradients<T> gradients(problem, arguments.scaling, block.globals);
   auto& outgoing = shared.outgoing[warp_row() / kWarpRows];
   float dq[kColumns / 2] = {};
   for (int token = block.begin; token < block.end; token += block.step) {
     const uint64_t padding = next_padding;
     next_padding = block.bits(padding_bits, token + block.step);
     const uint32_t kept = draw_dropout(problem, block, token);
-    const auto& [k, v] = stream.wait();
+    auto& [k, v] = stream.wait();
+    clear_rows(padding, k);
     Values products;
     Values dweights;
     start_dot_products(products, k, shared.q);
@@ -157,6 +157,8 @@ void launch_global_rows(const Queue& queue, const AttentionBackwardProblem& glob
                             map_of(gpu::as_const(global.dk), kWarpRows),
                             map_of(gpu::as_const(global.dv), kWarpRows),
                             global,
+                            scaling_of(global),
+                            has_terms_in_pieces(global),
                             rows};
   with_tile_type(global, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
     const Grid grid = grid_for<Storage<T, kColumns>>(global, rows.slots.count, rows.is_early);

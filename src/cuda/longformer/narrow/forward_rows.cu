@@ -14,6 +14,8 @@ constexpr int kStages = 2;
 struct Arguments {
   ptx::TensorMap streamed[2];  // k and v.
   AttentionInputs inputs;
+  Scaling scaling;
+  bool wants_exact_out;
   GlobalRows rows;
 };
 
@@ -23,8 +25,8 @@ struct Storage {
   typename Stream<T, kColumns, 2, kStages>::Storage stream;
 };
 
-__device__ __forceinline__ void drop(Values& weights, const AttentionInputs& inputs, const Block& block,
-                                     int token) {
+__device__ __forceinline__ void drop(Values& weights, forward::RoundedSums& rounded,
+                                     const AttentionInputs& inputs, const Block& block, int token) {
   if (!inputs.has_dropout) return;
   const DropoutRule rule(inputs.dropout);
   if (!rule.active()) return;
@@ -37,8 +39,7 @@ __device__ __forceinline__ void drop(Values& weights, const AttentionInputs& inp
 #pragma unroll 2
   for (int i = 0; i < kValues; i += 4)
     kept |= kept_of_fragment(rule, upper + column_of(i), lower + column_of(i)) << i;
-#pragma unroll
-  for (int i = 0; i < kValues; ++i) weights[i] = kept >> i & 1 ? weights[i] : 0;
+  rounded.drop_all_but(kept, weights);
 }
 
 template <class T, int kColumns>
@@ -51,7 +52,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
   block.gather(shared.q, inputs.q, inputs.head_dim, arguments.rows.compact_q);
   publish_tiles();
 
-  Attender attender(shared.q, block.globals, inputs.scale);
+  Attender attender(shared.q, block.globals, arguments.scaling, arguments.wants_exact_out);
   for (int token = block.begin; token < block.end; token += block.step) {
     const uint64_t padding = next_padding;
     next_padding = block.bits(padding_bits, token + block.step);
@@ -61,8 +62,11 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
       for (int i = 0; i < kValues; ++i)
         scores[i] = padding >> first_column() >> column_of(i) & 1 ? -INFINITY : scores[i];
     };
-    const auto& [k, v] = stream.wait();
-    attender.add(k, v, hide, [&](Values& weights) { drop(weights, inputs, block, token); });
+    auto& [k, v] = stream.wait();
+    clear_rows(padding, v);
+    attender.add(k, v, hide, [&](Values& weights, forward::RoundedSums& rounded) {
+      drop(weights, rounded, inputs, block, token);
+    });
     stream.advance();
   }
 
@@ -92,6 +96,8 @@ void launch_global_rows(const Queue& queue, const AttentionProblem& global, cons
   const Arguments arguments{
       {ptx::make_tensor_map(global.k, shape, kTileRows), ptx::make_tensor_map(global.v, shape, kTileRows)},
       global,
+      scaling_of(global),
+      global.wants_exact_out(),
       rows};
   with_tile_type(global, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
     const Grid grid = grid_for<Storage<T, kColumns>>(global, rows.slots.count, rows.is_early);

@@ -1,9 +1,9 @@
 #include "cuda/longformer/narrow/global_keys.h"
 
-#include "cuda/attention/dot_product.cuh"
+#include "cuda/attention/hopper/backward/row_statistics.cuh"
 #include "cuda/attention/hopper/narrow/products.cuh"
 #include "cuda/attention/hopper/shapes.h"
-#include "cuda/lanes.cuh"
+#include "cuda/attention/wild_rows.cuh"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/score_gradients.cuh"
 #include "cuda/longformer/narrow/splits.h"
@@ -11,15 +11,17 @@
 namespace seqkern::cuda::hopper::narrow {
 namespace {
 
-static_assert(kTileRows == backward::kStepQueries && kTileRows == backward::RowStatistics::kRowPadding);
+static_assert(kTileRows == backward::kStepQueries && kTileRows == backward::StepStatistics::kRows);
 
 constexpr int kStages = 2;
 constexpr int kBlocksPerMultiprocessor = 4;  // In all, which is whole waves.
 
 struct Arguments {
-  ptx::TensorMap streamed[3];  // dout, out and q.
+  ptx::TensorMap streamed[4];  // q, dout, and if it `streams_out` that and its remainder.
   backward::Arguments main;
   int splits;
+  bool streams_out;
+  bool has_terms_in_pieces;
 };
 
 template <class T, int kColumns>
@@ -28,54 +30,64 @@ struct Storage {
   Tile<T, kColumns> v;
   Tile<T, kTileRows> weights;
   Tile<T, kTileRows> dscores;
-  typename Stream<T, kColumns, 3, kStages>::Storage stream;
+  typename Stream<T, kColumns, 4, kStages>::Storage stream;
 };
 
 // What a tile needs from global memory besides its rows. It is read a tile ahead.
 struct RowInputs {
   uint64_t special;
-  float lse[2];
-  float dlse[2];
+  RowLse lse[2];
 
   __device__ __forceinline__ RowInputs(const backward::Arguments& main, const Block& block, int token)
       : special(block.bits(main.tokens.special(block.item), token)) {
 #pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      const auto read = [&](const ConstHeadsView& view) {
-        return *static_cast<const float*>(
-            view.at(block.item, block.head, min(token + tile_row(row), block.end - 1)));
-      };
-      lse[row] = read(main.problem.lse);
-      dlse[row] = main.problem.dlse ? read(main.problem.dlse) : 0;
-    }
+    for (int row = 0; row < 2; ++row)
+      lse[row] = {main.problem, block.item, block.head, min(token + tile_row(row), block.end - 1)};
   }
 };
 
 // The terms of the thread's two rows. They are also written, for the main kernel.
 template <class T, int kColumns>
-__device__ __forceinline__ void find_terms(mma::QueryTerms (&terms)[2], const RowInputs& inputs,
-                                           const Tile<T, kColumns>& dout, const Tile<T, kColumns>& out,
-                                           const backward::RowStatistics& statistics, int64_t first_index) {
+__device__ __forceinline__ void find_terms(Terms (&terms)[2], const Arguments& arguments, const Block& block,
+                                           int token, const RowInputs& inputs,
+                                           const Tile<T, kColumns> (&tiles)[4]) {
+  const backward::Arguments& main = arguments.main;
   float sums[2] = {};
+  if (arguments.streams_out) {
 #pragma unroll
-  for (int channel = 0; channel < kColumns; channel += 16) {
-    uint32_t left[4];
-    uint32_t right[4];
-    dout.read_block(warp_row(), channel, left);
-    out.read_block(warp_row(), channel, right);
+    for (int channel = 0; channel < kColumns; channel += 16) {
+      uint32_t pairs[3][4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) sums[i % 2] += dot<T>(left[i], right[i]);
+      for (int tensor = 0; tensor < 3; ++tensor)
+        tiles[1 + tensor].read_block(warp_row(), channel, pairs[tensor]);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) sums[i % 2] += dot<T>(pairs[0][i], pairs[1][i], pairs[2][i]);
+    }
   }
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const float delta = sum_over_lanes(sums[row], 4) - inputs.dlse[row];
-    const bool is_empty = (inputs.special >> tile_row(row) & 1) != 0 || inputs.lse[row] == -INFINITY;
-    terms[row] = is_empty ? mma::QueryTerms{INFINITY, 0}
-                          : mma::QueryTerms{statistics.usable_lse(inputs.lse[row]), delta};
-    if (threadIdx.x % 4 != row) continue;
-    statistics.lse[first_index + tile_row(row)] = terms[row].lse;
-    statistics.delta[first_index + tile_row(row)] = terms[row].delta;
+    const int query = token + tile_row(row);
+    const float product = arguments.streams_out
+                              ? sum_over_lanes(sums[row], 4)
+                              : dout_dot_out<4>(main.problem, arguments.has_terms_in_pieces, block.item,
+                                                block.head, min(query, block.end - 1));
+    const RowLse lse = inputs.special >> tile_row(row) & 1 ? RowLse{} : inputs.lse[row];
+    terms[row] = terms_of(main.problem, main.scaling.late, block.item, block.head, query, lse, product);
+    if (threadIdx.x % 4 == row)
+      write_statistics(main.statistics, main.problem, block.item, block.head, query, lse.value, terms[row]);
   }
+}
+
+// Whether the row with the thread's number is wild.
+template <class T, int kColumns>
+__device__ __forceinline__ bool has_wild_row(const ptx::SwizzledTile<T, kTileRows, kColumns>& tile) {
+  const WildBits wild_bits(std::is_same_v<T, Float16> ? DType::kF16 : DType::kBF16);
+  uint32_t wild = 0;
+#pragma unroll 4
+  for (int column = 0; column < kColumns; column += sizeof(uint4) / sizeof(T))
+    wild |= bits_of_piece(wild_bits,
+                          *reinterpret_cast<const uint4*>(tile.bytes + tile.offset(threadIdx.x, column)));
+  return wild != 0;
 }
 
 __device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, const Block& block,
@@ -119,27 +131,33 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
   auto& shared = shared_storage<Storage<T, kColumns>>();
   // Backwards, so that what the main kernel reads first is still in L2.
   const Block block(gridDim.x - 1 - blockIdx.x, arguments.splits, problem, main.tokens);
-  Stream<T, kColumns, 3, kStages> stream(shared.stream, arguments.streamed, block.globals > 0 ? 3 : 2, block);
+  Stream<T, kColumns, 4, kStages> stream(shared.stream, arguments.streamed, arguments.streams_out ? 4 : 2,
+                                         block);
   RowInputs next(main, block, block.begin);
   block.gather(shared.k, problem.k, problem.head_dim);
   block.gather(shared.v, problem.v, problem.value_dim);
   publish_tiles();
 
-  ScoreGradients<T> gradients(problem, main.product_factor, block.globals);
+  ScoreGradients<T> gradients(problem, main.scaling, block.globals);
   float dk[kColumns / 2] = {};
   float dv[kColumns / 2] = {};
   for (int token = block.begin; token < block.end; token += block.step) {
     const RowInputs inputs = next;
     next = RowInputs(main, block, token + block.step);
     const uint32_t kept = draw_dropout(problem, block, token);
-    const auto& [dout, out, q] = stream.wait();
+    auto& tiles = stream.wait();
+    auto& q = tiles[0];
+    auto& dout = tiles[1];
+    if (threadIdx.x < kTileRows && (inputs.special >> threadIdx.x & 1) != 0 &&
+        (has_wild_row(q) || has_wild_row(dout)))
+      report(main.statistics, mma::kHasWildEmptyRows);
+    clear_rows(inputs.special, q, dout);
     Values products;
     Values dweights;
     start_dot_products(products, q, shared.k);
     start_dot_products(dweights, dout, shared.v);
-    mma::QueryTerms terms[2];
-    find_terms(terms, inputs, dout, out, main.statistics,
-               main.statistics.index(block.item, block.head, token));
+    Terms terms[2];
+    find_terms(terms, arguments, block, token, inputs, tiles);
     finish_products(products, dweights);
 
     gradients.compute(products, dweights, inputs.special, kept, [&](int i) { return terms[row_of(i)]; });
@@ -174,11 +192,17 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
 
 void differentiate_global_keys(const Queue& queue, const backward::Arguments& main) {
   const AttentionBackwardProblem& problem = main.problem;
-  const Arguments arguments{
-      {main.dout, ptx::make_tensor_map(problem.out, query_shape(problem, problem.value_dim), kTileRows),
-       main.q},
-      main,
-      splits_for(problem, queue.device, kBlocksPerMultiprocessor)};
+  const ptx::HeadsShape shape = query_shape(problem, problem.value_dim);
+  const bool streams_out = problem.out_remainder && ptx::tma_can_address(problem.out, shape) &&
+                           ptx::tma_can_address(problem.out_remainder, shape);
+  const auto map_of = [&](const ConstHeadsView& view) {
+    return streams_out ? ptx::make_tensor_map(view, shape, kTileRows) : ptx::TensorMap{};
+  };
+  const Arguments arguments{{main.q, main.dout, map_of(problem.out), map_of(problem.out_remainder)},
+                            main,
+                            splits_for(problem, queue.device, kBlocksPerMultiprocessor),
+                            streams_out,
+                            has_terms_in_pieces(problem)};
   with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
     launch(queue, global_keys_kernel<T, kColumns>, grid_for<Storage<T, kColumns>>(problem, arguments.splits),
            arguments);

@@ -72,12 +72,11 @@ class RowsPlan {
 
   // Writes the rows, or their dq.
   void merge(const Queue& queue, const TokenIndex& index) const {
-    GatheredMerge merge{.splits = slots_, .tile_rows = kTileRows, .out = {}, .lone_blocks_write_rows = false};
+    GatheredMerge merge{.splits = slots_, .tile_rows = kTileRows, .to = {}, .lone_blocks_write_rows = false};
     if constexpr (kIsForward) {
-      merge.out = problem_.global.out;
-      merge.lse = problem_.global.lse;
+      merge.to = mma::MergedViews::of(problem_.global);
     } else {
-      merge.out = problem_.global.dq;
+      merge.to.plain = problem_.global.dq;
       merge.is_compact = problem_.roles.compact_global_q;
     }
     longformer::merge_gathered_rows(queue, problem_.global,
@@ -114,7 +113,7 @@ class RowsPlan {
     if constexpr (!kIsForward) {
       if (!suits_tma(gpu::as_const(global.dk)) || !suits_tma(gpu::as_const(global.dv))) return false;
     }
-    return mma::has_whole_pieces(global.q, global.head_dim) && suits_tma(global.k) && suits_tma(global.v);
+    return mma::fits_ampere_tiles(global) && suits_tma(global.k) && suits_tma(global.v);
   }
 
   const Problem& problem_;

@@ -3,7 +3,8 @@
 #pragma once
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"
-#include "cuda/attention/mma/parameters.h"
+#include "cuda/attention/query_terms.cuh"
+#include "cuda/attention/scaling.h"
 #include "cuda/attention/scores.cuh"
 
 namespace seqkern::cuda::hopper::narrow {
@@ -27,15 +28,15 @@ class ScoreGradients {
   Pairs weights;  // After dropout, but for the factor of the kept ones.
   Pairs dscores;
 
-  // `factor` turns a product into a score in units of log 2.
-  __device__ __forceinline__ ScoreGradients(const AttentionInputs& inputs, float factor, int globals)
-      : factor_(factor), kept_scale_(kept_scale(inputs)), globals_(globals) {
+  __device__ __forceinline__ ScoreGradients(const AttentionInputs& inputs, const Scaling& scaling,
+                                            int globals)
+      : scaling_(scaling), kept_scale_(kept_scale(inputs)), globals_(globals) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) present_ |= uint32_t{first_column() + column_of(i) < globals} << i;
   }
 
   // `hidden_rows` has a bit for each row of the tile, and `kept` for each of the thread's values. terms_of(i)
-  // gives the QueryTerms of value i, with the lse in units of log 2.
+  // gives the Terms of value i.
   template <class TermsOf>
   __device__ __forceinline__ void compute(const Values& products, const Values& dweights,
                                           uint64_t hidden_rows, uint32_t kept, TermsOf terms_of) {
@@ -50,8 +51,9 @@ class ScoreGradients {
 #pragma unroll
         for (int j = 0; j < 8; ++j) {
           const int i = first + j;
-          const mma::QueryTerms terms = terms_of(i);
-          const float whole = fast_exp2(fmaf(products[i], factor_, -terms.lse));
+          const Terms terms = terms_of(i);
+          const float whole = recomputed_weight(__fmul_rn(products[i], scaling_.early), terms.shift,
+                                                terms.log_sum, scaling_.late * kLog2e);
           const float dweight = kept >> i & 1 ? dweights[i] * kept_scale_ : 0;
           weight[j] = (visible & kept) >> i & 1 ? whole : 0;
           dscore[j] = visible >> i & 1 ? whole * (dweight - terms.delta) : 0;
@@ -66,7 +68,7 @@ class ScoreGradients {
   }
 
  private:
-  float factor_;
+  const Scaling& scaling_;
   float kept_scale_;
   int globals_;
   uint32_t present_ = 0;  // A bit for each value whose column holds a global token.

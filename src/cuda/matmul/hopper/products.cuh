@@ -25,8 +25,7 @@ __device__ __forceinline__ ptx::SharedOperand<kMajor> quarter_of(const Boxes<kLi
 }
 
 // clang-format off
-#define SEQKERN_INTEGERS(i, j, k, l, m, n, o, p, comma) \
-  "+r"(d[i]), "+r"(d[j]), "+r"(d[k]), "+r"(d[l]), "+r"(d[m]), "+r"(d[n]), "+r"(d[o]), "+r"(d[p]),
+#define SEQKERN_INTEGERS(i, j, k, l, comma) "+r"(d[i]), "+r"(d[j]), "+r"(d[k]), "+r"(d[l]),
 #define SEQKERN_BYTE_WGMMA_OF(types, N, flag, left, right)                                                    \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N "k32.s32." \
                types " {" SEQKERN_D##N(SEQKERN_NAMES) "}, %" #left ", %" #right ", p; }"                      \

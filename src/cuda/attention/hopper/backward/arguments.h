@@ -10,6 +10,7 @@
 #include "cuda/attention/gradient_sums.h"
 #include "cuda/attention/hopper/backward/row_statistics.h"
 #include "cuda/attention/hopper/backward/schedule.h"
+#include "cuda/attention/scaling.h"
 #include "cuda/device.h"
 #include "cuda/longformer/companion.h"
 #include "cuda/ptx/tensor_map.h"
@@ -64,15 +65,17 @@ struct Arguments {
   OrderedSums dk;  // These two only where jobs share their keys, which for Longformer are the first gathered.
   OrderedSums dv;
   int* tickets;
+  int* finished_shares;  // For each key head, how many warps have added their share of a job to the sums of
+                         // dq.
 
   float scale;
   float softcap;
   float product_factor;
+  Scaling scaling;  // For steps with coarse rows.
 
   // For Longformer.
   TokenIndex tokens;
   Division division;
-  int* finished_shares;  // For each head, how many warps have added their share of a job to the sums of dq.
 };
 
 template <class T, int kHeadSize>

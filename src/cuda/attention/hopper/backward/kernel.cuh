@@ -23,12 +23,12 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Conf
     for (int item = threadIdx.x; item < arguments.problem.batch; item += kWarpSize)
       most = max(most, LongformerSchedule::tiles_needed(arguments.tokens, item));
     most = __reduce_max_sync(kAllLanes, most);
-    if (threadIdx.x == 0) {
-      shared.gathered_tiles = most;
-      shared.strips_taken = 0;
-    }
+    if (threadIdx.x == 0) shared.gathered_tiles = most;
   }
+  for (int i = threadIdx.x; i < sizeof(shared.zeros) / sizeof(float); i += kWarpSize) shared.zeros[i] = 0;
   if (threadIdx.x != 0) return;
+  shared.strips_taken = 0;
+  shared.findings = __ldcg(arguments.statistics.findings);
   constexpr int kKeyWarps = Config::kKeyGroups * kWarpgroupWarps;
   const int computing_warps = kKeyWarps + (arguments.dq.sums ? kWarpgroupWarps : 0);
   shared.job_ring.init(computing_warps + (arguments.is_mask_staged ? Config::kKeyGroups : 0));
@@ -55,6 +55,8 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   if constexpr (Config::kIsLongformer) {
     ptx::let_next_kernel_start();
     if (blockIdx.x >= arguments.division.working_blocks(gridDim.x, arguments.tokens)) return;
+  } else {
+    ptx::await_previous_kernel();
   }
   if (threadIdx.x < kWarpSize) prepare(arguments, shared);
   __syncthreads();
@@ -63,8 +65,13 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
   const int group = ptx::warpgroup_index();
   if (group < Config::kKeyGroups) {
     ptx::grow_registers<208>();
-    KeyGradients<Config>(arguments, shared, group).run();
-    if constexpr (Config::kIsLongformer) round_finished_strips(arguments, shared);
+    // Even branches that are never taken slow a short step.
+    if (Config::kIsGeneral || uniform(shared.findings) != 0) {
+      KeyGradients<Config, true>(arguments, shared, group).run();
+    } else if constexpr (!Config::kIsGeneral) {
+      KeyGradients<Config, false>(arguments, shared, group).run();
+    }
+    round_finished_strips(arguments, shared);
   } else if (group == Config::kKeyGroups) {
     ptx::shrink_registers<64>();
     if (arguments.dq.sums) QueryGradients<Config>(arguments, shared).run();
@@ -73,10 +80,11 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
     const int warp = uniform(threadIdx.x / kWarpSize % kWarpgroupWarps);
     if (warp == Config::kKeyGroups) {
       if (ptx::elect_one()) Loader<Config>(arguments, shared).run();
-    } else if constexpr (Config::kIsLongformer) {
+    } else {
+      if constexpr (Config::kStagesMask) {
+        if (arguments.is_mask_staged && warp < Config::kKeyGroups) load_masks(arguments, shared, warp);
+      }
       round_finished_strips(arguments, shared);
-    } else if constexpr (Config::kStagesMask) {
-      if (arguments.is_mask_staged && warp < Config::kKeyGroups) load_masks(arguments, shared, warp);
     }
   }
 }
@@ -85,7 +93,12 @@ template <class Config>
 void launch_variant(const Queue& queue, const Arguments& arguments) {
   static_assert(sizeof(Storage<Config>) <= 227 << 10);
   const int64_t blocks = lesser(arguments.schedule.jobs(), queue.device.multiprocessors);
-  launch(queue, backward_kernel<Config>, {blocks, kThreads, sizeof(Storage<Config>)}, arguments);
+  launch(queue, backward_kernel<Config>,
+         {.blocks = blocks,
+          .threads = kThreads,
+          .shared_memory = sizeof(Storage<Config>),
+          .early = !Config::kIsLongformer},
+         arguments);
 }
 
 template <class T, int kHeadSize>

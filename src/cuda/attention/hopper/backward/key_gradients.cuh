@@ -4,10 +4,12 @@
 #include "cuda/attention/hopper/backward/keys.cuh"
 #include "cuda/attention/hopper/backward/output.cuh"
 #include "cuda/attention/hopper/backward/scores.cuh"
+#include "cuda/attention/mma/parameters.h"
 
 namespace seqkern::cuda::hopper::backward {
 
-template <class Config>
+// Unless kMayBeUnusual, the row statistics must have no findings.
+template <class Config, bool kMayBeUnusual>
 class KeyGradients {
  public:
   __device__ __forceinline__ KeyGradients(const Arguments& arguments, Storage<Config>& shared, int group)
@@ -34,11 +36,7 @@ class KeyGradients {
     const QueryRange seeing_all = job.steps_seeing_all(job.first_key + first_row(), ptx::kWgmmaRows);
     const QueryRange whole{uniform(seeing_all.begin), uniform(seeing_all.end)};
     shared_.key_ring.wait_full(key_position_);
-    if constexpr (Config::kIsLongformer) {
-      complete_longformer_keys<Config>(keys(), job, arguments_);
-    } else {
-      clear_keys_past_length<Config>(keys(), job, arguments_.problem);
-    }
+    complete_keys<Config>(keys(), job, arguments_);
     if constexpr (Config::kScalesChannels) scale_keys<Config>(keys(), shared_.channel_scales);
     const Operand k(keys().k, first_row(), warp_row());
     const Operand v(keys().v, first_row(), warp_row());
@@ -64,6 +62,7 @@ class KeyGradients {
   __device__ __forceinline__ void step(const WarpStep& at, const Operand& k, const Operand& v, Gradient& dk,
                                        Gradient& dv) {
     shared_.step_ring.wait_full(step_position_);
+    const bool has_shifts = has_unusual_rows_ && attend_to_unusual_rows(at);
     const auto& queries = shared_.queries[step_position_.stage];
     StepValues products;
     StepValues dweights;
@@ -77,7 +76,7 @@ class KeyGradients {
 
     if constexpr (kStartsFirst) start_scores(products, k, queries.q);
     if constexpr (kOverlaps) start_product(dweights, v, queries.dout);
-    Scores<Config> scores(arguments_, shared_, at, mask_);
+    Scores<Config> scores(arguments_, shared_, at, has_shifts, mask_);
     if constexpr (!kStartsFirst) start_scores(products, k, queries.q);
     ptx::wgmma_wait<kOverlaps ? 1 : 0>();
     ptx::pin(products);
@@ -96,6 +95,26 @@ class KeyGradients {
     ptx::pin(dv);
     shared_.step_ring.release(step_position_);
     step_position_.advance();
+  }
+
+  // Clears the queries that see nothing, which may hold NaN. Tells whether any row has a shift.
+  __device__ __forceinline__ bool attend_to_unusual_rows(const WarpStep& at) {
+    const StepStatistics& statistics = at.statistics;
+    const unsigned thread = thread_in_branch();
+    const auto any_of = [&](const float* statistic, auto holds) {
+      const float2 pair = reinterpret_cast<const float2*>(statistic)[thread % kWarpSize];
+      return __any_sync(kAllLanes, holds(pair.x) || holds(pair.y));
+    };
+    if (any_of(statistics.log_sum, [](float log_sum) { return log_sum == INFINITY; })) {
+      auto& queries = shared_.queries[step_position_.stage];
+      const int row = thread % kStepQueries;
+      if (statistics.log_sum[row] == INFINITY)
+        (thread & kStepQueries ? queries.dout : queries.q).clear_row(row);
+      ptx::fence_async_shared();
+      ptx::named_sync(2 + group_, ptx::kWarpgroupThreads);
+    }
+    return Config::kMayShift && (shared_.findings & mma::kHasCoarseRows) != 0 &&
+           any_of(at.shifts(arguments_), [](float shift) { return shift != 0; });
   }
 
   // The first or last step of a band, which only the other warpgroup's keys take part in.
@@ -185,6 +204,7 @@ class KeyGradients {
   const Arguments& arguments_;
   Shared& shared_;
   const int group_;
+  const bool has_unusual_rows_ = kMayBeUnusual && uniform(shared_.findings) != 0;
   MaskReader<Config> mask_;
   ptx::RingPosition<Config::kKeyStages> key_position_;
   ptx::RingPosition<Config::kStepStages> step_position_;

@@ -30,24 +30,12 @@ __device__ __forceinline__ void change_keys(Change change) {
   ptx::named_sync(1, kThreads);
 }
 
-// They may hold NaN, which a weight of 0 would not keep out of the sums.
+// Fetches Longformer's global keys, or clears the hidden ones of a band.
 template <class Config>
-__device__ __forceinline__ void clear_keys_past_length(typename Storage<Config>::Keys& keys, const Job& job,
-                                                       const AttentionInputs& inputs) {
-  const int key_count = uniform(job.key_count);
-  const int rows = key_count - uniform(job.first_key);
-  if (rows >= Config::kJobKeys || key_count == inputs.k_len) return;
-  change_keys<Config>([&](int row, int /*channel*/, auto piece_of) {
-    if (row >= rows) piece_of(keys.k) = piece_of(keys.v) = uint4{};
-  });
-}
-
-// Fetches Longformer's global keys, or clears the hidden ones of its band.
-template <class Config>
-__device__ __forceinline__ void complete_longformer_keys(typename Storage<Config>::Keys& keys, const Job& job,
-                                                         const Arguments& arguments) {
+__device__ __forceinline__ void complete_keys(typename Storage<Config>::Keys& keys, const Job& job,
+                                              const Arguments& arguments) {
   const AttentionInputs& inputs = arguments.problem;
-  if (uniform(job.is_gathered)) {
+  if (Config::kIsLongformer && uniform(job.is_gathered)) {
     change_keys<Config>([&](int key, int channel, auto /*piece_of*/) {
       const int row = GatheredTile::row_of(key);
       uint4 k{};

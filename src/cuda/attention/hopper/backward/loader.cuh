@@ -3,6 +3,7 @@
 
 #include "cuda/attention/hopper/backward/longformer_schedule.h"
 #include "cuda/attention/hopper/backward/storage.cuh"
+#include "cuda/attention/key_gaps.h"
 #include "cuda/attention/scores.cuh"
 
 namespace seqkern::cuda::hopper::backward {
@@ -46,13 +47,27 @@ class Loader {
                                         shared_.gathered_tiles};
       if (ticket >= schedule.jobs()) return false;
       job = schedule.job(ticket);
-      job.validity = validity(inputs, {.valid = arguments_.tokens.is_valid(job.item)});
     } else {
       if (ticket >= arguments_.schedule.jobs()) return false;
       job = arguments_.schedule.job(ticket, inputs);
-      job.validity = validity(inputs, inputs.pattern(job.item));
+      hide_unseen_keys(job);
     }
+    job.validity = item_validity<Config>(arguments_, job.item);
     return true;
+  }
+
+  // They may hold NaN, which a weight of 0 would not keep out of the sums. Past the tensor's end are zeros.
+  __device__ __forceinline__ void hide_unseen_keys(Job& job) const {
+    const AttentionInputs& inputs = arguments_.problem;
+    const uint32_t* spoiled = key_gaps(inputs, job.item, job.kv_head, 0).bits;
+#pragma unroll 1
+    for (int key = job.first_key; key < min(job.first_key + Config::kJobKeys, static_cast<int>(inputs.k_len));
+         key += 32) {
+      const auto before = [&](int end) { return __funnelshift_lc(~0U, 0, max(end - key, 0)); };
+      job.hidden[(key - job.first_key) / 32] = before(job.first_shift) |
+                                               (before(inputs.k_len) & ~before(job.key_count)) |
+                                               (Config::kMayMask && spoiled ? spoiled[key / 32] : 0);
+    }
   }
 
   __device__ __forceinline__ void load_keys(const Job& job) {
@@ -77,10 +92,8 @@ class Loader {
     loaded.arrive_expecting(sizeof(tiles) + sizeof(statistics));
     tiles.q.load(arguments_.q, origin, loaded);
     tiles.dout.load(arguments_.dout, origin, loaded);
-    const RowStatistics& from = arguments_.statistics;
-    const int64_t row = from.index(job.item, head, query);
-    ptx::bulk_load(ptx::shared_address(statistics.lse), from.lse + row, sizeof(statistics.lse), loaded);
-    ptx::bulk_load(ptx::shared_address(statistics.delta), from.delta + row, sizeof(statistics.delta), loaded);
+    ptx::bulk_load(ptx::shared_address(&statistics), &arguments_.statistics.tile_of(job.item, head, query),
+                   sizeof(statistics), loaded);
     step_position_.advance();
   }
 

@@ -36,7 +36,7 @@ __device__ __forceinline__ void load_masks(const Arguments& arguments, Storage<C
 }
 
 // Gives each of a thread's scores its mask less its lse, in units of log 2. A mask of finfo.min overflows to
-// -inf here, which does no harm beside a usable lse.
+// -inf there, which does no harm unless the lse is coarse. A step with such rows gets the mask as it is.
 template <class Config>
 class MaskReader {
  public:
@@ -47,7 +47,8 @@ class MaskReader {
     if (kHoldsKeyMask && arguments_.problem.mask.token_stride == 0) key_mask_ = read_key_mask(at);
   }
 
-  __device__ __forceinline__ void read(const WarpStep& at, StepValues& offsets) {
+  __device__ __forceinline__ void read(const WarpStep& at, bool as_it_is, StepValues& offsets) {
+    as_it_is_ = as_it_is;
     if constexpr (Config::kStagesMask) {
       if (arguments_.is_mask_staged) return read_staged(at, offsets);
     }
@@ -74,10 +75,11 @@ class MaskReader {
   __device__ __forceinline__ static float bias_of(float bias) { return bias; }
 
   template <class OfValue>
-  __device__ __forceinline__ static void fill(const WarpStep& at, StepValues& offsets, OfValue of_value) {
-    const QueryValues lse(at.statistics.lse);
+  __device__ __forceinline__ void fill(const WarpStep& at, StepValues& offsets, OfValue of_value) const {
+    const QueryValues lse(as_it_is_ ? shared_.zeros : at.statistics.log_sum);
+    const float unit = as_it_is_ ? 1 : kLog2e;
 #pragma unroll
-    for (int i = 0; i < kStepScores; ++i) offsets[i] = fmaf(of_value(i), kLog2e, -lse[i]);
+    for (int i = 0; i < kStepScores; ++i) offsets[i] = fmaf(of_value(i), unit, -lse[i]);
   }
 
   __device__ __forceinline__ void read_staged(const WarpStep& at, StepValues& offsets) {
@@ -103,8 +105,8 @@ class MaskReader {
   }
 
   template <class Stored, class Tile>
-  __device__ __forceinline__ static void read_elements(const Tile& tile, const WarpStep& at,
-                                                       StepValues& offsets) {
+  __device__ __forceinline__ void read_elements(const Tile& tile, const WarpStep& at,
+                                                StepValues& offsets) const {
     fill(at, offsets, [&](int value) {
       // Rows that are 8 apart have the same swizzle.
       const uint32_t first = Tile::offset(at.column(value % 2), at.row_of(value) % ptx::kWgmmaRows);
@@ -149,6 +151,7 @@ class MaskReader {
   Storage<Config>& shared_;
   ptx::RingPosition<1> position_;
   float2 key_mask_ = {};
+  bool as_it_is_ = false;
 };
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -16,9 +16,8 @@ class QueryGradients {
   __device__ __forceinline__ void run() {
     for_each_job(shared_, [&](const Job& job) {
       add_job(job);
-      if constexpr (Config::kIsLongformer) report_share(arguments_, job);
+      report_share(arguments_, job);
     });
-    ptx::bulk_wait_read();
   }
 
  private:

@@ -1,4 +1,4 @@
-// Longformer's jobs are short, and a kernel of its own that rounded dq would add a sixth to their time. So
+// A kernel of its own that rounded dq would add up to a fifth to the time of short jobs. So
 // idle warps round each head as soon as its jobs have ended, while its sums are still in L2.
 #pragma once
 
@@ -13,14 +13,15 @@ namespace seqkern::cuda::hopper::backward {
 // Each warp that computes dQ calls it after each job.
 __device__ __forceinline__ void report_share(const Arguments& arguments, const Job& job) {
   ptx::bulk_wait_written();
-  count_up(arguments.finished_shares[job.item * arguments.dq.sums.heads + job.kv_head]);
+  count_up(arguments.finished_shares[job.item * static_cast<int>(arguments.problem.kv_heads) + job.kv_head]);
 }
 
+template <class Config>
 struct QueryFactor : InOrder {
   const Arguments& arguments;
 
   __device__ __forceinline__ float operator()(int item) const {
-    return arguments.scale * validity(arguments.problem, {.valid = arguments.tokens.is_valid(item)});
+    return arguments.scale * item_validity<Config>(arguments, item);
   }
 };
 
@@ -29,16 +30,22 @@ template <class Config>
 __device__ __forceinline__ void round_finished_strips(const Arguments& arguments, Storage<Config>& shared) {
   const GradientSums& sums = arguments.dq.sums;
   if (!sums) return;
-  const LongformerSchedule schedule{arguments.schedule, arguments.problem, arguments.tokens,
-                                    shared.gathered_tiles};
-  const int shares = uniform(schedule.jobs() / arguments.schedule.lanes * kWarpgroupWarps);
-  const int blocks = uniform(arguments.division.working_blocks(gridDim.x, arguments.tokens));
+  int jobs = arguments.schedule.jobs();
+  int blocks = gridDim.x;
+  if constexpr (Config::kIsLongformer) {
+    jobs = LongformerSchedule{arguments.schedule, arguments.problem, arguments.tokens, shared.gathered_tiles}
+               .jobs();
+    blocks = uniform(arguments.division.working_blocks(blocks, arguments.tokens));
+  }
+  const uint32_t key_heads = sums.batch * static_cast<uint32_t>(arguments.problem.kv_heads);
+  const int shares = uniform(jobs / key_heads * kWarpgroupWarps);
+  const uint32_t strips_per_key_head = uniform(sums.strips() / key_heads);
   while (true) {
     const int taken = uniform(threadIdx.x % kWarpSize == 0 ? atomicAdd(&shared.strips_taken, 1) : 0);
     const uint32_t strip = taken * blocks + blockIdx.x;
     if (strip >= sums.strips()) return;
-    wait_for_count(arguments.finished_shares[strip / sums.strips_per_head], shares);
-    round_strip<typename Config::T>(sums, strip, arguments.problem.dq, QueryFactor{{}, arguments});
+    wait_for_count(arguments.finished_shares[strip / strips_per_key_head], shares);
+    round_strip<typename Config::T>(sums, strip, arguments.problem.dq, QueryFactor<Config>{{}, arguments});
   }
 }
 

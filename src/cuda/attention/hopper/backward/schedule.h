@@ -56,7 +56,7 @@ struct Job {
   float validity = 1;
   // For Longformer. A gathered job's keys count the item's global tokens, and lie in GatheredTile's order.
   bool is_gathered = false;
-  uint32_t hidden[kLongformerJobKeys / 32] = {};  // A bit for each row of the tile.
+  uint32_t hidden[kLongformerJobKeys / 32] = {};  // A bit for each row of the tile that must be zeros.
 
   SEQKERN_INLINE bool hides(uint32_t row) const { return (hidden[row / 32] >> row % 32 & 1) != 0; }
 

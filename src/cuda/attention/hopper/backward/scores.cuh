@@ -3,7 +3,9 @@
 
 #include <type_traits>
 
+#include "cuda/attention/hopper/accumulator.cuh"
 #include "cuda/attention/hopper/backward/mask.cuh"
+#include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/pairs.cuh"
 
@@ -61,8 +63,8 @@ class Scores {
  public:
   // Does all that needs no products, while they are being computed.
   __device__ __forceinline__ Scores(const Arguments& arguments, const Storage<Config>& shared,
-                                    const WarpStep& at, MaskReader<Config>& mask)
-      : arguments_(arguments), shared_(shared), at_(at) {
+                                    const WarpStep& at, bool has_shifts, MaskReader<Config>& mask)
+      : arguments_(arguments), shared_(shared), at_(at), has_shifts_(has_shifts) {
     if (kFindsVisibleAhead && at.is_partial) visible_ = at.visible_values();
     if (has_dropout()) {
       kept_ = Config::kIsLongformer && uniform(at.job.is_gathered)
@@ -70,9 +72,9 @@ class Scores {
                   : draw_dropout(arguments.problem, shared.dropout, at);
     }
     if constexpr (Config::kMayMask) {
-      mask.read(at, offsets_);
+      mask.read(at, has_shifts, offsets_);
     } else {
-      const QueryValues lse(at.statistics.lse);
+      const QueryValues lse(at.statistics.log_sum);
 #pragma unroll
       for (int i = 0; i < kStepScores; ++i) offsets_[i] = -lse[i];
     }
@@ -80,9 +82,10 @@ class Scores {
   }
 
   // Gives the weights after dropout, but for the factor of the kept ones, which dV takes at the end.
-  __device__ __forceinline__ void weigh(const StepValues& products, StepPairs& weights) {
+  __device__ __forceinline__ void weigh(StepValues& products, StepPairs& weights) {
+    float cap = arguments_.softcap * kLog2e;
+    if (has_shifts_) shift(products, cap);
     if (is_capped()) {
-      const float cap = arguments_.softcap * kLog2e;
       weigh_with(weights, [&](int i) {
         const float ratio = tanh_for<BFloat16>(products[i] * factor_);
         return Weight{fast_exp2(fmaf(ratio, cap, offsets_[i])), fmaf(-ratio, ratio, 1)};
@@ -142,6 +145,29 @@ class Scores {
     return Config::kIsGeneral && arguments_.problem.has_dropout;
   }
 
+  // Rounds each score as the forward did before it subtracts anything, and leaves the exponent where `weigh`
+  // looks for it: there are no registers for another way.
+  __device__ __forceinline__ void shift(StepValues& products, float& cap) {
+    const Scaling& scaling = arguments_.scaling;
+    const int column = thread_in_branch() % 4 * 2;
+    const volatile float* shifts = at_.shifts(arguments_) + column;
+    const volatile float* log_sums = at_.statistics.log_sum + column;
+#pragma unroll
+    for (int i = 0; i < kStepScores; ++i) {
+      const float ratio = is_capped() ? tanh_for<BFloat16>(products[i] * factor_) : products[i];
+      const float score = fmaf(ratio, scaling.factor(), Config::kMayMask ? offsets_[i] : 0);
+      // Volatile loads wait for their turn, and so take no registers before it.
+      const float exponent = (score - shifts[column_of(i)]) * (scaling.late * kLog2e);
+      if constexpr (Config::kMayMask) {
+        offsets_[i] = not_positive(exponent - log_sums[column_of(i)]);
+      } else {
+        products[i] = exponent > -offsets_[i] ? -offsets_[i] : exponent;
+      }
+    }
+    cap = 0;
+    if (!is_capped()) factor_ = Config::kMayMask ? 0 : 1;
+  }
+
   template <class WeightOf>
   __device__ __forceinline__ void weigh_with(StepPairs& weights, WeightOf weight_of) {
 #pragma unroll
@@ -169,6 +195,7 @@ class Scores {
   const Arguments& arguments_;
   const Storage<Config>& shared_;
   const WarpStep& at_;
+  bool has_shifts_;
   uint32_t visible_ = ~0U;
   uint32_t kept_ = ~0U;
   float factor_;

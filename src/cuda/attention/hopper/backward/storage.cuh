@@ -7,6 +7,7 @@
 #include "core/philox.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/channel_scales.cuh"
+#include "cuda/attention/scores.cuh"
 #include "cuda/launch.cuh"
 #include "cuda/ptx/ring.cuh"
 #include "cuda/ptx/swizzled_tile.cuh"
@@ -23,6 +24,9 @@ struct Config {
       !kLongformer && (kVariant == Variant::kCap || kVariant >= Variant::kCapAndMask);
   static constexpr bool kMayMask = !kLongformer && kVariant >= Variant::kMask;
   static constexpr bool kScalesChannels = kVariant == Variant::kChannelScale;
+
+  // A cap alone keeps every lse small. Under a scale per channel, another backward takes coarse rows over.
+  static constexpr bool kMayShift = kVariant != Variant::kCap && !kScalesChannels;
 
   static constexpr int kKeyGroups = 2;  // Warpgroups that compute dK and dV.
   static constexpr int kJobKeys = job_keys_of(kHeadSize);
@@ -52,10 +56,7 @@ __device__ __forceinline__ QuerySteps uniform(const QuerySteps& steps) {
   return {uniform(steps.first_head), uniform(steps.heads), uniform(steps.first_query), uniform(steps.tiles)};
 }
 
-struct alignas(16) StepStatistics {
-  float lse[kStepQueries];  // In units of log 2.
-  float delta[kStepQueries];
-};
+static_assert(StepStatistics::kRows == kStepQueries);
 
 template <class Config>
 struct Storage {
@@ -64,7 +65,7 @@ struct Storage {
   using QueryTile = ptx::SwizzledTile<T, kStepQueries, Config::kHeadSize>;
   using ScoreTile = ptx::SwizzledTile<T, Config::kJobKeys, kStepQueries>;
   static constexpr int kJobStages = 2;
-  static constexpr int kScoreStages = Config::kIsLongformer && Config::kHeadSize == 64 ? 3 : 2;
+  static constexpr int kScoreStages = Config::kHeadSize == 64 && !Config::kMayMask ? 3 : 2;
 
   struct Keys {
     KeyTile k;
@@ -91,12 +92,14 @@ struct Storage {
   float4 dq_chunks[kWarpgroupWarps][Config::kSumStages][kChunkChannels / GradientSums::kFragmentChannels]
                   [kWarpSize];
   StepStatistics statistics[Config::kStepStages];
+  float zeros[kStepQueries];
   Job jobs[kJobStages];  // One without heads ends the kernel.
   DropoutRule dropout;
   float kept_scale;
   float scale;
   float product_factor;
-  int gathered_tiles;  // These two for Longformer.
+  int findings;        // Those of the RowStatistics.
+  int gathered_tiles;  // For Longformer.
   int strips_taken;
   ChannelScales<Config::kScalesChannels ? Config::kHeadSize : 1> channel_scales;
 
@@ -106,6 +109,14 @@ struct Storage {
   ptx::RingBarriers<kScoreStages> dscore_ring;
   ptx::RingBarriers<1> mask_rings[Config::kKeyGroups];
 };
+
+template <class Config>
+__device__ __forceinline__ float item_validity(const Arguments& arguments, int item) {
+  if constexpr (Config::kIsLongformer)
+    return validity(arguments.problem, {.valid = arguments.tokens.is_valid(item)});
+  else
+    return validity(arguments.problem, arguments.problem.pattern(item));
+}
 
 // Calls visit(job) for the block's jobs, as the loader takes them.
 template <class Config, class Visit>

@@ -15,7 +15,7 @@ using StepPairs = uint32_t[kStepScores / 2];
 class QueryValues {
  public:
   QueryValues() = default;
-  __device__ __forceinline__ explicit QueryValues(const float (&statistic)[kStepQueries]) {
+  __device__ __forceinline__ explicit QueryValues(const float* statistic) {
 #pragma unroll
     for (int j = 0; j < kStepQueries / 8; ++j) {
       pairs_[j] = *reinterpret_cast<const float2*>(&statistic[8 * j + threadIdx.x % 4 * 2]);
@@ -47,6 +47,10 @@ struct WarpStep {
     return row + threadIdx.x % kWarpSize / 4 + value / 2 % 2 * 8;
   }
   __device__ __forceinline__ int key(int value) const { return job.first_key + row_of(value); }
+
+  __device__ __forceinline__ const float* shifts(const Arguments& arguments) const {
+    return arguments.statistics.tile_of(job.item, head, query).shift;
+  }
 
   // Bit i says whether the pattern lets value i be seen.
   __device__ __forceinline__ uint32_t visible_values() const {

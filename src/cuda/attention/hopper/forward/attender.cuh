@@ -7,6 +7,7 @@
 #pragma once
 
 #include "cuda/attention/hopper/forward/modifiers.cuh"
+#include "cuda/attention/hopper/forward/output.cuh"
 #include "cuda/attention/hopper/forward/pattern.cuh"
 #include "cuda/attention/hopper/forward/queries.cuh"
 #include "cuda/attention/hopper/forward/softmax.cuh"
@@ -24,7 +25,7 @@ class Attender {
         cursor_(storage, group),
         modifiers_(parameters, storage, group),
         dropout_(parameters),
-        softmax_(modifiers_.unit()) {}
+        softmax_(modifiers_.unit(), std::is_same_v<T, Float16> ? 0 : parameters.damping) {}
 
   __device__ __forceinline__ void run() {
     if (group_ == Config::kGroups - 1) pass_turn();
@@ -43,8 +44,10 @@ class Attender {
       start_softmax(work, pattern);
       await_sums();
       if (has_previous) cursor_.release_values(true);
-      if (has_previous) store_sums();
-      keep_weights();
+      const RoundedSums finished = rounded_;
+      rounded_ = {};
+      keep_weights();  // It frees the registers that an exact out needs.
+      if (has_previous) store_sums(finished);
       row_ = row;
       validity_ = work.validity;
       has_previous = true;
@@ -57,6 +60,7 @@ class Attender {
         softmax_.update(scores_);
         await_sums();
         cursor_.release_values(false);
+        if constexpr (Config::kGeneral) softmax_.rescale(rounded_.sums);
         keep_weights();
         softmax_.rescale(sums_);
         has_sums_ = true;
@@ -67,15 +71,19 @@ class Attender {
     cursor_.await_values();
     ptx::wgmma_fence();
     multiply_values();
+    if constexpr (Config::kGeneral) rounded_.add<T>(weights_);
     finish_softmax();
     await_sums();
-    store_sums();
+    store_sums(rounded_);
     ptx::bulk_wait_read();
   }
 
  private:
   using T = typename Config::Element;
   static constexpr int kScores = Config::kKeys / 2;
+  // For an exact out, the product takes columns of ones after the values' first panel. They sum the weights.
+  static constexpr int kPanel = Storage<Config>::KeyTile::kPanelColumns;
+  static constexpr int kCounts = Config::kCountsByOnes ? 4 : 0;
 
   __device__ __forceinline__ int warp() const { return group_ * 4 + threadIdx.x / kWarpSize % 4; }
 
@@ -95,12 +103,25 @@ class Attender {
     queries_.multiply(scores_, cursor_);
     multiply_values();
     pass_turn();
+    if constexpr (Config::kGeneral) rounded_.add<T>(weights_);
   }
 
   __device__ __forceinline__ void multiply_values() {
 #pragma unroll
     for (int key = 0; key < Config::kKeys; key += ptx::kWgmmaDepth) {
-      ptx::wgmma<T>(sums_, weights_ + key / 4, cursor_.values(key), has_sums_ || key > 0);
+      const auto multiply = [&](auto& sums, auto values) {
+        ptx::wgmma<T>(sums, weights_ + key / 4, values, has_sums_ || key > 0);
+      };
+      if constexpr (kCounts == 0) {
+        multiply(sums_, cursor_.values(key));
+      } else {
+        constexpr int kFirst = kPanel / 2 + kCounts;
+        multiply(reinterpret_cast<float(&)[kFirst]>(sums_),
+                 cursor_.values(key).followed_by(storage_.ones.summing_rows(0)));
+        if constexpr (Config::kHeadSize > kPanel)
+          multiply(reinterpret_cast<float(&)[(Config::kHeadSize - kPanel) / 2]>(sums_[kFirst]),
+                   cursor_.values(key, kPanel));
+      }
     }
     ptx::wgmma_commit();
   }
@@ -146,7 +167,7 @@ class Attender {
   }
 
   __device__ __forceinline__ void keep_weights() {
-    dropout_.apply(scores_);
+    dropout_.apply(scores_, rounded_);
 #pragma unroll
     for (int i = 0; i < kScores; i += 2) weights_[i / 2] = pack<T>(scores_[i], scores_[i + 1]);
     ptx::pin(weights_);
@@ -171,30 +192,37 @@ class Attender {
     }
   }
 
-  // Each warp sends its rows off through a buffer of its own, and does not wait for them to arrive.
-  __device__ __forceinline__ void store_sums() {
-    auto& tile = storage_.outs[warp()];
-#pragma unroll
-    for (int first = 0; first < Config::kHeadSize; first += Config::kOutColumns) {
-      ptx::bulk_wait_read();
-      __syncwarp();
-#pragma unroll
-      for (int column = 0; column < Config::kOutColumns; column += 16) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int j = 0; j < 8; j += 2) {
-          const float* pair = sums_ + (first + column) / 2 + j;
-          pairs[j / 2] = pack<T>(pair[0] * normalisers_[row_of(j)], pair[1] * normalisers_[row_of(j)]);
-        }
-        tile.write_block(0, column, pairs);
-      }
-      ptx::fence_async_shared();
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0 && row_.query >= 0) {
-        tile.store(parameters_.out, {row_.item, row_.head, row_.query, first});
-        ptx::bulk_commit();
-      }
+  // The pair that an accumulator without the counts has from register i on.
+  __device__ __forceinline__ float2 sums_at(int i) const {
+    const float* pair = sums_ + i + (i < kPanel / 2 ? 0 : kCounts);
+    return {pair[0], pair[1]};
+  }
+
+  __device__ __forceinline__ void store_sums(const RoundedSums& counted) {
+    const WarpOutput<Config> output{parameters_, storage_.outs[warp()], row_};
+    const auto rounded = [&](int i) {
+      const float2 pair = sums_at(i) * normalisers_[row_of(i)];
+      return pack<T>(pair.x, pair.y);
+    };
+    if (Config::kGeneral ? parameters_.wants_exact_out : Config::kExact) {
+      store_exact_sums(output, rounded, counted);
+    } else {
+      output.send(rounded);
     }
+  }
+
+  template <class Rounded>
+  __device__ __forceinline__ void store_exact_sums(const WarpOutput<Config>& output, Rounded rounded,
+                                                   const RoundedSums& counted) {
+    float factors[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float total = kCounts == 0 ? counted.total(row) : sums_[kCounts == 0 ? 0 : kPanel / 2 + 2 * row];
+      factors[row] = normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * validity_);
+    }
+    const auto exact = [&](int i) { return sums_at(i) * factors[row_of(i)]; };
+    if (!parameters_.problem.out_remainder) return output.write_floats(exact);
+    output.send(rounded, [&](int i) { return remainders_of<T>(exact(i), rounded(i)); });
   }
 
   const Parameters& parameters_;
@@ -207,8 +235,9 @@ class Attender {
   OnlineSoftmax softmax_;
 
   float scores_[kScores];
-  uint32_t weights_[kScores / 2] = {};      // Of the previous tile.
-  float sums_[Config::kHeadSize / 2] = {};  // Of weights times values.
+  uint32_t weights_[kScores / 2] = {};                // Of the previous tile.
+  float sums_[Config::kHeadSize / 2 + kCounts] = {};  // Of weights times values.
+  RoundedSums rounded_;                               // For the general variants.
   bool has_sums_ = false;
 
   // Whose the sums are.

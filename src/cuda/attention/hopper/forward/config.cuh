@@ -7,7 +7,7 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-template <class T, int kHead, Variant kVariant>
+template <class T, int kHead, Variant kVariant, bool kMayBeExact>
 struct Config {
   using Element = T;
   static constexpr Tiling kTiling = tiling_of(kHead, kVariant);
@@ -24,7 +24,11 @@ struct Config {
   static constexpr int kOutColumns = kTiling.out_columns;
   static constexpr int kMaskBytes = kTiling.mask_bytes;
 
+  // Whether it counts the rounded weights, for an exact out. A branch between the products would slow them.
+  static constexpr bool kExact = kMayBeExact;
   static constexpr bool kGeneral = is_general(kVariant);
+  // The product with the values counts them, by columns of ones. The general variants have no room for those.
+  static constexpr bool kCountsByOnes = kExact && !kGeneral;
   static constexpr bool kLongformer = is_longformer(kVariant);
   // Larger heads lack the shared memory to hold two tiles of keys while more arrive.
   static constexpr bool kStaggered = kVariant == Variant::kLongformer && kHead == 64;

@@ -28,6 +28,9 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
   if constexpr (Config::kChannelScale) {
     if (warp == 1) storage.channel_scales.load(parameters.problem);
   }
+  if constexpr (Config::kCountsByOnes) {
+    if (warp == 2) storage.fill_ones();
+  }
   int blocks = gridDim.x;
   if constexpr (Config::kLongformer) {
     // The companion reads the index and the inputs without waiting, so it must not start before this wait.
@@ -69,9 +72,17 @@ void launch_variant(const Queue& queue, const Parameters& parameters) {
          parameters);
 }
 
+// Counting costs the general variants so little that they are compiled only once.
+template <class T, int kHeadSize, Variant kVariant>
+void launch_exact_or_not(const Queue& queue, const Parameters& parameters) {
+  if (parameters.wants_exact_out)
+    return launch_variant<Config<T, kHeadSize, kVariant, true>>(queue, parameters);
+  launch_variant<Config<T, kHeadSize, kVariant, is_general(kVariant)>>(queue, parameters);
+}
+
 template <class T, int kHeadSize, Variant... kVariants>
 void launch_one_of(const Queue& queue, Variant variant, const Parameters& parameters) {
-  ((variant == kVariants ? launch_variant<Config<T, kHeadSize, kVariants>>(queue, parameters) : void()), ...);
+  ((variant == kVariants ? launch_exact_or_not<T, kHeadSize, kVariants>(queue, parameters) : void()), ...);
 }
 
 template <DType kDType, int kHeadSize>

@@ -24,8 +24,8 @@ class TileCursor {
     return storage_.keys[position_.stage].summing_columns(0, channel);
   }
 
-  __device__ __forceinline__ auto values(int key) const {
-    return storage_.values[previous_.stage].summing_rows(key);
+  __device__ __forceinline__ auto values(int key, int channel = 0) const {
+    return storage_.values[previous_.stage].summing_rows(key, channel);
   }
 
   __device__ __forceinline__ uint32_t present_keys() const {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include "cuda/attention/hopper/forward/dispatcher.cuh"
+#include "cuda/attention/hopper/forward/tile_gaps.cuh"
+#include "cuda/attention/key_gaps.h"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -9,7 +11,7 @@ template <class Config>
 class Loader {
  public:
   __device__ __forceinline__ Loader(const Parameters& parameters, Storage<Config>& storage)
-      : parameters_(parameters), storage_(storage) {}
+      : parameters_(parameters), storage_(storage), gaps_(storage) {}
 
   // Dispatches the work too. The later a block chooses, the better the balance, and before the last values it
   // would only be waiting for a buffer.
@@ -31,49 +33,60 @@ class Loader {
 
   template <class Hook>
   __device__ __forceinline__ void load_tiles(Work work, Hook before_last_values) {
-    const AttentionProblem& problem = parameters_.problem;
     ptx::BoxOrigin origin{work.item, static_cast<int>(work.head / group_size_), work.first_key, 0};
+    const int last_whole = last_tile_without_gaps(work, origin.head);
     for (int tiles = work.steps; tiles > 0; --tiles, origin.token += Config::kKeys) {
-      load(storage_.keys, storage_.key_ring, parameters_.k, origin);
+      const bool has_gaps =
+          (origin.token < work.first_shift || origin.token > last_whole) && find_gaps(work, origin);
+      // The band hides a score whatever it is, but -inf in a mask does not hide a NaN.
+      load(storage_.keys, storage_.key_ring, parameters_.k, origin, Config::kMayMask && has_gaps);
       if (tiles == 1) before_last_values();
-      if (work.key_count < problem.k_len && origin.token + Config::kKeys > work.key_count) {
-        load_ragged_values(origin, work.key_count - origin.token);
-      } else {
-        load(storage_.values, storage_.value_ring, parameters_.v, origin);
-      }
+      load(storage_.values, storage_.value_ring, parameters_.v, origin, has_gaps);
       position_.advance();
     }
   }
 
-  __device__ __forceinline__ void load(KeyTile* tiles, ptx::RingBarriers<Config::kStages>& ring,
-                                       const ptx::TensorMap& map, ptx::BoxOrigin origin) {
-    ptx::Mbarrier& full = ring.wait_empty(position_);
-    if (!ptx::elect_one()) return;
-    full.arrive_expecting(KeyTile::kBytes);
-    tiles[position_.stage].load(map, origin, full);
+  __device__ __forceinline__ Gaps gaps_of(const Work& work, int kv_head) const {
+    const Gaps gaps = key_gaps(parameters_.problem, work.item, kv_head, work.first_shift);
+    return {gaps.first_present, Config::kMayMask ? gaps.bits : nullptr};
   }
 
-  // Rows past an item's length may hold NaN, which a weight of zero would not remove.
-  __device__ __forceinline__ void load_ragged_values(ptx::BoxOrigin origin, int valid_rows) {
-    ptx::Mbarrier& full = storage_.value_ring.wait_empty(position_);
-    KeyTile& tile = storage_.values[position_.stage];
-    if (ptx::elect_one()) {
-      storage_.ragged_values.arrive_expecting(KeyTile::kBytes);
-      tile.load(parameters_.v, origin, storage_.ragged_values);
+  // By its first key, and apart from the gap before the band.
+  __device__ __forceinline__ int last_tile_without_gaps(const Work& work, int kv_head) const {
+    const uint32_t* bits = gaps_of(work, kv_head).bits;
+    const int end = min(work.first_key + work.steps * Config::kKeys, work.key_count);
+    if (bits && gaps_.has_bit_near(bits, work.first_key, end)) return INT_MIN;
+    return work.key_count < parameters_.problem.k_len ? work.key_count - Config::kKeys : INT_MAX;
+  }
+
+  __device__ __forceinline__ bool find_gaps(const Work& work, ptx::BoxOrigin origin) {
+    const Gaps gaps = gaps_of(work, origin.head);
+    return gaps_.find([&](int row) {
+      const int key = origin.token + row;
+      return key < parameters_.problem.k_len && !gaps.spare(key, key < work.key_count);
+    });
+  }
+
+  __device__ __forceinline__ void load(KeyTile* tiles, ptx::RingBarriers<Config::kStages>& ring,
+                                       const ptx::TensorMap& map, ptx::BoxOrigin origin, bool has_gaps) {
+    ptx::Mbarrier& full = ring.wait_empty(position_);
+    const auto start = [&](ptx::Mbarrier& arrival) {
+      arrival.arrive_expecting(KeyTile::kBytes);
+      tiles[position_.stage].load(map, origin, arrival);
+    };
+    if (has_gaps) {
+      gaps_.load(tiles[position_.stage], start);
+      if (ptx::elect_one()) full.arrive();
+    } else if (ptx::elect_one()) {
+      start(full);
     }
-    storage_.ragged_values.wait(ragged_parity_);
-    ragged_parity_ ^= 1;
-    clear_rows(tile, max(valid_rows, 0), Config::kKeys);
-    ptx::fence_async_shared();
-    __syncwarp();
-    if (ptx::elect_one()) full.arrive();
   }
 
   const Parameters& parameters_;
   Storage<Config>& storage_;
   uint32_t group_size_ = parameters_.problem.group_size();
   ptx::RingPosition<Config::kStages> position_;
-  uint32_t ragged_parity_ = 0;
+  TileGaps<Config> gaps_;
 };
 
 }  // namespace seqkern::cuda::hopper::forward

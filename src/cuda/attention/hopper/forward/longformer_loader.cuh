@@ -2,7 +2,8 @@
 // tokens, row by row, and then the band's by the copy engine.
 #pragma once
 
-#include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/hopper/forward/tile_gaps.cuh"
+#include "cuda/attention/key_gaps.h"
 #include "cuda/ptx/mma.cuh"
 
 namespace seqkern::cuda::hopper::forward {
@@ -36,7 +37,8 @@ __device__ __forceinline__ void gather_rows(typename Storage<Config>::KeyTile& t
       }
     }
   }
-  clear_rows(tile, copied, rows);
+#pragma unroll 1
+  for (int row = copied + lane; row < rows; row += kWarpSize) tile.clear_row(row);
   ptx::commit_copies();
   ptx::wait_for_copies();
   ptx::fence_async_shared();
@@ -84,13 +86,29 @@ __device__ __forceinline__ void load_longformer_tiles(const Parameters& paramete
   const int lane = threadIdx.x % kWarpSize;
   const ConstHeadsView& source = are_keys ? parameters.problem.k : parameters.problem.v;
   const ptx::TensorMap& map = are_keys ? parameters.k : parameters.v;
+  TileGaps<Config> gaps(storage);
   ptx::RingPosition<kStages> position;
   ptx::RingPosition<Config::kQueryStages> query_position;
   for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
     const int keys = (work.steps + Config::kStaggered) * Config::kKeys;
+    const uint32_t* padding = parameters.tokens.padding(work.item);
+    const int end = min(work.first_key + keys, parameters.tokens.length);
+    const bool is_near_padding = !are_keys && gaps.has_bit_near(padding, work.first_key_of_band(), end);
     for (int first = 0; first < keys; first += Config::kKeys, position.advance()) {
+      const bool has_padding = is_near_padding && gaps.find([&](int row) {
+        const int key = work.first_key + first + row;
+        return key >= work.first_key_of_band() && key < end && !Gaps{0, padding}.spare(key, true);
+      });
       ptx::Mbarrier& full = ring.wait_empty(position);
-      if (ptx::elect_one()) load_band<Config>(tiles[position.stage], map, work, work.first_key + first, full);
+      const auto start = [&](ptx::Mbarrier& arrival) {
+        load_band<Config>(tiles[position.stage], map, work, work.first_key + first, arrival);
+      };
+      if (has_padding) {
+        gaps.load(tiles[position.stage], start);
+        if (ptx::elect_one()) full.arrive();
+      } else if (ptx::elect_one()) {
+        start(full);
+      }
       if (are_keys) {
         const uint32_t present = present_keys<Config>(parameters.tokens, work, work.first_key + first);
         if (lane < 4) storage.present_keys[position.stage][lane] = present;

@@ -4,6 +4,7 @@
 #include <cfloat>
 
 #include "cuda/attention/hopper/forward/mask.cuh"
+#include "cuda/attention/hopper/forward/softmax.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -37,7 +38,7 @@ class ScoreModifiers {
     }
     if constexpr (Config::kGeneral) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] *= factor_;
+      for (int i = 0; i < kCount; ++i) scores[i] = __fmul_rn(scores[i], factor_);
     }
   }
 
@@ -78,11 +79,9 @@ class WeightDropout {
     }
   }
 
-  __device__ __forceinline__ void apply(float (&weights)[kCount]) const {
+  __device__ __forceinline__ void apply(float (&weights)[kCount], RoundedSums& rounded) const {
     if constexpr (Config::kGeneral) {
-      if (!is_active()) return;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) weights[i] = kept_ & 1U << i ? weights[i] : 0;
+      if (is_active()) rounded.drop_all_but(kept_, weights);
     }
   }
 

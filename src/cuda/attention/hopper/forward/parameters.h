@@ -34,6 +34,8 @@ struct Parameters {
   bool stages_mask;  // Whether the mask has a map.
   float scale;
   float cap;
+  float damping;
+  bool wants_exact_out;
   Schedule schedule;
   AttentionProblem problem;
   TokenIndex tokens;  // These two for Longformer.

@@ -8,17 +8,44 @@
 #include <climits>
 #include <cmath>
 
+#include "cuda/attention/exact_out.cuh"
 #include "cuda/attention/hopper/accumulator.cuh"
+#include "cuda/attention/scaling.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
+// The sums of a thread's weights as the product with the values takes them, which an exact out is divided by.
+struct RoundedSums {
+  float sums[4] = {};  // As an accumulator, whose second column does not count.
+
+  template <class T, int kPairs>
+  __device__ __forceinline__ void add(const uint32_t (&weights)[kPairs]) {
+#pragma unroll
+    for (int i = 0; i < kPairs; i += 4)
+      count_weights<T>(sums, reinterpret_cast<const uint32_t(&)[4]>(weights[i]));
+  }
+
+  // Weights that dropout zeroes are never rounded, and count as they were.
+  template <int kCount>
+  __device__ __forceinline__ void drop_all_but(uint32_t kept, float (&weights)[kCount]) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      if (kept >> i & 1) continue;
+      sums[2 * row_of(i)] += weights[i];
+      weights[i] = 0;
+    }
+  }
+
+  __device__ __forceinline__ float total(int row) const { return sum_over_lanes(sums[2 * row], 4); }
+};
+
 class OnlineSoftmax {
  public:
-  // The true scores are `unit`, which is positive, times those passed in.
-  __device__ __forceinline__ explicit OnlineSoftmax(float unit)
-      : unit_(unit), to_log2_(unit * kLog2e), headroom_(kHeadroom / to_log2_) {}
+  // The true scores are `unit`, which is positive, times those passed in. Scaling explains `damping`.
+  __device__ __forceinline__ OnlineSoftmax(float unit, float damping)
+      : unit_(unit), damping_(damping), to_log2_(unit * kLog2e), headroom_(kHeadroom / to_log2_) {}
 
   // Both turn scores into weights: the first for a row's first tile, the second for the others.
   template <int kCount>
@@ -49,12 +76,12 @@ class OnlineSoftmax {
   __device__ __forceinline__ float total(int row) const { return sum_over_lanes(sum_[row], 4); }
 
   __device__ __forceinline__ float log_sum_exp(int row, float total) const {
-    return fmaf(reference_[row], unit_, __logf(total));
+    return row_lse(reference_[row], total, unit_, damping_);
   }
 
  private:
   // In powers of two. Rounding may double it for huge scores, and a weight must fit f16.
-  static constexpr float kHeadroom = 7;
+  static constexpr float kHeadroom = kWeightSlack - 1;
   // Beyond this, a reference times log2(e) is too coarse to subtract after scaling, or overflows.
   static constexpr float kLargestShift = 256;
 
@@ -94,7 +121,7 @@ class OnlineSoftmax {
       const float limit = reference_[row] + headroom_;
       const bool extreme = fabsf(shift * to_log2_) > kLargestShift;
       early_shift[row] = extreme ? shift : 0;
-      shift_[row] = extreme ? 0 : shift * to_log2_;
+      shift_[row] = extreme ? damping_ : fmaf(shift, to_log2_, damping_);
       limit_[row] = extreme || limit < 0 ? INT_MIN : __float_as_int(limit);
     }
     if (__any_sync(kAllLanes, early_shift[0] != 0 || early_shift[1] != 0)) {
@@ -113,6 +140,7 @@ class OnlineSoftmax {
   }
 
   float unit_;
+  float damping_;
   float to_log2_;
   float headroom_;
   float reference_[2] = {};

@@ -13,18 +13,6 @@ namespace seqkern::cuda::hopper::forward {
 // One warp for the keys, and one for the values.
 inline constexpr int kLongformerLoaders = 2;
 
-// A whole warp calls it.
-template <class Tile>
-__device__ __forceinline__ void clear_rows(Tile& tile, int begin, int end) {
-  const int first_byte = begin * ptx::kSwizzleBytes + threadIdx.x % kWarpSize * sizeof(uint4);
-#pragma unroll 1
-  for (int byte = first_byte; byte < end * ptx::kSwizzleBytes; byte += kWarpSize * sizeof(uint4)) {
-    for (int panel = 0; panel < Tile::kPanels; ++panel) {
-      *reinterpret_cast<uint4*>(tile.bytes + panel * Tile::kPanelBytes + byte) = {};
-    }
-  }
-}
-
 struct Absent {};
 
 template <bool kPresent, class T>
@@ -44,6 +32,8 @@ struct Storage {
   QueryTile queries[Config::kQueryStages];
   KeyTile keys[Config::kStages];
   KeyTile values[Config::kValueStages];
+  [[no_unique_address]] Optional<Config::kCountsByOnes, ptx::SwizzledTile<T, ptx::kWgmmaDepth, 8>>
+      ones;  // After the values.
   OutTile outs[Config::kWarps];
   [[no_unique_address]] Optional<Config::kMayMask, MaskTile[Config::kGroups]> masks;
   [[no_unique_address]] Optional<Config::kChannelScale, QueryTile> query_remainders;
@@ -58,7 +48,7 @@ struct Storage {
   TileRing<Config::kStages> key_ring;
   TileRing<Config::kValueStages> value_ring;
   ptx::RingBarriers<1> mask_rings[Config::kGroups];
-  ptx::Mbarrier ragged_values;
+  ptx::Mbarrier unfinished;  // For a tile that the loader has yet to clear rows of.
 
   // For a warp that follows the work without using the queries.
   __device__ __forceinline__ Work copy_work(ptx::RingPosition<Config::kQueryStages>& position) {
@@ -69,6 +59,13 @@ struct Storage {
     return work;
   }
 
+  // A whole warp calls it.
+  __device__ __forceinline__ void fill_ones() {
+    for (int word = threadIdx.x % kWarpSize; word < sizeof(ones) / sizeof(uint32_t); word += kWarpSize)
+      reinterpret_cast<uint32_t*>(ones.bytes)[word] = pack<T>(1, 1);
+    ptx::fence_async_shared();
+  }
+
   __device__ __forceinline__ void init_barriers(const Parameters& parameters) {
     const int mask_loaders = parameters.stages_mask ? Config::kGroups : 0;
     const int arrivals = Config::kLongformer ? 2 : 1;  // For the band, and for the gathered keys.
@@ -76,7 +73,7 @@ struct Storage {
     key_ring.init(Config::kWarps, arrivals);
     value_ring.init(Config::kWarps, arrivals);
     for (auto& ring : mask_rings) ring.init(Config::kWarps / Config::kGroups);
-    ragged_values.init(1);
+    unfinished.init(1);
     ptx::fence_barrier_init();
   }
 };

@@ -13,10 +13,15 @@ class Attender {
  public:
   float sums[kColumns / 2] = {};  // Of weights times values.
 
-  __device__ __forceinline__ Attender(const Tile<T, kColumns>& q, int rows, double scale)
-      : q_(q), has_rows_(warp_row() < rows), scale_(static_cast<float>(scale)) {}
+  __device__ __forceinline__ Attender(const Tile<T, kColumns>& q, int rows, const Scaling& scaling,
+                                      bool counts_rounded)
+      : q_(q),
+        has_rows_(warp_row() < rows),
+        counts_rounded_(counts_rounded),
+        early_(scaling.early),
+        softmax_(scaling.late, scaling.damping) {}
 
-  // hide(scores) comes before the softmax, and drop(weights) after it.
+  // hide(scores) comes before the softmax, and drop(weights, rounded sums) after it.
   template <class Hide, class Drop>
   __device__ __forceinline__ void add(const Tile<T, kColumns>& k, const Tile<T, kColumns>& v, Hide hide,
                                       Drop drop) {
@@ -25,18 +30,20 @@ class Attender {
     finish_products(scores);
     if (has_rows_) {
 #pragma unroll
-      for (float& score : scores) score *= scale_;
+      for (float& score : scores) score = __fmul_rn(score, early_);
       hide(scores);
       if (has_started_) {
         softmax_.update(scores);
         softmax_.rescale(sums);
+        softmax_.rescale(rounded_.sums);
       } else {
         softmax_.start(scores);
       }
       has_started_ = true;
-      drop(scores);
+      drop(scores, rounded_);
 #pragma unroll
       for (int i = 0; i < kValues; i += 2) weights_[i / 2] = pack<T>(scores[i], scores[i + 1]);
+      if (counts_rounded_) rounded_.add<T>(weights_);
     }
     ptx::pin(sums);
     start_weighted_sum(sums, weights_, v, 0, true);
@@ -45,15 +52,18 @@ class Attender {
 
   // What the sums of the thread's first or second row are relative to. The whole warp calls it.
   __device__ __forceinline__ mma::SplitResults::Row totals(int row, float validity) const {
-    return {has_started_ ? softmax_.reference(row) : -INFINITY, softmax_.total(row) * validity};
+    return {has_started_ ? softmax_.reference(row) : -INFINITY, softmax_.total(row) * validity,
+            rounded_.total(row) * validity};
   }
 
  private:
   const Tile<T, kColumns>& q_;
   bool has_rows_;
   bool has_started_ = false;
-  float scale_;
-  forward::OnlineSoftmax softmax_{1};
+  bool counts_rounded_;
+  float early_;
+  forward::OnlineSoftmax softmax_;
+  forward::RoundedSums rounded_;
   Pairs weights_ = {};
 };
 

@@ -31,20 +31,9 @@ struct Storage {
   typename Keys::Storage keys;
 };
 
-// Values past an item's length may hold NaN, which a weight of zero would not remove.
-template <class T, int kColumns>
-__device__ __forceinline__ void clear_rows_from(int first_row, Tile<T, kColumns>& tile) {
-  constexpr int kPieces = kColumns / 8;
-#pragma unroll 1
-  for (int piece = first_row * kPieces + threadIdx.x; piece < kTileRows * kPieces; piece += kThreads) {
-    *reinterpret_cast<uint4*>(tile.bytes + tile.offset(piece / kPieces, piece % kPieces * 8)) = {};
-  }
-  publish_tiles();
-}
-
 template <class T, int kCount>
 __device__ __forceinline__ void write_row(const float (&sums)[kCount], int row, mma::SplitResults::Row totals,
-                                          const AttentionProblem& problem,
+                                          const AttentionProblem& problem, const Scaling& scaling,
                                           const mma::PackedQueries& queries) {
   const int head = queries.head(tile_row(row));
   const int query = queries.query(tile_row(row));
@@ -52,11 +41,18 @@ __device__ __forceinline__ void write_row(const float (&sums)[kCount], int row, 
   T* out = static_cast<T*>(problem.out.at(queries.item, head, query)) + first_column();
 #pragma unroll
   for (int i = 2 * row; i < kCount; i += 4) {
-    if (column_of(i) < problem.value_dim)
-      *reinterpret_cast<uint32_t*>(out + column_of(i)) = pack<T>(sums[i] * factor, sums[i + 1] * factor);
+    if (column_of(i) >= problem.value_dim) break;
+    const float2 pair{sums[i], sums[i + 1]};
+    if (problem.out.dtype == problem.dtype)
+      *reinterpret_cast<uint32_t*>(out + column_of(i)) = pack<T>(pair.x * factor, pair.y * factor);
+    if (!problem.wants_exact_out()) continue;
+    const HeadsView& view = exact_view(problem);
+    store_exact_pair<T>(view, view.offset(queries.item, head, query) + first_column() + column_of(i),
+                        pair * row_normaliser(totals.rounded_sum), pair * factor);
   }
   if (problem.lse && first_column() == 0)
-    *static_cast<float*>(problem.lse.at(queries.item, head, query)) = totals.maximum + __logf(totals.sum);
+    *static_cast<float*>(problem.lse.at(queries.item, head, query)) =
+        row_lse(totals.maximum, totals.sum, scaling.late, scaling.damping);
 }
 
 template <class T, int kColumns>
@@ -78,10 +74,10 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
               [&](int row) { return problem.q.offset(job.item, queries.head(row), queries.query(row)); });
   publish_tiles();
 
-  Attender attender(shared.q, queries.count, problem.scale);
+  Attender attender(shared.q, queries.count, scaling, problem.wants_exact_out());
   for (int key = share.begin; key < share.end; key += share.step) {
     auto& [k, v] = keys.wait();
-    if (key + kTileRows > share.end) clear_rows_from(share.end - key, v);
+    if (key + kTileRows > share.end) clear_rows(~uint64_t{0} << (share.end - key), v);
     const auto hide = [&](Values& scores) {
       if (key >= all.begin && key + kTileRows <= all.end) return;
 #pragma unroll
@@ -95,7 +91,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
         }
       }
     };
-    attender.add(k, v, hide, [](Values&) {});
+    attender.add(k, v, hide, [](Values&, forward::RoundedSums&) {});
     keys.advance();
   }
 
@@ -104,7 +100,7 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
     const auto totals = attender.totals(row, validity(problem, pattern));
     if (tile_row(row) >= queries.count) continue;
     if (slots.count == 1) {
-      write_row<T>(attender.sums, row, totals, problem, queries);
+      write_row<T>(attender.sums, row, totals, problem, scaling, queries);
     } else {
       const int64_t slot = queries.index(problem, tile_row(row)) * slots.count + job.split;
       write_slot(attender.sums, row, 1, slots, slot);
@@ -142,7 +138,7 @@ void decode(const Queue& queue, const AttentionProblem& problem, std::byte* work
   const Arguments arguments{
       {ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), kTileRows),
        ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), kTileRows)},
-      {problem, {.late = 1}, work, slots}};
+      {problem, scaling_of(problem), work, slots}};
   with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
     launch_following(queue, decode_kernel<T, kColumns>,
                      {work.blocks(), kThreads, sizeof(Storage<T, kColumns>)}, arguments);

@@ -68,6 +68,14 @@ __device__ __forceinline__ void publish_tiles() {
   __syncthreads();
 }
 
+// Rows that may hold NaN, which a weight of zero would not remove. `rows` has a bit for each.
+template <class... Tiles>
+__device__ __forceinline__ void clear_rows(uint64_t rows, Tiles&... tiles) {
+  if (rows == 0) return;
+  if (threadIdx.x < kTileRows && (rows >> threadIdx.x & 1) != 0) (tiles.clear_row(threadIdx.x), ...);
+  publish_tiles();
+}
+
 // Calls visit(T{}, std::integral_constant<int, columns of a tile>).
 template <class Visit>
 void with_tile_type(const AttentionInputs& inputs, Visit visit) {

@@ -1,0 +1,57 @@
+// The rows of a tile that may hold NaN, which a weight of zero would not remove. A loading warp clears them.
+#pragma once
+
+#include "cuda/attention/hopper/forward/storage.cuh"
+
+namespace seqkern::cuda::hopper::forward {
+
+template <class Config>
+class TileGaps {
+ public:
+  __device__ __forceinline__ explicit TileGaps(Storage<Config>& storage) : arrival_(storage.unfinished) {}
+
+  // A look at all of a work's keys spares one at each tile, which would take the softmax's turns to issue.
+  __device__ __forceinline__ static bool has_bit_near(const uint32_t* bits, int begin, int end) {
+    uint32_t found = 0;
+#pragma unroll 1
+    for (int word = max(begin, 0) / 32 + threadIdx.x % kWarpSize; word * 32 < end; word += kWarpSize)
+      found |= bits[word];
+    return __any_sync(kAllLanes, found != 0);
+  }
+
+  // Tells whether any row of the tile is_gap(row).
+  template <class IsGap>
+  __device__ __forceinline__ bool find(IsGap is_gap) {
+    own_ = 0;
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) own_ |= uint32_t{is_gap(row_in(pass))} << pass;
+    return __any_sync(kAllLanes, own_ != 0);
+  }
+
+  // start(barrier) has the tile fetched. It is ready for the tensor cores when this returns.
+  template <class Start>
+  __device__ __forceinline__ void load(typename Storage<Config>::KeyTile& tile, Start start) {
+    if (ptx::elect_one()) start(arrival_);
+    arrival_.wait(parity_);
+    parity_ ^= 1;
+#pragma unroll 1
+    for (int pass = 0; pass < kPasses; ++pass) {
+      if (own_ >> pass & 1) tile.clear_row(row_in(pass));
+    }
+    ptx::fence_async_shared();
+    __syncwarp();
+  }
+
+ private:
+  static constexpr int kPasses = Config::kKeys / kWarpSize;
+
+  __device__ __forceinline__ static int row_in(int pass) {
+    return pass * kWarpSize + threadIdx.x % kWarpSize;
+  }
+
+  ptx::Mbarrier& arrival_;
+  uint32_t parity_ = 0;
+  uint32_t own_ = 0;  // A bit for each of the lane's rows.
+};
+
+}  // namespace seqkern::cuda::hopper::forward

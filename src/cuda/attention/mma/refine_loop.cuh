@@ -1,0 +1,140 @@
+// The pass that refines the terms of some rows (backend/attention/query_terms.h), for every family.
+#pragma once
+
+#include "cuda/attention/mma/operands.h"
+#include "cuda/attention/mma/score_gradient.cuh"
+#include "cuda/launch_following.cuh"
+#include "cuda/tile/shared_tile.cuh"
+
+namespace seqkern::cuda::mma {
+
+// A block keeps a tile of queries and their dout, and streams over keys and values.
+template <class Shape, class Walk>
+__device__ __forceinline__ void refine_rows(const RefineParameters& parameters, const Walk& walk) {
+  using Scores = typename Shape::Scores;
+  constexpr int kRows = Scores::kLaneRows;
+  const AttentionBackwardProblem& problem = parameters.problem;
+
+  SharedMemory memory;
+  SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> queries(memory);
+  decltype(queries) douts(memory);
+  SharedTile<Shape, Shape::kColumns, decltype(walk.columns(problem.k, 0, 0))> keys(memory);
+  decltype(keys) values(memory);
+  values.fetch(walk.columns(problem.v, walk.begin, problem.value_dim));
+  douts.fetch(walk.rows(problem.dout, problem.value_dim));
+  queries.fetch(walk.q_rows(problem.q));
+  if constexpr (Walk::kHasModifiers && sizeof(typename Shape::T) == 4) {
+    if (problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
+  }
+
+  const float to_log2 = parameters.scaling.late * kLog2e;
+  float maxima[kRows];
+  float sums[kRows] = {};
+  float weighted_gradients[kRows] = {};
+#pragma unroll
+  for (float& maximum : maxima) maximum = -INFINITY;
+  for (int key = walk.begin; key < walk.end; key += walk.step) {
+    await_tiles();
+    keys.fetch(walk.columns(problem.k, key, problem.head_dim));
+    Scores gradients;
+    douts.dot(values, gradients);
+
+    await_tiles();
+    values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
+    Scores scores;
+    queries.dot(keys, scores);
+    undo_dropout(gradients, walk, key);
+    modify<Shape>(scores, parameters.scaling, walk, key, [](float, int, int) {});
+#pragma unroll
+    for (int row = 0; row < kRows; ++row) {
+      float maximum = maxima[row];
+#pragma unroll
+      for (int column = 0; column < Scores::kLaneColumns; ++column)
+        maximum = fmaxf(maximum, scores.at(row, column));
+      maximum = maximum_over_lanes(maximum, Scores::kLanesPerRow);
+      const auto weight_of = [&](float score) { return fast_exp2((score - row_shift(maximum)) * to_log2); };
+      float sum = 0;
+      float weighted = 0;
+#pragma unroll
+      for (int column = 0; column < Scores::kLaneColumns; ++column) {
+        const float weight = weight_of(scores.at(row, column));
+        sum += weight;
+        weighted += weight * gradients.at(row, column);
+      }
+      const float decay = weight_of(maxima[row]);
+      sums[row] = sums[row] * decay + sum;
+      weighted_gradients[row] = weighted_gradients[row] * decay + weighted;
+      maxima[row] = maximum;
+    }
+  }
+  await_tiles();
+
+#pragma unroll
+  for (int row = 0; row < kRows; ++row) {
+    const float sum = sum_over_lanes(sums[row], Scores::kLanesPerRow);
+    const RowTotals<float> totals{maxima[row], log2f(sum),
+                                  sum_over_lanes(weighted_gradients[row], Scores::kLanesPerRow) / sum};
+    const int block_row = Scores::block_row(row);
+    if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0) continue;
+    const float lse = load(problem.lse, walk.rows(problem.lse, 1).offset(block_row));
+    static_cast<Terms*>(problem.refined_terms)[walk.terms_index(block_row)] =
+        parameters.refinement.refined(lse, totals, parameters.scaling.late);
+  }
+}
+
+// Tiles gives lse<Shape>(parameters, job, row), which is -inf past the job's rows, and
+// walk<Shape>(parameters, job). Usually no row is to be refined. So there are few blocks, which look at all
+// their rows at once, and the next kernel need not wait to start.
+template <class Shape, class Tiles>
+__global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
+    refine_kernel(const __grid_constant__ RefineParameters parameters, const __grid_constant__ Tiles tiles,
+                  unsigned jobs) {
+  ptx::follow_previous_kernel();
+  if (parameters.findings && blockIdx.x == 0 && threadIdx.x == 0) *parameters.findings = 0;
+  // A warp looks at a job.
+  const auto has_rows = [&](unsigned number) {
+    const Job job(parameters.work, number);
+    bool found = false;
+#pragma unroll
+    for (int row = 0; row < Shape::kRows; row += kWarpSize)
+      found |= parameters.refinement.refines(
+          tiles.template lse<Shape>(parameters, job, row + threadIdx.x % kWarpSize));
+    return found;
+  };
+  bool has_any = false;
+  const unsigned stride = Shape::kThreads / kWarpSize * gridDim.x;
+#pragma unroll 4
+  for (unsigned number = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x; number < jobs; number += stride)
+    has_any |= has_rows(number);
+  if (!__syncthreads_or(has_any)) return;
+  for (unsigned number = blockIdx.x; number < jobs; number += gridDim.x) {
+    if (__syncthreads_or(has_rows(number)))
+      refine_rows<Shape>(parameters, tiles.template walk<Shape>(parameters, Job(parameters.work, number)));
+  }
+}
+
+// `path` is that of the backward which will use the terms: its scores must have the same bits.
+template <int kMostChannels, class Tiles>
+void launch_refinement(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                       const Tiles& tiles, int* findings) {
+  const Variant variant = variant_of(Pass::kRefinement, path, problem);
+  // The forward of 16-bit inputs may have summed their products in another order, or with a scale per channel
+  // have kept only 16 bits of the scaled queries.
+  const bool may_differ = variant.format == Format::kPlain && problem.dtype != DType::kF32;
+  const RefineParameters parameters{
+      problem, scaling_of(problem),
+      work_of(variant, problem, problem.batch, problem.group_size() * problem.q_len, 1),
+      Refinement(problem, may_differ ? 0x1p-14F : 0), findings};
+  const int64_t jobs = parameters.work.blocks();
+  const int64_t blocks = lesser(jobs, resident_blocks(variant, queue.device) * queue.device.multiprocessors);
+  with_format(variant.format, [&](auto format) {
+    with_shape<Pass::kRefinement, decltype(format)::value, kMostChannels>(
+        variant.channels, [&]<class Shape>(Shape) {
+          launch_following(queue, refine_kernel<Shape, Tiles>,
+                           {blocks, variant.threads(), variant.shared_memory()}, parameters, tiles,
+                           static_cast<unsigned>(jobs));
+        });
+  });
+}
+
+}  // namespace seqkern::cuda::mma

@@ -1,0 +1,34 @@
+#include "cuda/attention/mma/refine_loop.cuh"
+#include "cuda/longformer/mma_passes.h"
+#include "cuda/longformer/walk.cuh"
+
+namespace seqkern::cuda::longformer {
+namespace {
+
+struct TokenTiles {
+  TokenPass pass;
+
+  template <class Shape>
+  __device__ __forceinline__ float lse(const mma::RefineParameters& parameters, const mma::Job& job,
+                                       int row) const {
+    const int place = job.tile * Shape::kRows + row;
+    if (row >= Shape::kRows || place >= pass.row_count(job.item)) return -INFINITY;
+    const int token = pass.gathers_rows ? pass.index.positions(job.item)[place] : place;
+    return *static_cast<const float*>(parameters.problem.lse.at(job.item, job.head, token));
+  }
+
+  template <class Shape>
+  __device__ __forceinline__ TokenWalk<Shape> walk(const mma::RefineParameters& parameters,
+                                                   const mma::Job& job) const {
+    return {parameters.problem, pass, parameters.work, job, job.tile, 1};
+  }
+};
+
+}  // namespace
+
+void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                  const TokenPass& pass) {
+  mma::launch_refinement<kMostChannels>(queue, path, problem, TokenTiles{pass}, nullptr);
+}
+
+}  // namespace seqkern::cuda::longformer
