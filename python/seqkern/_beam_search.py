@@ -42,10 +42,12 @@ class NgramModel:
             word_delimiter: The token that ends a word. So does the start of a token that starts with "▁".
         """
         name = os.fsdecode(path)
-        texts = _listed("tokens", tokens)
+        # A tokenizer's vocabulary is a dict, whose order need not be that of the classes.
+        if isinstance(tokens, Mapping | set) or not isinstance(tokens, Iterable):
+            raise TypeError(f"NgramModel: tokens is of type {type(tokens).__name__}, expected a list of strings")
         with open(path, "rb") as file:
             text = gzip.GzipFile(fileobj=file) if file.peek().startswith(_GZIP_SIGNATURE) else file
-            self._model = _native.read_ngram_model(lambda size: _read(text, size), name, texts, word_delimiter)
+            self._model = _native.read_ngram_model(lambda size: _read(text, size), name, [*tokens], word_delimiter)
         if warning := self._model.warning():
             warnings.warn(f"NgramModel: {warning.decode(errors='replace')}", stacklevel=2)
 
@@ -56,7 +58,9 @@ class NgramModel:
 
     def log_probabilities(self, words: Sequence[str]) -> list[float]:
         """Return the natural-log probability of each word of a sentence, and then that of its end."""
-        return self._model.log_probabilities(_listed("words", words))
+        if isinstance(words, str):
+            raise TypeError("NgramModel: words is of type str, expected a list of strings")
+        return self._model.log_probabilities([*words])
 
 
 def ctc_beam_search(
@@ -129,13 +133,6 @@ class CtcBeamStream:
     def hypotheses(self) -> list[list[CtcHypothesis]]:
         """Return what `ctc_beam_search` gives for all frames so far. More may follow."""
         return _named(self._stream.hypotheses())
-
-
-def _listed(name: str, texts: Iterable[str]) -> list[str]:
-    # A tokenizer's vocabulary is a dict, whose order need not be that of the classes.
-    if isinstance(texts, Mapping | set) or not isinstance(texts, Iterable) or (name == "words" and type(texts) is str):
-        raise TypeError(f"NgramModel: {name} is of type {type(texts).__name__}, expected a list of strings")
-    return list(texts)
 
 
 def _read(file: io.BufferedIOBase, size: int) -> bytes:

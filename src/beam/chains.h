@@ -49,7 +49,7 @@ class Chains {
  private:
   static constexpr size_t kLeastCollected = 8192;
 
-  std::vector<Link> links_ = std::vector<Link>(1);
+  std::vector<Link> links_{Link{kEmpty, 0, -1}};  // The first is like no label at any frame.
   size_t next_collection_ = kLeastCollected;
 };
 

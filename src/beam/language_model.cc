@@ -59,10 +59,10 @@ std::string check_spelling(std::vector<Word>& words, const std::vector<Token>& t
   const auto is_spelled = [&](const Word& word) { return speller.can_spell(word.text); };
   const auto spelled = std::count_if(words.begin(), words.begin() + count, is_spelled);
   if (2 * spelled >= count) return "";
-  const std::string finding = "the tokens spell " + std::to_string(spelled) + " of the " +
-                              std::to_string(count) + " likeliest words of " + std::string(name) +
-                              ", and not " + in_quotes(std::ranges::find_if_not(words, is_spelled)->text) +
-                              ", expected tokens in the model's letter case and script";
+  std::string finding = "the tokens spell " + std::to_string(spelled) + " of the " + std::to_string(count) +
+                        " likeliest words of " + std::string(name) + ", and not " +
+                        in_quotes(std::ranges::find_if_not(words, is_spelled)->text) +
+                        ", expected tokens in the model's letter case and script";
   kModelCheck.value(20 * spelled >= count, finding);
   return finding;
 }

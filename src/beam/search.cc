@@ -3,12 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <tuple>
 #include <utility>
 
 namespace seqkern::beam {
 namespace {
 
-constexpr int kInBlank = Prefix::kInBlank, kInLabel = Prefix::kInLabel;
+constexpr int kInLabel = Prefix::kInLabel;
 
 // Variants are looked for this often, and must agree on this many labels: about three words of letters.
 constexpr int kFramesBetweenVariantChecks = 32;
@@ -261,14 +262,7 @@ void Search::keep_the_best(Beam& beam) {
 // left for a choice at the present frame. Such variants can no longer overtake each other, so only as many of
 // them stay as can be results.
 void Search::drop_old_variants(Beam& beam) const {
-  struct Variant {
-    uint64_t future;
-    double shortfall;
-    size_t index;
-
-    auto operator<=>(const Variant&) const = default;
-  };
-  std::vector<Variant> variants;
+  std::vector<std::tuple<uint64_t, double, size_t>> variants;  // The future, minus the rank, and the index.
   for (const Prefix& prefix : beam.prefixes) {
     uint64_t future = Scorer::future_of(prefix.text);
     Chains::Chain chain = prefix.all().labels;
@@ -276,12 +270,12 @@ void Search::drop_old_variants(Beam& beam) const {
       const Chains::Link& link = beam.chains[chain];
       future += hash_with(uint64_t{link.value} << 32 | link.frame, count);
     }
-    variants.push_back({future, -(prefix.sum + prefix.text.estimate), variants.size()});
+    variants.emplace_back(future, -(prefix.sum + prefix.text.estimate), variants.size());
   }
   std::ranges::sort(variants);
   for (size_t place = results_; place < variants.size(); ++place) {
-    if (variants[place].future == variants[place - results_].future)
-      beam.prefixes[variants[place].index].sum = kImpossible;
+    const auto [future, rank, index] = variants[place];
+    if (future == std::get<0>(variants[place - results_])) beam.prefixes[index].sum = kImpossible;
   }
   std::erase_if(beam.prefixes, [](const Prefix& prefix) { return prefix.sum == kImpossible; });
 }

@@ -129,6 +129,7 @@ TEST(BeamSearch, ThreadsShareAModelAndTheirStreamsOutliveIt) {
   }
   model.reset();
   std::vector<std::jthread> threads;
+  threads.reserve(streams.size());
   for (seqkern_ctc_beam_stream* stream : streams) {
     threads.emplace_back([&, stream] {
       for (size_t first = 0; first < scores.size(); first += kChunk) {
