@@ -26,7 +26,8 @@ struct NgramKey {
 
   NgramKey preceded_by(WordId word) const {
     const uint64_t next = hash_with(hash, word);
-    return {next, static_cast<uint8_t>(shard + (next >> 56))};
+    // The low byte, because hashes that collide after one more word are close, and so share their high ones.
+    return {next, static_cast<uint8_t>(shard + next)};
   }
 };
 
