@@ -125,14 +125,14 @@ class Scorer {
   // If the sentence ends here.
   double final_score(const Text& text, const Chains& chains) const {
     if (!model_) return text.settled;
-    History history = history_of(text, chains);
+    History history;
     double score = text.settled + text.word_score + doubt_ * text.unknown_words;
     if (text.spelling != Spellings::kEmpty) {
-      std::shift_right(history.words.begin(), history.words.begin() + history.size + 1, 1);
-      history.words[0] = model_->word_at(text.spelling);
-      if (history.words[0] == model_->ngrams.unknown) score += doubt_;
-      history.size = std::min(history.size + 1, model_->ngrams.order - 1);
+      const WordId word = model_->word_at(text.spelling);
+      if (word == model_->ngrams.unknown) score += doubt_;
+      if (model_->ngrams.order > 1) history.words[history.size++] = word;
     }
+    add_earlier_words(history, text, chains);
     const std::optional<WordId> end = model_->ngrams.sentence_end;
     return score + (end ? weighted(model_->ngrams.probability(*end, history.span())) : 0);
   }
@@ -163,11 +163,15 @@ class Scorer {
 
   History history_of(const Text& text, const Chains& chains) const {
     History history;
+    add_earlier_words(history, text, chains);
+    return history;
+  }
+
+  void add_earlier_words(History& history, const Text& text, const Chains& chains) const {
     for (Chains::Chain chain = text.words; chain != Chains::kEmpty && history.size < model_->ngrams.order - 1;
          chain = chains[chain].before) {
       history.words[history.size++] = chains[chain].value;
     }
-    return history;
   }
 
   // A weight of 0 turns the model off, even where it has -inf.
