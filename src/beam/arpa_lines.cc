@@ -51,6 +51,8 @@ ArpaLines::ArpaLines(const ByteSource& source, std::string_view name) : source_(
     kModelCheck.value(!start.starts_with(signature), name_, " is ", format,
                       ", expected the text of an ARPA file, in UTF-8");
   }
+  kModelCheck.value(start.find('\n') != start.npos || start.find("\rngram") == start.npos, name_,
+                    " has lines that end in CR alone, expected LF or CRLF");
   if (start.starts_with(kByteOrderMark)) unread_ = kByteOrderMark.size();
 }
 

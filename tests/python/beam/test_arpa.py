@@ -142,6 +142,7 @@ def test_every_ngram_of_a_model_that_spans_many_chunks(load):
 BAD = {
     "line 1: the file ends, expected \\data\\": "",
     "line 2: the file ends, expected \\data\\": "the cat sat\non the mat\n",
+    "has lines that end in CR alone": TEXT.replace("\n", "\r"),
     "line 3: it is '\\1-grams:', expected 'ngram 1='": "\\data\\\n\n\\1-grams:\n",
     "line 3: it is 'ngram 3=3', expected 'ngram 2='": edited("2=3", "3=3"),
     "line 2: it is 'ngram 1=-5', expected 'ngram 1=' and a count": edited("=5", "=-5"),
