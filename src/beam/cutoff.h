@@ -11,8 +11,7 @@ namespace seqkern::beam {
 
 class Cutoff {
  public:
-  // A rank more than `margin` below the best has no place either.
-  Cutoff(size_t places, double margin) : places_(places), margin_(margin) {}
+  explicit Cutoff(size_t places) : places_(places) {}
 
   // It lags behind the ranks that were added since `raise`.
   double value() const { return value_; }
@@ -20,7 +19,9 @@ class Cutoff {
   // As of the last `raise`: how many of the ranks that equal the cutoff have a place.
   size_t ties() const { return ties_; }
 
-  void clear() {
+  // From now on a rank more than `margin` below the best has no place either.
+  void clear(double margin) {
+    margin_ = margin;
     count_ = ties_ = 0;
     value_ = best_ = kImpossible;
   }
@@ -88,7 +89,7 @@ class Cutoff {
   }
 
   size_t places_;
-  double margin_;
+  double margin_ = 0;
   size_t count_ = 0;
   size_t ties_ = 0;
   double value_ = kImpossible, best_ = kImpossible;

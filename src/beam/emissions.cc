@@ -11,21 +11,26 @@ Emissions::Emissions(const Backend& backend, const CtcInputs& inputs, double pru
     : backend_(backend),
       inputs_(inputs),
       scan_(cpu::select_frame_scan(backend, inputs)),
-      prune_(prune),
+      usual_prune_(prune),
       normalize_(normalize),
       labels_(round_up(inputs.classes, cpu::kScannedTogether)) {
   inputs.logits.dtype == DType::kF64 ? doubles_.resize(labels_.size()) : floats_.resize(labels_.size());
 }
 
 double Emissions::read(int64_t frame, int64_t item) {
-  cpu::FrameSummary found{};
-  scan_.copy.run(backend_, {&inputs_, frame, item, normalize_, &found}, row());
-  if (!(found.blank < -kImpossible && found.best_label < -kImpossible))
+  found_ = {};
+  scan_.copy.run(backend_, {&inputs_, frame, item, normalize_, &found_}, row());
+  if (!(found_.blank < -kImpossible && found_.best_label < -kImpossible))
     return std::numeric_limits<double>::quiet_NaN();
-  top_ = std::max(found.blank, found.best_label);
-  blank_ = score_of(found.blank);
-  best_score_ = score_of(found.best_label);
-  return normalize_ ? -std::log(found.sum) : top_;
+  top_ = std::max(found_.blank, found_.best_label);
+  prune_at(usual_prune_);
+  return normalize_ ? -std::log(found_.sum) : top_;
+}
+
+void Emissions::prune_at(double prune) {
+  prune_ = prune;
+  blank_ = score_of(found_.blank);
+  best_score_ = score_of(found_.best_label);
 }
 
 std::span<const int32_t> Emissions::labels_from(double least) {

@@ -22,6 +22,9 @@ class Emissions {
   // one is needed.
   double read(int64_t frame, int64_t item);
 
+  // Until the next frame is read.
+  void stop_pruning() { prune_at(-kImpossible); }
+
   double blank() const { return blank_; }
 
   // For the rest the blank is no label, and its score is kImpossible.
@@ -33,17 +36,19 @@ class Emissions {
 
  private:
   double score_of(double logit) const { return logit - top_ >= -prune_ ? logit - top_ : kImpossible; }
+  void prune_at(double prune);
   std::byte* row();
 
   const Backend& backend_;
   const CtcInputs& inputs_;
   cpu::FrameScan scan_;
-  double prune_;
+  double usual_prune_;
   bool normalize_;
   std::vector<float> floats_;  // The frame's logits are in one of these two.
   std::vector<double> doubles_;
   std::vector<int32_t> labels_;
-  double top_ = 0, blank_ = 0, best_score_ = 0;
+  cpu::FrameSummary found_{};
+  double prune_ = 0, top_ = 0, blank_ = 0, best_score_ = 0;
 };
 
 }  // namespace seqkern::beam

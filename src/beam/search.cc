@@ -55,7 +55,7 @@ Beam::Beam(const Scorer& scorer, int64_t blank) {
 std::vector<CtcHypothesis> Beam::hypotheses(const Scorer& scorer, size_t most) const {
   if (std::isnan(offset)) return {{{}, {}, offset}};
   std::vector<std::pair<double, Chains::Chain>> ranked;
-  for (const Prefix& prefix : prefixes) {
+  for (const Prefix& prefix : fallback ? std::span(&*fallback, 1) : std::span(prefixes)) {
     const double score = prefix.sum + scorer.final_score(prefix.text, chains);
     if (score > kImpossible) ranked.emplace_back(score, prefix.all().labels);
   }
@@ -80,8 +80,9 @@ Search::Search(const Backend& backend, const CtcInputs& inputs, const CtcBeamOpt
       scorer_(scorer),
       width_(std::min<int64_t>(options.beam, INT32_MAX)),
       results_(options.best),
+      margin_(options.margin.value_or(-kImpossible)),
       emissions_(backend, inputs, options.prune.value_or(-kImpossible), options.normalize),
-      cutoff_(width_, options.margin.value_or(-kImpossible)),
+      cutoff_(width_),
       first_with_label_(inputs.classes, kNobody) {}
 
 void Search::advance(Beam& beam, int64_t item) {
@@ -92,10 +93,12 @@ void Search::advance(Beam& beam, int64_t item) {
     if (++beam.frames % kFramesBetweenVariantChecks == 0 && beam.prefixes.size() == width_)
       drop_old_variants(beam);
     beam.chains.collect([&](const auto& visit) {
-      for (Prefix& prefix : beam.prefixes) {
+      const auto visit_chains_of = [&](Prefix& prefix) {
         for (Paths& paths : prefix.ending) visit(paths.labels);
         visit(prefix.text.words);
-      }
+      };
+      std::ranges::for_each(beam.prefixes, visit_chains_of);
+      if (beam.fallback) visit_chains_of(*beam.fallback);
     });
   }
 }
@@ -106,7 +109,18 @@ void Search::step(Beam& beam) {
     for (Prefix& prefix : beam.prefixes) prefix.ending = {prefix.all(), Paths{}};
     return;
   }
-  cutoff_.clear();
+  choose_prefixes(beam, margin_);
+  // The model or a hotword forbids all that pruning has left.
+  if (beam.prefixes.empty() && !next_.empty()) [[unlikely]] {
+    std::swap(beam.prefixes, next_);
+    emissions_.stop_pruning();
+    choose_prefixes(beam, -kImpossible);
+  }
+  update_fallback(beam);
+}
+
+void Search::choose_prefixes(Beam& beam, double margin) {
+  cutoff_.clear(margin);
   find_parents(beam.prefixes);
   continue_prefixes(beam.prefixes);
   extend_prefixes(beam.prefixes);
@@ -256,6 +270,22 @@ void Search::keep_the_best(Beam& beam) {
                      scorer_.text_after(source.text, label, score, beam.chains, recent_scores_)});
   }
   std::swap(beam.prefixes, next_);
+}
+
+// A recording may stop within a word that the model forbids, which must not cost all the words before it.
+void Search::update_fallback(Beam& beam) {
+  if (std::ranges::any_of(beam.prefixes, &Prefix::can_end)) [[likely]] {
+    beam.fallback.reset();
+    return;
+  }
+  if (!beam.fallback) {
+    beam.fallback = std::ranges::max(next_, {}, [&](const Prefix& prefix) {
+      return prefix.can_end() ? prefix.sum + scorer_.final_score(prefix.text, beam.chains) : kImpossible;
+    });
+  }
+  emissions_.stop_pruning();
+  beam.fallback->ending = {after(beam.fallback->all(), emissions_.blank()), Paths{}};
+  beam.fallback->sum += emissions_.blank();
 }
 
 // Over a long recording a beam fills up with texts that differ only in near ties long past, and has no room

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "beam/cutoff.h"
@@ -37,6 +38,8 @@ struct Prefix {
 
   // Those after which a frame of `next` emits it anew.
   Paths before(int32_t next) const { return next == label ? ending[kInBlank] : all(); }
+
+  bool can_end() const { return text.word_score > kImpossible; }
 };
 
 // One item's search so far.
@@ -46,6 +49,8 @@ struct Beam {
   std::vector<CtcHypothesis> hypotheses(const Scorer& scorer, size_t most) const;
 
   std::vector<Prefix> prefixes;
+  // While none of those can end its word: the last that could, followed by blanks.
+  std::optional<Prefix> fallback;
   Chains chains;
   int32_t frames = 0;
   double offset = 0;  // What the frames' best classes add to every score. NaN after a frame without scores.
@@ -84,17 +89,20 @@ class Search {
   };
 
   void step(Beam& beam);
+  void choose_prefixes(Beam& beam, double margin);
   void find_parents(const std::vector<Prefix>& prefixes);
   void continue_prefixes(const std::vector<Prefix>& prefixes);
   void extend_prefixes(const std::vector<Prefix>& prefixes);
   void extend_with(const std::vector<Prefix>& prefixes, int32_t label);
   void keep_the_best(Beam& beam);
+  void update_fallback(Beam& beam);
   void drop_old_variants(Beam& beam) const;
 
   const CtcInputs& inputs_;
   const Scorer& scorer_;
   const LogAdd& log_add_ = LogAdd::instance();
   size_t width_, results_;
+  double margin_;
   Emissions emissions_;
   Cutoff cutoff_;
   RecentScores recent_scores_;
@@ -107,7 +115,7 @@ class Search {
   std::array<std::vector<Hopeful>, 2> sources_;
   std::vector<Hopeful> labels_;
   std::vector<int32_t> chosen_;
-  std::vector<Prefix> next_;
+  std::vector<Prefix> next_;  // It changes places with the beam's, and then has those of the frame before.
 };
 
 }  // namespace seqkern::beam

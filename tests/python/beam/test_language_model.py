@@ -51,8 +51,39 @@ def test_a_narrow_beam_keeps_the_texts_with_the_best_estimates(tmp_path, tokens,
     model, logits = BackoffModel.random(rng, WORDS, 4), 2 * rng.standard_normal((30, len(tokens)))
     lm, text_scores = sk.NgramModel(model.save(tmp_path), tokens), TextScores(model, tokens, **options)
     found = sk.ctc_beam_search(logits[:, None], beam=beam, best=beam, lm=lm, **options)[0]
-    sums = textbook_search(log_softmax(logits), len(tokens) - 1, beam, 10, text_scores.estimate)
+    sums = textbook_search(
+        log_softmax(logits), len(tokens) - 1, beam, 10, text_scores.estimate, final=text_scores.final
+    )
     assert by_text(found) == with_final_scores(sums, text_scores)
+
+
+@pytest.mark.parametrize("margin", [None, 3])
+@pytest.mark.parametrize(
+    ("spoken", "options"),
+    [
+        ("ab|ba|a-a|ab|ba", {"unknown_penalty": math.inf}),
+        ("ab|ba|a", {"unknown_penalty": math.inf}),
+        ("ab|ba|a--a--", {"unknown_penalty": math.inf}),
+        ("ab|ba|ab|ba", {"hotwords": {(1, 0): -math.inf}}),
+    ],
+)
+def test_a_sure_word_that_is_forbidden_does_not_cost_the_others(tmp_path, spoken, options, margin):
+    rng = np.random.default_rng(4)
+    model = BackoffModel.random(rng, ["ab", "ba"], 2)
+    logits = 12 * np.eye(4)[[LETTERS.index(letter) for letter in spoken]] + rng.random((len(spoken), 4))
+    lm, text_scores = sk.NgramModel(model.save(tmp_path), LETTERS), TextScores(model, LETTERS, **options)
+    found = sk.ctc_beam_search(logits[:, None], beam=100, best=100, lm=lm, margin=margin, **options)[0]
+    assert words_of(found[0].labels, LETTERS)[0] == "ab"
+    sums = textbook_search(log_softmax(logits), 3, 100, 10, text_scores.estimate, margin or np.inf, text_scores.final)
+    assert by_text(found) == with_final_scores(sums, text_scores)
+
+
+def test_a_stream_has_the_words_before_one_that_cannot_end_yet(tmp_path):
+    lm = sk.NgramModel(BackoffModel.random(np.random.default_rng(5), ["ab", "ba"], 2).save(tmp_path), LETTERS)
+    stream, path = sk.CtcBeamStream(lm=lm, unknown_penalty=math.inf), [0, 1, 2, 1, 0, 2] * 500
+    for frame, label in enumerate(path):
+        stream.feed(12 * np.eye(4)[None, [label]])
+        assert stream.hypotheses()[0][0].labels == path[: frame + (frame % 3 > 0)]
 
 
 @pytest.mark.parametrize("beam", [3, 1000])

@@ -26,10 +26,10 @@ def starts(path, blank):
     return [frame for frame, label in enumerate(path) if label != blank and (frame == 0 or label != path[frame - 1])]
 
 
-def textbook_search(scores, blank, beam, prune=np.inf, estimate=lambda text: 0, margin=np.inf):
+def textbook_search(scores, blank, beam, prune=np.inf, estimate=lambda text: 0, margin=np.inf, final=lambda text: 0):
     """Maps each text that is left in the end to the log of the sum of its paths that were kept."""
-    kept = {(): (0.0, -np.inf)}  # Ending in a blank, and in a label.
-    for row in scores:
+
+    def step(kept, row, prune, margin):
         found = defaultdict(lambda: [-np.inf, -np.inf])
         for (text, (in_blank, in_label)), label in itertools.product(kept.items(), range(len(row))):
             if row[label] < row.max() - prune:
@@ -44,8 +44,15 @@ def textbook_search(scores, blank, beam, prune=np.inf, estimate=lambda text: 0, 
                 found[target][ending] = np.logaddexp(found[target][ending], score + row[label])
         ranks = {text: np.logaddexp(*sums) + estimate(text) for text, sums in found.items()}
         least = max(np.finfo(float).min, max(ranks.values()) - margin)
-        kept = {text: found[text] for text in sorted(ranks, key=ranks.get)[-beam:] if ranks[text] >= least}
-    return {text: np.logaddexp(*sums) for text, sums in kept.items()}
+        return {text: found[text] for text in sorted(ranks, key=ranks.get)[-beam:] if ranks[text] >= least}
+
+    kept, results = {(): (0.0, -np.inf)}, {(): 0.0}  # The first has those that end in a blank, and in a label.
+    for row in scores:
+        kept = step(kept, row, prune, margin) or step(kept, row, np.inf, np.inf)
+        best = max(results, key=lambda text: results[text] + final(text))
+        can_end = {text: np.logaddexp(*sums) for text, sums in kept.items() if final(text) > -np.inf}
+        results = can_end or {best: results[best] + row[blank]}
+    return results
 
 
 def words_of(text, tokens):
