@@ -12,6 +12,7 @@ The model, about 380 MB, comes from huggingface.co.
 import argparse
 import itertools
 import json
+import os
 import re
 import sys
 import unicodedata
@@ -24,6 +25,7 @@ import numpy as np
 import soundfile
 import soxr
 import torch
+from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from tqdm import tqdm
 from transformers import AutoModelForCTC, AutoProcessor
@@ -38,6 +40,7 @@ HOP, REACH = 320, 400  # The samples between the model's frames, and under one.
 FRAME_SECONDS = HOP / RATE
 WINDOW, CONTEXT = 800, 100  # The frames that the model hears at once, and those at either end that only help.
 WILDCARD_COST = 1.0  # Below each frame's best class, so that it takes no frame that a letter or a blank explains.
+CHARACTER_SECONDS, SPARE_SECONDS = 1.0, 2.0  # The most that a word with a wildcard should take.
 # In nats for each spoken frame. The right text stays below 1.2 even in heavy noise, and another one is above 2.
 MOST_MISFIT, MISFIT_FRAMES = 1.75, 250
 CUE_CHARACTERS, CUE_SECONDS, CUE_PAUSE = 42, 6.0, 1.0
@@ -197,6 +200,15 @@ def misfits(scores: Any, path: Any, path_scores: Any) -> list[tuple[float, float
     return [(start, end) for start, end in edges[changes].reshape(-1, 2) * FRAME_SECONDS]
 
 
+def overlong(transcript: Transcript, words: list[Word], tokens: list[str]) -> list[Word]:
+    """Return the words whose wildcard, which fits any sound, has taken more than their characters can stand for."""
+    return [
+        word
+        for (text, labels), word in zip(transcript, words, strict=True)
+        if len(tokens) in labels and word.end - word.start > CHARACTER_SECONDS * len(text) + SPARE_SECONDS
+    ]
+
+
 def subtitles(words: list[Word]) -> str:
     """Return SRT, with a line to a cue."""
 
@@ -254,8 +266,16 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw the alignment of the first 30 seconds")
     arguments = parser.parse_args()
     for path in filter(None, (arguments.srt, arguments.json, arguments.plot)):
-        if not path.parent.is_dir():
-            fail(f"{path}: there is no folder {path.parent}")
+        with reporting(path):
+            if not path.parent.is_dir():
+                fail(f"{path}: there is no folder {path.parent}")
+            if path.is_dir():
+                fail(f"{path} is a folder, expected a file")
+            if not os.access(place := path if path.exists() else path.parent, os.W_OK):
+                fail(f"{path}: {place.absolute()} is read-only")
+    formats = FigureCanvasBase.get_supported_filetypes()
+    if arguments.plot and arguments.plot.suffix and arguments.plot.suffix[1:].lower() not in formats:
+        fail(f"{arguments.plot} names no format of picture, expected one of {', '.join(formats)}")
     return arguments
 
 
@@ -279,6 +299,8 @@ def main() -> None:
     words, path, path_scores = align(typed or recognise(scores, tokens, lm), scores, tokens)
     for start, end in misfits(scores, path, path_scores) if typed else []:
         warn(f"the transcript does not fit the sound from {start:.1f} to {end:.1f} s")
+    for word in overlong(typed, words, tokens) if typed else []:
+        warn(f"the transcript may lack words from {word.start:.1f} to {word.end:.1f} s, where it has only {word.text}")
 
     heard = " ".join(word.text for word in words)
     print(heard)

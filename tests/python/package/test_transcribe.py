@@ -1,5 +1,6 @@
 """The parts of examples/transcribe.py, on made-up scores. test_speech.py runs it with its model."""
 
+import os
 import re
 import string
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ from support.checkout import load_script
 example = load_script("examples/transcribe.py")
 Word = example.Word
 TOKENS = ["<pad>", "<unk>", "|", "'", *string.ascii_uppercase]
+NOT_AS_ROOT = pytest.mark.skipif(os.geteuid() == 0, reason="root may write anywhere")
 
 
 def scores_of(frames):
@@ -92,6 +94,14 @@ def test_a_stretch_that_the_transcript_gets_wrong_or_leaves_out_is_found():
         aligned("this that word", "THIS_")
 
 
+@pytest.mark.parametrize(("missing", "expected"), [(0, []), (100, ["5"])])
+def test_a_wildcard_does_not_hide_missing_text(missing, expected):
+    frames = "I_N|FIVE|__" + "THIS|WORD|IS|NOT|THERE|_____" * missing + "WE|G" + "O" * 300 + "|___"
+    transcript = example.spell("in 5 we go", TOKENS)
+    words = example.align(transcript, scores_of(frames), TOKENS)[0]
+    assert [word.text for word in example.overlong(transcript, words, TOKENS)] == expected
+
+
 def test_subtitles_break_at_sentences_pauses_and_the_width():
     times = [(0, 0.5), (0.5, 1), (1.1, 2), (3661, 3661.5), (3661.5, 3662.25)]
     words = [Word(text, *span, 1) for text, span in zip(["It", "is.", "So", "x" * 40, "on"], times, strict=True)]
@@ -125,10 +135,15 @@ def test_text_stays_text_in_subtitles_and_plots(tmp_path):
         ("a.wav --lm absent.arpa", "absent.arpa: No such file or directory"),
         ("a.wav --lm wide.txt", "wide.txt is in UTF-16"),
         ("a.wav --srt absent/a.srt", "there is no folder absent"),
+        ("absent.wav --srt .", ". is a folder"),
+        ("absent.wav --plot a.xyz", "a.xyz names no format of picture"),
+        ("absent.wav --plot a.PNG --srt wide.txt", "absent.wav: No such file or directory"),
+        pytest.param("absent.wav --json locked/a.json", "locked is read-only", marks=NOT_AS_ROOT),
     ],
 )
 def test_a_bad_file_gets_one_line(arguments, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "locked").mkdir(0o555)
     (tmp_path / "wide.txt").write_text("It is for us the living, rather, to be dedicated here", "utf-16")
     for name, samples in ("a", np.zeros(8000)), ("short", np.zeros(400)), ("nan", np.full(8000, np.nan)):
         soundfile.write(f"{name}.wav", samples, 8000, "FLOAT")
