@@ -6,6 +6,14 @@
 
 namespace seqkern::cuda {
 
+// The thread's number, as a value that the compiler cannot see through. Otherwise it would prepare the
+// addresses of every option before the main loop, and spill the registers of calls that use none.
+__device__ __forceinline__ unsigned thread_in_branch() {
+  unsigned thread;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+  return thread;
+}
+
 // `lanes` is a power of two.
 template <class T>
 __device__ __forceinline__ T sum_over_lanes(T value, int lanes) {

@@ -82,6 +82,9 @@ class AttentionLike(ABC):
             return results
         is_half = q.dtype in _HALVES
         widens = is_half and getattr(out, "dtype", None) == torch.float32
+        if widens and q.dtype == torch.float16:  # Neither the result nor its gradient need fit that range.
+            q, k, v, *wide_options = map(_beyond_f16, (q, k, v, *options))
+            return self.forward(q, k, v, tuple(wide_options), return_lse, out)
         if way == RECORDED:
             if is_half:
                 results = self.native_with_remainder(q, k, v, options)
@@ -94,10 +97,10 @@ class AttentionLike(ABC):
             has_remainder = widens or (is_half and _is_training(arguments))
             results = (self.forward_with_remainder_op if has_remainder else self.forward_op)(*arguments)
         result = results[0]
+        if widens:
+            result = result.float() + results[2].detach().nan_to_num(0, 0, 0)
         if out is not None:
-            result = copy_into(
-                self.name, out, result.float() + results[2].detach().nan_to_num(0, 0, 0) if widens else result
-            )
+            result = copy_into(self.name, out, result)
         return (result, results[1]) if return_lse else result
 
     def backward(self, *arguments: Any) -> list[Any]:
@@ -156,6 +159,10 @@ def _is_training(arguments: Sequence[Any]) -> bool:
     """Tell whether a backward is likely to follow. An exported program is mostly for inference."""
     needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
     return needs_gradient and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+
+
+def _beyond_f16(value: Any) -> Any:
+    return as_tensor(value).float() if str(getattr(value, "dtype", "")) in {"float16", "torch.float16"} else value
 
 
 def _keep(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[list[Tensor | None], list[Any]]:

@@ -19,16 +19,16 @@ struct alignas(4 * sizeof(Real)) QueryTerms {
   static constexpr auto kLog2E = static_cast<Real>(1.4426950408889634074);
   static constexpr auto kInfinity = static_cast<Real>(__builtin_huge_val());
 
-  Real shift;
   Real log_sum;
   Real delta;  // dout . out, less dlse
+  Real shift;
 
   // Its weights and gradients are zero.
-  SEQKERN_INLINE static QueryTerms of_empty_row() { return {0, kInfinity, 0}; }
+  SEQKERN_INLINE static QueryTerms of_empty_row() { return {kInfinity, 0, 0}; }
 
   SEQKERN_INLINE static QueryTerms of_lse(Real lse, Real unit) {
     const Real shift = unit > static_cast<Real>(1e-30) ? lse / unit : 0;
-    return {shift, static_cast<Real>(lse - double{shift} * unit) * kLog2E, 0};
+    return {static_cast<Real>(lse - double{shift} * unit) * kLog2E, 0, shift};
   }
 };
 
@@ -44,8 +44,8 @@ class Refinement {
  public:
   // `score_error` is how far the forward's scores may be from the backward's, relative to their size.
   SEQKERN_INLINE explicit Refinement(const AttentionBackwardProblem& problem, float score_error = 0)
-      : refines_all_((problem.out.element_size == 2 && !problem.out_remainder) ||
-                     problem.batch * problem.q_heads * problem.q_len <= kFewRows),
+      : has_coarse_out_(problem.out.element_size == 2 && !problem.out_remainder),
+        refines_all_(has_coarse_out_ != 0 || problem.batch * problem.q_heads * problem.q_len <= kFewRows),
         largest_lse_(problem.q.element_size == 2 ? 2048 : 128),
         fixed_slack_(problem.q.element_size == 2   ? 0x1p-10F + 0x1p-15F * lesser_cap(problem.softcap)
                      : problem.q.element_size == 4 ? 0x1p-16F
@@ -70,8 +70,8 @@ class Refinement {
     if (totals.maximum == -Terms::kInfinity) return Terms::of_empty_row();
     const Real given_log_sum = (lse - totals.maximum * unit) * Terms::kLog2E;
     const Real slack = (fixed_slack_ + relative_slack_ * (lse < 0 ? -lse : lse)) * Terms::kLog2E;
-    if (given_log_sum > totals.log_sum + slack) return {totals.maximum, given_log_sum, Terms::kInfinity};
-    return {totals.maximum, totals.log_sum, totals.mean_gradient};
+    if (given_log_sum > totals.log_sum + slack) return {given_log_sum, Terms::kInfinity, totals.maximum};
+    return {totals.log_sum, totals.mean_gradient, totals.maximum};
   }
 
   // refined_terms() is called for a row that was refined. A delta there that is not finite counts as unknown.
@@ -84,8 +84,14 @@ class Refinement {
     own.delta = dout_dot_out;
     if (refines(lse)) {
       const Terms found = refined_terms();
-      if (is_coarse(lse)) own = {found.shift, found.log_sum, own.delta};
-      if (found.delta - found.delta == 0) own.delta = found.delta;
+      if (is_coarse(lse)) own = {found.log_sum, own.delta, found.shift};
+      // A good out only has its noise removed: the keys that the call lacks may weigh too little to show in
+      // lse.
+      const Real noise = own.delta * (sizeof(Real) == 8 ? 0x1p-44F : 0x1p-16F);
+      const Real change = found.delta - own.delta;
+      const bool agrees = (change < 0 ? -change : change) <= (noise < 0 ? -noise : noise);
+      if (has_coarse_out_ != 0 || is_coarse(lse) ? found.delta - found.delta == 0 : agrees)
+        own.delta = found.delta;
     }
     own.delta -= dlse;
     return own;
@@ -98,6 +104,7 @@ class Refinement {
   SEQKERN_INLINE static float lesser_cap(double cap) { return cap < 1024 ? static_cast<float>(cap) : 0; }
 
   // OpenCL C has a mirror of these, in opencl/attention/refine.cl.
+  int32_t has_coarse_out_;
   int32_t refines_all_;
   float largest_lse_;  // Up to here, rounding it moves a weight by a tenth of the type's tolerance.
   float fixed_slack_;

@@ -45,7 +45,11 @@ __device__ __forceinline__ void store_exact_pair(const HeadsView& view, int64_t 
 // The same for one channel, of a result of any type.
 __device__ __forceinline__ void store_exact(const HeadsView& view, int64_t offset, DType dtype, float exact,
                                             float plain) {
-  store(view, offset, view.dtype == DType::kF32 ? exact : exact - rounded_to(dtype, plain));
+  if (view.dtype == DType::kF32) {
+    static_cast<float*>(view.data)[offset] = exact;
+  } else {
+    static_cast<BFloat16*>(view.data)[offset].bits = pack<BFloat16>(exact - rounded_to(dtype, plain), 0);
+  }
 }
 
 }  // namespace seqkern::cuda

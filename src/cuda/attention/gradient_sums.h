@@ -25,11 +25,13 @@ struct GradientSums {
   // A fragment then holds 32 lanes for each register instead, which suits additions of one number per lane.
   bool by_register = false;
 
+  static int64_t strips_for(int64_t rows) { return round_up(rows, kRowPadding) / kStripRows; }
+
   // The number of strips must fit 32 bits.
   static GradientSums take(WorkspaceCarver& workspace, int64_t batch, int64_t heads, int64_t rows,
                            int64_t channels) {
     const auto narrow = [](int64_t size) { return static_cast<uint32_t>(size); };
-    const int64_t strips_per_head = round_up(rows, kRowPadding) / kStripRows;
+    const int64_t strips_per_head = strips_for(rows);
     float* data = workspace.take<float>(batch * heads * strips_per_head, kStripRows * channels);
     return {data, narrow(batch), narrow(heads), narrow(rows), narrow(channels), narrow(strips_per_head)};
   }

@@ -11,11 +11,12 @@ namespace seqkern::cuda {
 
 struct Gaps {
   uint32_t first_present = 0;
-  const uint32_t* bits = nullptr;  // Token t is bit t % 32 of word t / 32.
+  const uint32_t* bits = nullptr;  // Token t is bit t % 32 of word first_word + t / 32.
+  uint32_t first_word = 0;
 
   // Whether a token is no gap. One that is not `inside` the tensor is, and may be any number.
   SEQKERN_INLINE bool spare(uint32_t token, bool inside) const {
-    const uint32_t word = inside && bits ? bits[token / 32] : 0;
+    const uint32_t word = inside && bits ? bits[first_word + token / 32] : 0;
     return inside & (token >= first_present) & ((word >> token % 32 & 1) == 0);
   }
 };
@@ -26,9 +27,9 @@ SEQKERN_INLINE int spoiled_words(const AttentionInputs& inputs) {
 
 // Those below the pattern's key_count, from which on no key is present.
 SEQKERN_INLINE Gaps key_gaps(const AttentionInputs& inputs, int item, int kv_head, int first_shift) {
-  const uint32_t* all = inputs.spoiled_keys;
-  return {static_cast<uint32_t>(greater(first_shift, 0)),
-          all ? all + (item * inputs.kv_heads + kv_head) * spoiled_words(inputs) : nullptr};
+  const uint32_t matrix = item * static_cast<uint32_t>(inputs.kv_heads) + kv_head;
+  return {static_cast<uint32_t>(greater(first_shift, 0)), inputs.spoiled_keys,
+          matrix * spoiled_words(inputs)};
 }
 
 size_t spoiled_keys_size(const AttentionInputs& inputs);

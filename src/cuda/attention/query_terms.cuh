@@ -18,9 +18,9 @@ __device__ __forceinline__ float not_positive(float exponent) {
   return exponent;
 }
 
-// `to_log2` is the late factor times log2(e).
-__device__ __forceinline__ float recomputed_weight(float score, float shift, float log_sum, float to_log2) {
-  return fast_exp2(not_positive(fmaf(score - shift, to_log2, -log_sum)));
+// For a score less its shift. `to_log2` is the late factor times log2(e).
+__device__ __forceinline__ float recomputed_weight(float shifted, float log_sum, float to_log2) {
+  return fast_exp2(not_positive(fmaf(shifted, to_log2, -log_sum)));
 }
 
 // Two channels of dout times those of out with their remainders.
@@ -86,12 +86,16 @@ struct RowLse {
         gradient(problem.dlse ? *static_cast<const float*>(problem.dlse.at(item, head, query)) : 0) {}
 };
 
-// After the refining pass.
+// After the refining pass. Beside 16-bit inputs only a coarse row needs a shift, and no other has one.
 __device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& problem, float late, int item,
                                           int head, int query, RowLse lse, float dout_dot_out) {
-  return Refinement(problem).terms(lse.value, late, dout_dot_out, lse.gradient, [&] {
+  const Refinement refinement(problem);
+  Terms terms = refinement.terms(lse.value, late, dout_dot_out, lse.gradient, [&] {
     return static_cast<const Terms*>(problem.refined_terms)[problem.row_index(item, head, query)];
   });
+  if (problem.q.element_size == 2 && !refinement.is_coarse(lse.value))
+    terms = {lse.value == -INFINITY ? INFINITY : lse.value * kLog2e, terms.delta, 0};
+  return terms;
 }
 
 inline constexpr int kLanesPerQuery = 8;

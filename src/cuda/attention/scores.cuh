@@ -12,17 +12,10 @@
 #include "core/philox.h"
 #include "cuda/element.cuh"
 #include "cuda/exponential.cuh"
+#include "cuda/lanes.cuh"
 #include "cuda/launch.cuh"
 
 namespace seqkern::cuda {
-
-// The thread's number, as a value that the compiler cannot see through. Otherwise it would prepare the
-// addresses of every option before the main loop, and spill the registers of calls that use none.
-__device__ __forceinline__ unsigned thread_in_branch() {
-  unsigned thread;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
-  return thread;
-}
 
 // The hardware's tanh promises 11 good bits, which is enough for bf16 alone. Hopper's has 16.
 template <class T>

@@ -14,7 +14,7 @@ __device__ __forceinline__ bool is_wild(const ConstHeadsView& view, const void* 
   const WildBits wild_bits(view.dtype);
   uint32_t wild = 0;
   if (in_pieces) {
-#pragma unroll 4
+#pragma unroll 2
     for (int piece = 0; piece < channels * view.element_size / 16; ++piece)
       wild |= bits_of_piece(wild_bits, static_cast<const uint4*>(row)[piece]);
   } else {

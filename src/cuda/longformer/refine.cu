@@ -12,9 +12,12 @@ struct TokenTiles {
   __device__ __forceinline__ float lse(const mma::RefineParameters& parameters, const mma::Job& job,
                                        int row) const {
     const int place = job.tile * Shape::kRows + row;
-    if (row >= Shape::kRows || place >= pass.row_count(job.item)) return -INFINITY;
-    const int token = pass.gathers_rows ? pass.index.positions(job.item)[place] : place;
-    return *static_cast<const float*>(parameters.problem.lse.at(job.item, job.head, token));
+    // Without branches, the loads of many rows are under way at once.
+    const bool exists = row < Shape::kRows && place < pass.row_count(job.item);
+    const int token = exists && pass.gathers_rows ? pass.index.positions(job.item)[place] : place;
+    const float lse =
+        __ldcg(static_cast<const float*>(parameters.problem.lse.at(job.item, job.head, exists ? token : 0)));
+    return exists ? lse : -INFINITY;
   }
 
   template <class Shape>

@@ -17,6 +17,7 @@ struct ListedRows {
   int channels;
   Gaps gaps;
 
+  __device__ __forceinline__ bool may_have_gaps() const { return gaps.bits != nullptr; }
   __device__ __forceinline__ bool has(int row) const { return gaps.spare(first + row, row < count); }
 
   __device__ __forceinline__ int64_t offset(int row) const {

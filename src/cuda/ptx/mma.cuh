@@ -40,6 +40,14 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// Writes 16 bytes of zeros, and takes no branch.
+__device__ __forceinline__ void clear_piece(void* shared, bool wanted) {
+  asm volatile("{.reg .pred run; setp.ne.u32 run, %1, 0; @run st.shared.v4.b32 [%0], {0, 0, 0, 0};}" ::"r"(
+                   static_cast<uint32_t>(__cvta_generic_to_shared(shared))),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
 // An atomic addition that takes no branch.
 __device__ __forceinline__ void add_to_global(float* global, float value, bool wanted) {
   asm volatile("{.reg .pred run; setp.ne.u32 run, %2, 0; @run red.global.add.f32 [%0], %1;}" ::"l"(global),

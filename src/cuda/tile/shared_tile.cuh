@@ -8,8 +8,9 @@
 // - kReadsOnce: whether no other block wants the same rows.
 // - kSwapped: whether its dot products must round as those of the exchanged tiles do.
 //
-// Rows have `view`, `count`, `channels`, `offset(row)` and `has(row)`, which is false from `count` on. A row
-// that they lack, and what lies beyond the channels, is read as zero.
+// Rows have `view`, `count`, `channels`, `offset(row)` and `has(row)`, which is false from `count` on. What
+// lies beyond the two sizes is read as zero. If they `may_have_gaps()` they lack other rows too, for
+// clear_gaps.
 #pragma once
 
 #include <cstddef>
@@ -59,6 +60,8 @@ class SharedTile {
   static constexpr int kRowBytes = Shape::kChannels * sizeof(T);
   static constexpr int kPiece = 16 / sizeof(T);
   static constexpr int kWarps = Shape::kThreads / kWarpSize;
+  // Testing each copy takes registers, which only these shapes have to spare.
+  static constexpr bool kSkipsGaps = Shape::kChunked || Shape::kReadsOnce;
 
  public:
   // The padding spreads eight rows over all banks.
@@ -74,6 +77,26 @@ class SharedTile {
     chunk_ = -1;
     if constexpr (!Shape::kChunked) copy_pieces(0);
     ptx::commit_copies();
+  }
+
+  // Between the fetch of these rows and the await_tiles before their use. The whole block calls it.
+  __device__ __forceinline__ void clear_gaps(const Rows& rows) {
+    if (!kSkipsGaps && rows.may_have_gaps()) {
+      await_tiles();
+      clear_arrived_gaps(rows);
+    }
+  }
+
+  // The same after an await_tiles, and without a branch, which would make the pass for all gradients spill.
+  __device__ __forceinline__ void clear_arrived_gaps(const Rows& rows) {
+    if constexpr (!kSkipsGaps) {
+      static_assert(kRows <= Shape::kThreads);
+      const int row = threadIdx.x % kRows;
+      const bool is_gap = !rows.has(row);
+#pragma unroll
+      for (int channel = 0; channel < Shape::kChannels; channel += kPiece)
+        ptx::clear_piece(&at(row, channel), is_gap);
+    }
   }
 
   __device__ __forceinline__ void swap(SharedTile& other) {
@@ -196,13 +219,13 @@ class SharedTile {
     }
   }
 
-  // Eight threads cover 128 bytes of a row. Without a branch, the copies mix with the products around them.
+  // Eight threads cover 128 bytes of a row.
   __device__ __forceinline__ void copy_pieces(int first) {
     const int channel = threadIdx.x % 8 * kPiece;
 #pragma unroll
     for (int pass = 0; pass < kRows; pass += Shape::kThreads / 8) {
       const int row = pass + threadIdx.x / 8;
-      const bool is_present = rows_.has(row);
+      const bool is_present = kSkipsGaps ? rows_.has(row) : row < rows_.count;
       const T* from = static_cast<const T*>(rows_.view->data) + rows_.offset(row) + first + channel;
 #pragma unroll
       for (int step = 0; step < Shape::kChannels; step += 8 * kPiece) {

@@ -4,7 +4,7 @@
 
 // As the C++ class.
 typedef struct {
-  int refines_all;
+  int has_coarse_out, refines_all;
   float largest_lse, fixed_slack, relative_slack;
 } Refinement;
 
@@ -17,7 +17,11 @@ INLINE float4 refined(float4 terms, Refinement rule, float maximum, float log_su
   const float lse = terms.x;
   const bool is_part = lse - maximum > log_sum + rule.fixed_slack + rule.relative_slack * fabs(lse);
   if (fabs(lse) > rule.largest_lse) terms.xz = (float2)(maximum, is_part ? lse - maximum : log_sum);
-  if (!is_part && isfinite(mean_gradient)) terms.y = mean_gradient - terms.w;
+  const float given = terms.y + terms.w;
+  const bool is_trusted = rule.has_coarse_out || fabs(lse) > rule.largest_lse
+                              ? isfinite(mean_gradient)
+                              : fabs(mean_gradient - given) <= 0x1p-16F * fabs(given);
+  if (!is_part && is_trusted) terms.y = mean_gradient - terms.w;
   return terms;
 }
 

@@ -42,8 +42,12 @@ template <class Tensors>
 void add_results(Call& call, Tensors& tensors, const Shape& shape) {
   const int32_t dtype = tensors.q->dtype;
   const Shape rows(shape.begin(), shape.end() - 1);
+  const bool is_half = dtype == SEQKERN_F16 || dtype == SEQKERN_BF16;
+  const bool has_remainder = is_half && flag(call);
+  const int32_t out_type = is_half && !has_remainder && flag(call) ? SEQKERN_F32 : dtype;
   if constexpr (requires { tensors.dout; }) {
-    tensors.out = call.input("out", dtype, shape);
+    tensors.out = call.input("out", out_type, shape);
+    if (has_remainder) tensors.out_remainder = call.input("out_remainder", SEQKERN_BF16, shape);
     tensors.lse = call.input("lse", accumulator(dtype), rows, [](int64_t) { return 100; });
     tensors.dout = call.input("dout", dtype, shape);
     if (flag(call)) tensors.dlse = call.input("dlse", accumulator(dtype), rows);
@@ -51,7 +55,8 @@ void add_results(Call& call, Tensors& tensors, const Shape& shape) {
     if (!call.choices.one_in(4)) tensors.dk = gradient(call, "dk", tensors.k);
     if (!call.choices.one_in(4)) tensors.dv = gradient(call, "dv", tensors.v);
   } else {
-    tensors.out = call.output("out", dtype, shape);
+    tensors.out = call.output("out", out_type, shape);
+    if (has_remainder) tensors.out_remainder = call.output("out_remainder", SEQKERN_BF16, shape);
     if (flag(call)) tensors.lse = call.output("lse", accumulator(dtype), rows);
   }
 }

@@ -16,13 +16,13 @@ struct Case {
   AttentionBackwardProblem problem{};
   Schedule schedule{};
 
-  explicit Case(int seed) {
+  explicit Case(int seed, int most_heads = 3) {
     std::mt19937 random(seed);
     const auto between = [&](int low, int high) { return std::uniform_int_distribution(low, high)(random); };
     const auto side = [&] { return between(0, 1) == 0 ? KeyVisibility::kUnlimited : between(0, 200); };
     problem.batch = between(1, 3);
     problem.kv_batch = between(0, 1) == 0 ? 1 : problem.batch;
-    problem.kv_heads = between(1, 3);
+    problem.kv_heads = between(1, most_heads);
     problem.q_heads = problem.kv_heads * between(1, 6);
     problem.q_len = between(1, 1500);
     problem.k_len = between(1, 700);
@@ -64,6 +64,23 @@ TEST(HopperBackwardSchedule, VisitsEachTileWithAVisibleScoreOnceAndNoOther) {
       });
     }
     ASSERT_EQ(std::ssize(visited), std::ssize(expected) * problem.batch * problem.q_heads) << seed;
+  }
+}
+
+TEST(HopperBackwardSchedule, ClearsSumsWithLowerTicketsThanAddToThem) {
+  for (int seed = 0; seed < kCases; ++seed) {
+    const Case drawn(seed, 40);
+    const Schedule& schedule = drawn.schedule;
+    const size_t jobs_of_each = schedule.jobs() / (drawn.problem.batch * drawn.problem.kv_heads);
+    std::map<int64_t, std::set<int>> places;
+    for (int ticket = 0; ticket < schedule.jobs(); ++ticket) {
+      const Job job = schedule.job(ticket, drawn.problem);
+      const int64_t head = job.item * drawn.problem.kv_heads + job.kv_head;
+      ASSERT_TRUE(head < schedule.heads_ahead || places[head - schedule.heads_ahead].size() == jobs_of_each)
+          << seed;
+      ASSERT_LT(job.place, jobs_of_each) << seed;
+      places[head].insert(job.place);
+    }
   }
 }
 

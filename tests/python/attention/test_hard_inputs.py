@@ -221,3 +221,23 @@ def test_a_backward_over_some_of_the_keys_gives_their_terms(target, dtype, scale
     whole.compare({"dv": np.concatenate([part["dv"] for part in found], 2)})
     if scale < 1:
         whole.compare({"dk": np.concatenate([part["dk"] for part in found], 2)})
+
+
+def test_keys_of_little_weight_in_another_call_still_count(target):
+    q, k, v = (np.array(values, F16).reshape(1, 1, -1, 1) for values in ([1], [64, 20, 56.5, 20], [1, 0, -1, 0]))
+    whole = Problem(q, k, v, route="f32")
+    forward = whole.forward(target)
+    parts = [Problem(q, k[:, :, keys], v[:, :, keys]) for keys in (np.s_[:2], np.s_[2:])]
+    whole.compare({"dk": np.concatenate([part.backward(target, **forward)["dk"] for part in parts], 2)})
+
+
+@pytest.mark.targets(BEST_CPU)
+def test_autograd_gives_an_f32_out_its_range(target):
+    torch = pytest.importorskip("torch")
+    q, k, v = (torch.full((1, 1, 8, 1), value, dtype=torch.float16, requires_grad=True) for value in (0, 0, 6e4))
+    options = {"window": 0, "dropout": sk.Dropout(0.5, seed=1)}
+    out = sk.attention(q, k, v, out=torch.empty(q.shape), **options)
+    assert set(out.flatten().tolist()) == {0, 12e4}
+    out = sk.attention(q, k, v, out=torch.empty(q.shape))
+    out.backward(torch.tensor([1e5, -1e5] * 3 + [1e5, -99992]).reshape(q.shape))
+    assert (v.grad == 1).all()

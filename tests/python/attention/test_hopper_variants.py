@@ -50,3 +50,10 @@ def test_each_variant_runs_and_is_right(target, dtype):
     compiled = variants((torch._C._demangle(symbol.decode()) for symbol in symbols), dtype)
     assert compiled
     assert variants((event.name for event in profile.events()), dtype) == compiled
+
+
+@pytest.mark.targets("cuda-hopper")
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"deterministic": True}, {"kv_lengths": [0, 9, 300] * 20}])
+def test_more_heads_than_start_with_cleared_sums(target, options):
+    qkv = random_qkv(BF16, batch=60, heads=8, kv_heads=4, queries=70, keys=300, channels=40)
+    Problem(*qkv, route="f32", **options).check(target)

@@ -65,28 +65,30 @@ struct Workspace {
   OrderedSums dk;
   OrderedSums dv;
   int* tickets;
-  int* finished_shares;
-  size_t dq_begin;  // All from here to the end starts as zeros,
-  size_t dq_end;    // or for Longformer from here.
+  int* finished_jobs;
+  size_t zeros_begin;  // All from here starts as zeros, but for the sums of dq, which come last.
+  size_t dq_begin;
   size_t size;
 
   // The first `shared_keys` of a head get their gradients from several jobs.
   Workspace(const Problem& problem, int64_t shared_keys, std::byte* memory) {
     WorkspaceCarver carver(memory);
     const auto take_sums = [&](const ptx::HeadsShape& shape) -> OrderedSums {
-      const auto sums = GradientSums::take(carver, shape.batch, shape.heads, shape.tokens, shape.channels);
-      return {sums, problem.deterministic ? carver.take<int>(sums.strips(), kTurnsPerStrip) : nullptr};
+      const int64_t strips = shape.batch * shape.heads * GradientSums::strips_for(shape.tokens);
+      int* turns = problem.deterministic ? carver.take<int>(strips, kTurnsPerStrip) : nullptr;
+      dq_begin = carver.size();
+      return {GradientSums::take(carver, shape.batch, shape.heads, shape.tokens, shape.channels), turns};
     };
     statistics = RowStatistics::take(carver, problem);
-    dq_begin = carver.size();
-    if (problem.dq) dq = take_sums(query_shape(problem, problem.head_dim));
-    dq_end = carver.size();
+    zeros_begin = carver.size();
     tickets = carver.take<int>(1);
-    finished_shares = carver.take<int>(problem.batch, problem.kv_heads);
+    finished_jobs = carver.take<int>(problem.batch, problem.kv_heads);
     if (problem.dk && shared_keys > 0)
       dk = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.head_dim});
     if (problem.dv && shared_keys > 0)
       dv = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.value_dim});
+    dq_begin = carver.size();
+    if (problem.dq) dq = take_sums(query_shape(problem, problem.head_dim));
     size = carver.size();
   }
 };
@@ -115,13 +117,14 @@ Arguments make_arguments(const Problem& problem, const Schedule& schedule, const
       .dk = workspace.dk,
       .dv = workspace.dv,
       .tickets = workspace.tickets,
-      .finished_shares = workspace.finished_shares,
+      .finished_jobs = workspace.finished_jobs,
       .scale = scale,
       .softcap = softcap,
       .product_factor = product_factor(scale, softcap),
       .scaling = scaling_of(problem),
       .tokens = {},
       .division = {},
+      .flags = getenv("SKF") ? atoi(getenv("SKF")) : 0,
   };
 }
 
@@ -143,8 +146,11 @@ void run(const Queue& queue, const Problem& problem, std::byte* memory) {
 
   refine_terms(queue, problem.channel_scale ? CudaPath::kPlain : CudaPath::kHopper, problem,
                workspace.statistics.findings);
+  const size_t first_sums =
+      (workspace.dq.sums.strips_per_head * problem.group_size() * schedule.heads_ahead) *
+      GradientSums::kStripRows * problem.head_dim * sizeof(float);
   compute_row_statistics(queue, problem, workspace.statistics,
-                         {memory + workspace.dq_begin, memory + workspace.size});
+                         {memory + workspace.zeros_begin, memory + workspace.dq_begin + first_sums});
   launch_main(queue, variant, arguments);
   if (workspace.dk.sums) round_gradient(queue, workspace.dk.sums, problem.dk);
   if (workspace.dv.sums) round_gradient(queue, workspace.dv.sums, problem.dv);
@@ -174,7 +180,8 @@ void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex
   const auto launch_main = problem.dtype == DType::kF16 ? longformer_launcher_of<Float16>(head_size)
                                                         : longformer_launcher_of<BFloat16>(head_size);
 
-  check(cudaMemsetAsync(memory + workspace.dq_end, 0, workspace.size - workspace.dq_end, queue.stream),
+  check(cudaMemsetAsync(memory + workspace.zeros_begin, 0, workspace.dq_begin - workspace.zeros_begin,
+                        queue.stream),
         "clearing a workspace");
   narrow::differentiate_global_keys(queue, arguments);
   launch_main(queue, arguments);

@@ -34,11 +34,13 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParameters& 
 
   typename Shape::Result dq;
   for (int key = walk.begin; key < walk.end; key += walk.step) {
+    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
     await_tiles();
     keys.fetch(walk.columns(problem.k, key, problem.head_dim));
     Scores gradients;
     douts.dot(values, gradients);
 
+    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
     await_tiles();
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
     Scores scores;
@@ -94,9 +96,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
   decltype(queries) next_queries(memory);
   decltype(queries) next_douts(memory);
   QuerySums<Shape> dq(memory);
-  const auto terms = [&](int /*row*/, int column) {
-    return *reinterpret_cast<const Terms*>(douts.margin(Scores::block_column(column)));
-  };
+  const ColumnTerms<Shape, decltype(douts)> terms{douts};
 
   typename Shape::Result dk;
   typename Shape::Result dv;
@@ -111,6 +111,9 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
     values.fetch(walk.rows(problem.v, problem.value_dim));
     queries.fetch(walk.q_columns(step));
     if (kAll) fetch_douts<Shape>(douts, parameters, walk, step);
+    await_tiles();
+    keys.clear_arrived_gaps(walk.rows(problem.k, problem.head_dim));
+    values.clear_arrived_gaps(walk.rows(problem.v, problem.value_dim));
 
     while (step.head < walk.end_head) {
       const Step next = step.query + walk.step < walk.end ? Step{step.head, step.query + walk.step}

@@ -34,7 +34,8 @@ __device__ __forceinline__ void store_exact_rows(typename Shape::Result& result,
   }
 }
 
-template <class Shape, class Walk>
+// Unless kMayBeExact, the problem wants no exact out.
+template <class Shape, bool kMayBeExact = true, class Walk>
 __device__ __forceinline__ void attend(const ForwardParameters& parameters, const Walk& walk,
                                        int first_channel) {
   using T = typename Shape::T;
@@ -55,6 +56,8 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
   typename Shape::Result result;
   OnlineSoftmax<T, Scores> softmax(scaling);
   for (int key = walk.begin; key < walk.end; key += walk.step) {
+    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
+    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
     await_tiles<1>();
     Scores scores;
     queries.dot(keys, scores);
@@ -72,12 +75,11 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
 
     await_tiles<1>();
     const auto weights = as_weights<T>(scores);
+    // A branch would cost more than these few products.
+    if constexpr (sizeof(T) == 2 && kMayBeExact) softmax.count_rounded(weights);
     values.add_weighted(weights, first_channel, result);
     __syncthreads();
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
-    if constexpr (sizeof(T) == 2) {
-      if (problem.wants_exact_out()) softmax.count_rounded(weights);
-    }
   }
 
   const float valid = walk.validity();
@@ -100,7 +102,7 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
           row_lse(softmax.reference(row), sum, scaling.late, scaling.damping);
     }
   }
-  if constexpr (sizeof(T) == 2 || Shape::kStrided) {
+  if constexpr (kMayBeExact && (sizeof(T) == 2 || Shape::kStrided)) {
     if (problem.wants_exact_out() && walk.split_count == 1) {
       store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, first_channel);
       if (!problem.out_remainder) return ptx::wait_for_copies();

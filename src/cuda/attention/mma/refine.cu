@@ -10,7 +10,7 @@ struct PackedTiles {
   __device__ __forceinline__ float lse(const RefineParameters& parameters, const Job& job, int row) const {
     const AttentionBackwardProblem& problem = parameters.problem;
     const auto rows = PackedQueries::of(job, parameters.work, problem.q_len, Shape::kRows);
-    if (row >= rows.count) return -INFINITY;
+    row = min(row, rows.count - 1);
     return *static_cast<const float*>(problem.lse.at(rows.item, rows.head(row), rows.query(row)));
   }
 

@@ -34,11 +34,13 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
 #pragma unroll
   for (float& maximum : maxima) maximum = -INFINITY;
   for (int key = walk.begin; key < walk.end; key += walk.step) {
+    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
     await_tiles();
     keys.fetch(walk.columns(problem.k, key, problem.head_dim));
     Scores gradients;
     douts.dot(values, gradients);
 
+    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
     await_tiles();
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
     Scores scores;
@@ -82,7 +84,7 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
   }
 }
 
-// Tiles gives lse<Shape>(parameters, job, row), which is -inf past the job's rows, and
+// Tiles gives lse<Shape>(parameters, job, row), which past the job's rows is -inf or one of theirs, and
 // walk<Shape>(parameters, job). Usually no row is to be refined. So there are few blocks, which look at all
 // their rows at once, and the next kernel need not wait to start.
 template <class Shape, class Tiles>

@@ -19,6 +19,9 @@ struct TokenRows {
   Gaps gaps;
 
   __device__ __forceinline__ int64_t offset(int row) const { return first_offset + row * view->token_stride; }
+  __device__ __forceinline__ bool may_have_gaps() const {
+    return gaps.bits || static_cast<uint32_t>(first) < gaps.first_present;
+  }
   __device__ __forceinline__ bool has(int row) const { return gaps.spare(first + row, row < count); }
 };
 

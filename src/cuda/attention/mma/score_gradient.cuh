@@ -22,10 +22,10 @@ __device__ __forceinline__ KeptWeights<Scores> undo_dropout(Scores& gradients, c
 
 // Takes the products q.k and dout.v of a tile. Leaves the weights after dropout, but for its factor, and the
 // gradient of the scores: of those before the cap, or for the mask's pass after it. terms(row, column) gives
-// the Terms of a lane's element.
+// the Terms of a lane's element, and terms.have_shifts() whether any of the warp's has a shift.
 template <class Shape, class Scores, class Walk, class TermsOf>
 __device__ __forceinline__ void differentiate(Scores& scores, Scores& gradients, const Scaling& scaling,
-                                              const Walk& walk, int first_column, TermsOf terms) {
+                                              const Walk& walk, int first_column, const TermsOf& terms) {
   const KeptWeights<Scores> kept = undo_dropout(gradients, walk, first_column);
   modify<Shape>(scores, scaling, walk, first_column, [&](float bounded, int row, int column) {
     if constexpr (Shape::kPass != Pass::kMaskGradient) {
@@ -35,9 +35,11 @@ __device__ __forceinline__ void differentiate(Scores& scores, Scores& gradients,
       gradient = (gradient - delta) * (1 - bounded * bounded) + delta;
     }
   });
+  if (sizeof(typename Shape::T) == 4 || terms.have_shifts())
+    scores.for_each([&](float& score, int row, int column) { score -= terms(row, column).shift; });
   scores.for_each([&](float& score, int row, int column) {
-    const Terms query = terms(row, column);
-    score = recomputed_weight(score, query.shift, query.log_sum, scaling.late * kLog2e);
+    const Terms& query = terms(row, column);
+    score = recomputed_weight(score, query.log_sum, scaling.late * kLog2e);
     gradients.at(row, column) = score * (gradients.at(row, column) - query.delta);
     score = kept(row, column) ? score : 0.F;
   });
@@ -57,7 +59,29 @@ struct RowTerms {
     }
   }
 
-  __device__ __forceinline__ Terms operator()(int row, int /*column*/) const { return of_row[row]; }
+  __device__ __forceinline__ const Terms& operator()(int row, int /*column*/) const { return of_row[row]; }
+  __device__ __forceinline__ bool have_shifts() const { return true; }  // From registers they cost little.
+};
+
+// Where columns are queries, their terms lie in the margin of a tile.
+template <class Shape, class Tile>
+struct ColumnTerms {
+  const Tile& tile;
+
+  __device__ __forceinline__ const Terms& of_query(int query) const {
+    return *reinterpret_cast<const Terms*>(tile.margin(query));
+  }
+  __device__ __forceinline__ const Terms& operator()(int /*row*/, int column) const {
+    return of_query(Shape::Scores::block_column(column));
+  }
+
+  __device__ __forceinline__ bool have_shifts() const {
+    bool found = false;
+#pragma unroll
+    for (int first = 0; first < Shape::kColumns; first += kWarpSize)
+      found |= of_query((first + threadIdx.x % kWarpSize) % Shape::kColumns).shift != 0;
+    return __any_sync(kAllLanes, found);
+  }
 };
 
 }  // namespace seqkern::cuda::mma

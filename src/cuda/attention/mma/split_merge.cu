@@ -9,11 +9,11 @@ constexpr int kThreads = 128;
 __global__ void __launch_bounds__(kThreads)
     split_merge_kernel(const __grid_constant__ ForwardParameters parameters,
                        const __grid_constant__ MergedViews views, int lanes, unsigned row_count) {
-  ptx::follow_previous_kernel();
   const auto& [problem, scaling, work, splits] = parameters;
   const unsigned piece = (blockIdx.x * kThreads + threadIdx.x) / lanes;
   const int channel = piece % (splits.width / MergedRow::kChannels) * MergedRow::kChannels;
   const unsigned row = piece / (splits.width / MergedRow::kChannels);
+  ptx::follow_previous_kernel();
   const MergedRow merged(splits, row * splits.count, row < row_count ? splits.count : 0, channel, lanes,
                          scaling);
 

@@ -86,10 +86,12 @@ class MergedRow {
   __device__ __forceinline__ void write(const MergedViews& to, int item, int head, int token,
                                         int64_t channels) const {
     if (!is_leader_) return;
+    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(item, head, token)) = lse_;
     const auto for_each_channel = [&](const HeadsView& view, auto visit) {
+      if (!view) return;
 #pragma unroll
       for (int index = 0; index < kChannels; ++index) {
-        if (view && channel_ + index < channels)
+        if (channel_ + index < channels)
           visit(view.offset(item, head, token, channel_ + index), merged_[index]);
       }
     };
@@ -98,7 +100,6 @@ class MergedRow {
     for_each_channel(to.exact, [&](int64_t offset, float value) {
       store_exact(to.exact, offset, to.plain.dtype, value * row_normaliser(rounded_sum_), value * factor_);
     });
-    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(item, head, token)) = lse_;
   }
 
  private:

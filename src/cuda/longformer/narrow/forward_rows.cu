@@ -63,6 +63,10 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
         scores[i] = padding >> first_column() >> column_of(i) & 1 ? -INFINITY : scores[i];
     };
     auto& [k, v] = stream.wait();
+    if (padding == ~uint64_t{0}) {
+      stream.advance();
+      continue;
+    }
     clear_rows(padding, v);
     attender.add(k, v, hide, [&](Values& weights, forward::RoundedSums& rounded) {
       drop(weights, rounded, inputs, block, token);

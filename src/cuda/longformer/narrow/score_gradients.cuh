@@ -52,7 +52,7 @@ class ScoreGradients {
         for (int j = 0; j < 8; ++j) {
           const int i = first + j;
           const Terms terms = terms_of(i);
-          const float whole = recomputed_weight(__fmul_rn(products[i], scaling_.early), terms.shift,
+          const float whole = recomputed_weight(__fmul_rn(products[i], scaling_.early) - terms.shift,
                                                 terms.log_sum, scaling_.late * kLog2e);
           const float dweight = kept >> i & 1 ? dweights[i] * kept_scale_ : 0;
           weight[j] = (visible & kept) >> i & 1 ? whole : 0;

@@ -65,8 +65,7 @@ struct Arguments {
   OrderedSums dk;  // These two only where jobs share their keys, which for Longformer are the first gathered.
   OrderedSums dv;
   int* tickets;
-  int* finished_shares;  // For each key head, how many warps have added their share of a job to the sums of
-                         // dq.
+  int* finished_jobs;  // For each key head, how many have added to the sums of dq.
 
   float scale;
   float softcap;
@@ -76,6 +75,7 @@ struct Arguments {
   // For Longformer.
   TokenIndex tokens;
   Division division;
+  int flags;
 };
 
 template <class T, int kHeadSize>

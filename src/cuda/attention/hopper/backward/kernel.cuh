@@ -31,7 +31,9 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Conf
   shared.findings = __ldcg(arguments.statistics.findings);
   constexpr int kKeyWarps = Config::kKeyGroups * kWarpgroupWarps;
   const int computing_warps = kKeyWarps + (arguments.dq.sums ? kWarpgroupWarps : 0);
-  shared.job_ring.init(computing_warps + (arguments.is_mask_staged ? Config::kKeyGroups : 0));
+  for (auto& barrier : shared.added) barrier.init(kWarpgroupWarps);
+  shared.job_ring.init(computing_warps + (arguments.dq.sums ? 1 : 0) +
+                       (arguments.is_mask_staged ? Config::kKeyGroups : 0));
   shared.key_ring.init(computing_warps);
   shared.step_ring.init(kKeyWarps);
   shared.dscore_ring.init(kWarpgroupWarps, Config::kJobKeys / GradientSums::kStripRows);
@@ -84,6 +86,7 @@ __global__ void __launch_bounds__(kThreads, 1) backward_kernel(const __grid_cons
       if constexpr (Config::kStagesMask) {
         if (arguments.is_mask_staged && warp < Config::kKeyGroups) load_masks(arguments, shared, warp);
       }
+      if (warp > Config::kKeyGroups && arguments.dq.sums) report_jobs(arguments, shared);
       round_finished_strips(arguments, shared);
     }
   }

@@ -59,14 +59,14 @@ class Loader {
   // They may hold NaN, which a weight of 0 would not keep out of the sums. Past the tensor's end are zeros.
   __device__ __forceinline__ void hide_unseen_keys(Job& job) const {
     const AttentionInputs& inputs = arguments_.problem;
-    const uint32_t* spoiled = key_gaps(inputs, job.item, job.kv_head, 0).bits;
+    const Gaps gaps = key_gaps(inputs, job.item, job.kv_head, 0);
 #pragma unroll 1
     for (int key = job.first_key; key < min(job.first_key + Config::kJobKeys, static_cast<int>(inputs.k_len));
          key += 32) {
       const auto before = [&](int end) { return __funnelshift_lc(~0U, 0, max(end - key, 0)); };
-      job.hidden[(key - job.first_key) / 32] = before(job.first_shift) |
-                                               (before(inputs.k_len) & ~before(job.key_count)) |
-                                               (Config::kMayMask && spoiled ? spoiled[key / 32] : 0);
+      job.hidden[(key - job.first_key) / 32] =
+          before(job.first_shift) | (before(inputs.k_len) & ~before(job.key_count)) |
+          (Config::kMayMask && gaps.bits ? gaps.bits[gaps.first_word + key / 32] : 0);
     }
   }
 

@@ -14,9 +14,13 @@ class QueryGradients {
       : arguments_(arguments), shared_(shared) {}
 
   __device__ __forceinline__ void run() {
+    ptx::RingPosition<Shared::kJobStages> position;
     for_each_job(shared_, [&](const Job& job) {
+      if constexpr (!Config::kIsLongformer) await_zeros(arguments_, job);
       add_job(job);
-      report_share(arguments_, job);
+      ptx::bulk_wait_written();
+      if (is_sender()) shared_.added[position.stage].arrive();
+      position.advance();
     });
   }
 

@@ -14,7 +14,6 @@ constexpr int64_t kMostZerosPerBlock = 16 * kThreads;
 struct Arguments {
   AttentionBackwardProblem problem;
   float late;
-  bool in_pieces;
   RowStatistics statistics;
   uint32_t tiles;
   uint4* zeros;
@@ -22,8 +21,8 @@ struct Arguments {
   int64_t zeros_per_block;
 };
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 4)
+template <class T, bool kInPieces>
+__global__ void __launch_bounds__(kThreads, kInPieces ? 6 : 4)
     row_statistics_kernel(const __grid_constant__ Arguments arguments) {
   if (blockIdx.x == gridDim.x - 1) ptx::await_previous_kernel();
   ptx::let_next_kernel_start();
@@ -51,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   const RowLse lse = lane < kPasses && row < problem.q_len ? RowLse(problem, item, head, row) : RowLse{};
 
   float sums[kPasses] = {};
-  if (arguments.in_pieces) {
+  if constexpr (kInPieces) {
+#pragma unroll 1
     for (int channel = lane * 8; channel < problem.value_dim; channel += kLanesPerQuery * 8) {
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass)
@@ -61,8 +61,8 @@ __global__ void __launch_bounds__(kThreads, 4)
   float sum = 0;
 #pragma unroll
   for (int pass = 0; pass < kPasses; ++pass) {
-    sums[pass] = arguments.in_pieces ? sum_over_lanes(sums[pass], kLanesPerQuery)
-                                     : dout_dot_out<kLanesPerQuery>(problem, false, item, head, row_in(pass));
+    sums[pass] = kInPieces ? sum_over_lanes(sums[pass], kLanesPerQuery)
+                           : dout_dot_out<kLanesPerQuery>(problem, false, item, head, row_in(pass));
     if (lane == pass) sum = sums[pass];
   }
   if (lane >= kPasses) return;
@@ -84,14 +84,14 @@ void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& 
   const int64_t blocks = greater(tiles, ceil_div(zero_count, kMostZerosPerBlock));
   const Arguments arguments{.problem = problem,
                             .late = scaling_of(problem).late,
-                            .in_pieces = has_terms_in_pieces(problem),
                             .statistics = statistics,
                             .tiles = static_cast<uint32_t>(tiles),
                             .zeros = reinterpret_cast<uint4*>(zeros.data()),
                             .zero_count = zero_count,
                             .zeros_per_block = round_up(ceil_div(zero_count, blocks), kWarpSize)};
-  const auto kernel =
-      problem.dtype == DType::kF16 ? row_statistics_kernel<Float16> : row_statistics_kernel<BFloat16>;
+  const auto kernel = !has_terms_in_pieces(problem)  ? row_statistics_kernel<void, false>
+                      : problem.dtype == DType::kF16 ? row_statistics_kernel<Float16, true>
+                                                     : row_statistics_kernel<BFloat16, true>;
   launch_following(queue, kernel, {blocks, kThreads}, arguments);
 }
 

@@ -14,14 +14,12 @@ __device__ __forceinline__ void report(const RowStatistics& statistics, int find
 __device__ __forceinline__ void write_statistics(const RowStatistics& statistics,
                                                  const AttentionBackwardProblem& problem, int item, int head,
                                                  int query, float lse, const Terms& terms) {
-  const bool is_coarse = Refinement(problem).is_coarse(lse);
-  const bool is_empty = lse == -INFINITY;
   TileStatistics& tile = statistics.tile_of(item, head, query);
   const int row = query % StepStatistics::kRows;
-  tile.log_sum[row] = is_coarse || is_empty ? terms.log_sum : lse * kLog2e;
+  tile.log_sum[row] = terms.log_sum;
   tile.delta[row] = terms.delta;
-  tile.shift[row] = is_coarse ? terms.shift : 0;
-  if (is_coarse) report(statistics, mma::kHasCoarseRows);
+  tile.shift[row] = terms.shift;
+  if (Refinement(problem).is_coarse(lse)) report(statistics, mma::kHasCoarseRows);
 }
 
 }  // namespace seqkern::cuda::hopper::backward

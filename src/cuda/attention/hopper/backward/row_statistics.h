@@ -11,8 +11,7 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-// The QueryTerms of a tile of rows, with the shift folded into log_sum unless the row's lse is coarse. Rows
-// past the last count as empty.
+// The QueryTerms of a tile of rows. Rows past the last count as empty.
 struct alignas(16) StepStatistics {
   static constexpr int kRows = 64;
 

@@ -64,6 +64,10 @@ Schedule Schedule::plan(const AttentionBackwardProblem& problem, int job_keys, c
       problem.deterministic && !is_band ? ceil_div(kTurnCost * device.multiprocessors, steps) : 1;
   const int64_t last_lanes =
       is_limited ? lesser(lanes, ceil_div(int64_t{2} * device.multiprocessors, key_tiles)) : 0;
+  const int64_t all_last_lanes = lanes - round_down(lanes - last_lanes, abreast);
+  // By then the clearing jobs have had time to end.
+  const int64_t lanes_ahead =
+      greater(all_last_lanes, abreast + ceil_div(int64_t{2} * device.multiprocessors, key_tiles));
   return {.job_keys = job_keys,
           .key_tiles = static_cast<int>(key_tiles),
           .head_shares = static_cast<int>(shares.heads),
@@ -72,7 +76,8 @@ Schedule Schedule::plan(const AttentionBackwardProblem& problem, int job_keys, c
           .share_rows = static_cast<int>(ceil_div(query_tiles, shares.rows) * kStepQueries),
           .lanes = static_cast<int>(lanes),
           .abreast = static_cast<int>(abreast),
-          .last_lanes = static_cast<int>(lanes - round_down(lanes - last_lanes, abreast))};
+          .last_lanes = static_cast<int>(all_last_lanes),
+          .heads_ahead = static_cast<int>(lesser(slices, ceil_div(lanes_ahead, lanes / slices) + 1))};
 }
 
 }  // namespace seqkern::cuda::hopper::backward

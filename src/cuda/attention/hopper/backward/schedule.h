@@ -52,7 +52,8 @@ struct Job {
   int first_shift;
   int last_shift;
   int key_count;
-  int turn = 0;  // Among the jobs that add to the same keys' gradients.
+  int place = 0;  // Among the jobs of its key head.
+  int turn = 0;   // Among the jobs that add to the same keys' gradients.
   float validity = 1;
   // For Longformer. A gathered job's keys count the item's global tokens, and lie in GatheredTile's order.
   bool is_gathered = false;
@@ -84,6 +85,8 @@ struct Schedule {
   // of the one that waits for its turns, and at the end let all blocks finish together.
   int abreast;
   int last_lanes;  // The others are a multiple of `abreast`.
+  // The jobs of a key head clear the sums of dq for the one this much later, whose tickets all follow theirs.
+  int heads_ahead;
 
   static Schedule plan(const AttentionBackwardProblem& problem, int job_keys, const DeviceInfo& device);
 
@@ -128,6 +131,7 @@ struct Schedule {
         .first_shift = static_cast<int>(pattern.first_shift),
         .last_shift = static_cast<int>(pattern.last_shift),
         .key_count = static_cast<int>(pattern.key_count),
+        .place = static_cast<int>(share * key_tiles + key_tile),
         .turn = static_cast<int>((inputs.kv_batch == 1 ? item * shares : 0) + share),
         .validity = 1};
   }

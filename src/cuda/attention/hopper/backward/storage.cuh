@@ -108,6 +108,7 @@ struct Storage {
   ptx::RingBarriers<Config::kStepStages, ptx::Release::kByLane> step_ring;
   ptx::RingBarriers<kScoreStages> dscore_ring;
   ptx::RingBarriers<1> mask_rings[Config::kKeyGroups];
+  ptx::Mbarrier added[kJobStages];  // A job's dQ has reached the sums.
 };
 
 template <class Config>

@@ -48,14 +48,14 @@ class Loader {
 
   __device__ __forceinline__ Gaps gaps_of(const Work& work, int kv_head) const {
     const Gaps gaps = key_gaps(parameters_.problem, work.item, kv_head, work.first_shift);
-    return {gaps.first_present, Config::kMayMask ? gaps.bits : nullptr};
+    return {gaps.first_present, Config::kMayMask ? gaps.bits : nullptr, gaps.first_word};
   }
 
   // By its first key, and apart from the gap before the band.
   __device__ __forceinline__ int last_tile_without_gaps(const Work& work, int kv_head) const {
-    const uint32_t* bits = gaps_of(work, kv_head).bits;
+    const Gaps gaps = gaps_of(work, kv_head);
     const int end = min(work.first_key + work.steps * Config::kKeys, work.key_count);
-    if (bits && gaps_.has_bit_near(bits, work.first_key, end)) return INT_MIN;
+    if (gaps.bits && gaps_.has_bit_near(gaps.bits + gaps.first_word, work.first_key, end)) return INT_MIN;
     return work.key_count < parameters_.problem.k_len ? work.key_count - Config::kKeys : INT_MAX;
   }
 

@@ -97,13 +97,16 @@ __device__ __forceinline__ void load_longformer_tiles(const Parameters& paramete
     for (int first = 0; first < keys; first += Config::kKeys, position.advance()) {
       const bool has_padding = is_near_padding && gaps.find([&](int row) {
         const int key = work.first_key + first + row;
-        return key >= work.first_key_of_band() && key < end && !Gaps{0, padding}.spare(key, true);
+        return key >= work.first_key_of_band() && !Gaps{0, padding}.spare(key, key < end);
       });
+      // The copy engine gives zeros for what lies past the end.
+      const bool is_padding = has_padding && gaps.found_only_gaps();
+      const int first_key = is_padding ? parameters.tokens.length : work.first_key + first;
       ptx::Mbarrier& full = ring.wait_empty(position);
       const auto start = [&](ptx::Mbarrier& arrival) {
-        load_band<Config>(tiles[position.stage], map, work, work.first_key + first, arrival);
+        load_band<Config>(tiles[position.stage], map, work, first_key, arrival);
       };
-      if (has_padding) {
+      if (has_padding && !is_padding) {
         gaps.load(tiles[position.stage], start);
         if (ptx::elect_one()) full.arrive();
       } else if (ptx::elect_one()) {

@@ -23,9 +23,13 @@ class TileGaps {
   template <class IsGap>
   __device__ __forceinline__ bool find(IsGap is_gap) {
     own_ = 0;
-#pragma unroll 1
+#pragma unroll
     for (int pass = 0; pass < kPasses; ++pass) own_ |= uint32_t{is_gap(row_in(pass))} << pass;
     return __any_sync(kAllLanes, own_ != 0);
+  }
+
+  __device__ __forceinline__ bool found_only_gaps() const {
+    return __all_sync(kAllLanes, own_ == (1U << kPasses) - 1);
   }
 
   // start(barrier) has the tile fetched. It is ready for the tensor cores when this returns.
