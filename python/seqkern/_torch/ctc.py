@@ -25,10 +25,10 @@ def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
     way = route((logits, arguments))
     if way == DIRECT:
         return _checked_loss(logits, *arguments)
-    *options, return_grad, normalize = arguments[4:]
+    return_grad, normalize = arguments[-2:]
     # A transform hides whether the tensor that it wraps requires a gradient.
     may_require_grad = logits.requires_grad or is_transformed()
-    options += [return_grad or (may_require_grad and torch.is_grad_enabled()), normalize]
+    options = *arguments[4:-2], return_grad or (may_require_grad and torch.is_grad_enabled()), normalize
     if way == RECORDED:
         loss, grad = _loss_op.record(_checked_loss(logits, *arguments[:4], *options), logits)
     else:

@@ -17,6 +17,7 @@
 #include <cstdint>
 
 #include "cuda/element.cuh"
+#include "cuda/lanes.cuh"
 #include "cuda/tile/products.cuh"
 
 namespace seqkern::cuda {
@@ -91,7 +92,7 @@ class SharedTile {
   __device__ __forceinline__ void clear_arrived_gaps(const Rows& rows) {
     if constexpr (!kSkipsGaps) {
       static_assert(kRows <= Shape::kThreads);
-      const int row = threadIdx.x % kRows;
+      const int row = thread_in_branch() % kRows;
       const bool is_gap = !rows.has(row);
 #pragma unroll
       for (int channel = 0; channel < Shape::kChannels; channel += kPiece)

@@ -147,3 +147,11 @@ def test_host_arrays_travel_to_the_device_and_back(target):
     arguments = random_inputs(BF16, compact_rows=3) | roles(150)
     out, lse = sk.longformer_attention(**arguments, return_lse=True, backend=target.backend)
     assert_same_results({"out": out, "lse": lse}, LongformerProblem(**arguments).forward(target))
+
+
+@pytest.mark.parametrize("channels", [64, 128])
+@pytest.mark.parametrize("role", ["mask", "is_global"])
+def test_whole_tiles_without_an_ordinary_token(target, channels, role):
+    inputs = random_inputs(BF16, heads=1, tokens=601, channels=channels)
+    flags = marked(601, range(100, 601), range(450))
+    LongformerProblem(**inputs, window=20, route="autograd", **{role: flags}).check(target)

@@ -64,7 +64,8 @@ def test_a_training_step_replays_with_an_advancing_offset(dtype):
 
     def train(offset):
         leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-        out = sk.attention(*leaves, causal=True, kv_lengths=[200, 150], dropout=sk.Dropout(0.2, 5, offset))
+        dropout = sk.Dropout(0.2, 5, offset)
+        out = sk.attention(*leaves, causal=True, kv_lengths=[200, 150], q_offset="last", dropout=dropout)
         return out.detach(), *torch.autograd.grad(out.square().sum(), leaves)
 
     graph, results = captured(lambda: train(offset.add_(1)))

@@ -99,9 +99,9 @@ __device__ __forceinline__ void load_longformer_tiles(const Parameters& paramete
         const int key = work.first_key + first + row;
         return key >= work.first_key_of_band() && !Gaps{0, padding}.spare(key, key < end);
       });
-      // The copy engine gives zeros for what lies past the end.
+      // The copy engine gives zeros for what lies past the end. A work that sees nothing is there already.
       const bool is_padding = has_padding && gaps.found_only_gaps();
-      const int first_key = is_padding ? parameters.tokens.length : work.first_key + first;
+      const int first_key = max(work.first_key + first, is_padding ? parameters.tokens.length : INT_MIN);
       ptx::Mbarrier& full = ring.wait_empty(position);
       const auto start = [&](ptx::Mbarrier& arrival) {
         load_band<Config>(tiles[position.stage], map, work, first_key, arrival);
