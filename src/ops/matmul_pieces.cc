@@ -48,8 +48,8 @@ bool is_cpu(const Backend& backend) { return backend.device() == Device{}; }
 // of a rounding error at each addition, and that has to stay within the bound of the result's type.
 int64_t longest_part(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
   if (!is_floating(problem.x_dtype)) return 1 << 16;
-  // The CPU's kernels sum in blocks, and then add those.
-  const int block_bits = is_cpu(backend) ? 7 : 0;
+  // The CPU's kernels sum in blocks, and then add those. AMX adds to its sum after every 32 terms.
+  const int block_bits = !is_cpu(backend) ? 0 : problem.x_dtype == DType::kBF16 ? 5 : 7;
   const bool is_gradient = role == ProductRole::kGradient;
   switch (problem.out_dtype) {
     case DType::kF64: return 1 << (14 + block_bits);

@@ -61,8 +61,11 @@ class SharedTile {
   static constexpr int kRowBytes = Shape::kChannels * sizeof(T);
   static constexpr int kPiece = 16 / sizeof(T);
   static constexpr int kWarps = Shape::kThreads / kWarpSize;
-  // Testing each copy takes registers, which only these shapes have to spare.
-  static constexpr bool kSkipsGaps = Shape::kChunked || Shape::kReadsOnce;
+  // Testing each copy takes registers, which some shapes can spare. Listed rows may be queries, whose gaps no
+  // loop clears.
+  static constexpr bool kSkipsGaps = Shape::kChunked || Shape::kReadsOnce || requires(Rows rows) {
+    rows.list;
+  };
 
  public:
   // The padding spreads eight rows over all banks.
