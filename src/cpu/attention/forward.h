@@ -78,12 +78,19 @@ class TiledForward {
         for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
         pass_over(band, job_.splits_.keys_of(band, split, kKeys), block.size());
         if (split == 0) pass_over(job_.pattern_.extra_keys_of(unit), {0, INT64_MAX}, block.size());
+        if (problem_.has_dropout) scale_kept_values(block.size());
         if (!has_overflowed(block.size())) break;
       }
       for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], split);
     }
 
    private:
+    // This factor comes last, since it would give every weight that is rounded to bf16 the same error.
+    void scale_kept_values(int64_t panels) const {
+      const auto factor = static_cast<Real>(DropoutRule(problem_.dropout).kept_scale());
+      for (int64_t index = 0; index < panels; ++index) panels_[index].softmax.scale_values(factor);
+    }
+
     bool has_overflowed(int64_t panels) const {
       for (int64_t index = 0; index < panels; ++index) {
         if (panels_[index].softmax.has_overflowed()) return true;
@@ -140,10 +147,6 @@ class TiledForward {
     }
 
     void finish(const Panel& panel, int64_t split) const {
-      // This factor waits until here, since it would give every weight that is rounded to bf16 the same
-      // error.
-      if (problem_.has_dropout)
-        panel.softmax.scale_values(static_cast<Real>(DropoutRule(problem_.dropout).kept_scale()));
       for (int64_t first = 0; first < panel.count; first += kLanes<Real>) {
         transpose(panel.softmax.weighted_values().from(0, first), problem_.value_dim, kLanes<Real>,
                   output_rows_);

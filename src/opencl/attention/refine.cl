@@ -9,7 +9,7 @@ typedef struct {
 } Refinement;
 
 INLINE bool refines(Refinement rule, float lse) {
-  return lse != -INFINITY && (rule.refines_all || fabs(lse) > rule.largest_lse);
+  return isfinite(lse) && (rule.refines_all || fabs(lse) > rule.largest_lse);
 }
 
 INLINE float4 refined(float4 terms, Refinement rule, float maximum, float log_sum, float mean_gradient) {
