@@ -93,7 +93,7 @@ def _attend(ring: Ring, q: Tensor, visitors: _Visitors, merge: Merge) -> None:
     for span, k, v in visitors:
         for rows, keys, hiding in span.blocks:
             queries = take(q, rows)
-            options = hiding | ring.options | {"out": wide_result(queries, v.size(3))}
+            options: dict[str, Any] = hiding | ring.options | {"out": wide_result(queries, v.size(3))}
             merge.add(rows, *sk.attention(queries, take(k, keys), take(v, keys), return_lse=True, **options))
 
 
