@@ -28,12 +28,14 @@ def _mask(inputs: Inputs) -> Any:
 
 def ours(problem: Problem) -> Contender:
     """Call seqkern: through autograd on tensors, and with the explicit backward on other arrays."""
+    # Like its peers, training in 16 bits takes autograd: the explicit backward of a rounded out has a pass more.
+    trains_halves = problem.train and problem.dtype == "bf16"
 
     def bind(inputs: Inputs) -> Call:
         window = problem.window and (problem.window - 1, 0)
         options = _given(mask=inputs.get("mask"), causal=problem.causal, window=window, softcap=problem.softcap)
         q, k, v = (inputs[name] for name in "qkv")
-        if is_tensor(q):
+        if is_tensor(q) or trains_halves:
             return bind_torch(partial(sk.attention, **options), inputs)
         if not problem.train:
             return partial(sk.attention, q, k, v, **options)
@@ -44,7 +46,9 @@ def ours(problem: Problem) -> Contender:
 
         return step
 
-    return Contender("seqkern", bind, TORCH if problem.backend == "cuda" or problem.shape.tensors else ())
+    return Contender(
+        "seqkern", bind, TORCH if problem.backend == "cuda" or problem.shape.tensors or trains_halves else ()
+    )
 
 
 @contextmanager
