@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,7 @@ def _mask(inputs: Inputs) -> Any:
 def ours(problem: Problem) -> Contender:
     """Call seqkern: through autograd on tensors, and with the explicit backward on other arrays."""
     # Like its peers, training in 16 bits takes autograd: the explicit backward of a rounded out has a pass more.
-    trains_halves = problem.train and problem.dtype == "bf16"
+    trains_halves = problem.train and problem.dtype == "bf16" and find_spec("torch") is not None
 
     def bind(inputs: Inputs) -> Call:
         window = problem.window and (problem.window - 1, 0)
@@ -46,9 +47,7 @@ def ours(problem: Problem) -> Contender:
 
         return step
 
-    return Contender(
-        "seqkern", bind, TORCH if problem.backend == "cuda" or problem.shape.tensors or trains_halves else ()
-    )
+    return Contender("seqkern", bind, TORCH if problem.backend == "cuda" or problem.shape.tensors else ())
 
 
 @contextmanager
