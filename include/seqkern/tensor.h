@@ -15,25 +15,41 @@ namespace seqkern {
 
 enum class DType : uint8_t { kBool, kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64 };
 
-constexpr bool is_floating(DType dtype) { return dtype >= DType::kF16; }
-constexpr bool is_integer(DType dtype) { return dtype != DType::kBool && !is_floating(dtype); }
+struct DTypeTraits {
+  enum class Kind : uint8_t { kUnknown, kBoolean, kInteger, kFloating };
+
+  Kind kind = Kind::kUnknown;
+  uint8_t bytes = 0;
+  const char* name = "an unknown type";
+};
+
+/// The one table of types. Its switch has no default, so that the compiler asks for the row of a new type.
+[[gnu::always_inline]] constexpr DTypeTraits traits_of(DType dtype) {
+  using Kind = DTypeTraits::Kind;
+  switch (dtype) {
+    case DType::kBool: return {Kind::kBoolean, 1, "bool"};
+    case DType::kI8: return {Kind::kInteger, 1, "int8"};
+    case DType::kU8: return {Kind::kInteger, 1, "uint8"};
+    case DType::kI16: return {Kind::kInteger, 2, "int16"};
+    case DType::kU16: return {Kind::kInteger, 2, "uint16"};
+    case DType::kI32: return {Kind::kInteger, 4, "int32"};
+    case DType::kU32: return {Kind::kInteger, 4, "uint32"};
+    case DType::kI64: return {Kind::kInteger, 8, "int64"};
+    case DType::kU64: return {Kind::kInteger, 8, "uint64"};
+    case DType::kF16: return {Kind::kFloating, 2, "float16"};
+    case DType::kBF16: return {Kind::kFloating, 2, "bfloat16"};
+    case DType::kF32: return {Kind::kFloating, 4, "float32"};
+    case DType::kF64: return {Kind::kFloating, 8, "float64"};
+  }
+  return {};
+}
+
+constexpr bool is_known(DType dtype) { return traits_of(dtype).kind != DTypeTraits::Kind::kUnknown; }
+constexpr bool is_floating(DType dtype) { return traits_of(dtype).kind == DTypeTraits::Kind::kFloating; }
+constexpr bool is_integer(DType dtype) { return traits_of(dtype).kind == DTypeTraits::Kind::kInteger; }
 
 /// Bytes per element.
-constexpr int64_t size_of(DType dtype) {
-  switch (dtype) {
-    case DType::kBool:
-    case DType::kI8:
-    case DType::kU8: return 1;
-    case DType::kI16:
-    case DType::kU16:
-    case DType::kF16:
-    case DType::kBF16: return 2;
-    case DType::kI32:
-    case DType::kU32:
-    case DType::kF32: return 4;
-    default: return 8;
-  }
-}
+[[gnu::always_inline]] constexpr int64_t size_of(DType dtype) { return traits_of(dtype).bytes; }
 
 /// The type of sums over `dtype`, and so of its log-sum-exp.
 constexpr DType accumulator_of(DType dtype) { return dtype == DType::kF64 ? DType::kF64 : DType::kF32; }

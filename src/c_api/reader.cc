@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 namespace seqkern::c_api {
 namespace {
@@ -45,8 +46,8 @@ Dims Reader::dims(const char* name, int32_t rank, const int64_t* values) const {
 
 Tensor Reader::tensor(const char* name, const seqkern_tensor* given) const {
   const seqkern_tensor& found = required(check, name, given);
-  check.type(found.dtype >= 0 && found.dtype <= SEQKERN_F64, name, " has dtype ", found.dtype,
-             ", expected one of its constants");
+  check.type(std::in_range<uint8_t>(found.dtype) && is_known(static_cast<DType>(found.dtype)), name,
+             " has dtype ", found.dtype, ", expected one of its constants");
   return {found.data,
           {static_cast<DType>(found.dtype), dims(name, found.rank, found.shape),
            dims(name, found.rank, found.strides), found.on_host != 0 ? Device{} : device}};

@@ -62,10 +62,7 @@ Layout Layout::dense_like(const Dims& new_shape) const {
 bool Layout::empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
 
 std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  static constexpr std::array kNames{"bool",  "int8",   "uint8",   "int16",    "uint16",  "int32",  "uint32",
-                                     "int64", "uint64", "float16", "bfloat16", "float32", "float64"};
-  const auto index = static_cast<size_t>(dtype);
-  return stream << (index < kNames.size() ? kNames[index] : "an unknown type");
+  return stream << traits_of(dtype).name;
 }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {

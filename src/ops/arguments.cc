@@ -31,7 +31,7 @@ bool is_addressable(const Layout& layout) {
 void check_layout(const Checker& check, const Argument& argument, Device device) {
   const Layout& layout = *argument.layout;
   const char* name = argument.name;
-  check.type(layout.dtype <= DType::kF64, name, " has an unknown type");
+  check.type(is_known(layout.dtype), name, " has an unknown type");
   check.value(layout.strides.rank() == layout.rank(), name, " has shape ", layout.shape, " and strides ",
               layout.strides, ", expected one stride per dimension");
   for (const int64_t size : layout.shape) {
