@@ -2,12 +2,14 @@
 PYTHON ?= python3
 CUDA ?= AUTO
 FUZZ_SECONDS ?= 300
+JOBS ?= $(shell nproc)
 
 VENV := $(CURDIR)/.venv
 PIP := $(VENV)/bin/pip --disable-pip-version-check
 export PATH := $(VENV)/bin:$(PATH)
 export CMAKE_EXPORT_COMPILE_COMMANDS := ON
-export CMAKE_BUILD_PARALLEL_LEVEL ?= $(shell nproc)
+export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
+export CTEST_PARALLEL_LEVEL ?= $(JOBS)
 
 # Without isolation the build folder stays valid, so that only what has changed is compiled.
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.SEQKERN_CUDA=$(CUDA)
@@ -32,8 +34,9 @@ else
 	cmake --workflow --preset neon
 endif
 
+# Work stealing deals the tests in long stretches, so that neighbours still share their references and fixtures.
 test-python: develop
-	$(VENV)/bin/pytest
+	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal
 
 test-packages: develop
 	tests/packages/python.sh

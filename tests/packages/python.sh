@@ -19,6 +19,7 @@ run_demo_from() {
   clean/bin/seqkern demo
 }
 
-python -m build --outdir dist "${settings[@]}" "$checkout"
+# An isolated build has nanobind at a new path each time, and so compiles the module anew. One such build is enough.
+python -m build --no-isolation --outdir dist "${settings[@]}" "$checkout"
 run_demo_from dist/*.whl
 run_demo_from "git+file://$checkout"

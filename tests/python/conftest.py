@@ -8,8 +8,12 @@ import os
 
 # The references are small products, on which BLAS threads would only spin against the kernels and other workers.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# OpenMP's idle threads would spin on the cores that other workers need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # JAX would take three quarters of a GPU from the tests that follow.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+# ONNX Runtime would report its use over the network.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 import pytest
 
