@@ -31,34 +31,36 @@ struct Attention {
   static constexpr const char* kBackwardName = "attention_backward";
   static constexpr auto kForward = attention;
   static constexpr auto kBackward = attention_backward;
-  enum Field { kMask, kScale, kSoftcap, kCausal, kWindow, kQOffset, kKvLengths, kDropout, kBackend, kFields };
+  using Given = Fields<"ATTENTION">;
 
   // A layout's sizes beyond its rank are 0.
   template <class AnyTensors>
-  static AttentionOptions read(Call& call, Fields fields, AnyTensors& tensors) {
+  static AttentionOptions read(Call& call, Given fields, AnyTensors& tensors) {
     const Checker& check = call.check();
-    AttentionOptions options{.causal = fields.is_true(kCausal),
-                             .window = to_window(check, fields[kWindow]),
-                             .dropout = call.dropout(fields[kDropout])};
-    if (!fields[kSoftcap].is_none()) options.softcap = to_real({check, "softcap", fields[kSoftcap]});
-    if (is_vector(fields[kScale])) {
-      tensors.scale = repeated(call.small_input("scale", fields[kScale], DType::kF64), tensors.q.size(3));
-    } else if (!fields[kScale].is_none()) {
-      options.scale = to_real({check, "scale", fields[kScale]});
+    AttentionOptions options{.causal = fields.is_true("causal"_field),
+                             .window = to_window(check, fields["window"_field]),
+                             .dropout = call.dropout(fields["dropout"_field])};
+    if (!fields["softcap"_field].is_none())
+      options.softcap = to_real({check, "softcap", fields["softcap"_field]});
+    if (is_vector(fields["scale"_field])) {
+      tensors.scale =
+          repeated(call.small_input("scale", fields["scale"_field], DType::kF64), tensors.q.size(3));
+    } else if (!fields["scale"_field].is_none()) {
+      options.scale = to_real({check, "scale", fields["scale"_field]});
     }
-    if (is_vector(fields[kQOffset])) {
+    if (is_vector(fields["q_offset"_field])) {
       tensors.q_offset =
-          repeated(call.small_input("q_offset", fields[kQOffset], DType::kI64), tensors.q.size(0));
-    } else if (nb::isinstance<nb::str>(fields[kQOffset])) {
-      const std::string word = to_text({check, "q_offset", fields[kQOffset]});
+          repeated(call.small_input("q_offset", fields["q_offset"_field], DType::kI64), tensors.q.size(0));
+    } else if (nb::isinstance<nb::str>(fields["q_offset"_field])) {
+      const std::string word = to_text({check, "q_offset", fields["q_offset"_field]});
       check.value(word == "last", "q_offset is '", word,
                   "', expected 'last', a number or one per batch item");
       options.q_offset_last = true;
     } else {
-      options.q_offset = to_optional_integer({check, "q_offset", fields[kQOffset]});
+      options.q_offset = to_optional_integer({check, "q_offset", fields["q_offset"_field]});
     }
-    tensors.mask = call.optional_input("mask", fields[kMask]);
-    tensors.kv_lengths = call.small_input("kv_lengths", fields[kKvLengths], DType::kI64);
+    tensors.mask = call.optional_input("mask", fields["mask"_field]);
+    tensors.kv_lengths = call.small_input("kv_lengths", fields["kv_lengths"_field], DType::kI64);
     return options;
   }
 

@@ -3,7 +3,7 @@
 //
 //   kName, kBackwardName      its names in Python
 //   kForward, kBackward       its C++ functions, on Tensors and BackwardTensors
-//   kFields                   the size of the tuple, which ends with the back end
+//   Given                     the Fields of its table
 //   read(call, fields, t)     sorts the tuple into t and the options that it returns
 //   gradients(t)              its Gradients, in the order of `wanted`
 #pragma once
@@ -35,8 +35,8 @@ enum class Results { kOut, kWithLse, kWithRemainder };
 template <class Op>
 nb::object run_forward(nb::handle q, nb::handle k, nb::handle v, const nb::tuple& tuple, Results wanted,
                        nb::handle given_out) {
-  const Fields fields(tuple, Op::kFields);
-  Call call(Op::kName, fields[Op::kFields - 1], Derivative::kExists);
+  const typename Op::Given fields(tuple);
+  Call call(Op::kName, fields["backend"_field], Derivative::kExists);
   typename Op::Tensors tensors{
       .q = call.input("q", q), .k = call.input("k", k), .v = call.input("v", v), .out = {}};
   const auto options = Op::read(call, fields, tensors);
@@ -74,8 +74,8 @@ template <class Op>
 nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                   nb::handle dlse, nb::handle remainder, const nb::tuple& tuple, nb::handle wanted,
                   bool deterministic) {
-  const Fields fields(tuple, Op::kFields);
-  Call call(Op::kBackwardName, fields[Op::kFields - 1]);
+  const typename Op::Given fields(tuple);
+  Call call(Op::kBackwardName, fields["backend"_field]);
   typename Op::BackwardTensors tensors{.dout = call.input("dout", dout),
                                        .q = call.input("q", q),
                                        .k = call.input("k", k),

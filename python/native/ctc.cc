@@ -3,6 +3,7 @@
 #include <string>
 
 #include "call.h"
+#include "fields.h"
 #include "operators.h"
 #include "values.h"
 
@@ -15,10 +16,13 @@ std::optional<ConstTensor> integers(Call& call, const char* name, nb::handle val
   return is_nested ? call.small_table(name, values) : call.small_input(name, values, DType::kI64);
 }
 
-CtcLabels read_labels(Call& call, nb::handle values, nb::handle lengths, nb::handle indices) {
+template <Literal kTable>
+CtcLabels read_labels(Call& call, Fields<kTable> fields) {
+  const nb::handle values = fields["labels"_field];
   const std::optional<ConstTensor> tensor = integers(call, "labels", values);
   if (!tensor) Named{call.check(), "labels", values}.fail_type("a list, an array or a seqkern.SparseLabels");
-  return {*tensor, integers(call, "label_lengths", lengths), integers(call, "the labels' indices", indices)};
+  return {*tensor, integers(call, "label_lengths", fields["label_lengths"_field]),
+          integers(call, "the labels' indices", fields["indices"_field])};
 }
 
 CtcInfeasible read_infeasible(const Named& name) {
@@ -41,33 +45,34 @@ Result per_frame(Call& call, const Layout& logits, DType dtype) {
   return call.result(Layout::dense(dtype, {size_of_axis(logits, 1), size_of_axis(logits, 0)}));
 }
 
-nb::tuple loss(nb::handle logits, nb::handle labels, nb::handle label_lengths, nb::handle indices,
-               nb::handle input_lengths, nb::handle blank, nb::handle backend, bool collapse_repeated,
-               bool merge_repeated, nb::handle infeasible, bool return_grad, nb::handle normalize) {
-  Call call("ctc_loss", backend);
+nb::tuple loss(nb::handle logits, const nb::tuple& tuple) {
+  const Fields<"CTC_LOSS"> fields(tuple);
+  const nb::handle normalize = fields["normalize"_field];
+  Call call("ctc_loss", fields["backend"_field]);
   const ConstTensor input = call.input("logits", logits);
   const CtcLossOptions options{
-      .blank = to_integer({call.check(), "blank", blank}),
-      .collapse_repeated = collapse_repeated,
-      .merge_repeated = merge_repeated,
-      .infeasible = read_infeasible({call.check(), "infeasible", infeasible}),
+      .blank = to_integer({call.check(), "blank", fields["blank"_field]}),
+      .collapse_repeated = fields.is_true("collapse_repeated"_field),
+      .merge_repeated = fields.is_true("merge_repeated"_field),
+      .infeasible = read_infeasible({call.check(), "infeasible", fields["infeasible"_field]}),
       .normalize = normalize.is_none() ? std::nullopt : std::optional(nb::cast<bool>(normalize))};
-  const CtcLabels targets = read_labels(call, labels, label_lengths, indices);
-  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
+  const CtcLabels targets = read_labels(call, fields);
+  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", fields["input_lengths"_field]);
   const Result losses = per_item(call, input, accumulator_of(input.dtype));
-  const Result grad = return_grad ? call.result(input.dense_like(input.shape)) : Result{};
+  const Result grad =
+      fields.is_true("return_grad"_field) ? call.result(input.dense_like(input.shape)) : Result{};
   call.run(ctc_loss, CtcLossTensors{input, targets, *losses.tensor, grad.tensor, lengths}, options);
   return nb::make_tuple(losses.array, grad.array);
 }
 
-nb::tuple align(nb::handle logits, nb::handle labels, nb::handle label_lengths, nb::handle indices,
-                nb::handle input_lengths, nb::handle blank, nb::handle backend, bool normalize,
-                bool return_frame_scores) {
-  Call call("ctc_align", backend);
+nb::tuple align(nb::handle logits, const nb::tuple& tuple, bool return_frame_scores) {
+  const Fields<"CTC_ALIGN"> fields(tuple);
+  Call call("ctc_align", fields["backend"_field]);
   const ConstTensor input = call.input("logits", logits);
-  const CtcAlignOptions options{.blank = to_integer({call.check(), "blank", blank}), .normalize = normalize};
-  const CtcLabels targets = read_labels(call, labels, label_lengths, indices);
-  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
+  const CtcAlignOptions options{.blank = to_integer({call.check(), "blank", fields["blank"_field]}),
+                                .normalize = fields.is_true("normalize"_field)};
+  const CtcLabels targets = read_labels(call, fields);
+  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", fields["input_lengths"_field]);
   const Result path = per_frame(call, input, DType::kI32);
   const Result score = per_item(call, input, accumulator_of(input.dtype));
   const Result shares = return_frame_scores ? per_frame(call, input, accumulator_of(input.dtype)) : Result{};
@@ -77,12 +82,13 @@ nb::tuple align(nb::handle logits, nb::handle labels, nb::handle label_lengths, 
                              : nb::make_tuple(path.array, score.array);
 }
 
-nb::tuple decode(nb::handle logits, nb::handle input_lengths, nb::handle blank, nb::handle backend,
-                 bool merge_repeated) {
-  Call call("ctc_greedy_decode", backend);
+nb::tuple decode(nb::handle logits, const nb::tuple& tuple) {
+  const Fields<"CTC_GREEDY_DECODE"> fields(tuple);
+  Call call("ctc_greedy_decode", fields["backend"_field]);
   const ConstTensor input = call.input("logits", logits);
-  const CtcDecodeOptions options{to_integer({call.check(), "blank", blank}), merge_repeated};
-  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", input_lengths);
+  const CtcDecodeOptions options{to_integer({call.check(), "blank", fields["blank"_field]}),
+                                 fields.is_true("merge_repeated"_field)};
+  const std::optional<ConstTensor> lengths = integers(call, "input_lengths", fields["input_lengths"_field]);
   const Result labels = per_frame(call, input, DType::kI32);
   const Result counts = per_item(call, input, DType::kI32);
   call.run(ctc_greedy_decode, CtcDecodeTensors{input, *labels.tensor, *counts.tensor, lengths}, options);
@@ -94,9 +100,9 @@ nb::tuple decode(nb::handle logits, nb::handle input_lengths, nb::handle blank, 
 void bind_ctc(nb::module_& module) {
   module.attr("CTC_LOG_SUM_TOLERANCE") = kCtcLogSumTolerance;
   const auto any = nb::arg().none();
-  module.def("ctc_loss", loss, any, any, any, any, any, any, any, nb::arg(), nb::arg(), any, nb::arg(), any);
-  module.def("ctc_align", align, any, any, any, any, any, any, any, nb::arg(), nb::arg());
-  module.def("ctc_greedy_decode", decode, any, any, any, any, nb::arg());
+  module.def("ctc_loss", loss, any, any);
+  module.def("ctc_align", align, any, any, any);
+  module.def("ctc_greedy_decode", decode, any, any);
 }
 
 }  // namespace seqkern::python

@@ -14,31 +14,20 @@ struct Longformer {
   static constexpr const char* kBackwardName = "longformer_attention_backward";
   static constexpr auto kForward = longformer_attention;
   static constexpr auto kBackward = longformer_attention_backward;
-  enum Field {
-    kGlobalQ,
-    kGlobalK,
-    kGlobalV,
-    kMask,
-    kIsGlobal,
-    kWindow,
-    kCompact,
-    kScale,
-    kDropout,
-    kBackend,
-    kFields
-  };
+  using Given = Fields<"LONGFORMER">;
 
   template <class AnyTensors>
-  static LongformerOptions read(Call& call, Fields fields, AnyTensors& tensors) {
-    LongformerOptions options{.window = to_integer({call.check(), "window", fields[kWindow]}),
-                              .compact_global_q = fields.is_true(kCompact),
-                              .dropout = call.dropout(fields[kDropout])};
-    if (!fields[kScale].is_none()) options.scale = to_real({call.check(), "scale", fields[kScale]});
-    tensors.is_global = call.small_table("is_global", fields[kIsGlobal]);
-    tensors.mask = call.small_table("mask", fields[kMask]);
-    tensors.global_q = call.optional_input("global_q", fields[kGlobalQ]);
-    tensors.global_k = call.optional_input("global_k", fields[kGlobalK]);
-    tensors.global_v = call.optional_input("global_v", fields[kGlobalV]);
+  static LongformerOptions read(Call& call, Given fields, AnyTensors& tensors) {
+    LongformerOptions options{.window = to_integer({call.check(), "window", fields["window"_field]}),
+                              .compact_global_q = fields.is_true("compact_global_q"_field),
+                              .dropout = call.dropout(fields["dropout"_field])};
+    if (!fields["scale"_field].is_none())
+      options.scale = to_real({call.check(), "scale", fields["scale"_field]});
+    tensors.is_global = call.small_table("is_global", fields["is_global"_field]);
+    tensors.mask = call.small_table("mask", fields["mask"_field]);
+    tensors.global_q = call.optional_input("global_q", fields["global_q"_field]);
+    tensors.global_k = call.optional_input("global_k", fields["global_k"_field]);
+    tensors.global_v = call.optional_input("global_v", fields["global_v"_field]);
     return options;
   }
 

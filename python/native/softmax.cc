@@ -13,20 +13,7 @@
 namespace seqkern::python {
 namespace {
 
-enum Field {
-  kAxis,
-  kLog,
-  kLogitScale,
-  kInfAsZero,
-  kSrcScale,
-  kPostOps,
-  kDstScale,
-  kDropout,
-  kDtype,
-  kBlocked,
-  kBackend,
-  kFields
-};
+using Given = Fields<"SOFTMAX">;
 
 bool is_instance(nb::handle value, const char* class_name) {
   static const nb::handle kModule = nb::module_::import_("seqkern._softmax_options").release();
@@ -101,17 +88,18 @@ PostOp to_post_op(Call& call, nb::handle given, std::vector<ConstTensor>& operan
 }
 
 // All but the post-ops.
-SoftmaxOptions read_options(Call& call, Fields fields, SoftmaxScales& scales, bool takes_mask) {
+SoftmaxOptions read_options(Call& call, Given fields, SoftmaxScales& scales, bool takes_mask) {
   const Checker& check = call.check();
-  return {.axis = to_integer({check, "axis", fields[kAxis]}),
-          .log = fields.is_true(kLog),
-          .logit_scale = read_scale(call, "logit_scale", fields[kLogitScale], scales.logit),
-          .inf_as_zero = fields.is_true(kInfAsZero),
-          .src_scale = read_scale(call, "src_scale", fields[kSrcScale], scales.src),
-          .dst_scale = read_scale(call, "dst_scale", fields[kDstScale], scales.dst),
-          .dropout = call.dropout(fields[kDropout], takes_mask),
-          .blocked =
-              fields[kBlocked].is_none() ? std::nullopt : std::optional(to_blocked(check, fields[kBlocked]))};
+  return {.axis = to_integer({check, "axis", fields["axis"_field]}),
+          .log = fields.is_true("log"_field),
+          .logit_scale = read_scale(call, "logit_scale", fields["logit_scale"_field], scales.logit),
+          .inf_as_zero = fields.is_true("inf_as_zero"_field),
+          .src_scale = read_scale(call, "src_scale", fields["src_scale"_field], scales.src),
+          .dst_scale = read_scale(call, "dst_scale", fields["dst_scale"_field], scales.dst),
+          .dropout = call.dropout(fields["dropout"_field], takes_mask),
+          .blocked = fields["blocked"_field].is_none()
+                         ? std::nullopt
+                         : std::optional(to_blocked(check, fields["blocked"_field]))};
 }
 
 std::optional<DType> to_result_type(const Checker& check, nb::handle given, bool takes_bytes) {
@@ -142,30 +130,30 @@ Result make_result(Call& call, const Layout& like, std::optional<DType> wanted, 
 }
 
 nb::object run_forward(nb::handle x, const nb::tuple& tuple, nb::handle out) {
-  const Fields fields(tuple, kFields);
-  Call call("softmax", fields[kBackend], Derivative::kExists);
+  const Given fields(tuple);
+  Call call("softmax", fields["backend"_field], Derivative::kExists);
   SoftmaxTensors tensors{.x = call.input("x", x), .out = {}};
   SoftmaxOptions options = read_options(call, fields, tensors.scales, true);
-  for (const nb::handle post_op : to_items({call.check(), "post_ops", fields[kPostOps]})) {
+  for (const nb::handle post_op : to_items({call.check(), "post_ops", fields["post_ops"_field]})) {
     options.post_ops.push_back(to_post_op(call, post_op, tensors.operands));
   }
   const bool has_sum = std::ranges::count(options.post_ops, PostOp::kSum, &PostOp::kind) > 0;
   const Result result =
-      make_result(call, tensors.x, to_result_type(call.check(), fields[kDtype], true), out, has_sum);
+      make_result(call, tensors.x, to_result_type(call.check(), fields["dtype"_field], true), out, has_sum);
   tensors.out = *result.tensor;
-  const nb::object mask = options.dropout ? nb::object(fields[kDropout].attr("mask")) : nb::none();
+  const nb::object mask = options.dropout ? nb::object(fields["dropout"_field].attr("mask")) : nb::none();
   if (!mask.is_none()) tensors.mask = call.result("dropout's mask", mask).tensor;
   call.run(softmax, tensors, options);
   return result.array;
 }
 
 nb::object run_backward(nb::handle dy, nb::handle y, const nb::tuple& tuple, nb::handle out) {
-  const Fields fields(tuple, kFields);
-  Call call("softmax_backward", fields[kBackend]);
+  const Given fields(tuple);
+  Call call("softmax_backward", fields["backend"_field]);
   SoftmaxBackwardTensors tensors{.dy = call.input("dy", dy), .y = call.input("y", y), .dx = {}};
   const SoftmaxOptions options = read_options(call, fields, tensors.scales, false);
   const Result result =
-      make_result(call, tensors.dy, to_result_type(call.check(), fields[kDtype], false), out, false);
+      make_result(call, tensors.dy, to_result_type(call.check(), fields["dtype"_field], false), out, false);
   tensors.dx = *result.tensor;
   call.run(softmax_backward, tensors, options);
   return result.array;

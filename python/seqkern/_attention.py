@@ -87,7 +87,7 @@ def attention(
         The result (B, Hq, Tq, Dv), of q's kind, device and order in memory, or (result, lse). A query that sees
         nothing gives zeros and an lse of -inf.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend)
+    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout)
     if not is_tensor(q):
         try:
             return _native.attention(q, k, v, options, bool(return_lse), out)
@@ -123,7 +123,7 @@ def attention_backward(
     gradients to compute, among "q", "k", "v" and "mask"; each has the shape of its input. `deterministic` asks CUDA
     for the same bits on every run, which the CPU always gives.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, dropout, backend)
+    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout)
     flags = wanted_flags("attention_backward", wanted, AttentionGradients._fields)
     compute = _torch.attention.OPERATOR.backward if is_tensor(dout) else _native.attention_backward
     return AttentionGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))

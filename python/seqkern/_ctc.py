@@ -107,14 +107,8 @@ def ctc_loss(
         The (B) losses in float32 (float64 for float64), or (losses, gradient).
     """
     compute = _torch.ctc.ctc_loss if is_tensor(logits) else _native.ctc_loss
-    options = (
-        bool(collapse_repeated),
-        bool(merge_repeated),
-        infeasible,
-        bool(return_grad),
-        _flag("ctc_loss", normalize),
-    )
-    loss, grad = compute(logits, *_parts(labels, label_lengths), input_lengths, blank, backend, *options)
+    rules = (collapse_repeated, merge_repeated, infeasible, return_grad, _flag("ctc_loss", normalize))
+    loss, grad = compute(logits, (*_parts(labels, label_lengths), input_lengths, blank, backend, *rules))
     return (loss, grad) if return_grad else loss
 
 
@@ -166,8 +160,8 @@ def ctc_align(
         path has all -1 and -inf. `return_frame_scores` adds each frame's share of its path's score, (B, T).
     """
     compute = _torch.ctc.ctc_align if is_tensor(logits) else _native.ctc_align
-    options = (_flag("ctc_align", normalize), bool(return_frame_scores))
-    return compute(logits, *_parts(labels, label_lengths), input_lengths, blank, backend, *options)
+    options = (*_parts(labels, label_lengths), input_lengths, blank, backend, _flag("ctc_align", normalize))
+    return compute(logits, options, bool(return_frame_scores))
 
 
 def ctc_greedy_decode(
@@ -184,7 +178,7 @@ def ctc_greedy_decode(
         The labels, (B, T) int32 padded with -1, and their (B) int32 counts.
     """
     compute = _torch.ctc.ctc_greedy_decode if is_tensor(logits) else _native.ctc_greedy_decode
-    return compute(logits, input_lengths, blank, backend, bool(merge_repeated))
+    return compute(logits, (input_lengths, blank, backend, merge_repeated))
 
 
 def _flag(operator: str, normalize: Any) -> bool:

@@ -89,7 +89,7 @@ def longformer_attention(
     Returns:
         The result, of q's shape, kind, device and order in memory, or (result, lse). Rows of padding are zero.
     """
-    options = (global_q, global_k, global_v, mask, is_global, window, compact_global_q, scale, dropout, backend)
+    options = (global_q, global_k, global_v, mask, is_global, window, compact_global_q, scale, backend, dropout)
     if not is_tensor(q):
         try:
             return _native.longformer_attention(q, k, v, options, bool(return_lse), out)
@@ -124,8 +124,10 @@ def longformer_attention_backward(
 
     The share of a global input that is not passed goes to its ordinary twin.
     """
-    options = (global_q, global_k, global_v, mask, is_global, window, compact_global_q, scale, dropout, backend)
+    options = (global_q, global_k, global_v, mask, is_global, window, compact_global_q, scale, backend, dropout)
     flags = wanted_flags("longformer_attention_backward", wanted, LongformerGradients._fields)
-    flags[3:] = [flag and array is not None for flag, array in zip(flags[3:], options[:3], strict=True)]
+    flags[3:] = [
+        flag and array is not None for flag, array in zip(flags[3:], (global_q, global_k, global_v), strict=True)
+    ]
     compute = _torch.longformer.OPERATOR.backward if is_tensor(dout) else _native.longformer_attention_backward
     return LongformerGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))

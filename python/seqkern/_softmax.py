@@ -60,7 +60,7 @@ def softmax(
         The result, of x's shape, kind, device and order in memory.
     """
     index = None if dtype is None else dtype_index("softmax", dtype)
-    options = (axis, log, logit_scale, inf_as_zero, src_scale, post_ops, dst_scale, dropout, index, blocked, backend)
+    options = (logit_scale, src_scale, dst_scale, post_ops, axis, log, inf_as_zero, index, blocked, backend, dropout)
     first: Any = x
     if not is_tensor(x):
         try:
@@ -100,7 +100,7 @@ def softmax_backward(
     `src_scale`, `dst_scale` and dropout.
     """
     index = None if dtype is None else dtype_index("softmax_backward", dtype)
-    options = (axis, log, logit_scale, False, src_scale, (), dst_scale, dropout, index, blocked, backend)
+    options = (logit_scale, src_scale, dst_scale, (), axis, log, False, index, blocked, backend, dropout)
     compute = _torch.softmax.softmax_backward if is_tensor(dy) else _native.softmax_backward
     result: ArrayT = compute(dy, y, options, out)
     return result

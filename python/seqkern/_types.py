@@ -26,7 +26,7 @@ Scale: TypeAlias = float | Sequence[float] | Array
 Integers: TypeAlias = Sequence[int] | Array
 Window: TypeAlias = int | tuple[int | None, int | None]
 
-# An operator's other arguments as the caller gave them, in the order of its Field in the native module.
+# An operator's other arguments as the caller gave them, in the order of its table in `_tables`.
 # A plain tuple, because building a named one would add a tenth to the time of a small call.
 Options: TypeAlias = tuple[Any, ...]
 

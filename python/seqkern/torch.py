@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seqkern import _torch
 from seqkern._attention import attention
+from seqkern._tables import CTC_LOSS
 from seqkern._torch.dropout import draw_dropout
 
 __all__ = ["CTCLoss", "ctc_loss", "scaled_dot_product_attention"]
@@ -141,8 +142,15 @@ def ctc_loss(
     targets, input_lengths, target_lengths = (_in_reach(x, log_probs) for x in (targets, input_lengths, target_lengths))
     labels = targets.long() if targets.is_floating_point() else targets
     frames, counts = (x.reshape(-1) if isinstance(x, Tensor) else x for x in (input_lengths, target_lengths))
-    options = (False, True, "zero" if zero_infinity else "inf", False, None if normalize is None else bool(normalize))
-    losses: Tensor = _torch.ctc.ctc_loss(log_probs, labels, counts, None, frames, blank, None, *options)[0]
+    options = CTC_LOSS.make(
+        labels=labels,
+        label_lengths=counts,
+        input_lengths=frames,
+        blank=blank,
+        infeasible="zero" if zero_infinity else "inf",
+        normalize=None if normalize is None else bool(normalize),
+    )
+    losses: Tensor = _torch.ctc.ctc_loss(log_probs, options)[0]
     if reduction == "mean":
         divisors = counts if isinstance(counts, Tensor) else torch.tensor(counts, device="cpu")
         return (losses / _torch.ctc.send(divisors.clamp(min=1), losses.device)).mean()

@@ -11,50 +11,49 @@ import torch
 from torch import Tensor
 
 from seqkern import _native
+from seqkern._tables import CTC_ALIGN, CTC_GREEDY_DECODE, CTC_LOSS
 from seqkern._torch.dispatch import DIRECT, RECORDED, refuse_tangents, route
+from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.private import is_transformed
 from seqkern._torch.registration import Derivative, Operator
-from seqkern._torch.tensors import accumulator_of, empty_dense_like, listed_or_tensor
-
-_LABELS = "Tensor labels, Tensor? label_lengths, Tensor? indices"
-_COMMON = "Tensor? input_lengths, SymInt blank, str? backend"
+from seqkern._torch.tensors import accumulator_of, empty_dense_like
+from seqkern._types import Options
 
 
-def ctc_loss(logits: Any, *arguments: Any) -> tuple[Any, Any]:
+def ctc_loss(logits: Any, options: Options) -> tuple[Any, Any]:
     """Return the loss and the gradient. The forward computes the gradient, and the backward only weighs it."""
-    way = route((logits, arguments))
+    way = route((logits, options))
     if way == DIRECT:
-        return _checked_loss(logits, *arguments)
-    return_grad, normalize = arguments[-2:]
+        return _checked_loss(logits, options)
+    return_grad = CTC_LOSS.get(options, "return_grad")
     # A transform hides whether the tensor that it wraps requires a gradient.
-    may_require_grad = logits.requires_grad or is_transformed()
-    options = *arguments[4:-2], return_grad or (may_require_grad and torch.is_grad_enabled()), normalize
+    if (logits.requires_grad or is_transformed()) and torch.is_grad_enabled():
+        options = CTC_LOSS.replace(options, return_grad=True)
     if way == RECORDED:
-        loss, grad = _loss_op.record(_checked_loss(logits, *arguments[:4], *options), logits)
+        loss, grad = _loss_op.record(_checked_loss(logits, options), (logits,), options)
     else:
         refuse_tangents("ctc_loss", (logits,))
-        loss, grad = _loss_op(logits, *map(listed_or_tensor, arguments[:4]), *options)
+        loss, grad = _loss_op(logits, options)
     return loss, grad.detach() if return_grad else None
 
 
-def ctc_align(logits: Any, *arguments: Any) -> Any:
+def ctc_align(logits: Any, options: Options, return_frame_scores: bool) -> Any:
     """Return the path, its score, and perhaps the frames' scores."""
-    way = route((logits, arguments))
+    way = route((logits, options))
     if way == DIRECT:
-        return _native.ctc_align(logits, *arguments)
-    operator = _align_frames_op if arguments[-1] else _align_op
+        return _native.ctc_align(logits, options, return_frame_scores)
+    operator = _align_frames_op if return_frame_scores else _align_op
     if way == RECORDED:
-        return operator.record(_native.ctc_align(logits, *arguments), logits, arguments[-2])
+        return operator.record(_native.ctc_align(logits, options, return_frame_scores), (logits,), options)
     refuse_tangents("ctc_align", (logits,))
-    return operator(logits, *map(listed_or_tensor, arguments[:4]), *arguments[4:-1])
+    return operator(logits, options)
 
 
-def ctc_greedy_decode(logits: Any, input_lengths: Any, *options: Any) -> tuple[Any, Any]:
+def ctc_greedy_decode(logits: Any, options: Options) -> tuple[Any, Any]:
     """Return the labels and their counts."""
     logits = logits.detach()
-    if route((logits, input_lengths)) == DIRECT:
-        return _native.ctc_greedy_decode(logits, input_lengths, *options)
-    labels, lengths = _decode_op(logits, listed_or_tensor(input_lengths), *options)
+    decode = _native.ctc_greedy_decode if route((logits, options)) == DIRECT else _decode_op
+    labels, lengths = decode(logits, options)
     return labels, lengths
 
 
@@ -78,12 +77,12 @@ def _is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
-def _checked_loss(logits: Tensor, *arguments: Any) -> tuple[Any, Any]:
+def _checked_loss(logits: Tensor, options: Options) -> tuple[Any, Any]:
     """Run the native loss. With normalize=None it gives NaN for frames that do not sum to 1, and this says so."""
-    loss, grad = _native.ctc_loss(logits, *arguments)
-    if arguments[-1] is not None or _is_capturing(logits.device):
+    loss, grad = _native.ctc_loss(logits, options)
+    if CTC_LOSS.get(options, "normalize") is not None or _is_capturing(logits.device):
         return loss, grad
-    input_lengths = arguments[3]
+    input_lengths = CTC_LOSS.get(options, "input_lengths")
     for item in (item for item, value in enumerate(loss.tolist()) if math.isnan(value)):
         own = logits.detach()[: None if input_lengths is None else int(input_lengths[item]), item]
         log_sums = own.double().logsumexp(1)
@@ -105,23 +104,18 @@ def _per_frame(logits: Tensor, dtype: torch.dtype = torch.int32) -> Tensor:
     return logits.new_empty(logits.size(1), logits.size(0), dtype=dtype)
 
 
-def _with_normalize(arguments: Sequence[Any], place: int) -> tuple[Any, ...]:
-    """Put back the last argument, which the dispatcher leaves out where it has its default."""
-    return (*arguments, True)[: place + 1]
+def _run_loss(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    loss, grad = _checked_loss(logits, options)
+    return loss, logits.new_empty(0) if grad is None else grad
 
 
-def _run_loss(*arguments: Any) -> tuple[Tensor, Tensor]:
-    loss, grad = _checked_loss(*_with_normalize(arguments, 11))
-    return loss, arguments[0].new_empty(0) if grad is None else grad
-
-
-def _fake_loss(logits: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
-    return_grad = arguments[9]
+def _fake_loss(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
+    return_grad = CTC_LOSS.get(options, "return_grad")
     grad = empty_dense_like(logits, logits.shape) if return_grad else logits.new_empty(0)
     return _per_item(logits, accumulator_of(logits.dtype)), grad
 
 
-def _fake_align(logits: Tensor, *_arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _fake_align(logits: Tensor, _options: Options) -> tuple[Tensor, Tensor, Tensor]:
     dtype = accumulator_of(logits.dtype)
     return _per_frame(logits), _per_item(logits, dtype), _per_frame(logits, dtype)
 
@@ -147,34 +141,44 @@ def _differentiate_scores(
     return [torch.where(classes >= 0, slope * weights, 0).to(logits.dtype)]
 
 
-_of_scores = Derivative(lambda arguments, results: ((arguments[0], results[0]), arguments[-1]), _differentiate_scores)
+def _keep_path(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[Sequence[Tensor], bool]:
+    logits, options = arguments
+    return (logits, results[0]), CTC_ALIGN.get(options, "normalize")
 
-_loss_op = Operator(
+
+_loss_op = OperatorWithOptions(
     "ctc_loss",
     _run_loss,
     _fake_loss,
-    schema=f"(Tensor logits, {_LABELS}, {_COMMON}, bool collapse_repeated, bool merge_repeated, str infeasible, "
-    "bool return_grad, bool? normalize=True) -> (Tensor, Tensor)",
+    inputs="Tensor logits",
+    options=Schema(CTC_LOSS),
+    results="(Tensor, Tensor)",
     derivative=Derivative(lambda _, results: (results[1:], None), _weigh_gradient, takes_none=True),
 )
-_align_op = Operator(
+_align_op = OperatorWithOptions(
     "ctc_align",
-    lambda *arguments: _native.ctc_align(*_with_normalize(arguments, 7), False),
-    lambda *arguments: _fake_align(*arguments)[:2],
-    schema=f"(Tensor logits, {_LABELS}, {_COMMON}, bool normalize=True) -> (Tensor, Tensor)",
-    derivative=_of_scores,
+    lambda logits, options: _native.ctc_align(logits, options, False),
+    lambda logits, options: _fake_align(logits, options)[:2],
+    inputs="Tensor logits",
+    options=Schema(CTC_ALIGN),
+    results="(Tensor, Tensor)",
+    derivative=Derivative(_keep_path, _differentiate_scores),
 )
-_align_frames_op = Operator(
+_align_frames_op = OperatorWithOptions(
     "ctc_align_frames",
-    lambda *arguments: _native.ctc_align(*arguments, True),
+    lambda logits, options: _native.ctc_align(logits, options, True),
     _fake_align,
-    schema=f"(Tensor logits, {_LABELS}, {_COMMON}, bool normalize) -> (Tensor, Tensor, Tensor)",
-    derivative=_of_scores,
+    inputs="Tensor logits",
+    options=Schema(CTC_ALIGN),
+    results="(Tensor, Tensor, Tensor)",
+    derivative=Derivative(_keep_path, _differentiate_scores),
+)
+_decode_op = OperatorWithOptions(
+    "ctc_greedy_decode",
+    _native.ctc_greedy_decode,
+    lambda logits, _: (_per_frame(logits), _per_item(logits, torch.int32)),
+    inputs="Tensor logits",
+    options=Schema(CTC_GREEDY_DECODE),
+    results="(Tensor, Tensor)",
 )
 _send_op = Operator("send", _send, lambda values, device: values.new_empty(values.shape, device=device))
-_decode_op = Operator(
-    "ctc_greedy_decode",
-    lambda *arguments: _native.ctc_greedy_decode(*arguments),
-    lambda logits, *_: (_per_frame(logits), _per_item(logits, torch.int32)),
-    schema=f"(Tensor logits, {_COMMON}, bool merge_repeated) -> (Tensor, Tensor)",
-)

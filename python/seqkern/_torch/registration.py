@@ -56,7 +56,7 @@ class Operator:
         if derivative:
             self.registered.register_autograd(
                 lambda ctx, *gradients: _differentiate(ctx, *tree_leaves(gradients)),
-                setup_context=lambda ctx, inputs, output: _save(ctx, derivative, inputs, output),
+                setup_context=lambda ctx, inputs, output: _save(ctx, derivative, derivative.keep(inputs, output)),
             )
 
     def __call__(self, *arguments: Any) -> Any:
@@ -68,7 +68,7 @@ class Operator:
 
     def record(self, results: Any, *arguments: Any) -> Any:
         """Give a gradient to results that the native module has made. Only what `keep` reads need be passed."""
-        return _Recorded.apply(*arguments, (self.derivative, results))
+        return record(self.derivative, results, arguments, arguments)
 
     def _map(self, info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
         """Serve `torch.vmap` by a loop. PyTorch's own takes no lists of tensors, which the backwards return."""
@@ -83,6 +83,11 @@ class Operator:
             return tree_map(lambda *parts: torch.stack(parts), *results), 0
 
 
+def record(derivative: Any, results: Any, arguments: Sequence[Any], differentiable: Sequence[Any]) -> Any:
+    """Give a gradient to results that the native module has made. Autograd sees only what is `differentiable`."""
+    return _Recorded.apply(*differentiable, (derivative, derivative.keep(arguments, results), results))
+
+
 def split_tensors(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
     """Make two lists as long as `values`, with None in place of the others and of the tensors."""
     tensors = [value if value is not None and isinstance(value, Tensor) else None for value in values]
@@ -94,8 +99,8 @@ def join_tensors(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> lis
     return [other if tensor is None else tensor for tensor, other in zip(tensors, others, strict=True)]
 
 
-def _save(ctx: Any, derivative: Derivative, arguments: Sequence[Any], results: Any) -> None:
-    tensors, others = derivative.keep(arguments, results)
+def _save(ctx: Any, derivative: Derivative, kept: tuple[Any, Any]) -> None:
+    tensors, others = kept
     ctx.save_for_backward(*tensors)
     ctx.kept = derivative.find, others
     if derivative.takes_none:
@@ -113,8 +118,8 @@ class _Recorded(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Any:
-        derivative, results = arguments[-1]
-        _save(ctx, derivative, arguments[:-1], results)
+        derivative, kept, results = arguments[-1]
+        _save(ctx, derivative, kept)
         return results
 
     backward = staticmethod(_differentiate)
@@ -146,8 +151,8 @@ class _Transformed(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
         ctx.call = call = inputs[-1]
-        if call.operator.derivative:
-            _save(ctx, call.operator.derivative, call.arguments(inputs), output)
+        if derivative := call.operator.derivative:
+            _save(ctx, derivative, derivative.keep(call.arguments(inputs), output))
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:

@@ -9,64 +9,63 @@ from torch import Tensor
 
 from seqkern import _native
 from seqkern._softmax_options import Binary, Sum
+from seqkern._tables import SOFTMAX
 from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
+from seqkern._torch.options import OperatorWithOptions, Schema
+from seqkern._torch.post_ops import POST_OPS_SCHEMA, check_post_ops, flatten_post_ops, unflatten_post_ops
 from seqkern._torch.private import is_any_autocast_enabled
-from seqkern._torch.registration import Derivative, Operator, join_tensors, split_tensors
-from seqkern._torch.softmax_options import (
-    POST_OPS_SCHEMA,
-    SCHEMA,
-    SoftmaxOptions,
-    check_post_ops,
-    flatten,
-    flatten_post_ops,
-    unflatten,
-    unflatten_post_ops,
-)
+from seqkern._torch.registration import Derivative
 from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, result_type
 from seqkern._types import Options
 
+SCHEMA = Schema(SOFTMAX)
+
 _GRADIENT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _RESULT_TYPES = (*_GRADIENT_TYPES, torch.int8, torch.uint8)
+_POST_OPS, _DROPOUT = map(SOFTMAX.names.index, ("post_ops", "dropout"))
 
 
-def softmax(x: Any, given: Options, out: Any) -> Any:
+def softmax(x: Any, options: Options, out: Any) -> Any:
     """Stand in for the native function of this name."""
-    _, _, logit_scale, _, src_scale, post_ops, dst_scale, dropout, dtype, _, _ = given
-    if is_any_autocast_enabled() and dtype is None and out is None and _autocast_widens(x):
-        given = (*given[:8], DTYPES.index(torch.float32), *given[9:])
-    mask = getattr(dropout, "mask", None)
-    values = (x, out, dropout, logit_scale, src_scale, dst_scale)
+    if is_any_autocast_enabled() and out is None and _autocast_widens(x) and SOFTMAX.get(options, "dtype") is None:
+        options = SOFTMAX.replace(options, dtype=DTYPES.index(torch.float32))
+    post_ops, mask = options[_POST_OPS], getattr(options[_DROPOUT], "mask", None)
+    values = (x, out, *options)
     if isinstance(post_ops, (list, tuple)) and post_ops:
         values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))
     way = route(values)
     if way == DIRECT:
-        result = _native.softmax(x, given, out)
-        _note_writes(out, mask)
+        result = _native.softmax(x, options, out)
+        if out is not None or mask is not None:
+            note_write(out)
+            note_write(mask)
         return result
 
     check_post_ops(post_ops)
-    options = _with_result_type(SoftmaxOptions(*given), out, _RESULT_TYPES)
-    needs_gradient = torch.is_grad_enabled() and any(isinstance(v, Tensor) and v.requires_grad for v in values)
-    if post_ops and needs_gradient:
+    if post_ops and _needs_gradient(values):
         raise ValueError("softmax: post_ops are given with a tensor that requires a gradient, expected only one")
-    if needs_gradient and out is not None:
-        x = x.clone()  # The backward may need it, and it may be out.
+    if out is not None:
+        options = _with_result_type(options, out, _RESULT_TYPES)
+        x = x.clone() if _needs_gradient(values) else x  # The backward may need it, and it may be out.
     # The native call writes the mask, which has to wait if `out` may yet be refused.
     if way == RECORDED and (out is None or mask is None):
-        result = _native.softmax(x, options, None)
-        _note_writes(mask)
-        result = _forward_op.record(result, x, *flatten(options), False)
+        result = _forward_op.record(_native.softmax(x, options, None), (x,), options)
+        note_write(mask)
         return result if out is None else copy_into("softmax", out, result)
     refuse_tangents("softmax", values)
     return _dispatch(x, options, out, mask)
 
 
-def _dispatch(x: Tensor, options: SoftmaxOptions, out: Any, mask: Any) -> Any:
-    if post_ops := options.post_ops:
+def _needs_gradient(values: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(value, Tensor) and value.requires_grad for value in values)
+
+
+def _dispatch(x: Tensor, options: Options, out: Any, mask: Any) -> Any:
+    if post_ops := options[_POST_OPS]:
         old = out if any(isinstance(post_op, Sum) for post_op in post_ops) else None
-        result, kept = _post_ops_op(x, old, *flatten_post_ops(post_ops), *flatten(options), mask is not None)
+        result, kept = _post_ops_op(x, old, *flatten_post_ops(post_ops), mask is not None, options)
     else:
-        result, kept = _forward_op(x, *flatten(options), mask is not None)
+        result, kept = _forward_op(x, mask is not None, options)
     if mask is not None:
         check_fits("softmax", "dropout's mask", mask, kept)
     if out is not None:
@@ -76,18 +75,18 @@ def _dispatch(x: Tensor, options: SoftmaxOptions, out: Any, mask: Any) -> Any:
     return result
 
 
-def softmax_backward(dy: Any, y: Any, given: Options, out: Any) -> Any:
+def softmax_backward(dy: Any, y: Any, options: Options, out: Any) -> Any:
     """Stand in for the native function of this name. The gradient is not differentiable in turn."""
     with torch.no_grad():
-        return _backward(dy, y, SoftmaxOptions(*given), out)
+        return _backward(dy, y, options, out)
 
 
-def _backward(dy: Tensor, y: Any, options: SoftmaxOptions, out: Any = None) -> Any:
+def _backward(dy: Tensor, y: Any, options: Options, out: Any = None) -> Any:
     if route((dy, y, out, options)) == DIRECT:
         dx = _native.softmax_backward(dy, y, options, out)
-        _note_writes(out)
+        note_write(out)
         return dx
-    dx = _backward_op(dy, as_tensor(y), *flatten(_with_result_type(options, out, _GRADIENT_TYPES)))
+    dx = _backward_op(dy, as_tensor(y), _with_result_type(options, out, _GRADIENT_TYPES))
     return dx if out is None else copy_into("softmax_backward", out, dx)
 
 
@@ -96,65 +95,55 @@ def _autocast_widens(x: Tensor) -> bool:
     return x.is_cuda and x.dtype != torch.float64 and torch.is_autocast_enabled("cuda")
 
 
-def _note_writes(*arrays: Any) -> None:
-    for array in arrays:
-        if array is not None:
-            note_write(array)
-
-
-def _with_result_type(options: SoftmaxOptions, out: Any, allowed: tuple[torch.dtype, ...]) -> SoftmaxOptions:
-    if options.dtype is not None or not isinstance(out, Tensor) or out.dtype not in allowed:
+def _with_result_type(options: Options, out: Any, allowed: tuple[torch.dtype, ...]) -> Options:
+    if not isinstance(out, Tensor) or out.dtype not in allowed or SOFTMAX.get(options, "dtype") is not None:
         return options
-    return SoftmaxOptions(*options[:8], DTYPES.index(out.dtype), *options[9:])
+    return SOFTMAX.replace(options, dtype=DTYPES.index(out.dtype))
 
 
-def _run_with_mask(x: Tensor, options: SoftmaxOptions, wants_mask: bool, out: Tensor | None) -> tuple[Tensor, Tensor]:
+def _run_forward(x: Tensor, wants_mask: bool, options: Options, out: Tensor | None = None) -> tuple[Tensor, Tensor]:
     mask = _new_mask(x, wants_mask)
-    if wants_mask and options.dropout is not None:
-        options = options._replace(dropout=replace(options.dropout, mask=mask))
+    if wants_mask and options[_DROPOUT] is not None:
+        options = SOFTMAX.replace(options, dropout=replace(options[_DROPOUT], mask=mask))
     return _native.softmax(x, options, out), mask
 
 
+def _run_post_ops(x: Tensor, old: Tensor | None, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *post_ops, wants_mask, options = arguments
+    out = None if old is None else copy_into("softmax", _new_result(x, options), old)
+    return _run_forward(x, wants_mask, SOFTMAX.replace(options, post_ops=unflatten_post_ops(*post_ops)), out)
+
+
+def _fake_forward(x: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    *_, wants_mask, options = arguments
+    return _new_result(x, options), _new_mask(x, wants_mask)
+
+
 def _new_mask(x: Tensor, wanted: bool) -> Tensor:
-    return _new_result(x, DTYPES.index(torch.uint8)) if wanted else x.new_empty(0, dtype=torch.uint8)
+    return empty_dense_like(x, x.shape, torch.uint8) if wanted else x.new_empty(0, dtype=torch.uint8)
 
 
-def _new_result(like: Tensor, dtype: int | None) -> Tensor:
-    return empty_dense_like(like, like.shape, result_type(like, dtype))
+def _new_result(like: Tensor, options: Options) -> Tensor:
+    return empty_dense_like(like, like.shape, result_type(like, SOFTMAX.get(options, "dtype")))
 
 
-def _run_forward(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    return _run_with_mask(x, unflatten(flat[:-1]), flat[-1], None)
-
-
-def _fake_forward(x: Tensor, *flat: Any) -> tuple[Tensor, Tensor]:
-    return _new_result(x, unflatten(flat[:-1]).dtype), _new_mask(x, flat[-1])
-
-
-def _run_post_ops(x: Tensor, old: Tensor | None, *flat: Any) -> tuple[Tensor, Tensor]:
-    options = unflatten(flat[3:-1])._replace(post_ops=unflatten_post_ops(*flat[:3]))
-    out = None if old is None else copy_into("softmax", _new_result(x, options.dtype), old)
-    return _run_with_mask(x, options, flat[-1], out)
-
-
-def _is_scaled(options: SoftmaxOptions) -> bool:
-    return any(isinstance(scale, Tensor) or scale != 1 for scale in (options.src_scale, options.dst_scale))
+def _is_scaled(options: Any) -> bool:
+    return any(not isinstance(scale, (int, float)) or scale != 1 for scale in (options.src_scale, options.dst_scale))
 
 
 def _keep(arguments: Sequence[Any], results: Any) -> tuple[Any, Any]:
     """Keep the result where it is the softmax itself, and enough. Otherwise keep x, from which one pass gives that."""
-    x, *flat, _wants_mask = arguments
-    options = unflatten(flat)
-    learns_logit_scale = getattr(options.logit_scale, "requires_grad", False)
-    if options.dropout is not None or _is_scaled(options) or learns_logit_scale:
-        return split_tensors((x, None, x.dtype, *flat))
-    return split_tensors((None, results[0] if isinstance(results, tuple) else results, x.dtype, *flat))
+    x, options = arguments[0], SOFTMAX.named._make(arguments[-1])
+    held, rest = SCHEMA.hold(options)
+    if options.dropout is not None or _is_scaled(options) or getattr(options.logit_scale, "requires_grad", False):
+        return (x, None, *held), (x.dtype, rest)
+    return (None, results[0] if isinstance(results, tuple) else results, *held), (x.dtype, rest)
 
 
 def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
     """Return the gradients of x and of the three scales."""
-    x, y, x_dtype, *flat = join_tensors(saved, others)
-    options = unflatten(flat)
+    (x, y, *held), (x_dtype, rest) = saved, others
+    options = SOFTMAX.named._make(SCHEMA.restore(held, rest))
     needs_dx, needs_dlogit, needs_dsrc, needs_ddst = needed[:4]
     common = torch.promote_types(x_dtype, dy.dtype)
     wide = DTYPES.index(accumulator_of(common))
@@ -180,7 +169,7 @@ def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, 
     return dx, *dscales
 
 
-def _centred(x: Tensor, options: SoftmaxOptions) -> Any:
+def _centred(x: Tensor, options: Any) -> Any:
     """Shift each row so that its likeliest values are near 0.
 
     A row's gradient sums to 0 but for rounding, which an offset such as a mask's -1e9 would magnify.
@@ -199,22 +188,30 @@ def _dot(a: Tensor, b: Tensor) -> Tensor:
     return torch.where((a == 0) | (b == 0), 0, a * b).sum()
 
 
-_forward_op = Operator(
+_forward_op = OperatorWithOptions(
     "softmax",
     _run_forward,
     _fake_forward,
-    schema=f"(Tensor x, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
+    inputs="Tensor x",
+    options=SCHEMA,
+    extras="bool wants_mask",
+    results="(Tensor, Tensor)",
     derivative=Derivative(_keep, _differentiate),
 )
-_post_ops_op = Operator(
+_post_ops_op = OperatorWithOptions(
     "softmax_post_ops",
     _run_post_ops,
-    lambda x, _old, *flat: _fake_forward(x, *flat[3:]),
-    schema=f"(Tensor x, Tensor? old, {POST_OPS_SCHEMA}, {SCHEMA}, bool wants_mask) -> (Tensor, Tensor)",
+    _fake_forward,
+    inputs=f"Tensor x, Tensor? old, {POST_OPS_SCHEMA}",
+    options=SCHEMA,
+    extras="bool wants_mask",
+    results="(Tensor, Tensor)",
 )
-_backward_op = Operator(
+_backward_op = OperatorWithOptions(
     "softmax_backward",
-    lambda dy, y, *flat: _native.softmax_backward(dy, y, unflatten(flat), None),
-    lambda dy, _y, *flat: _new_result(dy, unflatten(flat).dtype),
-    schema=f"(Tensor dy, Tensor y, {SCHEMA}) -> Tensor",
+    lambda dy, y, options: _native.softmax_backward(dy, y, options, None),
+    lambda dy, _y, options: _new_result(dy, options),
+    inputs="Tensor dy, Tensor y",
+    options=SCHEMA,
+    results="Tensor",
 )

@@ -7,7 +7,9 @@ import pytest
 import torch
 
 import seqkern as sk
-from seqkern._torch.softmax_options import SoftmaxOptions, flatten, flatten_post_ops
+from seqkern._tables import SOFTMAX
+from seqkern._torch.post_ops import flatten_post_ops
+from seqkern._torch.softmax import SCHEMA
 from support.softmax_reference import kept_elements
 from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, randn, widened
 
@@ -183,9 +185,10 @@ def test_autocast_gives_the_type_that_pytorchs_softmax_has(device):
 def test_opcheck(device):
     x, operand = randn(5, 2, 4, device=device, grad=True).permute(1, 0, 2), randn(17, device=device)
     dropout, blocked = sk.Dropout(0.25, torch.tensor(3, device=device)), sk.Blocked((2, 17), [(1, 4)])
-    options = SoftmaxOptions(1, False, scale_tensors(device)[0], True, 2.0, (), 1.0, dropout, None, blocked, None)
-    torch.library.opcheck(torch.ops.seqkern.softmax, (x, *flatten(options), True))
-    x, flat = x.detach(), flatten(options._replace(logit_scale=1.0))
+    options = SOFTMAX.make(axis=1, inf_as_zero=True, src_scale=2.0, dropout=dropout, blocked=blocked)
+    flat = SCHEMA.flatten(SOFTMAX.replace(options, logit_scale=scale_tensors(device)[0]))
+    torch.library.opcheck(torch.ops.seqkern.softmax, (x, *flat, True))
+    x, flat = x.detach(), SCHEMA.flatten(options)
     torch.library.opcheck(torch.ops.seqkern.softmax_backward, (x, x, *flat))
     post_ops = flatten_post_ops([sk.Sum(2), sk.Binary("mul", operand), sk.Eltwise("elu")])
     torch.library.opcheck(torch.ops.seqkern.softmax_post_ops, (x, x.contiguous(), *post_ops, *flat, False))

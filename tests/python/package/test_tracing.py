@@ -6,6 +6,7 @@ import torch
 
 import seqkern as sk
 import seqkern.torch
+from seqkern._tables import ATTENTION
 from seqkern._torch.attention import OPERATOR
 from support.tensors import assert_within, qkv, randn
 
@@ -17,7 +18,8 @@ def token_major(tensor):
 def all_options(device, grad):
     mask, scale = randn(1, 4, 5, 7, device=device, grad=grad), randn(8, device=device, grad=grad)
     dropout = sk.Dropout(0.25, torch.tensor(3, device=device), 1)
-    return OPERATOR.flatten((mask, scale, 5.0, True, (3, None), 2, torch.tensor([7, 6], device=device), dropout, None))
+    band = {"causal": True, "window": (3, None), "q_offset": 2, "kv_lengths": torch.tensor([7, 6], device=device)}
+    return OPERATOR.schema.flatten(ATTENTION.make(mask=mask, scale=scale, softcap=5.0, dropout=dropout, **band))
 
 
 def test_opcheck_attention(device):

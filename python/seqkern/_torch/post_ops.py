@@ -1,62 +1,14 @@
-"""Softmax's options as the arguments of a registered operator."""
+"""Softmax's post-ops as the arguments of a registered operator."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
-from seqkern._dropout import Dropout
-from seqkern._softmax_options import Binary, Blocked, Eltwise, PostOp, Sum
-from seqkern._torch.dropout import DROPOUT_SCHEMA, check_dropout, flatten_dropout, unflatten_dropout
+from seqkern._softmax_options import Binary, Eltwise, PostOp, Sum
 from seqkern._torch.tensors import number_or_tensor
 
-SCHEMA = (
-    "Tensor? logit_scales, Tensor? src_scales, Tensor? dst_scales, float? logit_scale, float? src_scale, "
-    "float? dst_scale, int axis, bool log, bool inf_as_zero, int? dtype, SymInt[]? shape, SymInt[]? blocks, "
-    f"str? backend, {DROPOUT_SCHEMA}"
-)
 POST_OPS_SCHEMA = "str forms, float[] numbers, Tensor[] operands"
-
-
-class SoftmaxOptions(NamedTuple):
-    """Names for the tuple that the native module takes."""
-
-    axis: int
-    log: bool
-    logit_scale: Any
-    inf_as_zero: bool
-    src_scale: Any
-    post_ops: Sequence[PostOp]
-    dst_scale: Any
-    dropout: Dropout | None
-    dtype: int | None
-    blocked: Blocked | None
-    backend: str | None
-
-
-def flatten(options: SoftmaxOptions) -> tuple[Any, ...]:
-    """Return the arguments of SCHEMA, which leave out the post-ops and dropout's mask."""
-    scales = [number_or_tensor(scale) for scale in (options.logit_scale, options.src_scale, options.dst_scale)]
-    blocked, dropout = options.blocked, options.dropout
-    check_dropout("softmax", dropout)
-    return (
-        *[tensor for _, tensor in scales],
-        *[number for number, _ in scales],
-        *(options.axis, bool(options.log), bool(options.inf_as_zero), options.dtype),
-        None if blocked is None else list(blocked.shape),
-        None if blocked is None else [number for block in blocked.blocks for number in block],
-        options.backend,
-        *flatten_dropout("softmax", None if dropout is None else Dropout(dropout.p, dropout.seed, dropout.offset)),
-    )
-
-
-def unflatten(flat: Sequence[Any]) -> SoftmaxOptions:
-    """Undo `flatten`."""
-    logit, src, dst = [flat[index + 3] if flat[index] is None else flat[index] for index in range(3)]
-    axis, log, inf_as_zero, dtype, shape, blocks, backend = flat[6:13]
-    blocked = None if shape is None else Blocked(shape, list(zip(blocks[::2], blocks[1::2], strict=True)))
-    dropout = unflatten_dropout(tuple(flat[13:]))
-    return SoftmaxOptions(axis, log, logit, inf_as_zero, src, (), dst, dropout, dtype, blocked, backend)
 
 
 def check_post_ops(post_ops: Any) -> None:

@@ -1,0 +1,72 @@
+"""How an operator's options are described, for the native module and for any framework."""
+
+from collections import namedtuple
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, Literal, NamedTuple
+
+from seqkern._types import Options
+
+
+class Kind(Enum):
+    """What a caller may pass for an option, besides None."""
+
+    ARRAY = auto()
+    ROWS = auto()  # An array, or lists that may be nested.
+    INTEGERS = auto()  # An array or a list.
+    REALS = auto()  # A number, an array or a list.
+    POSITIONS = auto()  # An integer, an array, a list or "last".
+    WINDOW = auto()  # An integer, or (left, right).
+    FLAG = auto()  # None is False.
+    OPTIONAL_FLAG = auto()
+    REAL = auto()
+    INTEGER = auto()
+    AXIS = auto()
+    DTYPE = auto()  # An index into DTYPE_NAMES.
+    TEXT = auto()
+    DROPOUT = auto()
+    MASKED_DROPOUT = auto()
+    BLOCKED = auto()
+    POST_OPS = auto()
+
+
+class Option(NamedTuple):
+    """A row of a table."""
+
+    name: str
+    kind: Kind
+    required: bool = False
+    has_gradient: bool = False
+    autocast: Literal["never", "always", "unless float32"] = "never"
+
+    default: Any = None
+    """Also what a program gets that was saved before the option was added."""
+
+
+class Table:
+    """An operator's options, in the order of the tuple that its public functions build.
+
+    Saved programs depend on the order of the rows. So a new one goes at the end of `added`.
+    """
+
+    def __init__(self, operator: str, *first: Option, added: Sequence[Option] = ()) -> None:
+        self.operator, self.rows, self.added = operator, (*first, *added), tuple(added)
+        self.names = tuple(row.name for row in self.rows)
+        self.defaults = tuple(row.default for row in self.rows)
+        self.differentiable = tuple(place for place, row in enumerate(self.rows) if row.has_gradient)
+        self.named: Any = namedtuple("Options", self.names)  # type: ignore[misc]
+
+    def make(self, **given: Any) -> Options:
+        """Return options that have their defaults, but for those given."""
+        return self.replace(self.defaults, **given)
+
+    def get(self, options: Options, name: str) -> Any:
+        """Return one option's value."""
+        return options[self.names.index(name)]
+
+    def replace(self, options: Options, **changes: Any) -> Options:
+        """Return the options with some of them changed."""
+        values = list(options)
+        for name, value in changes.items():
+            values[self.names.index(name)] = value
+        return tuple(values)

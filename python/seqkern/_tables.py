@@ -1,0 +1,64 @@
+"""Each operator's options. The native module finds them here by name, and `_torch` derives its schemas from them."""
+
+from seqkern._options import Kind, Option, Table
+
+_BACKEND = Option("backend", Kind.TEXT)
+
+ATTENTION = Table(
+    "attention",
+    # A float32 mask is accepted with any type, and its lowest values would become infinite.
+    Option("mask", Kind.ARRAY, has_gradient=True, autocast="unless float32"),
+    Option("scale", Kind.REALS, has_gradient=True),
+    Option("softcap", Kind.REAL),
+    Option("causal", Kind.FLAG),
+    Option("window", Kind.WINDOW),
+    Option("q_offset", Kind.POSITIONS),
+    Option("kv_lengths", Kind.INTEGERS),
+    _BACKEND,
+    Option("dropout", Kind.DROPOUT),
+)
+
+LONGFORMER = Table(
+    "longformer_attention",
+    Option("global_q", Kind.ARRAY, has_gradient=True, autocast="always"),
+    Option("global_k", Kind.ARRAY, has_gradient=True, autocast="always"),
+    Option("global_v", Kind.ARRAY, has_gradient=True, autocast="always"),
+    Option("mask", Kind.ROWS, has_gradient=True),
+    Option("is_global", Kind.ROWS),
+    Option("window", Kind.INTEGER, required=True),
+    Option("compact_global_q", Kind.FLAG),
+    Option("scale", Kind.REAL),
+    _BACKEND,
+    Option("dropout", Kind.DROPOUT),
+)
+
+SOFTMAX = Table(
+    "softmax",
+    Option("logit_scale", Kind.REALS, has_gradient=True, default=1.0),
+    Option("src_scale", Kind.REALS, has_gradient=True, default=1.0),
+    Option("dst_scale", Kind.REALS, has_gradient=True, default=1.0),
+    Option("post_ops", Kind.POST_OPS, default=()),
+    Option("axis", Kind.AXIS, default=-1),
+    Option("log", Kind.FLAG),
+    Option("inf_as_zero", Kind.FLAG, default=False),
+    Option("dtype", Kind.DTYPE),
+    Option("blocked", Kind.BLOCKED),
+    _BACKEND,
+    Option("dropout", Kind.MASKED_DROPOUT),
+)
+
+_LABELS = Option("labels", Kind.ROWS, required=True), Option("label_lengths", Kind.ROWS), Option("indices", Kind.ROWS)
+_FRAMES = Option("input_lengths", Kind.ROWS), Option("blank", Kind.INTEGER, required=True, default=-1), _BACKEND
+
+CTC_LOSS = Table(
+    "ctc_loss",
+    *_LABELS,
+    *_FRAMES,
+    Option("collapse_repeated", Kind.FLAG),
+    Option("merge_repeated", Kind.FLAG, default=True),
+    Option("infeasible", Kind.TEXT, required=True, default="error"),
+    Option("return_grad", Kind.FLAG),
+    added=[Option("normalize", Kind.OPTIONAL_FLAG, default=True)],
+)
+CTC_ALIGN = Table("ctc_align", *_LABELS, *_FRAMES, added=[Option("normalize", Kind.FLAG, default=True)])
+CTC_GREEDY_DECODE = Table("ctc_greedy_decode", *_FRAMES, Option("merge_repeated", Kind.FLAG, default=True))
