@@ -27,11 +27,12 @@ struct [[gnu::abi_tag("v2")]] AttentionOptions {
   std::optional<int64_t> q_offset = {};  ///< The first query's position among the keys. Default: Tk - Tq.
   std::optional<Dropout> dropout = {};
   bool deterministic = false;  ///< Asks a GPU's backward for the same bits on every run; all else gives them.
-  /// In place of q_offset: lines each item's last query up with its last valid key, kv_lengths - Tq.
+  /// In place of q_offset: lines each item's last query up with its last valid key, kv_lengths - Tq. That is
+  /// the default for packed sequences.
   bool q_offset_last = false;
 };
 
-/// `scale`, `q_offset` and `kv_lengths` may be on the host whatever the context.
+/// `scale`, `q_offset`, `kv_lengths` and the starts may be on the host whatever the context.
 struct AttentionTensors {
   ConstTensor q;                               ///< (B, Hq, Tq, D)
   ConstTensor k;                               ///< (B or 1, Hkv, Tk, D)
@@ -44,6 +45,10 @@ struct AttentionTensors {
   std::optional<ConstTensor> kv_lengths = {};  ///< (B) integers
   /// bf16, in the shape of a 16-bit out: what rounding took from it. It spares the backward a pass.
   std::optional<Tensor> out_remainder = {};
+  /// (S + 1) integers, for a batch of 1 that holds S sequences end to end. `q_offset` and `kv_lengths` are
+  /// then (S).
+  std::optional<ConstTensor> q_starts = {};
+  std::optional<ConstTensor> kv_starts = {};  ///< The same for the keys. Default: q_starts.
 };
 
 /// The forward's tensors and the gradients. Only the gradients that are given are computed; each has the
@@ -65,6 +70,8 @@ struct AttentionBackwardTensors {
   std::optional<ConstTensor> q_offset = {};
   std::optional<ConstTensor> kv_lengths = {};
   std::optional<ConstTensor> out_remainder = {};
+  std::optional<ConstTensor> q_starts = {};
+  std::optional<ConstTensor> kv_starts = {};
 };
 
 /// Results over disjoint sets of keys, and the result over their union.

@@ -155,14 +155,14 @@ typedef struct seqkern_attention_tensors {
   size_t struct_size;
   const seqkern_tensor *q, *k, *v, *out;
   const seqkern_tensor *lse, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
-  const seqkern_tensor* out_remainder;                              /**< Optional */
+  const seqkern_tensor *out_remainder, *q_starts, *kv_starts;       /**< Optional */
 } seqkern_attention_tensors;
 
 typedef struct seqkern_attention_backward_tensors {
   size_t struct_size;
   const seqkern_tensor *dout, *q, *k, *v, *out, *lse;
   const seqkern_tensor *dlse, *dq, *dk, *dv, *dmask, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
-  const seqkern_tensor* out_remainder;                                                      /**< Optional */
+  const seqkern_tensor *out_remainder, *q_starts, *kv_starts;                               /**< Optional */
 } seqkern_attention_backward_tensors;
 
 typedef struct seqkern_merge_attention_tensors {

@@ -48,9 +48,13 @@ struct Attention {
     } else if (!fields["scale"_field].is_none()) {
       options.scale = to_real({check, "scale", fields["scale"_field]});
     }
+    tensors.q_starts = call.small_input("q_starts", fields["q_starts"_field], DType::kI64);
+    tensors.kv_starts = call.small_input("kv_starts", fields["kv_starts"_field], DType::kI64);
     if (is_vector(fields["q_offset"_field])) {
+      const int64_t sequences =
+          tensors.q_starts ? std::max<int64_t>(tensors.q_starts->size(0) - 1, 0) : tensors.q.size(0);
       tensors.q_offset =
-          repeated(call.small_input("q_offset", fields["q_offset"_field], DType::kI64), tensors.q.size(0));
+          repeated(call.small_input("q_offset", fields["q_offset"_field], DType::kI64), sequences);
     } else if (nb::isinstance<nb::str>(fields["q_offset"_field])) {
       const std::string word = to_text({check, "q_offset", fields["q_offset"_field]});
       check.value(word == "last", "q_offset is '", word,

@@ -29,6 +29,8 @@ class _Keywords(TypedDict, total=False):
     window: Window | None
     q_offset: _Offset | None
     kv_lengths: Integers | None
+    q_starts: Integers | None
+    kv_starts: Integers | None
     dropout: Dropout | None
     out: Array | None
     backend: str | None
@@ -58,6 +60,8 @@ def attention(
     window: Window | None = None,
     q_offset: _Offset | None = None,
     kv_lengths: Integers | None = None,
+    q_starts: Integers | None = None,
+    kv_starts: Integers | None = None,
     dropout: Dropout | None = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -78,6 +82,9 @@ def attention(
         q_offset: The first query's position among the keys, as a number or one per item, or "last" for
             kv_lengths - Tq. The default is Tk - Tq, and is refused where "last" could be meant.
         kv_lengths: (B). Hides each item's keys from that index on.
+        q_starts: (S + 1), for a batch of 1 that holds S sequences end to end: where each one's queries start, and then
+            where the last one's end. `q_offset` and `kv_lengths` are then (S), and `q_offset` defaults to "last".
+        kv_starts: The same for the keys. The default is `q_starts`.
         dropout: Applies to the weights, after the softmax.
         return_lse: Whether to return the logarithm of each softmax's sum too: (B, Hq, Tq), float32 or float64.
         out: An array to write the result into.
@@ -87,7 +94,7 @@ def attention(
         The result (B, Hq, Tq, Dv), of q's kind, device and order in memory, or (result, lse). A query that sees
         nothing gives zeros and an lse of -inf.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout)
+    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout, q_starts, kv_starts)
     if not is_tensor(q):
         try:
             return _native.attention(q, k, v, options, bool(return_lse), out)
@@ -114,6 +121,8 @@ def attention_backward(
     window: Window | None = None,
     q_offset: _Offset | None = None,
     kv_lengths: Integers | None = None,
+    q_starts: Integers | None = None,
+    kv_starts: Integers | None = None,
     dropout: Dropout | None = None,
     backend: str | None = None,
 ) -> AttentionGradients[ArrayT]:
@@ -123,7 +132,7 @@ def attention_backward(
     gradients to compute, among "q", "k", "v" and "mask"; each has the shape of its input. `deterministic` asks CUDA
     for the same bits on every run, which the CPU always gives.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout)
+    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout, q_starts, kv_starts)
     flags = wanted_flags("attention_backward", wanted, AttentionGradients._fields)
     compute = _torch.attention.OPERATOR.backward if is_tensor(dout) else _native.attention_backward
     return AttentionGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))

@@ -16,6 +16,7 @@ ATTENTION = Table(
     Option("kv_lengths", Kind.INTEGERS),
     _BACKEND,
     Option("dropout", Kind.DROPOUT),
+    added=[Option("q_starts", Kind.INTEGERS), Option("kv_starts", Kind.INTEGERS)],
 )
 
 LONGFORMER = Table(

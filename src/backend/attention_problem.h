@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <span>
 
-#include "backend/key_pattern.h"
+#include "backend/attention/sequence.h"
 #include "core/inline.h"
 #include "core/views.h"
 #include "seqkern/dropout.h"
@@ -18,11 +18,11 @@ namespace seqkern {
 // What the forward and the backward share.
 struct AttentionInputs {
   DType dtype;
-  int64_t batch;
+  int64_t batch;     // Packed, the number of sequences.
   int64_t kv_batch;  // batch, or 1 when all items share their keys and values
   int64_t q_heads;
   int64_t kv_heads;
-  int64_t q_len;
+  int64_t q_len;  // No sequence is longer than these two. Packed, they are the tokens of all together.
   int64_t k_len;
   int64_t head_dim;
   int64_t value_dim;
@@ -43,8 +43,19 @@ struct AttentionInputs {
   // whole words for each head, which is set if the key must be read as zeros (attention/unseen_keys.h).
   const uint32_t* spoiled_keys = nullptr;
 
+  Packing packing = {};  // Never with a mask.
+
   SEQKERN_INLINE int64_t group_size() const { return q_heads / kv_heads; }
   SEQKERN_INLINE KeyPattern pattern(int64_t item) const { return visibility.pattern(item, q_len, k_len); }
+
+  SEQKERN_INLINE int64_t sequences() const { return packing ? batch + Packing::kMargins : batch; }
+
+  SEQKERN_INLINE Sequence sequence(int64_t index) const {
+    if (packing) return packing.sequence(index, batch, visibility, q_len, k_len);
+    return {pattern(index), index, index, index, q_len, k_len, index * q_len};
+  }
+
+  SEQKERN_INLINE int64_t total_queries() const { return packing ? q_len : batch * q_len; }
 
   // The dropout index of a query's weight for key 0. Add the key, modulo 2^64.
   SEQKERN_INLINE uint64_t dropout_index(int64_t item, int64_t head, int64_t query) const {

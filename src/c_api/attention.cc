@@ -26,7 +26,9 @@ AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_ten
           .scale = read.optional_tensor("scale", given.scale),
           .q_offset = read.optional_tensor("q_offset", given.q_offset),
           .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
-          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder),
+          .q_starts = read.optional_tensor("q_starts", given.q_starts),
+          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts)};
 }
 
 AttentionBackwardTensors backward_tensors(const Reader& read,
@@ -46,7 +48,9 @@ AttentionBackwardTensors backward_tensors(const Reader& read,
           .scale = read.optional_tensor("scale", given.scale),
           .q_offset = read.optional_tensor("q_offset", given.q_offset),
           .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
-          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder)};
+          .out_remainder = read.optional_tensor("out_remainder", given.out_remainder),
+          .q_starts = read.optional_tensor("q_starts", given.q_starts),
+          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts)};
 }
 
 }  // namespace

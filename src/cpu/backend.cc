@@ -3,6 +3,7 @@
 #include <cstring>
 
 #include "core/views.h"
+#include "cpu/attention/by_length.h"
 #include "cpu/ctc/frame_scan.h"
 #include "cpu/isa.h"
 #include "cpu/matmul/parts.h"
@@ -53,10 +54,10 @@ class CpuBackend final : public Backend {
   }
 
   Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
-    return select_by_products(problem);
+    return may_need_both_kernels(problem) ? both_kernels(*this, problem) : select_by_products(problem);
   }
   Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const override {
-    return select_by_products(problem);
+    return may_need_both_kernels(problem) ? both_kernels(*this, problem) : select_by_products(problem);
   }
   Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const override {
     return select_by_vectors(problem);

@@ -57,6 +57,7 @@ class StretchCrew {
 
   template <class Job>
   void run(const Job& job, const Threads& threads, int64_t tasks) const {
+    if (tasks == 0) return;
     shares_.deal(tasks);
     crew_.start(job, threads, 0, [&](Worker& worker, int index, TaskQueue& /*queue*/) {
       worker.prepare();

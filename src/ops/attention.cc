@@ -12,15 +12,24 @@
 namespace seqkern {
 namespace {
 
-template <class Void>
-BasicHeadsView<Void> view(const BasicTensor<Void>& tensor) {
-  return heads_view(with_address(tensor));
-}
+// Views the tensors that have a row for each token, so that a Sequence's origin is their batch coordinate.
+struct TokenViewer {
+  bool is_packed;
 
-template <class Void>
-BasicHeadsView<Void> view(const std::optional<BasicTensor<Void>>& tensor) {
-  return tensor ? view(*tensor) : BasicHeadsView<Void>{};
-}
+  explicit TokenViewer(const auto& tensors) : is_packed(tensors.q_starts.has_value()) {}
+
+  template <class Void>
+  BasicHeadsView<Void> operator()(const BasicTensor<Void>& tensor) const {
+    BasicHeadsView<Void> view = heads_view(with_address(tensor));
+    if (is_packed) view.batch_stride = view.token_stride;
+    return view;
+  }
+
+  template <class Void>
+  BasicHeadsView<Void> operator()(const std::optional<BasicTensor<Void>>& tensor) const {
+    return tensor ? (*this)(*tensor) : BasicHeadsView<Void>{};
+  }
+};
 
 template <class Void>
 BasicHeadsView<Void> mask_view(const std::optional<BasicTensor<Void>>& mask) {
@@ -55,7 +64,15 @@ KeyVisibility visibility_of(const Tensors& tensors, const AttentionOptions& opti
 }
 
 template <class Tensors>
+Packing packing_of(const Tensors& tensors, const AttentionOptions& options) {
+  return {.q_starts = optional_vector(tensors.q_starts),
+          .kv_starts = optional_vector(tensors.kv_starts ? tensors.kv_starts : tensors.q_starts),
+          .aligns_last = !options.q_offset && !tensors.q_offset};
+}
+
+template <class Tensors>
 AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& options) {
+  const TokenViewer view(tensors);
   const Layout& q = tensors.q;
   const Layout& k = tensors.k;
   const double default_scale =
@@ -63,8 +80,8 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
   const Dropout dropout = options.dropout.value_or(Dropout{});
   return {
       .dtype = q.dtype,
-      .batch = q.size(0),
-      .kv_batch = k.size(0),
+      .batch = sequence_count(tensors),
+      .kv_batch = tensors.q_starts ? sequence_count(tensors) : k.size(0),
       .q_heads = q.size(1),
       .kv_heads = k.size(1),
       .q_len = q.size(2),
@@ -81,6 +98,7 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .visibility = visibility_of(tensors, options),
       .has_dropout = may_drop(dropout),
       .dropout = dropout,
+      .packing = packing_of(tensors, options),
   };
 }
 
@@ -94,6 +112,8 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
                                     {"scale", Argument::kSmallInput, tensors.scale},
                                     {"q_offset", Argument::kSmallInput, tensors.q_offset},
                                     {"kv_lengths", Argument::kSmallInput, tensors.kv_lengths},
+                                    {"q_starts", Argument::kSmallInput, tensors.q_starts},
+                                    {"kv_starts", Argument::kSmallInput, tensors.kv_starts},
                                     others...});
   }
 
@@ -111,11 +131,13 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
 }  // namespace
 
 AttentionProblem reduce_attention(const AttentionTensors& tensors, const AttentionOptions& options) {
+  const TokenViewer view(tensors);
   return {reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse), view(tensors.out_remainder)};
 }
 
 AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensors,
                                           const AttentionOptions& options) {
+  const TokenViewer view(tensors);
   return {reduce_inputs(tensors, options),
           view(tensors.dout),
           view(tensors.out),

@@ -10,6 +10,10 @@
 
 namespace seqkern {
 
+int64_t sequence_count(const auto& tensors) {
+  return tensors.q_starts ? tensors.q_starts->size(0) - 1 : tensors.q.size(0);
+}
+
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options);
 void check_attention(const Checker& check, const AttentionBackwardTensors& tensors,
                      const AttentionOptions& options);

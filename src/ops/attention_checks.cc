@@ -38,9 +38,48 @@ void check_mask(const Checker& check, const Layout& mask, const Layout& q, const
               ", expected one that broadcasts to ", scores);
 }
 
-void check_per_item(const Checker& check, const char* name, const Layout& found, int64_t batch) {
+void check_integer(const Checker& check, const char* name, const Layout& found) {
   check.type(is_integer(found.dtype), name, " has type ", found.dtype, ", expected an integer type");
-  check_shape(check, name, found, {batch}, "one per batch item");
+}
+
+template <class Tensors>
+void check_per_sequence(const Checker& check, const char* name, const Layout& found, const Tensors& tensors) {
+  check_integer(check, name, found);
+  check_shape(check, name, found, {sequence_count(tensors)},
+              tensors.q_starts ? "one per sequence" : "one per batch item");
+}
+
+template <class Tensors>
+void check_packing(const Checker& check, const Tensors& tensors) {
+  if (!tensors.q_starts)
+    return check.value(!tensors.kv_starts, "kv_starts is given without q_starts, expected both");
+  const Layout& starts = *tensors.q_starts;
+  check_integer(check, "q_starts", starts);
+  check.value(starts.rank() == 1 && starts.size(0) > 0, "q_starts has shape ", starts.shape,
+              ", expected a vector with the start of each sequence, and then the end of the last");
+  check.value(tensors.q.size(0) == 1, "q has batch ", tensors.q.size(0),
+              ", expected 1 with q_starts: the sequences lie end to end along the tokens");
+  check.value(!tensors.mask, "mask is given with q_starts, expected one of them");
+  if (!tensors.kv_starts) return;
+  check_integer(check, "kv_starts", *tensors.kv_starts);
+  check_shape(check, "kv_starts", *tensors.kv_starts, starts.shape, "as q_starts");
+}
+
+void check_starts(const Checker& check, const char* name, const VectorView& starts, int64_t sequences,
+                  int64_t tokens, const char* kind) {
+  int64_t least = 0;
+  for (int64_t index = 0; starts && starts.on_host && index <= sequences; ++index) {
+    const int64_t start = starts.integer(index);
+    check.value(least <= start && start <= tokens, name, "[", index, "] is ", start, ", expected ", least,
+                " to ", tokens, ": starts never fall, and none is past the ", kind);
+    least = start;
+  }
+}
+
+// The keys of a sequence, or where only a device knows them, of all.
+int64_t most_keys(const AttentionInputs& inputs, int64_t index) {
+  const VectorView& starts = inputs.packing.kv_starts;
+  return starts && starts.on_host ? starts.integer(index + 1) - starts.integer(index) : inputs.k_len;
 }
 
 void check_options(const Checker& check, const AttentionOptions& options, DType dtype) {
@@ -69,6 +108,7 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   const Layout& q = tensors.q;
   check_qkv(check, q, tensors.k, tensors.v);
   check_options(check, options, q.dtype);
+  check_packing(check, tensors);
   if (tensors.mask) check_mask(check, *tensors.mask, q, tensors.k);
   if (tensors.scale) {
     check.value(!options.scale, "scale is given as a number and as a vector, expected one of them");
@@ -77,12 +117,12 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   }
   if (tensors.q_offset) {
     check.value(!options.q_offset, "q_offset is given as a number and as a vector, expected one of them");
-    check_per_item(check, "q_offset", *tensors.q_offset, q.size(0));
+    check_per_sequence(check, "q_offset", *tensors.q_offset, tensors);
   }
-  if (tensors.kv_lengths) check_per_item(check, "kv_lengths", *tensors.kv_lengths, q.size(0));
+  if (tensors.kv_lengths) check_per_sequence(check, "kv_lengths", *tensors.kv_lengths, tensors);
   if (options.q_offset || tensors.q_offset) {
     check.value(!options.q_offset_last, "q_offset is given with q_offset_last, expected one of them");
-  } else if (tensors.kv_lengths && !options.q_offset_last) {
+  } else if (tensors.kv_lengths && !options.q_offset_last && !tensors.q_starts) {
     check_position_is_clear(check, options, q.size(2), tensors.k.size(2));
   }
 }
@@ -140,10 +180,15 @@ void check_attention(const Checker& check, const AttentionBackwardTensors& tenso
 }
 
 void check_host_values(const Checker& check, const AttentionInputs& inputs, Device device) {
+  const Packing& packing = inputs.packing;
+  check_starts(check, "q_starts", packing.q_starts, inputs.batch, inputs.q_len, "queries");
+  check_starts(check, packing.kv_starts.data == packing.q_starts.data ? "q_starts" : "kv_starts",
+               packing.kv_starts, inputs.batch, inputs.k_len, "keys");
   const VectorView& lengths = inputs.visibility.kv_lengths;
   for (int64_t item = 0; lengths && lengths.on_host && item < inputs.batch; ++item) {
-    check.value(inputs.visibility.has_valid_length(item, inputs.k_len), "kv_lengths[", item, "] is ",
-                lengths.integer(item), ", expected 0 to ", inputs.k_len);
+    const int64_t most = most_keys(inputs, item);
+    check.value(inputs.visibility.has_valid_length(item, most), "kv_lengths[", item, "] is ",
+                lengths.integer(item), ", expected 0 to ", most);
   }
   const VectorView& scales = inputs.channel_scale;
   for (int64_t channel = 0; scales && scales.on_host && channel < inputs.head_dim; ++channel) {

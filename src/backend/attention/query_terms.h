@@ -45,7 +45,7 @@ class Refinement {
   // `score_error` is how far the forward's scores may be from the backward's, relative to their size.
   SEQKERN_INLINE explicit Refinement(const AttentionBackwardProblem& problem, float score_error = 0)
       : has_coarse_out_(problem.out.element_size == 2 && !problem.out_remainder),
-        refines_all_(has_coarse_out_ != 0 || problem.batch * problem.q_heads * problem.q_len <= kFewRows),
+        refines_all_(has_coarse_out_ != 0 || problem.total_queries() * problem.q_heads <= kFewRows),
         largest_lse_(problem.q.element_size == 2 ? 2048 : 128),
         fixed_slack_(problem.q.element_size == 2   ? 0x1p-10F + 0x1p-15F * lesser_cap(problem.softcap)
                      : problem.q.element_size == 4 ? 0x1p-16F

@@ -28,15 +28,14 @@ class TiledBackward {
         pattern_(problem_, gathering),
         key_channels_(problem.head_dim),
         value_channels_(problem.value_dim),
-        panels_(ceil_div(pattern_.rows_per_unit(), kRows)),
-        band_tiles_(ceil_div(problem.k_len, kKeys)),
-        tiles_(band_tiles_ + ceil_div(gathering.extra_keys.capacity, kKeys)),
-        workers_(threads.workers_for(pattern_.units() * panels_, pattern_.operations(5))),
-        blocking_(pattern_.units(), panels_, workers_, panel_bytes(), kPackingCost<Tiles>),
+        extra_tiles_(ceil_div(gathering.extra_keys.capacity, kKeys)),
+        workers_(threads.workers_for(pattern_.most_tasks(kRows), pattern_.operations(5))),
+        blocking_(pattern_.units(), ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(),
+                  kPackingCost<Tiles>),
         refining_memory_(carver),
         refined_rows_(problem_, pattern_, blocking_, workers_, refining_memory_),
-        chains_(problem.kv_batch * problem.kv_heads, problem.batch / problem.kv_batch * blocking_.blocks,
-                tiles_, workers_, carver),
+        chains_(pattern_.sequences() / sharers(), problem.kv_heads, !problem.packing,
+                tiles_for(problem.k_len), workers_, carver),
         key_sums_(take_sums(problem.dk, key_channels_, carver)),
         value_sums_(take_sums(problem.dv, value_channels_, carver)),
         mask_gradient_(problem_, threads, carver) {
@@ -44,12 +43,11 @@ class TiledBackward {
     if (refining_memory_.size() > carver.size()) carver = refining_memory_;
   }
 
-  void run() const {
+  void run() {
     refined_rows_.run(threads_);
-    if (problem_.dq || problem_.dk || problem_.dv) {
-      chains_.reset();
+    const bool wants_any = problem_.dq || problem_.dk || problem_.dv;
+    if (wants_any && chains_.deal([&](int64_t index) { return chain_of(pattern_.sequence(index)); }) > 0)
       crew_.run(*this, threads_, workers_);
-    }
     mask_gradient_.run();
   }
 
@@ -97,14 +95,14 @@ class TiledBackward {
 
    private:
     void run(const Link& link) {
-      // A chain runs through all items when they share their keys.
-      const int64_t unit = link.chain + link.position / job_.blocking_.blocks * problem_.kv_heads;
-      const QueryRows rows = job_.pattern_.rows_of(unit);
-      const Range block =
-          job_.blocking_.panels_of(link.position % job_.blocking_.blocks, ceil_div(rows.count, kRows));
+      const int64_t blocks = link.length / job_.sharers();
+      const Sequence sequence = job_.pattern_.sequence(link.group + link.position / blocks);
+      const QueryRows rows = job_.pattern_.rows_of(sequence, link.head);
+      const Range block = job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows));
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
-      pass_over(job_.pattern_.band_of(unit), {0, job_.band_tiles_}, link, block.size());
-      pass_over(job_.pattern_.extra_keys_of(unit), {job_.band_tiles_, job_.tiles_}, link, block.size());
+      const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
+      pass_over(Pattern::band_of(sequence, link.head), {0, extra_tiles.begin}, link, block.size());
+      pass_over(job_.pattern_.extra_keys_of(sequence, link.head), extra_tiles, link, block.size());
       for (int64_t index = 0; problem_.dq && index < block.size(); ++index) write_dq(panels_[index]);
     }
 
@@ -113,14 +111,14 @@ class TiledBackward {
       const Range queries =
           panels > 0 ? Range{panels_[0].queries().begin, panels_[panels - 1].queries().end} : Range{};
       const Range keys = panels > 0 ? computed_keys<Tiles>(list, queries) : Range{};
-      const Range rows_of_gradients{0, list.tokens ? list.key_count : problem_.k_len};
+      const Range rows_of_gradients{0, list.length};
       for (int64_t number = tiles.begin; number < tiles.end; ++number) {
         const Range whole_tile{(number - tiles.begin) * kKeys, (number - tiles.begin + 1) * kKeys};
         const Range tile = keys.intersect(whole_tile);
         if (!tile.empty()) gradients_.load_tile(list, tile, queries);
         if (!tile.empty() && problem_.dq) gradients_.keys().prepare_weighting();
 
-        const int64_t first_row = (link.slot * job_.tiles_ + number) * kKeys;
+        const int64_t first_row = (link.slot * job_.chains_.tiles() + number) * kKeys;
         if (problem_.dk) key_sums_ = job_.key_sums_.from(first_row);
         if (problem_.dv) value_sums_ = job_.value_sums_.from(first_row);
         Turnstile& turnstile = job_.chains_.turnstile(link, number);
@@ -130,7 +128,7 @@ class TiledBackward {
           gradients_.scores().expect_next(panels_, panels, index, tile);
           add(panels_[index], list, whole_tile);
         }
-        if (link.is_last) write_sums(list, whole_tile.intersect(rows_of_gradients));
+        if (link.position == link.length - 1) write_sums(list, whole_tile.intersect(rows_of_gradients));
         turnstile.leave(link.ticket);
       }
     }
@@ -182,7 +180,7 @@ class TiledBackward {
       const Gathering& gathering = job_.pattern_.gathering();
       for (int64_t key = tile.begin; key < tile.end; ++key) {
         const auto row_in = [&](const HeadsView& view) {
-          return view.at(list.item, list.head, list.token(key));
+          return view.at(list.origin, list.head, list.token(key));
         };
         const int64_t row = key - tile.begin;
         if (problem_.dk)
@@ -237,12 +235,24 @@ class TiledBackward {
 
   static AttentionBackwardProblem with_room_to_refine(AttentionBackwardProblem problem,
                                                       WorkspaceCarver& carver) {
-    problem.refined_terms = carver.take<QueryTerms<Real>>(problem.batch * problem.q_heads, problem.q_len);
+    problem.refined_terms = carver.take<QueryTerms<Real>>(problem.total_queries(), problem.q_heads);
     return problem;
   }
 
+  // A chain runs through all items when they share their keys.
+  int64_t sharers() const { return problem_.batch / problem_.kv_batch; }
+
+  int64_t tiles_for(int64_t keys) const { return ceil_div(keys, kKeys) + extra_tiles_; }
+
+  // Keys without queries still need a task, which writes their zeros.
+  ChainSize chain_of(const Sequence& sequence) const {
+    if (!pattern_.serves(sequence)) return {0, 0};
+    const int64_t blocks = ceil_div(pattern_.most_rows(sequence), blocking_.panels_per_block * kRows);
+    return {sharers() * greater(blocks, sequence.k_len > 0 ? 1 : 0), tiles_for(sequence.k_len)};
+  }
+
   Matrix<Real> take_sums(const HeadsView& gradient, Channels<Tiles> channels, WorkspaceCarver& carver) const {
-    return take_staggered<Real>(carver, gradient ? chains_.slots() * tiles_ * kKeys : 0, channels.padded);
+    return take_staggered<Real>(carver, gradient ? chains_.room() * kKeys : 0, channels.padded);
   }
 
   int64_t panel_bytes() const {
@@ -255,9 +265,7 @@ class TiledBackward {
   Pattern pattern_;
   Channels<Tiles> key_channels_;
   Channels<Tiles> value_channels_;
-  int64_t panels_;  // For each unit.
-  int64_t band_tiles_;
-  int64_t tiles_;  // With those of the extra keys.
+  int64_t extra_tiles_;
   int workers_;
   Blocking blocking_;
   WorkspaceCarver refining_memory_;  // That pass ends before the others start, and so shares their memory.

@@ -1,41 +1,77 @@
 // Schedules tasks that add to shared sums in a fixed order.
 //
 // The tasks that share a set of sums form a chain, and pass over its tiles one after another. Each worker has
-// a slot: the memory of one set of sums, and a list of chains that use it in turn. A worker without a slot,
-// or with nothing left in its own, joins the slot that is furthest behind and follows one tile behind the
-// task before. So the sums have one order for any number of threads, and even a single chain keeps them all
-// busy.
+// a slot: the memory of one set of sums, and a stretch of chains that use it in turn. A worker without a
+// slot, or with nothing left in its own, joins the slot that is furthest behind and follows one tile behind
+// the task before. So the sums have one order for any number of threads, and even a single chain keeps them
+// all busy.
 #pragma once
 
-#include "cpu/gemm/matrix.h"
+#include "cpu/attention/numbering.h"
 #include "cpu/threads.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
+// Chains come in groups, one for each set of keys, with a chain for each of its heads.
 struct Link {
   int64_t slot;
   int64_t ticket;  // Counts the slot's tasks.
-  int64_t chain;
+  int64_t group;
+  int64_t head;
   int64_t position;
-  bool is_last;
+  int64_t length;
+};
+
+struct ChainSize {
+  int64_t tasks;
+  int64_t tiles;
 };
 
 class Chains {
  public:
-  Chains(int64_t count, int64_t length, int64_t tiles, int workers, WorkspaceCarver& carver)
-      : count_(count),
-        length_(length),
-        tiles_(tiles),
-        slots_(lesser(count, workers)),
+  // No chain has more than `most_tiles`. Uneven ones have about that many together, and so that the memory
+  // stays linear in them, a long one among them leaves fewer slots.
+  Chains(int64_t groups, int64_t heads, bool is_even, int64_t most_tiles, int workers,
+         WorkspaceCarver& carver)
+      : heads_(heads),
+        slots_(lesser(groups * heads, workers)),
+        room_(is_even ? slots_ * most_tiles
+                      : greater(most_tiles, slots_ * lesser(most_tiles, ceil_div(4 * most_tiles, groups)))),
+        tasks_(groups, is_even, carver),
+        costs_(groups, is_even, carver),
+        first_tasks_(carver.take<int64_t>(slots_ + 1)),
         claimed_(carver.take<int64_t>(slots_)),
-        turnstiles_(carver.take<Turnstile>(slots_, tiles)) {}
+        turnstiles_(carver.take<Turnstile>(room_)) {}
 
-  int64_t slots() const { return slots_; }
+  // The tiles of all slots.
+  int64_t room() const { return room_; }
 
-  void reset() const {
+  // Call before the functions below, with a function from a group to the ChainSize of each of its chains.
+  // Returns the number of tasks.
+  template <class SizeOf>
+  int64_t deal(SizeOf size_of) {
+    tasks_.count([&](int64_t group) { return heads_ * size_of(group).tasks; });
+    costs_.count([&](int64_t group) {
+      const ChainSize size = size_of(group);
+      tiles_ = greater(tiles_, size.tiles);
+      return heads_ * size.tasks * (size.tiles + 1);
+    });
+    if (tasks_.total() == 0) return 0;
+    slots_ = lesser(slots_, room_ / tiles_);
+    for (int64_t slot = 0; slot < slots_; ++slot) {
+      const int64_t cost = costs_.total() * slot / slots_;
+      const int64_t group = costs_.group_of(cost);
+      const int64_t head = (cost - costs_.first(group)) / (costs_.size(group) / heads_);
+      first_tasks_[slot] = tasks_.first(group) + head * length_of(group);
+    }
+    first_tasks_[slots_] = tasks_.total();
     __builtin_memset(claimed_, 0, slots_ * sizeof(int64_t));
     __builtin_memset(static_cast<void*>(turnstiles_), 0, slots_ * tiles_ * sizeof(Turnstile));
+    return tasks_.total();
   }
+
+  // Of each slot.
+  int64_t tiles() const { return tiles_; }
 
   // Returns false when no task is left. Whoever claims one must then pass every turnstile of its slot.
   bool claim(int64_t worker, Link& link) const {
@@ -44,8 +80,10 @@ class Chains {
       if (slot >= slots_) continue;
       const int64_t ticket = __atomic_fetch_add(claimed_ + slot, 1, __ATOMIC_RELAXED);
       if (ticket >= tasks_of(slot)) continue;
-      link = {slot, ticket, ticket / length_ * slots_ + slot, ticket % length_,
-              ticket % length_ == length_ - 1};
+      const int64_t group = tasks_.group_of(first_tasks_[slot] + ticket);
+      const int64_t place = first_tasks_[slot] + ticket - tasks_.first(group);
+      const int64_t length = length_of(group);
+      link = {slot, ticket, group, place / length, place % length, length};
       return true;
     }
   }
@@ -55,7 +93,8 @@ class Chains {
   }
 
  private:
-  int64_t tasks_of(int64_t slot) const { return ceil_div(count_ - slot, slots_) * length_; }
+  int64_t length_of(int64_t group) const { return tasks_.size(group) / heads_; }
+  int64_t tasks_of(int64_t slot) const { return first_tasks_[slot + 1] - first_tasks_[slot]; }
 
   // -1 when all are done.
   int64_t furthest_behind() const {
@@ -70,10 +109,13 @@ class Chains {
     return found;
   }
 
-  int64_t count_;
-  int64_t length_;
-  int64_t tiles_;
+  int64_t heads_;
   int64_t slots_;
+  int64_t room_;
+  int64_t tiles_ = 1;
+  Numbering tasks_;
+  Numbering costs_;
+  int64_t* first_tasks_;
   int64_t* claimed_;
   Turnstile* turnstiles_;
 };

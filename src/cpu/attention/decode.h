@@ -21,26 +21,27 @@ class Decode {
       : problem_(problem),
         threads_(threads),
         pattern_(problem),
-        splits_(problem, pattern_, pattern_.units(), carver) {
+        splits_(problem, pattern_, kDecodeRows, carver),
+        schedule_(pattern_, kDecodeRows, carver) {
     // Reading a key's numbers takes about as long as multiplying them with four more rows.
     const auto rows = static_cast<double>(pattern_.rows_per_unit());
-    crew_.reserve(*this, threads.workers_for(tasks(), pattern_.operations(2) * (rows + 4) / rows), carver);
+    const int64_t tasks = pattern_.most_tasks(kDecodeRows) * splits_.most();
+    crew_.reserve(*this, threads.workers_for(tasks, pattern_.operations(2) * (rows + 4) / rows), carver);
   }
 
-  void run() const {
-    splits_.reset();
-    crew_.run(*this, threads_, tasks());
+  void run() {
+    splits_.deal();
+    crew_.run(*this, threads_,
+              schedule_.deal([&](const Sequence& sequence) { return splits_.count(sequence); }));
   }
 
  private:
   // Keys or values as a matrix: in place where their rows are whole vectors, and otherwise as a padded copy.
   class Source {
    public:
-    Source(const ConstHeadsView& view, int64_t channels, int64_t query_rows, bool may_skip,
-           WorkspaceCarver& carver)
+    Source(const ConstHeadsView& view, int64_t channels, bool may_skip, WorkspaceCarver& carver)
         : view_(view),
           channels_(channels),
-          query_rows_(query_rows),
           in_place_(view.channel_stride == 1 && channels % kWidth == 0),
           copy_(take_staggered<Real>(carver, in_place_ && !may_skip ? 0 : kKeys, padded())) {}
 
@@ -48,19 +49,20 @@ class Decode {
 
     // Calls body(a StreamedTile). Unless `is_seen` is null, the keys for which it is 0 count as zero.
     template <class Body>
-    void with_tile(int64_t item, int64_t head, Range keys, bool is_last, const Real* is_seen,
+    void with_tile(const KeyList& list, Range keys, bool is_last, int64_t query_rows, const Real* is_seen,
                    Body body) const {
       const NextTile next =
-          is_last ? NextTile() : NextTile(view_, view_.at(item, head, keys.end), channels_, query_rows_);
+          is_last ? NextTile()
+                  : NextTile(view_, view_.at(list.origin, list.head, keys.end), channels_, query_rows);
       if (in_place_ && !is_seen) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
-          const auto* first = static_cast<const Stored*>(view_.at(item, head, keys.begin));
+          const auto* first = static_cast<const Stored*>(view_.at(list.origin, list.head, keys.begin));
           body(StreamedTile<Stored>{{first, view_.token_stride}, keys.size(), channels_, next});
         });
       }
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         const int64_t count = is_seen && is_seen[key - keys.begin] == 0 ? 0 : channels_;
-        read_row(view_, view_.at(item, head, key), count, copy_[key - keys.begin], padded());
+        read_row(view_, view_.at(list.origin, list.head, key), count, copy_[key - keys.begin], padded());
       }
       body(StreamedTile<Real>{{copy_.data, copy_.pitch}, keys.size(), padded(), next});
     }
@@ -68,7 +70,6 @@ class Decode {
    private:
     const ConstHeadsView& view_;
     int64_t channels_;
-    int64_t query_rows_;
     bool in_place_;
     Matrix<Real> copy_;
   };
@@ -81,9 +82,8 @@ class Decode {
         : job_(job),
           problem_(job.problem_),
           rules_(problem_, 1),
-          keys_(problem_.k, problem_.head_dim, job.pattern_.rows_per_unit(), false, carver),
-          values_(problem_.v, problem_.value_dim, job.pattern_.rows_per_unit(),
-                  static_cast<bool>(problem_.mask), carver),
+          keys_(problem_.k, problem_.head_dim, false, carver),
+          values_(problem_.v, problem_.value_dim, static_cast<bool>(problem_.mask), carver),
           scales_(carver.take<Real>(keys_.padded())),
           queries_(take_dense<Real>(carver, kDecodeRows, keys_.padded())),
           outputs_(take_dense<Real>(carver, kDecodeRows, values_.padded())) {}
@@ -91,36 +91,32 @@ class Decode {
     void prepare() const { read_scales(problem_, 1, scales_, keys_.padded()); }
 
     void run(int64_t task) {
-      // The heads of a split go together: a cache that holds them side by side is then read in order.
-      const int64_t head = task % problem_.kv_heads;
-      const int64_t split = task / problem_.kv_heads % job_.splits_.count();
-      const int64_t item = task / problem_.kv_heads / job_.splits_.count();
-      const KeyPattern pattern = problem_.pattern(item);
+      const Work work = job_.schedule_.work(task);
       for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
-        start(job_.pattern_.rows_of(item * problem_.kv_heads + head));
-        pass_over(pattern, item, head, job_.splits_.keys_of(pattern, split, kKeys));
+        start(job_.pattern_.rows_of(work.sequence, work.kv_head));
+        pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys));
         if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
       }
       for (int64_t row = 0; row < rows_.count; ++row) {
         const Real sum = sum_of_lanes(sums_[row]);
-        job_.splits_.put(rows_, row, split, outputs_[row], {references_[row], sum, sum, damping_});
+        job_.splits_.put(rows_, row, work.split, outputs_[row], {references_[row], sum, sum, damping_});
       }
     }
 
    private:
-    void pass_over(const KeyPattern& pattern, int64_t item, int64_t head, Range share) {
+    void pass_over(const KeyList& list, Range share) {
       const Matrix<Real> scores{scores_[0], kKeys};
-      const Range keys = pattern.keys_of_any(rows_.queries()).intersect(share);
+      const Range keys = list.keys_of_any(rows_.queries()).intersect(share);
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
         const bool is_last = tile.end == keys.end;
-        keys_.with_tile(item, head, tile, is_last, nullptr,
+        keys_.with_tile(list, tile, is_last, rows_.count, nullptr,
                         [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
         if (problem_.mask) fill(is_seen_, kKeys, Real{});
-        for (int64_t row = 0; row < rows_.count; ++row) weigh(row, pattern, tile);
+        for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile);
         const int64_t seen = problem_.mask ? count_seen() : tile.size();
         if (seen == 0) continue;
-        values_.with_tile(item, head, tile, is_last, seen < tile.size() ? is_seen_ : nullptr,
+        values_.with_tile(list, tile, is_last, rows_.count, seen < tile.size() ? is_seen_ : nullptr,
                           [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
       }
     }
@@ -209,12 +205,11 @@ class Decode {
     alignas(kCacheLine) Real scores_[kDecodeRows][kKeys];
   };
 
-  int64_t tasks() const { return pattern_.units() * splits_.count(); }
-
   const AttentionProblem& problem_;
   const Threads& threads_;
   Pattern pattern_;
   KeySplits<Real> splits_;
+  Schedule schedule_;
   StretchCrew<Worker> crew_;
 };
 

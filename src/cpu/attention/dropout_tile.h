@@ -28,7 +28,7 @@ class DropoutTile {
       U32 start_high{};
       for (int64_t lane = 0; lane < lesser(kLanes<uint32_t>, rows.count - row); ++lane) {
         const uint64_t index =
-            inputs_.dropout_index(rows.item, rows.head[row + lane], rows.query[row + lane]);
+            inputs_.dropout_index(rows.sequence.index, rows.head[row + lane], rows.query[row + lane]);
         start_low[lane] = static_cast<uint32_t>(index);
         start_high[lane] = static_cast<uint32_t>(index >> 32);
       }

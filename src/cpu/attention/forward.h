@@ -21,16 +21,18 @@ class TiledForward {
       : problem_(problem),
         threads_(threads),
         pattern_(problem, gathering),
-        panels_(ceil_div(pattern_.rows_per_unit(), kRows)),
-        splits_(problem, pattern_, pattern_.units() * panels_, carver),
-        workers_(threads.workers_for(pattern_.units() * panels_ * splits_.count(), pattern_.operations(2))),
-        blocking_(pattern_.units() * splits_.count(), panels_, workers_, panel_bytes(), kPackingCost<Tiles>) {
+        splits_(problem, pattern_, kRows, carver),
+        workers_(threads.workers_for(pattern_.most_tasks(kRows) * splits_.most(), pattern_.operations(2))),
+        blocking_(pattern_.units() * (pattern_.is_even() ? splits_.most() : 1),
+                  ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(), kPackingCost<Tiles>),
+        schedule_(pattern_, blocking_.panels_per_block * kRows, carver) {
     crew_.reserve(*this, workers_, carver);
   }
 
-  void run() const {
-    splits_.reset();
-    crew_.run(*this, threads_, pattern_.units() * splits_.count() * blocking_.blocks);
+  void run() {
+    splits_.deal();
+    crew_.run(*this, threads_,
+              schedule_.deal([&](const Sequence& sequence) { return splits_.count(sequence); }));
   }
 
  private:
@@ -65,23 +67,21 @@ class TiledForward {
     void prepare() const { scores_.prepare(); }
 
     void run(int64_t task) {
-      const int64_t blocks = job_.blocking_.blocks;
-      const int64_t split = task / blocks % job_.splits_.count();
-      const int64_t unit = task / blocks / job_.splits_.count();
-      const QueryRows rows = job_.pattern_.rows_of(unit);
-      // Later blocks go first: under a causal mask they take longest.
-      const Range block = job_.blocking_.panels_of(blocks - 1 - task % blocks, ceil_div(rows.count, kRows));
+      const Work work = job_.schedule_.work(task);
+      const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
+      const Range block = job_.blocking_.panels_of(work.block, ceil_div(rows.count, kRows));
       if (block.empty()) return;
 
-      const KeyList band = job_.pattern_.band_of(unit);
       for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
         for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
-        pass_over(band, job_.splits_.keys_of(band, split, kKeys), block.size());
-        if (split == 0) pass_over(job_.pattern_.extra_keys_of(unit), {0, INT64_MAX}, block.size());
+        pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys),
+                  block.size());
+        if (work.split.index == 0)
+          pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head), {0, INT64_MAX}, block.size());
         if (problem_.has_dropout) scale_kept_values(block.size());
         if (!has_overflowed(block.size())) break;
       }
-      for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], split);
+      for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], work.split);
     }
 
    private:
@@ -146,7 +146,7 @@ class TiledForward {
       }
     }
 
-    void finish(const Panel& panel, int64_t split) const {
+    void finish(const Panel& panel, Split split) const {
       for (int64_t first = 0; first < panel.count; first += kLanes<Real>) {
         transpose(panel.softmax.weighted_values().from(0, first), problem_.value_dim, kLanes<Real>,
                   output_rows_);
@@ -182,10 +182,10 @@ class TiledForward {
   const AttentionProblem& problem_;
   const Threads& threads_;
   Pattern pattern_;
-  int64_t panels_;  // For each unit.
   KeySplits<Real> splits_;
   int workers_;
   Blocking blocking_;
+  Schedule schedule_;
   StretchCrew<Worker> crew_;
 };
 

@@ -26,7 +26,7 @@ class KeyTile {
   // Keys outside the list's band are not read, and count as zero.
   void load(const KeyList& list, Range keys) {
     keys_ = keys;
-    const auto row_of = [&](int64_t token) { return source_.at(list.item, list.head, token); };
+    const auto row_of = [&](int64_t token) { return source_.at(list.origin, list.head, token); };
     if (!list.tokens) {
       ahead_.follow(stream_, source_, row_of(keys.end), lesser(Tiles::kTileKeys, list.key_count - keys.end),
                     channels_.count);
@@ -50,7 +50,7 @@ class KeyTile {
     pack_if_in_place();
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
       const Range seeing = list.queries_of_any({key, key + 1}, inputs.q_len).intersect(queries);
-      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.item, list.head, seeing, key))
+      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.origin, list.head, seeing, key))
         fill(rows_from(key).data, channels_.words, Word{});
     }
   }
@@ -114,7 +114,7 @@ class KeyTile {
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
       Word* row = rows_from(key).data;
       if (key >= list.first_shift && key < list.key_count) {
-        Tiles::pack_row(source_, source_.at(list.item, list.head, list.token(key)), channels_.count, row,
+        Tiles::pack_row(source_, source_.at(list.origin, list.head, list.token(key)), channels_.count, row,
                         channels_.words);
       } else {
         fill(row, channels_.words, Word{});

@@ -80,12 +80,13 @@ class MaskGradient {
 
    private:
     void add_panel(int64_t item, int64_t head, int64_t number, Range tiles) {
-      const KeyList band{problem_.pattern(item), item, head / problem_.group_size(), nullptr};
+      const Sequence sequence = problem_.sequence(item);
+      const KeyList band = Pattern::band_of(sequence, head / problem_.group_size());
       const Range queries{number * kRows, lesser((number + 1) * kRows, problem_.q_len)};
       const Range keys =
           computed_keys<Tiles>(band, queries).intersect({tiles.begin * kKeys, tiles.end * kKeys});
       if (keys.empty()) return;
-      const QueryRows rows{.item = item, .first_head = head, .heads = 1, .count = problem_.q_len};
+      const QueryRows rows{.sequence = sequence, .first_head = head, .heads = 1, .count = problem_.q_len};
       gradients_.load_panel(panel_, rows, number, panel_memory_, dout_rows_);
       gradients_.load_terms(panel_);
       for (int64_t first = round_down(keys.begin, kKeys); first < keys.end; first += kKeys) {

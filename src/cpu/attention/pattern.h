@@ -1,15 +1,9 @@
 // Which queries a kernel visits, and which keys for each of them.
 #pragma once
 
-#include "backend/attention_problem.h"
+#include "cpu/attention/decoding_rule.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
-
-inline constexpr int64_t kDecodeRows = 15;
-
-inline bool suits_decode(const AttentionInputs& inputs) {
-  return inputs.group_size() * inputs.q_len <= kDecodeRows && !inputs.has_dropout;
-}
 
 // For each item, some of its tokens in rising order.
 struct TokenLists {
@@ -29,14 +23,14 @@ struct Gathering {
   bool adds_to_dv = false;
 };
 
-// The queries of one item in `heads` neighbouring heads, as one list of rows. The heads of a position come
-// together, so that grouped heads share each key tile and a panel still spans few positions.
+// The queries of one sequence in `heads` neighbouring heads, as one list of rows. The heads of a position
+// come together, so that grouped heads share each key tile and a panel still spans few positions.
 struct QueryRows {
-  int64_t item;
+  Sequence sequence;
   int64_t first_head;
   int64_t heads;
   int64_t count;
-  int64_t first_id = 0;  // Rows are numbered through the whole problem.
+  int64_t first_id = 0;  // Rows are numbered through all heads of the sequence.
   const int64_t* tokens = nullptr;
   bool is_compact = false;
   const uint8_t* is_live = nullptr;
@@ -45,7 +39,7 @@ struct QueryRows {
 // Up to kCapacity neighbouring rows.
 template <int64_t kCapacity>
 struct RowSet {
-  int64_t item;
+  Sequence sequence;
   int64_t count;
   int64_t first_id;
   int64_t head[kCapacity];
@@ -54,7 +48,7 @@ struct RowSet {
   bool is_live[kCapacity];
 
   void assign(const QueryRows& rows, int64_t first_row) {
-    item = rows.item;
+    sequence = rows.sequence;
     count = lesser(kCapacity, rows.count - first_row);
     first_id = rows.first_id + first_row;
     int64_t member = first_row % rows.heads;
@@ -75,72 +69,94 @@ struct RowSet {
 
   template <class View>
   auto* row_in(const View& view, int64_t row, int64_t channel = 0) const {
-    return view.at(item, head[row], query[row], channel);
+    return view.at(sequence.q_origin, head[row], query[row], channel);
   }
 
   template <class View>
   auto* row_like_q(const View& view, int64_t row) const {
-    return view.at(item, head[row], q_row[row]);
+    return view.at(sequence.q_origin, head[row], q_row[row]);
   }
 };
 
-// Keys of one item and key head, numbered from 0: the sequence itself, or gathered tokens.
+// Keys of one sequence and key head, numbered from 0: its own, or gathered tokens.
 struct KeyList : KeyPattern {
-  int64_t item;
+  int64_t origin;
   int64_t head;
   const int64_t* tokens;
+  int64_t length;  // With those that are hidden.
 
   int64_t token(int64_t key) const { return tokens ? tokens[key] : key; }
 };
 
-// A unit is a key head of an item, counted through the whole batch.
 class Pattern {
  public:
   explicit Pattern(const AttentionInputs& inputs, const Gathering& gathering = {})
       : inputs_(inputs), gathering_(gathering) {}
 
   const Gathering& gathering() const { return gathering_; }
-  int64_t units() const { return inputs_.batch * inputs_.kv_heads; }
+  int64_t kv_heads() const { return inputs_.kv_heads; }
+  int64_t sequences() const { return inputs_.sequences(); }
+  Sequence sequence(int64_t index) const { return inputs_.sequence(index); }
 
   // Whether the forward is the decoding kernel, which Longformer does not use.
   bool is_decoding() const {
     return gathering_.queries.capacity == 0 && gathering_.extra_keys.capacity == 0 && suits_decode(inputs_);
   }
 
-  // The most that any unit has.
-  int64_t rows_per_unit() const {
-    return inputs_.group_size() *
-           (gathering_.queries.capacity > 0 ? gathering_.queries.capacity : inputs_.q_len);
+  bool serves(const Sequence& sequence) const {
+    return inputs_.packing.served.contains({sequence.q_len, sequence.q_len + 1});
   }
 
-  QueryRows rows_of(int64_t unit) const {
-    const int64_t item = unit / inputs_.kv_heads;
+  // For each key head. A gathered list may have fewer.
+  int64_t most_rows(const Sequence& sequence) const {
+    return serves(sequence) ? rows_for(sequence.q_len) : 0;
+  }
+
+  QueryRows rows_of(const Sequence& sequence, int64_t kv_head) const {
+    const int64_t item = sequence.index;
     const int64_t heads = inputs_.group_size();
     const TokenLists& lists = gathering_.queries;
-    return {.item = item,
-            .first_head = unit % inputs_.kv_heads * heads,
+    return {.sequence = sequence,
+            .first_head = kv_head * heads,
             .heads = heads,
-            .count = heads * (lists.tokens ? lists.counts[item] : inputs_.q_len),
-            .first_id = unit * rows_per_unit(),
+            .count = heads * (lists.tokens ? lists.counts[item] : sequence.q_len),
+            .first_id = kv_head * most_rows(sequence),
             .tokens = lists.tokens ? lists.tokens + item * lists.pitch : nullptr,
             .is_compact = gathering_.compact_queries,
-            .is_live = gathering_.is_live ? gathering_.is_live + item * inputs_.q_len : nullptr};
+            .is_live = gathering_.is_live ? gathering_.is_live + sequence.first_query : nullptr};
   }
 
-  KeyList band_of(int64_t unit) const {
-    return {inputs_.pattern(unit / inputs_.kv_heads), unit / inputs_.kv_heads, unit % inputs_.kv_heads,
-            nullptr};
+  static KeyList band_of(const Sequence& sequence, int64_t kv_head) {
+    return {sequence, sequence.k_origin, kv_head, nullptr, sequence.k_len};
   }
 
-  KeyList extra_keys_of(int64_t unit) const {
-    const int64_t item = unit / inputs_.kv_heads;
+  KeyList extra_keys_of(const Sequence& sequence, int64_t kv_head) const {
     const TokenLists& lists = gathering_.extra_keys;
-    const KeyPattern all =
-        KeyVisibility{}.pattern(item, inputs_.q_len, lists.tokens ? lists.counts[item] : 0);
-    return {all, item, unit % inputs_.kv_heads, lists.tokens ? lists.tokens + item * lists.pitch : nullptr};
+    const int64_t count = lists.tokens ? lists.counts[sequence.index] : 0;
+    return {KeyVisibility{}.pattern(sequence.index, sequence.q_len, count), sequence.k_origin, kv_head,
+            lists.tokens ? lists.tokens + sequence.index * lists.pitch : nullptr, count};
   }
 
   // About how many keys a query sees.
+  int64_t keys_per_query(const Sequence& sequence) const {
+    return clamped(sequence.keys_of_any({0, sequence.q_len}).size(), 0, keys_per_query());
+  }
+
+  // The rest serves to plan a kernel, and so reads no lengths. Packed sequences count as one long one.
+
+  bool is_even() const {
+    return !inputs_.packing && !inputs_.visibility.kv_lengths && !inputs_.visibility.q_offsets;
+  }
+
+  // A unit is a key head of a sequence.
+  int64_t units() const { return (inputs_.packing ? 1 : inputs_.batch) * inputs_.kv_heads; }
+  int64_t rows_per_unit() const { return rows_for(inputs_.q_len); }
+  int64_t total_rows() const { return units() * rows_per_unit(); }
+
+  int64_t most_tasks(int64_t rows_per_task) const {
+    return units() * (ceil_div(rows_per_unit(), rows_per_task) + (inputs_.packing ? inputs_.batch : 0));
+  }
+
   int64_t keys_per_query() const {
     const auto reach = [&](int64_t side) {
       return side == KeyVisibility::kUnlimited ? inputs_.k_len : lesser(side, inputs_.k_len);
@@ -154,11 +170,15 @@ class Pattern {
     constexpr int64_t kSoftmaxCost = 16;
     constexpr int64_t kRowCost = 32;  // Packing a query and writing its result, in keys.
     const int64_t per_score = (inputs_.head_dim + inputs_.value_dim) * products / 2 + kSoftmaxCost;
-    return static_cast<double>(units() * rows_per_unit()) * static_cast<double>(keys_per_query() + kRowCost) *
+    return static_cast<double>(total_rows()) * static_cast<double>(keys_per_query() + kRowCost) *
            static_cast<double>(per_score);
   }
 
  private:
+  int64_t rows_for(int64_t queries) const {
+    return inputs_.group_size() * (gathering_.queries.capacity > 0 ? gathering_.queries.capacity : queries);
+  }
+
   const AttentionInputs& inputs_;
   Gathering gathering_;
 };

@@ -1,6 +1,7 @@
 // The pass that refines the terms of some rows (backend/attention/query_terms.h), before the backward.
 #pragma once
 
+#include "cpu/attention/schedule.h"
 #include "cpu/attention/score_gradients.h"
 #include "cpu/job.h"
 
@@ -17,12 +18,16 @@ class RefinedRows {
  public:
   RefinedRows(const AttentionBackwardProblem& problem, const Pattern& pattern, const Blocking& blocking,
               int workers, WorkspaceCarver& carver)
-      : problem_(problem), pattern_(pattern), blocking_(blocking), refinement_(problem) {
+      : problem_(problem),
+        pattern_(pattern),
+        blocking_(blocking),
+        refinement_(problem),
+        schedule_(pattern, blocking.panels_per_block * kRows, carver) {
     crew_.reserve(*this, workers, carver);
   }
 
-  void run(const Threads& threads) const {
-    if (has_any()) crew_.run(*this, threads, pattern_.units() * blocking_.blocks);
+  void run(const Threads& threads) {
+    if (has_any()) crew_.run(*this, threads, schedule_.deal([](const Sequence& /*sequence*/) { return 1; }));
   }
 
  private:
@@ -47,14 +52,14 @@ class RefinedRows {
     void prepare() const { products_.prepare(); }
 
     void run(int64_t task) {
-      const int64_t blocks = job_.blocking_.blocks;
-      const QueryRows rows = job_.pattern_.rows_of(task / blocks);
-      const Range block = job_.blocking_.panels_of(blocks - 1 - task % blocks, ceil_div(rows.count, kRows));
+      const Work work = job_.schedule_.work(task);
+      const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
+      const Range block = job_.blocking_.panels_of(work.block, ceil_div(rows.count, kRows));
       count_ = 0;
       for (int64_t number = block.begin; number < block.end; ++number) start(rows, number);
       if (count_ == 0) return;
-      pass_over(job_.pattern_.band_of(task / blocks));
-      pass_over(job_.pattern_.extra_keys_of(task / blocks));
+      pass_over(Pattern::band_of(work.sequence, work.kv_head));
+      pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head));
       for (int64_t index = 0; index < count_; ++index) finish(panels_[index]);
     }
 
@@ -129,10 +134,11 @@ class RefinedRows {
   };
 
   bool has_any() const {
-    for (int64_t item = 0; item < problem_.batch; ++item) {
-      for (int64_t head = 0; head < problem_.q_heads; ++head) {
-        const auto* lse = static_cast<const Real*>(problem_.lse.at(item, head, 0));
-        for (int64_t query = 0; query < problem_.q_len; ++query) {
+    for (int64_t index = 0; index < pattern_.sequences(); ++index) {
+      const Sequence sequence = pattern_.sequence(index);
+      for (int64_t head = 0; pattern_.serves(sequence) && head < problem_.q_heads; ++head) {
+        const auto* lse = static_cast<const Real*>(problem_.lse.at(sequence.q_origin, head, 0));
+        for (int64_t query = 0; query < sequence.q_len; ++query) {
           if (refinement_.refines(lse[query * problem_.lse.token_stride])) return true;
         }
       }
@@ -144,6 +150,7 @@ class RefinedRows {
   const Pattern& pattern_;
   const Blocking& blocking_;
   Refinement refinement_;
+  Schedule schedule_;
   Crew<Worker> crew_;
 };
 

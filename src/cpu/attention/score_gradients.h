@@ -98,7 +98,7 @@ class ScoreGradients {
 
   QueryTerms<Real>& refined_terms(const Panel& panel, int64_t row) const {
     auto* all = static_cast<QueryTerms<Real>*>(problem_.refined_terms);
-    return all[problem_.row_index(panel.item, panel.head[row], panel.query[row])];
+    return all[(panel.sequence.first_query + panel.query[row]) * problem_.q_heads + panel.head[row]];
   }
 
   // Other rows are zero, so that whatever they hold reaches no gradient.
@@ -106,8 +106,8 @@ class ScoreGradients {
                              Channels<Tiles> channels, Matrix<Word> target) {
     for (int64_t row = 0; row < panel.width; ++row) {
       if (panel.is_live[row]) {
-        Tiles::pack_row(view, view.at(panel.item, panel.head[row], tokens[row]), channels.count, target[row],
-                        channels.words);
+        Tiles::pack_row(view, view.at(panel.sequence.q_origin, panel.head[row], tokens[row]), channels.count,
+                        target[row], channels.words);
       } else {
         fill(target[row], channels.words, Word{});
       }

@@ -61,7 +61,6 @@ Range computed_keys(const KeyPattern& pattern, Range queries) {
 // all. Results do not depend on the size of a block, which can therefore suit the number of threads.
 struct Blocking {
   int64_t panels_per_block = 1;
-  int64_t blocks = 0;
 
   // For `units` lists of `panels` panels each. Packing a tile takes `packing_cost` times a panel's work on
   // it.
@@ -80,7 +79,6 @@ struct Blocking {
       least_time = time;
       panels_per_block = size;
     }
-    blocks = ceil_div(panels, panels_per_block);
   }
 
   // Empty where a list of gathered rows ends before the block.

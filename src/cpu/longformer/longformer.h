@@ -34,7 +34,7 @@ class Longformer {
     if constexpr (kIsBackward) {
       if (problem_.global.dq && !problem_.shares_dq) clear_global_dq();
     }
-    with_passes(capacity, pass_memory_, [](const Pass& pass, size_t /*size*/) { pass.run(); });
+    with_passes(capacity, pass_memory_, [](Pass& pass, size_t /*size*/) { pass.run(); });
   }
 
  private:
@@ -54,7 +54,7 @@ class Longformer {
     const auto with_pass = [&](auto part, ConstHeadsView visible_keys, const Gathering& gathering) {
       part.mask = visible_keys;
       WorkspaceCarver carver(memory);
-      const Pass pass(part, threads_, carver, gathering);
+      Pass pass(part, threads_, carver, gathering);
       body(pass, carver.size());
     };
     const TokenLists globals = index_.globals(capacity);

@@ -37,6 +37,10 @@ Kernel<Problem> first_offer(std::initializer_list<Family<Problem>> families, con
 
 void check_support(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "cuda", inputs.dtype);
+  if (inputs.packing) {
+    Checker{operator_name}.fail<BackendError>(
+        "the cuda back end has no kernel for q_starts, expected a padded batch with kv_lengths, or a mask");
+  }
   if (mma::fits_indices(inputs)) return;
   Checker{operator_name}.fail<BackendError>(
       "the cuda back end has no kernel for ", inputs.batch, " items of ", inputs.q_heads, " heads, ",

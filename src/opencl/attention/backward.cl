@@ -12,7 +12,7 @@ kernel GROUP_OF(GROUP_SIZE) void sum_gradient(WALK, RULES, RESULTS, OPERANDS) {
   const bool is_dv = sweep.products == 1;
   Operand summed = operands.columns[0];
   if (is_dv) summed = operands.columns[1];
-  const Worker worker = worker_at(&sweep, get_group_id(0));
+  const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
   for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += sweep.workers) {

@@ -23,13 +23,13 @@ int64_t* room_for(WorkspaceCarver& carver, const VectorView& vector, int64_t cou
 
 void check_supported(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "opencl", inputs.dtype);
-  const int64_t longest =
-      std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
-                inputs.q_len, inputs.k_len, inputs.head_dim, inputs.value_dim});
+  const int64_t longest = std::max(
+      {inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
+       inputs.packing ? inputs.batch : 0, inputs.q_len, inputs.k_len, inputs.head_dim, inputs.value_dim});
   if (longest > kMostOfAnAxis) {
     Checker{operator_name}.fail<BackendError>("there are ", longest,
-                                              " tokens, heads or channels, expected at most ", kMostOfAnAxis,
-                                              " on the opencl back end");
+                                              " tokens, sequences, heads or channels, expected at most ",
+                                              kMostOfAnAxis, " on the opencl back end");
   }
 }
 
@@ -41,9 +41,11 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
       sweeps_(sweeps),
       q_offsets_(room_for(carver, inputs.visibility.q_offsets, inputs.batch)),
       kv_lengths_(room_for(carver, inputs.visibility.kv_lengths, inputs.batch)),
+      q_starts_(room_for(carver, inputs.packing.q_starts, inputs.batch + 1)),
+      kv_starts_(room_for(carver, inputs.packing.kv_starts, inputs.batch + 1)),
       sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
       scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
-      query_terms_(backward ? carver.take<float>(inputs.batch * inputs.q_heads, 4 * inputs.q_len) : nullptr) {
+      query_terms_(backward ? carver.take<float>(inputs.total_queries(), 4 * inputs.q_heads) : nullptr) {
   int64_t floats = 0;
   for (const Sweep& sweep : sweeps) floats = greater(floats, partial_floats(sweep, device));
   partials_ = carver.take<float>(floats);
@@ -52,6 +54,8 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
 void Engine::run(const Queue& queue, int32_t* token_index) const {
   const Prepared prepared{queue.send(q_offsets_, inputs_.visibility.q_offsets, inputs_.batch),
                           queue.send(kv_lengths_, inputs_.visibility.kv_lengths, inputs_.batch),
+                          queue.send(q_starts_, inputs_.packing.q_starts, inputs_.batch + 1),
+                          queue.send(kv_starts_, inputs_.packing.kv_starts, inputs_.batch + 1),
                           scales_,
                           query_terms_,
                           token_index,
@@ -62,7 +66,7 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
                    static_cast<int32_t>(inputs_.head_dim), scales_);
   }
   if (backward_) {
-    const int64_t rows = inputs_.batch * inputs_.q_heads * inputs_.q_len;
+    const int64_t rows = inputs_.total_queries() * inputs_.q_heads;
     launch_on_rows(queue, "find_query_terms", rows * kRowLanes, backward_->dout, backward_->out,
                    backward_->out_remainder, backward_->lse, backward_->dlse, rows, inputs_.q_heads,
                    inputs_.q_len, static_cast<int32_t>(inputs_.value_dim), query_terms_);

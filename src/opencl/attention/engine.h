@@ -31,6 +31,8 @@ class Engine {
   std::span<const Sweep> sweeps_;
   int64_t* q_offsets_;
   int64_t* kv_lengths_;
+  int64_t* q_starts_;
+  int64_t* kv_starts_;
   int64_t* sent_scales_;
   float* scales_;
   float* query_terms_;

@@ -32,7 +32,8 @@ STEP void write_rows(local Shared* shared, const Results* results, const Sweep* 
       if (matrix->splits > 1) {
         partial_row(results, sweep, task->partial_row + row)[channel] = value;
       } else {
-        write_result(value, results, sweep, matrix->item, shared->rows[row], task->first_row + row, channel);
+        write_result(value, results, sweep, matrix->origin, shared->rows[row], task->first_row + row,
+                     channel);
       }
     }
   }

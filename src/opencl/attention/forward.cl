@@ -14,7 +14,7 @@ STEP void finish_row(local Shared* shared, const Results* results, const Sweep* 
   if (matrix->splits > 1) {
     vstore2((float2)(maximum, sum), 0, partial_row(results, sweep, task->partial_row + row) + sweep->width);
   } else {
-    write_lse(maximum + log(sum / sweep->damping), results, matrix->item, shared->rows[row]);
+    write_lse(maximum + log(sum / sweep->damping), results, matrix->origin, shared->rows[row]);
   }
 }
 
@@ -27,7 +27,7 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
   const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0]);
   const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0]);
   const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1]);
-  const Worker worker = worker_at(&sweep, get_group_id(0));
+  const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
   for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += sweep.workers) {
@@ -42,7 +42,7 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
       sync_group();
       const Sums products =
-          multiply_tokens(&shared, &q, &k, rules.scales, matrix.item, task.first_row, &columns, item);
+          multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
       store_scores(&shared, &products, sweep.scale, item);
       ValueChunk values;
       fetch_values(&values, &shared, &v, &columns, 0, worker.slice, item);

@@ -68,7 +68,7 @@ kernel GROUP_OF(GROUP_SIZE) void sum_mask_gradient(WALK, RULES, OPERANDS, Axes a
   for (long step = 0;; ++step) {
     const long4 place = seek_tile(&step, steps, &columns, &walk, &axes, own);
     if (step == steps) break;
-    matrix.item = place.x;
+    matrix.origin = place.x;
     const long query = place.z * TILE_ROWS + item;
     if (item < TILE_ROWS) shared.rows[item] = (int2)((int)place.y, query < sweep.q_len ? (int)query : -1);
     fill_tile(&shared, &sweep, &rules, &operands, &matrix, 0, &columns, false, item);

@@ -29,7 +29,7 @@ INLINE float4 refined(float4 terms, Refinement rule, float maximum, float log_su
 STEP global float4* own_terms(global float4* terms, Refinement rule, const Sweep* sweep, const Matrix* matrix,
                               int2 row) {
   if (!row_takes_part(sweep, matrix, row)) return 0;
-  terms += (matrix->item * sweep->kv_heads * sweep->group + row.x) * sweep->q_len + row.y;
+  terms += terms_index(sweep, matrix->origin, row);
   return refines(rule, terms->x) ? terms : 0;
 }
 
@@ -64,7 +64,7 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
   const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0]);
   const Operand dout = make_operand(AS_HEADS(dout), sweep.row_forms[1]);
   const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1]);
-  const Worker worker = worker_at(&sweep, get_group_id(0));
+  const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
   for (int number = worker.first_task; number < matrix.tiles; number += sweep.workers) {
@@ -87,14 +87,14 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
       list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
       sync_group();
       const Sums products =
-          multiply_tokens(&shared, &q, &k, rules.scales, matrix.item, task.first_row, &columns, item);
+          multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
       store_scores(&shared, &products, sweep.scale, item);
       sync_group();
       shared.notes[1][item] = finish_scores(&shared, &sweep, &rules, &columns, item);
       sync_group();
       weigh(&state, &shared, &sweep, &rules, matrix.item, item);
       const Sums gradients =
-          multiply_tokens(&shared, &dout, &v, 0, matrix.item, task.first_row, &columns, item);
+          multiply_tokens(&shared, &dout, &v, 0, matrix.origin, task.first_row, &columns, item);
       add_weighted_gradients(&sums, &shared, &gradients, item);
       sync_group();
     }

@@ -19,20 +19,20 @@ INLINE global float* partial_row(const Results* results, const Sweep* sweep, lon
 }
 
 // `row` is as row_at gives it for `rank`.
-INLINE void write_result(float value, const Results* results, const Sweep* sweep, long item, int2 row,
+INLINE void write_result(float value, const Results* results, const Sweep* sweep, long origin, int2 row,
                          long rank, int channel) {
   const Heads view = results->view;
-  const long offset = heads_offset(view, item, row.x, sweep->result_is_by_rank ? rank : row.y) +
+  const long offset = heads_offset(view, origin, row.x, sweep->result_is_by_rank ? rank : row.y) +
                       channel * view.channel_stride;
   if (sweep->accumulates) value += load(view.data, offset, view.dtype);
   store(value, view.data, offset, view.dtype);
   const Heads rest = results->remainder;
   if (!rest.data) return;
   store(value - load(view.data, offset, view.dtype), rest.data,
-        heads_offset(rest, item, row.x, row.y) + channel * rest.channel_stride, rest.dtype);
+        heads_offset(rest, origin, row.x, row.y) + channel * rest.channel_stride, rest.dtype);
 }
 
-INLINE void write_lse(float value, const Results* results, long item, int2 row) {
+INLINE void write_lse(float value, const Results* results, long origin, int2 row) {
   if (results->lse.data)
-    ELEMENT(float, results->lse.data, heads_offset(results->lse, item, row.x, row.y)) = value;
+    ELEMENT(float, results->lse.data, heads_offset(results->lse, origin, row.x, row.y)) = value;
 }

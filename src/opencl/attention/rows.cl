@@ -50,10 +50,12 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   const long line = global_item() / (sweep.width + 1);
   const int channel = global_item() - line * (sweep.width + 1);
   if (line >= sweep.matrices * rows) return;
-  const Matrix matrix = matrix_at(&walk, line / rows);
-  const long rank = line % rows;
+  Place tile = {line / rows, line % rows / sweep.tile_rows};
+  if (is_packed(&sweep)) tile = find_packed(&walk, tile.matrix, tile.number, false);
+  const Matrix matrix = matrix_at(&walk, tile.matrix);
+  const long rank = (long)tile.number * sweep.tile_rows + line % rows % sweep.tile_rows;
   if (matrix.splits == 1 || rank >= matrix.row_count || (channel == sweep.width && !by_lse)) return;
-  const Task first = task_of(&sweep, &matrix, rank / sweep.tile_rows, 0);
+  const Task first = task_of(&sweep, &matrix, tile.number, 0);
   const global float* parts = partial_row(&results, &sweep, first.partial_row + rank % sweep.tile_rows);
   const long step = (long)sweep.tile_rows * (sweep.width + 2);
 
@@ -71,9 +73,9 @@ kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
   }
   const int2 row = row_at(&sweep, &matrix, rank);
   if (channel == sweep.width) {
-    write_lse(maximum + log(total / sweep.damping), &results, matrix.item, row);
+    write_lse(maximum + log(total / sweep.damping), &results, matrix.origin, row);
   } else {
-    write_result(by_lse && total != 0 ? value / total : value, &results, &sweep, matrix.item, row, rank,
+    write_result(by_lse && total != 0 ? value / total : value, &results, &sweep, matrix.origin, row, rank,
                  channel);
   }
 }

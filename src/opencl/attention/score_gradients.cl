@@ -26,9 +26,8 @@ STEP void note_query_terms(local Shared* shared, const Sweep* sweep, const globa
   for (int place = item; place < (sweep->rows_are_keys ? TILE_COLUMNS : TILE_ROWS); place += GROUP_SIZE) {
     const int2 query =
         sweep->rows_are_keys ? (int2)(columns->head, shared->columns[place]) : shared->rows[place];
-    const long head = columns->item * sweep->kv_heads * sweep->group + query.x;
-    const float4 terms =
-        query.y < 0 ? (float4)(-INFINITY, 0, 0, 0) : query_terms[head * sweep->q_len + query.y];
+    const float4 terms = query.y < 0 ? (float4)(-INFINITY, 0, 0, 0)
+                                     : query_terms[terms_index(sweep, columns->band.q_origin, query)];
     shared->notes[0][place] = terms.x;
     shared->notes[1][place] = terms.y;
     shared->notes[2][place] = terms.z;
@@ -121,7 +120,7 @@ INLINE void fill_tile(local Shared* shared, const Sweep* sweep, const Rules* rul
       right = operands->columns[1];
     }
     const Sums products =
-        multiply_tokens(shared, &left, &right, rules->scales, matrix->item, first_row, columns, item);
+        multiply_tokens(shared, &left, &right, rules->scales, matrix->origin, first_row, columns, item);
     if (product == 0) {
       store_scores(shared, &products, sweep->scale, item);
     } else {

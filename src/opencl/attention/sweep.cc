@@ -17,7 +17,7 @@ struct OperandForm {
   int32_t is_scaled;   // By the scales of the channels.
 };
 
-// Sweep in walk.cl.
+// Sweep in sequence.cl.
 struct Parameters {
   int64_t matrices;
   int64_t row_count;
@@ -26,6 +26,7 @@ struct Parameters {
   int32_t group;    // Query heads for each key head.
   int32_t sources;  // The items and heads whose columns a row sees.
   int32_t q_len, k_len;
+  int32_t packed_count, aligns_last, split_columns;  // As in Extent, Packing and Tiling.
   int32_t rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
   int32_t tile_rows, workers, slices, most_splits;
   int32_t width;  // The result's channels.
@@ -50,6 +51,10 @@ Extent extent_of(const Sweep& sweep) {
   const KeyVisibility& band = inputs.visibility;
   const int64_t queries = sweep.compact_rows >= 0 ? sweep.compact_rows : inputs.q_len;
   const int64_t others = rows_are_keys(sweep) ? queries : inputs.k_len;
+  if (inputs.packing) {
+    const int64_t rows = rows_are_keys(sweep) ? inputs.k_len : queries * inputs.group_size();
+    return {inputs.kv_heads, rows, others, width, false, inputs.batch};
+  }
   const bool is_narrow = !gathers_rows && band.left >= 0 && band.right >= 0;
   const int64_t columns =
       is_narrow ? lesser(others, lesser(band.left, others) + lesser(band.right, others) + 1) : others;
@@ -89,6 +94,9 @@ Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling&
           .sources = narrow(transposed ? inputs.batch / inputs.kv_batch * inputs.group_size() : 1),
           .q_len = narrow(inputs.q_len),
           .k_len = narrow(inputs.k_len),
+          .packed_count = narrow(extent.packed_count),
+          .aligns_last = inputs.packing.aligns_last,
+          .split_columns = narrow(tiling.split_columns),
           .rows_are_keys = transposed,
           .row_roles = selection.row_roles,
           .gathers_rows = selection.gathers_rows,
@@ -125,17 +133,16 @@ void launch_tiles(const Queue& queue, const char* path, const char* kernel_name,
       .define("ITEM_COLUMNS", tile.item_columns);
   // On a CPU a program of its own would take longer to compile than it saves.
   program.define("ONLY_ALIGNED_F32", queue.device().is_gpu && only_aligned_f32);
+  program.define("MAY_BE_PACKED", !queue.device().is_gpu || inputs.packing);
   queue.launch(program, kernel_name, {groups, tile.group_size()}, parameters, prepared.q_offsets,
-               prepared.kv_lengths, prepared.token_index, inputs.mask, inputs.dropout, prepared.scales,
-               values...);
+               prepared.kv_lengths, prepared.q_starts, prepared.kv_starts, prepared.token_index, inputs.mask,
+               inputs.dropout, prepared.scales, values...);
 }
 
 // One tile serves all sizes: the pass is usually idle, and each other tile would be a program to compile.
 void launch_refinement(const Queue& queue, const Sweep& sweep, const Extent& extent,
                        const Prepared& prepared) {
-  constexpr int64_t kUsualGlobalTiles = 4;
-  const int64_t tiles = ceil_div(extent.rows, kSmallTile.rows);
-  const Tiling tiling{kSmallTile, 1, extent.gathers_rows ? lesser(tiles, kUsualGlobalTiles) : tiles, 1, 0, 0};
+  const Tiling tiling = whole_rows(extent, kSmallTile, 1);
   const auto& problem = static_cast<const AttentionBackwardProblem&>(*sweep.inputs);
   launch_tiles(queue, "attention/refine.cl", "refine", tiling.tile, extent.matrices * tiling.workers, problem,
                parameters_of(sweep, extent, tiling), prepared, problem.q, problem.k, sweep.dout, problem.v,
@@ -172,8 +179,9 @@ void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepar
            prepared.query_terms);
   }
   launch_on_rows(queue, "join_splits", extent.matrices * tiling.split_rows * (extent.width + 1), parameters,
-                 prepared.q_offsets, prepared.kv_lengths, prepared.token_index, sweep.result, sweep.lse,
-                 sweep.remainder, prepared.partials, tiling.split_rows, sweep.quantity == Quantity::kOut);
+                 prepared.q_offsets, prepared.kv_lengths, prepared.q_starts, prepared.kv_starts,
+                 prepared.token_index, sweep.result, sweep.lse, sweep.remainder, prepared.partials,
+                 tiling.split_rows, sweep.quantity == Quantity::kOut);
 }
 
 void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
@@ -192,7 +200,8 @@ void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& pr
     axes.summed[axis] = sizes[axis] / axes.owned[axis];
   }
   const Sweep like_dq{.inputs = &problem, .quantity = Quantity::kDq, .result = {}, .dout = problem.dout};
-  const Parameters parameters = parameters_of(like_dq, extent_of(like_dq), {kTile, 1, 1, 1, 0, 0});
+  const Parameters parameters =
+      parameters_of(like_dq, extent_of(like_dq), whole_rows(extent_of(like_dq), kTile, 1));
   launch_tiles(queue, "attention/mask_gradient.cl", "sum_mask_gradient", kTile, groups, problem, parameters,
                prepared, problem.q, problem.k, problem.dout, problem.v, prepared.query_terms, axes, dmask);
 }

@@ -44,6 +44,8 @@ struct Sweep {
 struct Prepared {
   VectorView q_offsets;
   VectorView kv_lengths;
+  VectorView q_starts;
+  VectorView kv_starts;
   float* scales;
   float* query_terms;
   int32_t* token_index;

@@ -82,8 +82,8 @@ INLINE Operand make_operand(Heads view, OperandForm form) {
 }
 
 // Null for a token of -1.
-INLINE const global char* token_address(const Operand* operand, long item, int head, int token, int rank) {
-  const long offset = heads_offset(operand->view, item, head, operand->form.is_by_rank ? rank : token);
+INLINE const global char* token_address(const Operand* operand, long origin, int head, int token, int rank) {
+  const long offset = heads_offset(operand->view, origin, head, operand->form.is_by_rank ? rank : token);
   return token < 0 ? 0 : operand->view.data + offset * (operand->view.dtype == DTYPE_F32 ? 4 : 2);
 }
 
@@ -150,8 +150,8 @@ STEP void stash_transposed(local float* chunk, int extent, const Operand* operan
 
 // The products of the tile's rows of `left` with its columns of `right`. `scales` are those of q's channels.
 INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Operand* right,
-                            const global float* scales, long row_item, long first_row, const Columns* columns,
-                            int item) {
+                            const global float* scales, long row_origin, long first_row,
+                            const Columns* columns, int item) {
   const global char* row_tokens[QUADS(TILE_ROWS)];
   const global char* column_tokens[QUADS(TILE_COLUMNS)];
   uint4 row_quads[QUADS(TILE_ROWS)];
@@ -160,13 +160,13 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
   UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) {
     const int row = quad_token(item, quad) % TILE_ROWS;
     row_tokens[quad] =
-        token_address(left, row_item, shared->rows[row].x, shared->rows[row].y, first_row + row);
+        token_address(left, row_origin, shared->rows[row].x, shared->rows[row].y, first_row + row);
     row_quads[quad] = fetch_quad(left, row_tokens[quad], own_channel);
   }
   UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
     const int column = quad_token(item, quad);
-    column_tokens[quad] =
-        token_address(right, columns->item, columns->head, shared->columns[column], columns->first + column);
+    column_tokens[quad] = token_address(right, columns->band.column_origin, columns->head,
+                                        shared->columns[column], columns->first + column);
     column_quads[quad] = fetch_quad(right, column_tokens[quad], own_channel);
   }
   Sums sums;
@@ -201,8 +201,8 @@ STEP void fetch_values(ValueChunk* chunk, local Shared* shared, const Operand* v
                        int first_column, int slice, int item) {
   UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
     const int column = first_column + value_token(item, quad);
-    const global char* token =
-        token_address(values, columns->item, columns->head, shared->columns[column], columns->first + column);
+    const global char* token = token_address(values, columns->band.column_origin, columns->head,
+                                             shared->columns[column], columns->first + column);
     chunk->quad[quad] = fetch_quad(values, token, slice * TILE_COLUMNS + value_channel(item));
   }
 }

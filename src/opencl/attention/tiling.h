@@ -27,6 +27,7 @@ struct Extent {
   int64_t columns;
   int64_t width;
   bool gathers_rows;
+  int64_t packed_count = 0;  // If not 0, this many sequences share the rows and columns of each matrix.
 };
 
 struct Tiling {
@@ -36,7 +37,11 @@ struct Tiling {
   int64_t most_splits;  // Of a tile of rows' columns, among workers that would otherwise be idle.
   int64_t split_rows;   // The most rows of a matrix that may be split.
   int64_t partial_floats;
+  int64_t split_columns = INT32_MAX;  // Packed sequences get a worker more for every so many columns.
 };
+
+// Splits no columns.
+Tiling whole_rows(const Extent& extent, Tile tile, int64_t slices);
 
 Tiling choose_tiling(const Extent& extent, const DeviceInfo& device);
 

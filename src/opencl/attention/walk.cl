@@ -1,50 +1,72 @@
 // Which rows and columns of the scores a work-group visits. A sweep makes one result, a row of it for each
 // row of the scores. The rows are the queries of all heads that share a key head, or for dk and dv the keys.
 // The columns are the other side: a band of tokens, and after them Longformer's global tokens.
-#include "attention/steps.cl"
+#include "attention/sequence.cl"
 #include "longformer/token_index.cl"
 
-// As in sweep.cc, which explains the fields.
+// The rows of one sequence and key head, and how they are shared out: each tile of them is `splits` tasks.
 typedef struct {
-  int channels, is_aligned, is_by_rank, is_scaled;
-} OperandForm;
-
-typedef struct {
-  long matrices, row_count, left, right, q_offset;
-  int kv_heads, group, sources, q_len, k_len;
-  int rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
-  int tile_rows, workers, slices, most_splits;
-  int width, result_is_by_rank, accumulates, scales_result, products;
-  float scale, softcap, damping;
-  OperandForm row_forms[2], column_forms[2];
-} Sweep;
-
-typedef struct {
-  Sweep sweep;
-  Vector q_offsets, kv_lengths;
-  const global int* token_index;  // Null but for Longformer.
-} Walk;
-
-#define WALK Sweep sweep, VECTOR(q_offsets), VECTOR(kv_lengths), READ_ONLY(token_index)
-#define AS_WALK \
-  { sweep, AS_VECTOR(q_offsets), AS_VECTOR(kv_lengths), AS_POINTER(const int, token_index) }
-
-// The rows of one item and key head, and how they are shared out: each tile of them is `splits` tasks.
-typedef struct {
-  long index, item, row_count, tiles;
+  long item, origin, row_count, tiles;
+  long first_partial;  // Among the tiles of partial results.
   int kv_head, splits;
   TokenIndex tokens;
 } Matrix;
 
+INLINE int rows_per_token(const Sweep* sweep) { return sweep->rows_are_keys ? 1 : sweep->group; }
+
 STEP Matrix matrix_at(const Walk* walk, long index) {
   const Sweep* sweep = &walk->sweep;
-  Matrix matrix = {index, index / sweep->kv_heads, sweep->row_count};
-  matrix.kv_head = index - matrix.item * sweep->kv_heads;
-  matrix.tokens = token_index_of(walk->token_index, matrix.item, sweep->k_len);
+  const long item = index / sweep->kv_heads;
+  const Stretch rows = stretch_of(walk, item, sweep->rows_are_keys);
+  Matrix matrix = {item, rows.origin, sweep->row_count};
+  matrix.kv_head = index - item * sweep->kv_heads;
+  matrix.tokens = token_index_of(walk->token_index, item, sweep->k_len);
   if (sweep->gathers_rows) matrix.row_count = matrix.tokens.global_count;
+  int workers = sweep->workers;
+  matrix.first_partial = index * workers;
+  if (is_packed(sweep)) {
+    // It may fill a tile of partial results for each multiple of split_columns among its columns.
+    const Stretch columns = stretch_of(walk, item, !sweep->rows_are_keys);
+    const int first = (int)columns.origin / sweep->split_columns;
+    const int all = (sweep->rows_are_keys ? sweep->q_len : sweep->k_len) / sweep->split_columns;
+    workers = (int)(columns.origin + columns.count) / sweep->split_columns - first;
+    matrix.first_partial = (long)matrix.kv_head * all + first;
+    matrix.row_count = (long)rows.count * rows_per_token(sweep);
+  }
   matrix.tiles = (matrix.row_count + sweep->tile_rows - 1) / sweep->tile_rows;
-  matrix.splits = clamp((int)(sweep->workers / max(matrix.tiles, 1L)), 1, sweep->most_splits);
+  matrix.splits = clamp((int)(workers / max(matrix.tiles, 1L)), 1, sweep->most_splits);
   return matrix;
+}
+
+// A matrix, and a number within it.
+typedef struct {
+  long matrix;
+  int number;
+} Place;
+
+// Packed sequences share the workers of a key head, and its tiles of partial results. A sequence's first of
+// either follows from its starts and leaves room for those before it, so they need no table.
+STEP Place find_packed(const Walk* walk, long kv_head, int number, bool among_workers) {
+  const Sweep* sweep = &walk->sweep;
+  const int count = sweep->packed_count;
+  int low = 0;  // In the order of the tokens, which starts with a margin.
+  int low_number = 0;
+  for (int high = count + 2; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    long first = (int)stretch_of(walk, middle - 1, !sweep->rows_are_keys).origin / sweep->split_columns;
+    if (among_workers) {
+      const long row = stretch_of(walk, middle - 1, sweep->rows_are_keys).origin * rows_per_token(sweep);
+      first += row / sweep->tile_rows + middle;
+    }
+    if (first > number) {
+      high = middle;
+    } else {
+      low = middle;
+      low_number = first;
+    }
+  }
+  const Place place = {(low == 0 ? count + 1L : low - 1L) * sweep->kv_heads + kv_head, number - low_number};
+  return place;
 }
 
 // A work-group takes every `workers`-th task of a matrix, for one slice of the result's channels.
@@ -54,13 +76,16 @@ typedef struct {
 } Worker;
 
 // A few matrices run side by side: their long tasks all start early, and their columns stay in the cache.
-STEP Worker worker_at(const Sweep* sweep, long group) {
+STEP Worker worker_at(const Walk* walk, long group) {
+  const Sweep* sweep = &walk->sweep;
   const int abreast = 8;
   const long per_bunch = (long)sweep->workers * sweep->slices * abreast;
   const long first = group / per_bunch * abreast;
   const long count = min((long)abreast, sweep->matrices - first);
   const long turn = group % per_bunch / count;
-  const Worker worker = {first + group % per_bunch % count, turn / sweep->slices, turn % sweep->slices};
+  Place place = {first + group % per_bunch % count, turn / sweep->slices};
+  if (is_packed(sweep)) place = find_packed(walk, place.matrix, place.number, true);
+  const Worker worker = {place.matrix, place.number, turn % sweep->slices};
   return worker;
 }
 
@@ -72,7 +97,7 @@ typedef struct {
 
 INLINE Task task_of(const Sweep* sweep, const Matrix* matrix, long tile, int split) {
   const Task task = {tile * sweep->tile_rows, split,
-                     (matrix->index * sweep->workers + tile * matrix->splits + split) * sweep->tile_rows};
+                     (matrix->first_partial + tile * matrix->splits + split) * sweep->tile_rows};
   return task;
 }
 
@@ -90,35 +115,6 @@ STEP int2 row_at(const Sweep* sweep, const Matrix* matrix, long row) {
   if (sweep->rows_are_keys || sweep->group == 1) return (int2)(matrix->kv_head, (int)row);
   const long token = row / sweep->group;
   return (int2)(matrix->kv_head * sweep->group + (int)(row - token * sweep->group), (int)token);
-}
-
-// The row of token i sees the columns from i + first_shift to i + last_shift, if both are below their counts.
-typedef struct {
-  long first_shift, last_shift;
-  int row_count, column_count;
-  bool valid;
-} Band;
-
-// As KeyVisibility::pattern, and seen from the keys where they are the rows.
-INLINE Band band_of(const Walk* walk, long item) {
-  const Sweep* sweep = &walk->sweep;
-  const long length = walk->kv_lengths.data ? vector_integer(walk->kv_lengths, item) : sweep->k_len;
-  const bool valid = length >= 0 && length <= sweep->k_len;
-  const long offset =
-      sweep->q_offset + (walk->q_offsets.data && valid ? vector_integer(walk->q_offsets, item) : 0);
-  const long lowest = -sweep->q_len;
-  const long highest = sweep->k_len;
-  const long first = sweep->left < 0 || offset < LONG_MIN + sweep->left
-                         ? lowest
-                         : clamp(offset - sweep->left, lowest, highest);
-  const long last = sweep->right < 0 || offset > LONG_MAX - sweep->right
-                        ? highest
-                        : clamp(offset + sweep->right, lowest, highest);
-  const int keys = valid ? length : 0;
-  const Band from_queries = {first, last, sweep->q_len, keys, valid};
-  const Band from_keys = {-last, -first, keys, sweep->q_len, valid};
-  if (sweep->rows_are_keys) return from_keys;
-  return from_queries;
 }
 
 // The columns [first, end) that are left of one source: an item and a head. Queries have one source, and keys

@@ -66,17 +66,24 @@ void attention(Call& call) {
   const int32_t dtype = floating(call);
   const auto [batch, heads, group, queries, keys, channels, values] = std::array{
       call.size(2), call.size(2), call.size(2), call.size(), call.size(), call.size(), call.size()};
-  Tensors tensors{.q = call.input("q", dtype, {batch, heads * group, queries, channels}),
-                  .k = call.input("k", dtype, {batch, heads, keys, channels}),
-                  .v = call.input("v", dtype, {batch, heads, keys, values})};
-  if (flag(call)) {
+  const bool is_packed = call.choices.one_in(3);
+  const int64_t items = is_packed ? 1 : batch;
+  Tensors tensors{.q = call.input("q", dtype, {items, heads * group, queries, channels}),
+                  .k = call.input("k", dtype, {items, heads, keys, channels}),
+                  .v = call.input("v", dtype, {items, heads, keys, values})};
+  const int64_t own_keys = is_packed ? keys / (batch + 1) : keys;
+  if (is_packed) {
+    const auto apart = [](int64_t step) { return [step](int64_t index) { return index * step; }; };
+    tensors.q_starts = call.input("q_starts", SEQKERN_I32, {batch + 1}, apart(queries / (batch + 1)));
+    tensors.kv_starts = call.input("kv_starts", SEQKERN_I64, {batch + 1}, apart(own_keys));
+  } else if (flag(call)) {
     const int32_t type = flag(call) ? SEQKERN_BOOL : dtype;
     tensors.mask = call.input("mask", type, broadcast(call, {batch, heads * group, queries, keys}));
   }
   if (call.choices.one_in(4)) tensors.scale = call.input("scale", SEQKERN_F32, {channels}, below(2));
   if (call.choices.one_in(4)) tensors.q_offset = call.input("q_offset", SEQKERN_I64, {batch});
-  if (flag(call)) tensors.kv_lengths = call.input("kv_lengths", SEQKERN_I32, {batch}, below(keys + 1));
-  add_results(call, tensors, {batch, heads * group, queries, values});
+  if (flag(call)) tensors.kv_lengths = call.input("kv_lengths", SEQKERN_I32, {batch}, below(own_keys + 1));
+  add_results(call, tensors, {items, heads * group, queries, values});
   if constexpr (requires { tensors.dmask; }) tensors.dmask = gradient(call, "dmask", tensors.mask);
 
   seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;

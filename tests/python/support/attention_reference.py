@@ -35,7 +35,19 @@ class Attention:
     """
 
     def __init__(
-        self, q, k, v, *, mask=None, scale=None, softcap=None, kv_lengths=None, dropout=None, rounded=False, **band
+        self,
+        q,
+        k,
+        v,
+        *,
+        mask=None,
+        scale=None,
+        softcap=None,
+        kv_lengths=None,
+        dropout=None,
+        rounded=False,
+        first_item=0,
+        **band,
     ):
         batch, heads, queries, channels = q.shape
         self.kv_batch, self.kv_heads, keys, _ = k.shape
@@ -77,7 +89,7 @@ class Attention:
         self.keep = 1
         if dropout is not None:
             p = numbers_of(dropout)[0]
-            self.keep = (kept_weights(dropout, shape) / (1 - p)).astype(real) if p < 1 else 0
+            self.keep = (kept_weights(dropout, shape, first_item) / (1 - p)).astype(real) if p < 1 else 0
         self.out = (self.weights * self.keep) @ self.v
 
     def gradients(self, dout, dlse=None):

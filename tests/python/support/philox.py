@@ -34,8 +34,8 @@ def kept(dropout, starts, count):
     return (words > math.floor(p * (2**32 - 1))) | (p == 0)
 
 
-def kept_weights(dropout, shape):
+def kept_weights(dropout, shape, first_item=0):
     """The mask of attention weights of shape (B, Hq, Tq, Tk)."""
     batch, heads, queries, keys = shape
-    head = np.arange(batch * heads, dtype=np.uint64).reshape(batch, heads, 1)
+    head = np.arange(first_item * heads, (first_item + batch) * heads, dtype=np.uint64).reshape(batch, heads, 1)
     return kept(dropout, (head * np.uint64(2**22) + np.arange(queries, dtype=np.uint64)) * np.uint64(2**22), keys)

@@ -1,0 +1,62 @@
+// Hands out the tasks of the kernels in which a task owns some queries: as many for a sequence as it needs.
+#pragma once
+
+#include "cpu/attention/numbering.h"
+#include "cpu/attention/pattern.h"
+
+namespace seqkern::cpu::SEQKERN_ISA {
+
+// One of `count` shares of a sequence's keys.
+struct Split {
+  int64_t index;
+  int64_t count;
+};
+
+// A block of the rows that share a key head, over one split of their keys.
+struct Work {
+  Sequence sequence;
+  int64_t kv_head;
+  int64_t block;
+  Split split;
+};
+
+class Schedule {
+ public:
+  Schedule(const Pattern& pattern, int64_t block_rows, WorkspaceCarver& carver)
+      : pattern_(pattern), block_rows_(block_rows), tasks_(pattern.sequences(), pattern.is_even(), carver) {}
+
+  // Call before `work`. Returns the number of tasks.
+  template <class SplitsOf>
+  int64_t deal(SplitsOf splits_of) {
+    tasks_.count([&](int64_t index) {
+      const Sequence sequence = pattern_.sequence(index);
+      return pattern_.kv_heads() * blocks_of(sequence) * splits_of(sequence);
+    });
+    return tasks_.total();
+  }
+
+  // Later blocks go first: under a causal mask they take longest. The heads of a split go together: a cache
+  // that holds them side by side is then read in order.
+  Work work(int64_t task) const {
+    const int64_t index = tasks_.group_of(task);
+    const Sequence sequence = pattern_.sequence(index);
+    const int64_t blocks = blocks_of(sequence);
+    const int64_t per_split = blocks * pattern_.kv_heads();
+    const int64_t place = task - tasks_.first(index);
+    return {sequence,
+            place % per_split / blocks,
+            blocks - 1 - place % blocks,
+            {place / per_split, tasks_.size(index) / per_split}};
+  }
+
+ private:
+  int64_t blocks_of(const Sequence& sequence) const {
+    return ceil_div(pattern_.most_rows(sequence), block_rows_);
+  }
+
+  const Pattern& pattern_;
+  int64_t block_rows_;
+  Numbering tasks_;
+};
+
+}  // namespace seqkern::cpu::SEQKERN_ISA

@@ -1,0 +1,38 @@
+"""Packed sequences under PyTorch's compiler and exporter."""
+
+import pytest
+
+import seqkern as sk
+
+torch = pytest.importorskip("torch")
+
+
+class Packed(torch.nn.Module):
+    def forward(self, qkv, starts):
+        return sk.attention(*qkv, causal=True, q_starts=starts)
+
+
+def one_by_one(qkv, starts):
+    parts = qkv.split(starts.diff().tolist(), dim=3)
+    return torch.cat([torch.nn.functional.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
+
+
+def batch(*starts):
+    generator = torch.Generator().manual_seed(len(starts))
+    return torch.randn(3, 1, 2, starts[-1], 16, generator=generator, requires_grad=True), torch.tensor(starts)
+
+
+def test_one_compiled_graph_serves_any_lengths():
+    compiled = torch.compile(Packed(), fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*batch(0, 9, 20, 33, 50))
+    for qkv, starts in (batch(0, 5, 40, 41, 70), batch(0, 1, 2, 30, 31, 64, 90)):
+        with torch.compiler.set_stance("fail_on_recompile"):
+            found = compiled(qkv, starts)
+        expected = one_by_one(qkv, starts)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), qkv) for out in (found, expected)))
+
+
+def test_an_exported_program_takes_new_starts():
+    program = torch.export.export(Packed(), batch(0, 10, 50)).module()
+    torch.testing.assert_close(program(*batch(0, 47, 50)), one_by_one(*batch(0, 47, 50)))
