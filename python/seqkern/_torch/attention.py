@@ -27,7 +27,8 @@ class _Attention(AttentionLike):
             ATTENTION.replace(options, scale=kept),
             (True, *needed[1:4]),
         )
-        dscales = ((dq.to(wide.dtype) * q).sum((0, 1, 2)) / kept).sum_to_size(scales.shape).to(scales)
+        terms = torch.where(dq == 0, 0, dq.to(wide.dtype) * q)  # A query that sees nothing may hold NaN.
+        dscales = (terms.sum((0, 1, 2)) / kept).sum_to_size(scales.shape).to(scales)
         return [(dq * moved).to(q.dtype), dk, dv, dmask, dscales]
 
 

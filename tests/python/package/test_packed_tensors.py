@@ -36,3 +36,11 @@ def test_one_compiled_graph_serves_any_lengths():
 def test_an_exported_program_takes_new_starts():
     program = torch.export.export(Packed(), batch(0, 10, 50)).module()
     torch.testing.assert_close(program(*batch(0, 47, 50)), one_by_one(*batch(0, 47, 50)))
+
+
+def test_tokens_of_no_sequence_do_not_reach_the_gradient_of_the_scale():
+    qkv, starts = batch(0, 9, 30)
+    padded = torch.nn.functional.pad(qkv, (0, 0, 0, 3), value=torch.nan)
+    scale = torch.full((16,), 0.25, requires_grad=True)
+    outs = (sk.attention(*tokens, scale=scale, q_starts=starts) for tokens in (padded, qkv))
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), scale) for out in outs))
