@@ -43,7 +43,9 @@ add_library(seqkern STATIC
   src/ops/checks.cc
   src/ops/ctc.cc
   src/ops/ctc_inputs.cc
+  src/ops/linear_cross_entropy.cc
   src/ops/longformer.cc
+  src/ops/loss_chunks.cc
   src/ops/matmul.cc
   src/ops/matmul_pieces.cc
   src/ops/matmul_planner.cc

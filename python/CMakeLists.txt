@@ -9,6 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/call.cc
   native/ctc.cc
   native/gil.cc
+  native/linear_cross_entropy.cc
   native/longformer.cc
   native/matmul.cc
   native/module.cc

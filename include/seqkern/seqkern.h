@@ -7,6 +7,7 @@
 #include "seqkern/ctc.h"
 #include "seqkern/dropout.h"
 #include "seqkern/error.h"
+#include "seqkern/linear_cross_entropy.h"
 #include "seqkern/longformer.h"
 #include "seqkern/matmul.h"
 #include "seqkern/opencl.h"

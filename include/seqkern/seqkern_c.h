@@ -378,6 +378,50 @@ SEQKERN_API seqkern_status seqkern_matmul_backward_run(const seqkern_plan* plan,
                                                        const seqkern_matmul_backward_tensors* tensors,
                                                        void* workspace, size_t workspace_size);
 
+/* Linear cross-entropy */
+
+enum { SEQKERN_REDUCTION_MEAN, SEQKERN_REDUCTION_SUM, SEQKERN_REDUCTION_NONE };
+
+typedef struct seqkern_linear_cross_entropy_options {
+  size_t struct_size;
+  double logit_scale;
+  double softcap; /**< 0 for none */
+  double label_smoothing;
+  int64_t ignore_index;
+  int32_t reduction;
+} seqkern_linear_cross_entropy_options;
+
+/* clang-format off */
+#define SEQKERN_LINEAR_CROSS_ENTROPY_OPTIONS \
+  {sizeof(seqkern_linear_cross_entropy_options), 1, 0, 0, -100, SEQKERN_REDUCTION_MEAN}
+/* clang-format on */
+
+typedef struct seqkern_linear_cross_entropy_tensors {
+  size_t struct_size;
+  const seqkern_tensor *x, *weight, *labels, *loss;
+  const seqkern_tensor *bias, *dx, *dweight, *dbias; /**< Optional */
+} seqkern_linear_cross_entropy_tensors;
+
+typedef struct seqkern_linear_cross_entropy_backward_tensors {
+  size_t struct_size;
+  const seqkern_tensor *dloss, *x, *weight, *labels;
+  const seqkern_tensor *bias, *dx, *dweight, *dbias; /**< Optional */
+} seqkern_linear_cross_entropy_backward_tensors;
+
+SEQKERN_API seqkern_status seqkern_linear_cross_entropy_create(
+    const seqkern_context* context, const seqkern_linear_cross_entropy_tensors* layouts,
+    const seqkern_linear_cross_entropy_options* options, seqkern_plan** plan);
+SEQKERN_API seqkern_status seqkern_linear_cross_entropy_run(
+    const seqkern_plan* plan, const seqkern_linear_cross_entropy_tensors* tensors, void* workspace,
+    size_t workspace_size);
+
+SEQKERN_API seqkern_status seqkern_linear_cross_entropy_backward_create(
+    const seqkern_context* context, const seqkern_linear_cross_entropy_backward_tensors* layouts,
+    const seqkern_linear_cross_entropy_options* options, seqkern_plan** plan);
+SEQKERN_API seqkern_status seqkern_linear_cross_entropy_backward_run(
+    const seqkern_plan* plan, const seqkern_linear_cross_entropy_backward_tensors* tensors, void* workspace,
+    size_t workspace_size);
+
 /* CTC */
 
 enum { SEQKERN_CTC_INFEASIBLE_ERROR, SEQKERN_CTC_INFEASIBLE_ZERO, SEQKERN_CTC_INFEASIBLE_INF };

@@ -35,6 +35,7 @@ NB_MODULE(_native, module) {
   seqkern::python::bind_attention(module);
   seqkern::python::bind_beam_search(module);
   seqkern::python::bind_ctc(module);
+  seqkern::python::bind_linear_cross_entropy(module);
   seqkern::python::bind_longformer(module);
   seqkern::python::bind_softmax(module);
   seqkern::python::bind_matmul(module);

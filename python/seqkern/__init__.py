@@ -5,6 +5,11 @@ from seqkern._attention import AttentionGradients, attention, attention_backward
 from seqkern._beam_search import CtcBeamStream, CtcHypothesis, NgramModel, ctc_beam_search
 from seqkern._ctc import SparseLabels, ctc_align, ctc_greedy_decode, ctc_loss
 from seqkern._dropout import Dropout
+from seqkern._linear_cross_entropy import (
+    LinearCrossEntropyGradients,
+    linear_cross_entropy,
+    linear_cross_entropy_backward,
+)
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
 from seqkern._matmul import MatmulGradients, matmul, matmul_backward
 from seqkern._settings import (
@@ -38,6 +43,7 @@ __all__ = [
     "CudaDevice",
     "Dropout",
     "Eltwise",
+    "LinearCrossEntropyGradients",
     "LongformerGradients",
     "MatmulGradients",
     "NgramModel",
@@ -57,6 +63,8 @@ __all__ = [
     "get_cpu_isa",
     "get_num_threads",
     "get_opencl_device",
+    "linear_cross_entropy",
+    "linear_cross_entropy_backward",
     "log_softmax",
     "longformer_attention",
     "longformer_attention_backward",

@@ -13,6 +13,8 @@ attention_backward: Backward
 longformer_attention: Forward
 longformer_attention_with_remainder: ForwardWithRemainder
 longformer_attention_backward: Backward
+linear_cross_entropy: Callable[..., list[Any]]
+linear_cross_entropy_backward: Callable[..., list[Any]]
 CTC_LOG_SUM_TOLERANCE: float
 
 class NgramModel:

@@ -63,3 +63,15 @@ CTC_LOSS = Table(
 )
 CTC_ALIGN = Table("ctc_align", *_LABELS, *_FRAMES, added=[Option("normalize", Kind.FLAG, default=True)])
 CTC_GREEDY_DECODE = Table("ctc_greedy_decode", *_FRAMES, Option("merge_repeated", Kind.FLAG, default=True))
+
+LINEAR_CROSS_ENTROPY = Table(
+    "linear_cross_entropy",
+    Option("bias", Kind.ARRAY, has_gradient=True, autocast="unless float32"),
+    Option("labels", Kind.ROWS, required=True),
+    Option("logit_scale", Kind.REAL, required=True, default=1.0),
+    Option("softcap", Kind.REAL),
+    Option("label_smoothing", Kind.REAL, required=True, default=0.0),
+    Option("ignore_index", Kind.INTEGER, required=True, default=-100),
+    Option("reduction", Kind.TEXT, required=True, default="mean"),
+    _BACKEND,
+)

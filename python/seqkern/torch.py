@@ -9,10 +9,11 @@ from torch import Tensor
 
 from seqkern import _torch
 from seqkern._attention import attention
+from seqkern._linear_cross_entropy import linear_cross_entropy as _linear_cross_entropy
 from seqkern._tables import CTC_LOSS
 from seqkern._torch.dropout import draw_dropout
 
-__all__ = ["CTCLoss", "ctc_loss", "scaled_dot_product_attention"]
+__all__ = ["CTCLoss", "ctc_loss", "linear_cross_entropy", "scaled_dot_product_attention"]
 
 # Loading these registers torch.ops.seqkern, which an exported program needs before any call has been made.
 _REGISTERED = [getattr(_torch, name) for name in _torch.__all__]
@@ -115,6 +116,49 @@ def _fold(
 
 def _with_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor[(None,) * (rank - tensor.dim())]
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+) -> Tensor:
+    """Compute `torch.nn.functional.linear_cross_entropy`, for targets that are class indices.
+
+    `input` may have any number of leading dimensions. 16-bit input gives a float32 loss, and a mean over nothing is 0,
+    where PyTorch's is NaN. `options` may not set the size of the chunks.
+    """
+    chunks = (None, "auto") if options is None else (options.batch_chunk_size, options.chunking_method)
+    wants_float64 = options is not None and options.acc_dtype == torch.float64
+    for is_asked, found, expected in (
+        (target.is_floating_point(), "target has probabilities", "class indices"),
+        (linear_weight.dim() > 2, "linear_weight has more than two dimensions", "(classes, in_features)"),
+        (weight is not None and label_smoothing != 0, "weight is given with label_smoothing", "one of them"),
+        (chunks not in ((None, "auto"), (None, None)), "options sets the size of the chunks", "that to be left open"),
+        (wants_float64 and input.dtype != torch.float64, "options has acc_dtype float64", "float32 at most"),
+    ):
+        if is_asked:
+            raise NotImplementedError(f"linear_cross_entropy: {found}, expected {expected}")
+    ignored = -100 if ignore_index is None else ignore_index
+    shared: dict[str, Any] = {"bias": linear_bias, "label_smoothing": label_smoothing, "ignore_index": ignored}
+    if weight is None or reduction not in ("none", "mean", "sum"):
+        return _linear_cross_entropy(input, linear_weight, target, reduction=reduction, **shared)
+    if weight.shape != linear_weight.shape[:1]:
+        raise ValueError(f"linear_cross_entropy: weight has shape {tuple(weight.shape)}, expected one value per class")
+    losses = _linear_cross_entropy(input, linear_weight, target, reduction="none", **shared)
+    counts = target != ignored
+    shares = torch.where(counts, weight.to(losses.dtype).take(target.where(counts, 0).long()), 0)
+    if reduction == "mean":
+        total = shares.sum()
+        shares = shares / total.where(total != 0, 1)
+    return losses * shares if reduction == "none" else (losses * shares).sum()
 
 
 def ctc_loss(

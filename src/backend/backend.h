@@ -21,6 +21,9 @@ struct SoftmaxProblem;
 struct SoftmaxBackwardProblem;
 struct MatmulProblem;
 struct MatmulPartsProblem;
+struct LossWeightsProblem;
+struct LossRowsProblem;
+struct RowCopyProblem;
 
 class Backend {
  public:
@@ -58,6 +61,9 @@ class Backend {
   virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const = 0;
   virtual Kernel<MatmulProblem> select(const MatmulProblem&) const = 0;
   virtual Kernel<MatmulPartsProblem> select(const MatmulPartsProblem&) const = 0;
+  virtual Kernel<LossWeightsProblem> select(const LossWeightsProblem&) const = 0;
+  virtual Kernel<LossRowsProblem> select(const LossRowsProblem&) const = 0;
+  virtual Kernel<RowCopyProblem> select(const RowCopyProblem&) const = 0;
 };
 
 }  // namespace seqkern

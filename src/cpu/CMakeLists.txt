@@ -23,6 +23,7 @@ set(vector_kernels
   attention/float_kernels.cc
   ctc/frame_scan.cc
   ctc/kernels.cc
+  loss/kernels.cc
   softmax/kernels.cc
   matmul/vector_kernels.cc
 )

@@ -80,6 +80,15 @@ class CpuBackend final : public Backend {
   Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
     return select_kernel(problem);
   }
+  Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<LossRowsProblem> select(const LossRowsProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<RowCopyProblem> select(const RowCopyProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
   Kernel<CtcLossProblem> select(const CtcLossProblem& problem) const override {
     return select_by_vectors(problem);
   }

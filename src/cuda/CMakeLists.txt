@@ -100,6 +100,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   longformer/mma_passes.cc
   longformer/ordinary_rows.cc
   longformer/select.cc
+  loss/kernels.cu
   matmul/cublas.cc
   matmul/cublas_library.cc
   matmul/direct.cu

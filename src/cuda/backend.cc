@@ -12,6 +12,7 @@
 #include "cuda/ctc/select.h"
 #include "cuda/fill.h"
 #include "cuda/longformer/select.h"
+#include "cuda/loss/select.h"
 #include "cuda/matmul/select.h"
 #include "cuda/runtime.h"
 #include "cuda/softmax/select.h"
@@ -98,6 +99,18 @@ class CudaBackend final : public Backend {
     return select_kernel(problem);
   }
 
+  Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<LossRowsProblem> select(const LossRowsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<RowCopyProblem> select(const RowCopyProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
   Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
     return select_kernel(problem, queue_.device, path_);
   }
@@ -150,6 +163,10 @@ template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const Ct
 template void run_on_device(const Backend&, Launcher<MatmulProblem>, const MatmulProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MatmulPartsProblem>, const MatmulPartsProblem&,
                             std::byte*);
+template void run_on_device(const Backend&, Launcher<LossWeightsProblem>, const LossWeightsProblem&,
+                            std::byte*);
+template void run_on_device(const Backend&, Launcher<LossRowsProblem>, const LossRowsProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<RowCopyProblem>, const RowCopyProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxProblem>, const SoftmaxProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxBackwardProblem>, const SoftmaxBackwardProblem&,
                             std::byte*);

@@ -31,6 +31,7 @@ add_library(seqkern_opencl OBJECT
   fill.cc
   longformer/select.cc
   longformer/token_index.cc
+  loss/select.cc
   matmul/select.cc
   program.cc
   program_cache.cc

@@ -8,6 +8,7 @@
 #include "opencl/ctc/select.h"
 #include "opencl/fill.h"
 #include "opencl/longformer/select.h"
+#include "opencl/loss/select.h"
 #include "opencl/matmul/select.h"
 #include "opencl/queue.h"
 #include "opencl/softmax/select.h"
@@ -104,6 +105,18 @@ class OpenClBackend final : public Backend {
   }
 
   Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<LossRowsProblem> select(const LossRowsProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
+  Kernel<RowCopyProblem> select(const RowCopyProblem& problem) const override {
     return select_kernel(problem);
   }
 

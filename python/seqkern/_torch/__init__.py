@@ -4,7 +4,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from seqkern._torch import attention, ctc, longformer, matmul, merge_attention, softmax, tensors
+    from seqkern._torch import (
+        attention,
+        ctc,
+        linear_cross_entropy,
+        longformer,
+        matmul,
+        merge_attention,
+        softmax,
+        tensors,
+    )
 else:
     # An import statement in each operator would take a tenth of a small call's time.
     def __getattr__(name: str) -> object:
@@ -13,4 +22,4 @@ else:
         return import_module(f"{__name__}.{name}")
 
 
-__all__ = ["attention", "ctc", "longformer", "matmul", "merge_attention", "softmax", "tensors"]
+__all__ = ["attention", "ctc", "linear_cross_entropy", "longformer", "matmul", "merge_attention", "softmax", "tensors"]

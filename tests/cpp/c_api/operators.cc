@@ -208,6 +208,32 @@ void matmul(Call& call) {
   call.bind(kCreate, kRun, tensors, options);
 }
 
+template <class Tensors, auto kCreate, auto kRun>
+void linear_cross_entropy(Call& call) {
+  const int32_t dtype = floating(call);
+  const auto [batch, length, channels, classes] =
+      std::array{call.size(3), call.size(), call.size(), call.size()};
+  seqkern_linear_cross_entropy_options options = SEQKERN_LINEAR_CROSS_ENTROPY_OPTIONS;
+  options.softcap = flag(call) ? 5 : 0;
+  options.label_smoothing = flag(call) ? 0.1 : 0;
+  options.ignore_index = call.choices.between(-1, 1);
+  options.reduction = static_cast<int32_t>(call.choices.between(0, SEQKERN_REDUCTION_NONE));
+  Tensors tensors{.x = call.input("x", dtype, {batch, length, channels}),
+                  .weight = call.input("weight", dtype, {classes, channels}),
+                  .labels = call.input("labels", SEQKERN_I32, {batch, length}, below(classes))};
+  if (flag(call)) tensors.bias = call.input("bias", flag(call) ? dtype : accumulator(dtype), {classes});
+  const Shape losses = options.reduction == SEQKERN_REDUCTION_NONE ? Shape{batch, length} : Shape{};
+  if constexpr (requires { tensors.dloss; }) {
+    tensors.dloss = call.input("dloss", floating(call), losses);
+  } else {
+    tensors.loss = call.output("loss", accumulator(dtype), losses);
+  }
+  if (flag(call)) tensors.dweight = gradient(call, "dweight", tensors.weight);
+  if (flag(call) || !tensors.dweight) tensors.dx = gradient(call, "dx", tensors.x);
+  if (flag(call)) tensors.dbias = gradient(call, "dbias", tensors.bias);
+  call.bind(kCreate, kRun, tensors, options);
+}
+
 template <class Tensors>
 Tensors ctc_inputs(Call& call) {
   const auto [frames, batch, classes] = std::array{call.size(), call.size(3), call.size() + 1};
@@ -276,6 +302,8 @@ constexpr std::array<Builder, Call::kOperators> kBuilders{
     SEQKERN_BUILDER(longformer_attention_backward, longformer),
     SEQKERN_BUILDER(matmul, matmul),
     SEQKERN_BUILDER(matmul_backward, matmul),
+    SEQKERN_BUILDER(linear_cross_entropy, linear_cross_entropy),
+    SEQKERN_BUILDER(linear_cross_entropy_backward, linear_cross_entropy),
     Builder{"merge_attention", merge_attention},
     Builder{"softmax", softmax},
     Builder{"softmax_backward", softmax_backward},

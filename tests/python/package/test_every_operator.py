@@ -29,12 +29,16 @@ def matmul(x, w):
     return sk.matmul(x, x.sin(), trans_x=True, scale=w)
 
 
+def linear_cross_entropy(x, w):
+    return sk.linear_cross_entropy(x[0], x[0, 0, :3].sin(), [[0, 1, -100, 2]] * 2, bias=w)
+
+
 def ctc(x, w):
     logits = (x * w)[0].transpose(0, 1)
     return sk.ctc_loss(logits, [[0, 1], [1]]) + sk.ctc_align(logits, [[0], [1]])[1] + sk.ctc_greedy_decode(logits)[1]
 
 
-FUNCTIONS = [attention, longformer, merge_attention, softmax, matmul, ctc]
+FUNCTIONS = [attention, longformer, merge_attention, softmax, matmul, linear_cross_entropy, ctc]
 each_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 
 
@@ -110,7 +114,9 @@ def test_jacrev(inputs, function):
     assert_all_within(func.jacrev(function, (0, 1))(*inputs), torch.autograd.functional.jacobian(function, inputs))
 
 
-@pytest.mark.parametrize("function", [attention, longformer, softmax, ctc], ids=lambda function: function.__name__)
+@pytest.mark.parametrize(
+    "function", [attention, longformer, softmax, linear_cross_entropy, ctc], ids=lambda function: function.__name__
+)
 def test_transforms_refuse_the_derivatives_that_we_lack(inputs, function):
     gradient = func.grad(loss_of(function))
     with pytest.raises(NotImplementedError, match="derivative"):

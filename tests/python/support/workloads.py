@@ -33,6 +33,13 @@ def matmul(x):
     return out, *sk.matmul_backward(out, x, weights, trans_y=True)
 
 
+def linear_cross_entropy(x):
+    weight = x[0, 0, :CHANNELS]
+    labels = [[[token % 7 for token in range(x.shape[2])]] * 2]
+    gradients = sk.linear_cross_entropy_backward(1.0, x, weight, labels)
+    return sk.linear_cross_entropy(x, weight, labels), gradients.x, gradients.weight
+
+
 def ctc(x):
     logits = x.reshape(-1, 1, CHANNELS)  # One item, which the threads then share.
     labels = [[label % 7 for label in range(len(logits) // 16 + 1)]]
@@ -40,7 +47,7 @@ def ctc(x):
     return *loss_and_gradient, *sk.ctc_align(logits, labels), *sk.ctc_greedy_decode(logits)
 
 
-WORKLOADS = (attention, longformer, softmax, matmul, ctc)
+WORKLOADS = (attention, longformer, softmax, matmul, linear_cross_entropy, ctc)
 
 
 def make_input(tokens):

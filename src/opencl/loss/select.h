@@ -1,0 +1,12 @@
+#pragma once
+
+#include "backend/kernel.h"
+#include "backend/loss_problem.h"
+
+namespace seqkern::opencl {
+
+Kernel<LossWeightsProblem> select_kernel(const LossWeightsProblem& problem);
+Kernel<LossRowsProblem> select_kernel(const LossRowsProblem& problem);
+Kernel<RowCopyProblem> select_kernel(const RowCopyProblem& problem);
+
+}  // namespace seqkern::opencl
