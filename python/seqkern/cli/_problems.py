@@ -9,6 +9,8 @@ from seqkern.cli._accuracy import relative_error
 
 Inputs = dict[str, Any]
 Call = Callable[[], Any]  # Returns an array, or a tuple of them.
+# A large matrix product, or a stream through memory: one array read, one copied, or two added into a third.
+Bound = Literal["product", "read", "copy", "add"]
 
 
 @dataclass(frozen=True)
@@ -42,20 +44,12 @@ class Contender:
 
 
 @dataclass(frozen=True)
-class Goal:
-    """The least ratio of the fastest peer's time to ours, and the least share of the ceiling."""
-
-    ratio: float
-    share: float = 0
-
-
-@dataclass(frozen=True)
 class Row:
-    """A line of the benchmark table. One without goals is an extra, there to show cliffs.
+    """A line of the benchmark table. An extra is an odd shape, or one of a real model, there to show cliffs.
 
-    `work` counts `unit`s in one call, which also names the ceiling: a matrix product for FLOP, a copy for B. A row
-    that measures only overhead, or a whole model, has no work. One whose calls wait for the GPU, and so cannot be
-    captured in a graph, is timed by the wall clock.
+    `work` counts `unit`s in one call, and `bound` names what no kernel does that work faster than, if anything does.
+    A row that measures only overhead, or a whole model, has neither. One whose calls wait for the GPU, and so cannot
+    be captured in a graph, is timed by the wall clock.
     """
 
     operator: str
@@ -69,8 +63,8 @@ class Row:
     ours: Contender
     peers: Sequence[Contender]
     tolerance: float
-    floor: Goal | None = None
-    target: Goal | None = None
+    bound: Bound | None = None
+    is_extra: bool = False
     waits_for_gpu: bool = False
     difference: Callable[[Any, Any], float] = relative_error  # Of our result from a peer's.
 

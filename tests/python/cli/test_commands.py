@@ -3,12 +3,14 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import seqkern as sk
 from seqkern.cli import main
 
+FIRST_RELEASE = Path(__file__).with_name("first_release.json")
 WITHOUT_PEERS = "import sys; sys.modules.update(torch=None, onnxruntime=None); import seqkern.__main__"
 
 
@@ -74,13 +76,15 @@ def test_bench_checks_every_cpu_peer_and_reports_in_every_form(tmp_path):
     assert [line["case"] for line in table] == [row["case"] for row in rows] == cases
     for line, row in zip(table, rows, strict=True):
         assert row["notes"] == []
-        assert len(row["ours"]["samples"]) >= 3
-        assert line["verdict"] == row["verdict"] in ("target", "floor", "below floor")
+        assert len(row["ours"]["samples"]) >= 6
+        assert line["95% interval"] == "{:.2f} to {:.2f}".format(*row["interval"]) + ", noisy" * row["noisy"]
+        assert row["share"] is None or row["share"] <= 1
         assert line["ratio"] == f"{row['ratio']:.2f}"
         assert line["fastest peer"] in [peer["name"] for peer in row["peers"]]
         assert (row["ceiling"] is None) == (row["case"] == "tiny")
     assert [row["work"] for row in rows[:2]] == [4 * 64 * 12 * 512 * 512, 4 * 64 * 12 * 512 * 513 // 2]
     assert rows[3]["work"] == 3.5 * rows[0]["work"]
+    assert rows[5]["ceiling_name"].startswith("read")
     assert "torch SDPA, heads folded" in [peer["name"] for peer in rows[5]["peers"]]
 
     assert run("bench", "--load", saved, "--chart", chart).stdout == finished.stdout
@@ -90,7 +94,48 @@ def test_bench_checks_every_cpu_peer_and_reports_in_every_form(tmp_path):
 def test_bench_runs_without_any_peer():
     choice = ["--backend", "cpu", "--case", "tiny", "train", "--shape", "1x12x512x64", "1x1x4x16*", "--dtype", "bf16"]
     report = json.loads(run("bench", *choice, "--budget", "0", "--json", "-", program=("-c", WITHOUT_PEERS)).stdout)
-    assert [(row["case"], row["verdict"]) for row in report["rows"]] == [("train", "no peer"), ("tiny", "no peer")]
+    assert [(row["case"], row["ratio"]) for row in report["rows"]] == [("train", None), ("tiny", None)]
+    assert report["machine"]["torch"] == "not installed"
+
+
+def test_a_run_of_the_first_release_loads_whole(capsys):
+    saved = json.loads(FIRST_RELEASE.read_text())
+    assert main(["bench", "--load", str(FIRST_RELEASE), "--json", "-"]) == 0
+    again = json.loads(capsys.readouterr().out)
+    assert again["machine"] == saved["machine"]
+    for old, new in zip(saved["rows"], again["rows"], strict=True):
+        assert {name: new[name] for name in old} == old | {"ratio": pytest.approx(old["ratio"], 0.01)}
+
+    assert main(["bench", "--load", str(FIRST_RELEASE)]) == 0
+    (line,) = table_of(capsys.readouterr().out)
+    shown = [line[name] for name in ("seqkern", "fastest peer", "its time", "ratio", "peak MiB", "ceiling")]
+    assert shown == ["487 us", "ORT", "1.00 ms", "2.04", "4 / 0", "52%"]
+    assert line["95% interval"].endswith("noisy")  # It has three rounds.
+
+
+def test_saved_runs_are_joined_and_filtered(capsys, tmp_path):
+    other, joined = tmp_path / "other.json", tmp_path / "joined.json"
+    other.write_text(FIRST_RELEASE.read_text().replace("AMD EPYC", "Abacus").replace('"tiny"', '"retired"'))
+    assert main(["bench", "--load", str(FIRST_RELEASE), str(other), "--json", str(joined)]) == 0
+    assert [run["machine"]["cpu"] for run in json.loads(joined.read_text())] == ["AMD EPYC", "Abacus"]
+    capsys.readouterr()
+
+    assert main(["bench", "--load", str(joined), "--case", "retired"]) == 0
+    printed = capsys.readouterr().out
+    assert [line["case"] for line in table_of(printed)] == ["retired"]
+    assert "cpu: Abacus" in printed
+    assert "EPYC" not in printed
+
+
+@pytest.mark.parametrize("samples", [[], [0, 0, 0], ["fast"], None], ids=str)
+def test_damaged_samples_are_refused_before_anything_is_printed(capsys, tmp_path, samples):
+    saved = json.loads(FIRST_RELEASE.read_text())
+    saved["rows"][0]["ours"]["samples"] = samples
+    (tmp_path / "run.json").write_text(json.dumps(saved))
+    with pytest.raises(SystemExit, match="2"):
+        main(["bench", "--load", str(tmp_path / "run.json")])
+    printed = capsys.readouterr()
+    assert (printed.out, "is not a report" in printed.err) == ("", True)
 
 
 @pytest.mark.usefixtures("cuda")
@@ -99,7 +144,7 @@ def test_bench_gives_kernel_time_and_whole_time_on_a_gpu():
     choice = ["--backend", "cuda", "--case", "train", "--shape", "32x12x512x64"]
     (row,) = json.loads(run("bench", *choice, "--budget", "0", "--json", "-").stdout)["rows"]
     assert row["peers"]
-    assert len(row["ours"]["samples"]) == len(row["ours"]["call_samples"]) >= 3
+    assert len(row["ours"]["samples"]) == len(row["ours"]["call_samples"]) >= 6
 
 
 def test_bench_lists_rows_and_peers(capsys):

@@ -1,8 +1,10 @@
-"""What the machine can do at best: the fastest library's matrix product, and a copy."""
+"""What the machine can do at best: the fastest library's matrix product, and streams through memory."""
 
 import os
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -11,7 +13,7 @@ from seqkern.cli._bench.arrays import aligned_copy, as_tensor, random_array
 from seqkern.cli._bench.contenders import TORCH
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
-from seqkern.cli._problems import Call, Contender, Inputs
+from seqkern.cli._problems import Bound, Call, Contender, Inputs
 
 
 def _torch_product(inputs: Inputs) -> Call:
@@ -35,6 +37,10 @@ def _numpy_product(inputs: Inputs) -> Call:
     return partial(np.matmul, inputs["a"], inputs["b"], out=aligned_copy(inputs["a"]))
 
 
+def _our_product(inputs: Inputs) -> Call:
+    return partial(sk.matmul, inputs["a"], inputs["b"], out=aligned_copy(inputs["a"]))
+
+
 def _products(backend: str, dtype: str) -> list[Contender]:
     products = [Contender("torch", _torch_product, TORCH)]
     if backend == "cpu" and dtype == "f32":
@@ -44,7 +50,10 @@ def _products(backend: str, dtype: str) -> list[Contender]:
         ]
         if sk.get_num_threads() == len(os.sched_getaffinity(0)):  # NumPy takes every core.
             products.append(Contender("NumPy", _numpy_product))
-    return list(filter(is_installed, products))
+    products = list(filter(is_installed, products))
+    if products and backend == "cpu":  # A product that is slower than ours would flatter our other rows.
+        products.append(Contender("seqkern", _our_product))
+    return products
 
 
 def product_type(backend: str, dtype: str) -> str:
@@ -66,17 +75,24 @@ def fastest_product(meter: Meter, backend: str, dtype: str, budget: float) -> tu
     return min(runners, key=lambda runner: runner.timing.median), 2 * size**3
 
 
-def copies_of(traffic: int, backend: str) -> list[Contender]:
-    """Return copies that move this many bytes, half in and half out, on as many threads as the others."""
+# The fastest way differs among machines. In a CUDA graph, the driver's copy is at times a third slower than a kernel.
+_STREAMS: dict[str, dict[str, Callable[..., Any]]] = {
+    "read": {"read by a sum": lambda _, x: x.sum(), "read by a product": lambda _, x: x.mv(x[0])},
+    "copy": {"copy": lambda _, x, out: out.copy_(x), "copy by a kernel": lambda torch, x, out: torch.neg(x, out=out)},
+    "add": {"add": lambda torch, x, y, out: torch.add(x, y, out=out)},
+}
+_STREAM_ARRAYS = {"read": 1, "copy": 2, "add": 3}
+_STREAM_ROW = 1024  # Elements of f32.
 
-    def bind(by_kernel: bool, _: Inputs) -> Call:
+
+def streams(bound: Bound, traffic: int, backend: str) -> list[Contender]:
+    """Return ways to move this many bytes in this mix of reads and writes, on as many threads as the others."""
+    arrays = _STREAM_ARRAYS[bound]
+    rows = max(round(traffic / (4 * _STREAM_ROW * arrays)), 1)
+
+    def bind(way: Callable[..., Any], _: Inputs) -> Call:
         import torch
 
-        source = torch.rand(traffic // 8, device=backend)
-        out = torch.empty_like(source)
-        return partial(torch.neg, source, out=out) if by_kernel else partial(out.copy_, source)
+        return partial(way, torch, *(torch.rand(rows, _STREAM_ROW, device=backend) for _ in range(arrays)))
 
-    copies = [Contender("copy", partial(bind, False), TORCH)]
-    if backend == "cuda":  # In a graph the driver's copy is at times a third slower.
-        copies.append(Contender("copy by a kernel", partial(bind, True), TORCH))
-    return copies
+    return [Contender(name, partial(bind, way), TORCH) for name, way in _STREAMS[bound].items()]

@@ -1,28 +1,31 @@
 """The arguments of `seqkern bench`, and its run from the choice of rows to the report."""
 
 import argparse
-import json
 import math
 import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from importlib import import_module
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
 import seqkern as sk
 from seqkern.cli._bench import markdown
 from seqkern.cli._bench.measure import Bench
 from seqkern.cli._bench.race import is_installed
 from seqkern.cli._bench.results import Result
+from seqkern.cli._bench.runs import Run, as_json, load
 from seqkern.cli._info import describe_machine
 from seqkern.cli._operators import OPERATORS
 from seqkern.cli._problems import Row
 
 _FILTERS = ("operator", "backend", "case", "shape", "dtype")
+_Line = TypeVar("_Line", Row, Result)
+_Source = tuple[dict[str, str], Iterable[Result]]  # A machine, and its results as they come.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,13 +34,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name in _FILTERS:
         choice.add_argument(f"--{name}", nargs="+", metavar="NAME", help=f"only the rows with such a {name}")
     choice.add_argument("--peer", nargs="+", metavar="NAME", help="only these peers (default: all that are installed)")
-    choice.add_argument("--no-extras", action="store_true", help="only the rows that have a floor and a target")
+    choice.add_argument("--no-extras", action="store_true", help="leave out odd shapes, and those of real models")
     choice.add_argument("--list", action="store_true", help="name the rows and their peers, and run nothing")
     parser.add_argument("--budget", type=float, default=1, metavar="SECONDS", help="timing for each row (default: 1)")
-    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads of every library (default: OpenMP's)")
+    parser.add_argument("--threads", type=int, metavar="N", help="CPU threads of every library (default: seqkern's)")
     parser.add_argument("--json", metavar="FILE", help="also save every sample; '-' prints JSON in place of Markdown")
     parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios, as .png, .svg or .pdf")
-    parser.add_argument("--load", type=Path, metavar="FILE", help="report what --json saved, and run nothing")
+    parser.add_argument(
+        "--load", nargs="+", type=Path, metavar="FILE", help="report what --json saved, and run nothing"
+    )
 
 
 def _check(arguments: argparse.Namespace) -> None:
@@ -64,12 +69,18 @@ def _select(option: str, patterns: list[str] | None, names: Iterable[str]) -> li
     return chosen
 
 
-def _choose_rows(arguments: argparse.Namespace) -> list[Row]:
-    rows = [row for operator in OPERATORS for row in operator.benchmarks() if row.floor or not arguments.no_extras]
-    peers = _select("peer", arguments.peer, (peer.name for row in rows for peer in row.peers))
+def _filtered(lines: list[_Line], arguments: argparse.Namespace) -> list[_Line]:
     for option in _FILTERS:
-        chosen = _select(option, getattr(arguments, option), (getattr(row, option) for row in rows))
-        rows = [row for row in rows if getattr(row, option) in chosen]
+        if patterns := getattr(arguments, option):
+            chosen = _select(option, patterns, (getattr(line, option) for line in lines))
+            lines = [line for line in lines if getattr(line, option) in chosen]
+    return lines
+
+
+def _choose_rows(arguments: argparse.Namespace) -> list[Row]:
+    rows = [row for operator in OPERATORS for row in operator.benchmarks()]
+    peers = _select("peer", arguments.peer, (peer.name for row in rows for peer in row.peers))
+    rows = _filtered([row for row in rows if not (row.is_extra and arguments.no_extras)], arguments)
     return [replace(row, peers=[peer for peer in row.peers if peer.name in peers]) for row in rows]
 
 
@@ -100,59 +111,63 @@ def _measure(rows: list[Row], budget: float) -> Iterator[Result]:
             yield bench.measure(row)
 
 
-def _load(path: Path) -> tuple[dict[str, str], list[Result]]:
-    try:
-        saved = json.loads(path.read_text())
-        return saved["machine"], [Result.from_json(row) for row in saved["rows"]]
-    except (KeyError, TypeError, ValueError) as error:
-        raise ValueError(f"bench: {path} is not a report that --json saved ({error!r})") from error
+def _measured_run(arguments: argparse.Namespace) -> _Source:
+    rows = _runnable(_choose_rows(arguments), bool(arguments.backend))
+    # Pinned before PyTorch is imported, which changes OpenMP's default.
+    sk.set_num_threads(sk.get_num_threads() if arguments.threads is None else arguments.threads)
+    libraries = sorted({name for row in rows for peer in row.peers for name in peer.needs})
+    versions = {name: import_module(name).__version__ if find_spec(name) else "not installed" for name in libraries}
+    return describe_machine() | versions | {"budget": f"{arguments.budget:g} s"}, _measure(rows, arguments.budget)
 
 
-def _report(machine: dict[str, str], incoming: Iterable[Result], json_path: str | None) -> list[Result]:
+def _saved_runs(arguments: argparse.Namespace) -> list[_Source]:
+    runs = [run for path in arguments.load for run in load(path)]
+    chosen = set(map(id, _filtered([result for run in runs for result in run.results], arguments)))
+    sources = [(run.machine, [result for result in run.results if id(result) in chosen]) for run in runs]
+    return [(machine, results) for machine, results in sources if results]
+
+
+def _report(sources: Sequence[_Source], json_path: str | None) -> list[Run]:
     """Print and save each result as it comes, so that a run that is cut short loses nothing."""
-    results: list[Result] = []
+    runs: list[Run] = []
 
     def show(text: str) -> None:
         if json_path != "-":
             print(text, flush=True)
 
-    def as_json() -> str:
-        return json.dumps({"machine": machine, "rows": [result.to_json() for result in results]})
-
-    show(markdown.preamble(machine))
-    for result in incoming:
-        if not results or (results[-1].operator, results[-1].backend) != (result.operator, result.backend):
-            show(markdown.heading(result))
-        results.append(result)
-        show(markdown.row(result))
+    def save() -> None:
         if json_path and json_path != "-":
-            Path(json_path).write_text(as_json())
-    print(as_json() if json_path == "-" else markdown.summary(results))
-    return results
+            Path(json_path).write_text(as_json(runs))
+
+    for machine, incoming in sources:
+        show("\n---\n\n" * bool(runs) + markdown.preamble(machine))
+        results: list[Result] = []
+        runs.append(Run(machine, results))
+        for result in incoming:
+            if not results or (results[-1].operator, results[-1].backend) != (result.operator, result.backend):
+                show(markdown.heading(result))
+            results.append(result)
+            show(markdown.row(result))
+            if isinstance(incoming, Iterator):  # It is still being measured.
+                save()
+        show(markdown.summary(results))
+    save()
+    if json_path == "-":
+        print(as_json(runs))
+    return runs
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Measure and report. The status is 1 if a row fails or is wrong; speed has no part in it."""
     _check(arguments)
-    rows = _choose_rows(arguments)
     if arguments.list:
-        print("\n".join(f"{row.label}: {'; '.join(peer.name for peer in row.peers) or 'alone'}" for row in rows))
+        for row in _choose_rows(arguments):
+            print(f"{row.label}: {'; '.join(peer.name for peer in row.peers) or 'alone'}")
         return 0
 
-    incoming: Iterable[Result]
-    if arguments.load:
-        machine, incoming = _load(arguments.load)
-    else:
-        rows = _runnable(rows, bool(arguments.backend))
-        # Pinned before PyTorch is imported, which changes OpenMP's default.
-        sk.set_num_threads(sk.get_num_threads() if arguments.threads is None else arguments.threads)
-        libraries = {name for row in rows for peer in row.peers if is_installed(peer) for name in peer.needs}
-        machine = describe_machine() | {name: import_module(name).__version__ for name in sorted(libraries)}
-        incoming = _measure(rows, arguments.budget)
-
-    results = _report(machine, incoming, arguments.json)
+    runs = _report(_saved_runs(arguments) if arguments.load else [_measured_run(arguments)], arguments.json)
     if arguments.chart:
         from seqkern.cli._bench import chart
 
-        chart.draw(results, machine, arguments.chart)
-    return int(any(result.verdict == "failed" for result in results))
+        chart.draw(runs, arguments.chart)
+    return int(any(result.figures is None for run in runs for result in run.results))

@@ -1,7 +1,6 @@
 """Time and memory of calls on the CPU."""
 
 import ctypes
-import math
 import re
 import threading
 import time
@@ -66,13 +65,14 @@ class CpuMeter:
     def sampler(self, calls: Sequence[Call], seconds: float) -> Callable[[], tuple[float, float | None]]:
         """Return a function that runs for about `seconds`, and gives the time of one call."""
         (call,) = calls
-        estimate = math.inf
 
         def timed(count: int) -> float:
             start = time.perf_counter()
             for _ in repeat(None, count):
                 call()
             return (time.perf_counter() - start) / count
+
+        estimate = timed(1)  # A warm-up: the memory that `first_call` gave back has to be touched again.
 
         def sample() -> tuple[float, None]:
             nonlocal estimate

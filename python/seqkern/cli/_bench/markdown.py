@@ -1,27 +1,23 @@
 """The report as Markdown, in pieces that can be printed as the rows finish."""
 
-import statistics
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
-from seqkern.cli._bench.results import Result, Timing
-from seqkern.cli._problems import Goal
+from seqkern.cli._bench.results import Figures, Result
 from seqkern.cli._text import duration, with_unit
 
 _COLUMNS = {
     "case": 19,
     "shape": 21,
     "type": 4,
-    "seqkern": 13,
+    "seqkern": 7,
+    "fastest peer": 27,
+    "its time": 8,
+    "ratio": 5,
+    "95% interval": 19,
+    "peak MiB": 11,
     "rate": 13,
     "ceiling": 7,
-    "fastest peer": 27,
-    "its time": 13,
-    "ratio": 5,
-    "floor": 9,
-    "target": 9,
-    "verdict": 11,
-    "peak MiB": 11,
 }
 
 
@@ -34,13 +30,27 @@ def _rate(per_second: float, unit: str) -> str:
     return with_unit(per_second / 1e9, (f"G{unit}/s", f"T{unit}/s"))
 
 
-def _time(timing: Timing | None) -> str:
-    return f"{duration(timing.median)} ±{timing.spread:.0%}" if timing else ""
+def _certainty(figures: Figures) -> str:
+    if figures.interval:
+        text = " to ".join(f"{end:.2f}" if figures.peer else duration(end) for end in figures.interval)
+    else:
+        text = "none" if figures.spread is None else f"none; spread {figures.spread:.0%}"
+    return text + ", noisy" * figures.noisy
 
 
-def _goal(goal: Goal | None) -> str:
-    parts = [f"{goal.ratio:g}" * (goal.ratio > 0), f"{goal.share:.0%}" * (goal.share > 0)] if goal else []
-    return ", ".join(filter(None, parts))
+def _cells(result: Result, figures: Figures) -> list[str]:
+    ours, *theirs = figures.seconds
+    return [
+        duration(ours),
+        figures.peer or "",
+        duration(theirs[0]) if theirs else "",
+        f"{figures.ratio:.2f}" if figures.ratio else "",
+        _certainty(figures),
+        " / ".join(f"{peak:.0f}" for peak in figures.peak_mib),
+        _rate(result.work / ours, result.unit) if result.work else "",
+        f"{figures.share:.0%}" if figures.share else "",
+        " / ".join(map(duration, figures.whole_seconds)),
+    ]
 
 
 def preamble(machine: dict[str, str]) -> str:
@@ -57,31 +67,27 @@ def heading(result: Result) -> str:
 
 def row(result: Result) -> str:
     """Return one line of the table. A pair of figures is ours and then the fastest peer's."""
-    ours, peer = result.ours, result.fastest_peer
-    pair = [timing for timing in (ours, peer) if timing]
-    cells = [
-        result.case,
-        result.shape,
-        result.dtype,
-        _time(ours),
-        _rate(result.work / ours.median, result.unit) if ours and result.work else "",
-        f"{result.share:.0%}" if result.share else "",
-        peer.name if peer else "",
-        _time(peer),
-        f"{result.ratio:.2f}" if result.ratio else "",
-        _goal(result.floor),
-        _goal(result.target),
-        result.verdict,
-        " / ".join(f"{timing.peak_bytes / 2**20:.0f}" for timing in pair if timing.peak_bytes is not None),
-        " / ".join(duration(statistics.median(timing.call_samples)) for timing in pair if timing.call_samples),
-    ]
-    return _line(cells, result.backend)
+    cells = _cells(result, figures) if (figures := result.figures) else ["failed", *[""] * len(_COLUMNS)]
+    return _line([result.case, result.shape, result.dtype, *cells], result.backend)
+
+
+def _outcome(figures: Figures | None) -> str:
+    if figures is None:
+        return "failed"
+    if figures.noisy:
+        return "noisy"
+    if figures.ratio is None:
+        return "without a peer"
+    if figures.interval is None:
+        return "without an interval"
+    low, high = figures.interval
+    return "ahead" if low > 1 else "behind" if high < 1 else "level"
 
 
 def summary(results: Sequence[Result]) -> str:
-    """Return the count of each verdict, the ceilings and the notes."""
-    counts = Counter(result.verdict for result in results)
-    lines = ["Verdicts: " + ", ".join(f"{count} {verdict}" for verdict, count in counts.items())]
+    """Return the count of each outcome, the ceilings and the notes."""
+    counts = Counter(_outcome(result.figures) for result in results)
+    lines = ["Rows: " + ", ".join(f"{count} {outcome}" for outcome, count in counts.most_common())]
     ceilings: dict[str, list[Result]] = {}
     for result in results:
         if result.ceiling:
@@ -91,5 +97,10 @@ def summary(results: Sequence[Result]) -> str:
         ends = dict.fromkeys(_rate(rate, group[0].unit) for rate in (rates[0], rates[-1]))
         lines.append(f"Ceiling ({name}): {' to '.join(ends)}")
     for result in results:
-        lines += [f"{result.label}: {note}" for note in result.notes]
+        notes = list(result.notes)
+        if (figures := result.figures) and not figures.checked:
+            notes.append("no peer has checked the result")
+        if faster := result.beats_ceiling:
+            notes.append(f"no share, as {' and '.join(faster)} beat the ceiling")
+        lines += [f"{result.label}: {note}" for note in notes]
     return "\n" + "\n".join(f"- {line}" for line in lines)

@@ -5,14 +5,13 @@ from importlib.util import find_spec
 
 import seqkern as sk
 from seqkern.cli._bench.arrays import peer_backend
-from seqkern.cli._bench.ceilings import copies_of, fastest_product, product_type
+from seqkern.cli._bench.ceilings import fastest_product, product_type, streams
 from seqkern.cli._bench.cpu_meter import CpuMeter
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
 from seqkern.cli._bench.results import Result
-from seqkern.cli._problems import Goal, Inputs, Row
+from seqkern.cli._problems import Inputs, Row
 
-# The CPU's floors are set for this many threads. With more, the floor is to be level with the fastest peer.
-_THREADS_OF_THE_FLOORS = 2
+_SECOND_BUDGET = 3  # Times the first, for a row that was noisy.
 
 
 def _first_line(error: Exception) -> str:
@@ -48,16 +47,12 @@ class Bench:
 
     def measure(self, row: Row) -> Result:
         """Return the row's result, which has no times if ours fails or agrees with none of the peers."""
-        many_threads = row.backend == "cpu" and sk.get_num_threads() > _THREADS_OF_THE_FLOORS
-        floor = Goal(1) if row.floor and many_threads else row.floor
-        result = Result(
-            row.operator, row.backend, row.case, row.shape, row.dtype, row.work, row.unit, floor, row.target
-        )
+        result = Result(row.operator, row.backend, row.case, row.shape, row.dtype, row.work, row.unit)
         meter = self._wall_meter if row.waits_for_gpu else self._meter
         input_sets = meter.input_sets(row.make_inputs)
         if self._opencl_meter:
             # Peers and ceilings count only on the same device.
-            row = replace(row, backend="cuda") if self._peer_backend == "cuda" else replace(row, peers=(), work=0)
+            row = replace(row, backend="cuda") if self._peer_backend == "cuda" else replace(row, peers=(), bound=None)
             row = replace(row, ours=self._opencl_meter.on_device(row.ours))
         try:
             ours = Runner(row.ours, self._opencl_meter or meter, input_sets)
@@ -69,12 +64,13 @@ class Bench:
             return result
 
         ceilings = self._ceilings(row, input_sets)
-        race([ours, *ceilings], peers, self._budget)
-        result.ours, result.peers = ours.timing, [peer.timing for peer in peers]
-        if row.work:
-            works = ceilings | dict.fromkeys(peers, row.work)
-            rates = [(work / runner.timing.median, runner.timing.name) for runner, work in works.items()]
-            result.ceiling, result.ceiling_name = max(rates, default=(None, None))
+        for budget in (self._budget, _SECOND_BUDGET * self._budget):
+            race([ours, *ceilings], peers, budget)
+            result.ours, result.peers = ours.timing, [peer.timing for peer in peers]
+            if not (budget and (figures := result.figures) and figures.noisy):
+                break
+        rates = [(work / runner.timing.median, runner.timing.name) for runner, work in ceilings.items()]
+        result.ceiling, result.ceiling_name = max(rates, default=(None, None))
         return result
 
     def _agreeing_peers(
@@ -102,11 +98,11 @@ class Bench:
 
     def _ceilings(self, row: Row, input_sets: list[Inputs]) -> dict[Runner, int]:
         """Return the row's ceilings with their work, if it has any. They join the race, as a machine's speed drifts."""
-        if not row.work:
+        if not row.bound:
             return {}
-        if row.unit == "B":
-            copies = filter(is_installed, copies_of(row.work, row.backend))
-            return {Runner(copy, self._meter, input_sets): row.work for copy in copies}
+        if row.bound != "product":
+            usable = filter(is_installed, streams(row.bound, row.work, row.backend))
+            return {Runner(stream, self._meter, input_sets): row.work for stream in usable}
         dtype = product_type(row.backend, row.dtype)
         if dtype not in self._products:
             self._products[dtype] = fastest_product(self._meter, row.backend, dtype, 2 * self._budget)

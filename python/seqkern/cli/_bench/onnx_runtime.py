@@ -1,5 +1,6 @@
 """One operator of ONNX Runtime as a call."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +9,8 @@ from seqkern.cli._bench.arrays import aligned_copy
 from seqkern.cli._problems import Inputs
 
 ONNX_RUNTIME = ("onnx", "onnxruntime")
+
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # It would report its use over the network.
 
 
 def bind_node(operator: str, inputs: Inputs, out: Any, **attributes: Any) -> Callable[[], Any]:

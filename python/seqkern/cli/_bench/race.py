@@ -6,13 +6,13 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, Protocol
 
+from seqkern.cli._bench.estimates import FEWEST_SAMPLES
 from seqkern.cli._bench.results import Timing
 from seqkern.cli._problems import Call, Contender, Inputs
 
-_FEWEST_ROUNDS = 3
 _ROUNDS_PER_SECOND = 7  # Of the budget, so that a larger one steadies the slow rows too.
 _PLANNED_ROUNDS = 12
-_PATIENCE = 15  # Seconds, or budgets if that is more, after which no round starts even if there were few.
+_PATIENCE = 60  # Seconds, or budgets if that is more, after which no round starts even if there were few.
 _LONGEST_TURN = 0.03  # Seconds. More time goes into more rounds.
 
 
@@ -65,7 +65,7 @@ def race(regulars: Sequence[Runner], rivals: Sequence[Runner], budget: float) ->
     for runner in (*regulars, *rivals):
         runner.prepare(min(budget / _PLANNED_ROUNDS / (len(regulars) + len(rivals)), _LONGEST_TURN))
     start = time.perf_counter()
-    rounds, fewest = 0, max(_FEWEST_ROUNDS, min(_ROUNDS_PER_SECOND * budget, _PLANNED_ROUNDS))
+    rounds, fewest = 0, max(FEWEST_SAMPLES, min(_ROUNDS_PER_SECOND * budget, _PLANNED_ROUNDS))
     while time.perf_counter() - start < (_PATIENCE * max(budget, 1) if rounds < fewest else budget):
         order = [*regulars, *rivals]
         for runner in order[::-1] if rounds % 2 else order:

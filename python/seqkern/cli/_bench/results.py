@@ -4,10 +4,9 @@ import statistics
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from seqkern.cli._problems import Goal
+from seqkern.cli._bench.estimates import NOISY_ABOVE, median_interval, spread
 
-# A row that is level with its fastest peer and this near to the ceiling has met every goal.
-_AT_THE_CEILING = Goal(ratio=1, share=0.9)
+_MAIN_FIGURES = ("ratio", "interval", "noisy", "share")
 
 
 @dataclass
@@ -25,33 +24,48 @@ class Timing:
         """The time that counts."""
         return statistics.median(self.samples)
 
-    @property
-    def spread(self) -> float:
-        """The interquartile range, as a share of the median."""
-        if len(self.samples) < 2:
-            return 0
-        low, _, high = statistics.quantiles(self.samples, method="inclusive")
-        return (high - low) / self.median
+    def ratios_to(self, other: "Timing") -> list[float]:
+        """Return this time over the other's, in each round that both ran."""
+        return [mine / theirs for mine, theirs in zip(self.samples, other.samples, strict=False)]
+
+
+@dataclass(frozen=True)
+class Figures:
+    """What the report says of a row. A list holds our figure and then the fastest peer's."""
+
+    seconds: list[float]
+    noisy: bool
+    checked: bool  # Whether a peer has given the same result.
+    peer: str | None = None
+    ratio: float | None = None
+    interval: tuple[float, float] | None = None  # Of the ratio, or of our time if there is no peer.
+    spread: float | None = None  # Of our times.
+    share: float | None = None  # Of the ceiling.
+    peak_mib: list[float] = field(default_factory=list)
+    whole_seconds: list[float] = field(default_factory=list)
 
 
 @dataclass
 class Result:
-    """A row of the report. `ours` is None if we failed or were wrong, and then `notes` say how."""
+    """A row of the report. It has no `figures` if we failed or were wrong, and then `notes` say how.
+
+    One whose samples were not kept has a `summary` in their place.
+    """
 
     operator: str
     backend: str
     case: str
     shape: str
     dtype: str
-    work: int
-    unit: str
-    floor: Goal | None
-    target: Goal | None
+    work: int = 0
+    unit: str = ""
     ours: Timing | None = None
     peers: list[Timing] = field(default_factory=list)
     ceiling: float | None = None  # In units a second.
     ceiling_name: str | None = None
     notes: list[str] = field(default_factory=list)
+    summary: Figures | None = None
+    other: dict[str, Any] = field(default_factory=dict)  # What else a loaded row held, to be saved again.
 
     @property
     def label(self) -> str:
@@ -59,44 +73,45 @@ class Result:
         return f"{self.backend} {self.operator} {self.case} {self.shape} {self.dtype}"
 
     @property
-    def fastest_peer(self) -> Timing | None:
-        """The peer that the ratio is taken against."""
-        return min(self.peers, key=lambda peer: peer.median, default=None)
+    def beats_ceiling(self) -> list[str]:
+        """The contenders that were faster than the ceiling, which is then none."""
+        timings = [self.ours, *self.peers] if self.ours else []
+        return [timing.name for timing in timings if self.ceiling and self.work / timing.median > self.ceiling]
 
     @property
-    def ratio(self) -> float | None:
-        """The fastest peer's time over ours."""
-        return self.fastest_peer.median / self.ours.median if self.ours and self.fastest_peer else None
-
-    @property
-    def share(self) -> float | None:
-        """Our rate over the ceiling."""
-        return self.work / self.ours.median / self.ceiling if self.ours and self.ceiling else None
-
-    @property
-    def verdict(self) -> str:
-        """One of "target", "floor", "below floor", "extra" (there are no goals), "no peer" and "failed"."""
-        ratio, share = self.ratio, self.share or 0
-        if self.ours is None:
-            return "failed"
-        if self.floor is None or self.target is None:
-            return "extra"
-        if ratio is None:
-            return "no peer"
-        for verdict, goal in (("target", self.target), ("target", _AT_THE_CEILING), ("floor", self.floor)):
-            if ratio >= goal.ratio and share >= goal.share:
-                return verdict
-        return "below floor"
+    def figures(self) -> Figures | None:
+        """The figures against the fastest of the peers that stayed to the last round."""
+        ours = self.ours
+        if ours is None:
+            return self.summary
+        peer = min(self.peers, key=lambda x: (-len(x.samples), statistics.median(x.ratios_to(ours))), default=None)
+        pair = [ours, peer] if peer else [ours]
+        samples = peer.ratios_to(ours) if peer else ours.samples
+        median, interval = statistics.median(samples), median_interval(samples)
+        return Figures(
+            seconds=[timing.median for timing in pair],
+            noisy=interval is None or interval[1] - interval[0] > NOISY_ABOVE * median,
+            checked=any(other.difference is not None for other in self.peers),
+            peer=peer.name if peer else None,
+            ratio=median if peer else None,
+            interval=interval,
+            spread=spread(ours.samples),
+            share=self.work / ours.median / self.ceiling if self.ceiling and not self.beats_ceiling else None,
+            peak_mib=[timing.peak_bytes / 2**20 for timing in pair if timing.peak_bytes is not None],
+            whole_seconds=[statistics.median(timing.call_samples) for timing in pair if timing.call_samples],
+        )
 
     def to_json(self) -> dict[str, Any]:
-        """Return the fields, and the figures that follow from them."""
-        return asdict(self) | {"ratio": self.ratio, "share": self.share, "verdict": self.verdict}
+        """Return the fields, and the main figures that follow from them."""
+        values, figures = asdict(self), self.figures
+        del values["other"]
+        return values | self.other | {name: getattr(figures, name, None) for name in _MAIN_FIGURES}
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
-        """Undo `to_json`."""
-        values = {name: saved[name] for name in cls.__dataclass_fields__}
-        for name, kind in (("floor", Goal), ("target", Goal), ("ours", Timing)):
-            values[name] = values[name] and kind(**values[name])
-        values["peers"] = [Timing(**peer) for peer in saved["peers"]]
-        return cls(**values)
+        """Undo `to_json`. The figures are worked out again wherever there are samples."""
+        values = {name: saved[name] for name in cls.__dataclass_fields__ if name in saved}
+        for name, kind in (("ours", Timing), ("summary", Figures)):
+            values[name] = values.get(name) and kind(**values[name])
+        values["peers"] = [Timing(**peer) for peer in values.get("peers", ())]
+        return cls(**values, other={name: saved[name] for name in saved if name not in (*values, *_MAIN_FIGURES)})

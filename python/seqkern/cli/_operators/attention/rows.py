@@ -1,4 +1,4 @@
-"""Attention's rows of the benchmark table, with their floors and targets."""
+"""Attention's rows of the benchmark table."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from seqkern.cli._bench.ceilings import product_type
 from seqkern.cli._bench.contenders import widened
 from seqkern.cli._operators.attention import contenders
 from seqkern.cli._operators.attention.problem import Problem, Shape
-from seqkern.cli._problems import Contender, Goal, Row
+from seqkern.cli._problems import Bound, Contender, Row
 
 # A case's name is these words, joined by hyphens. The others ("forward", "decode", "tiny", "ampere") set no option.
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -95,9 +95,14 @@ def _cuda_peers(problem: Problem, case: str) -> list[Contender]:
     return [cudnn, efficient if problem.mask else flash]
 
 
-def _row(
-    backend: str, case: str, shape: Shape, dtype: str, floor: Goal | None = None, target: Goal | None = None
-) -> Row:
+def _bound(problem: Problem, case: str) -> Bound | None:
+    if case == "decode":
+        return "read"
+    # In f32 our CUDA kernels use the tensor cores, and cuBLAS does not.
+    return None if case == "tiny" or (problem.backend, problem.dtype) == ("cuda", "f32") else "product"
+
+
+def _row(backend: str, case: str, shape: Shape, dtype: str, *, is_extra: bool = False) -> Row:
     options = {name: value for word in case.split("-") for name, value in OPTIONS.get(word, {}).items()}
     problem = Problem(backend, shape, dtype, **options)
     ours = contenders.ours(problem)
@@ -113,54 +118,37 @@ def _row(
         ours=replace(ours, settings=contenders.ampere_path) if case.startswith("ampere") else ours,
         peers=(_cpu_peers if backend == "cpu" else _cuda_peers)(problem, case),
         tolerance=(GRADIENT_TOLERANCE if problem.train else RESULT_TOLERANCE)[dtype],
-        floor=floor,
-        target=target,
+        bound=_bound(problem, case),
+        is_extra=is_extra,
     )
 
 
 def _cpu_rows(dtype: str) -> Iterator[Row]:
-    has_bf16_products = product_type("cpu", dtype) == "bf16"
-    goals = {
-        "forward": ((1.2, 0.7), (2, 0.9)) if has_bf16_products else ((1.0, 0.7), (1.2, 0.9)),
-        "causal": ((1.3, 0.55), (2, 0.8)),
-        "cap-mask": ((1.5, 0.5), (3, 0.7)),
-        "train": ((1.1, 0.55), (2, 0.8)),
-        "train-causal": ((1.1, 0.55), (2, 0.8)),
-    }
-    # Products in bf16 are faster and the softmax is not, so less of the ceiling is within reach.
-    reach = 2 / 3 if has_bf16_products else 1
-    for case, pair in goals.items():
-        for shape in CPU_SHAPES:
-            yield _row("cpu", case, shape, dtype, *(Goal(ratio, share * reach) for ratio, share in pair))
-    yield _row("cpu", "decode", Shape(1, 32, 4096, 128, kv_heads=8, queries=1), dtype, Goal(1.2), Goal(2))
-    for tensors in (False, True):
-        yield _row("cpu", "tiny", Shape(1, 1, 4, 16, tensors=tensors), dtype, Goal(0.7), Goal(1.2))
-    for case, shape in CPU_EXTRAS:
-        yield _row("cpu", case, shape, dtype)
+    for case in ("forward", "causal", "cap-mask", "train", "train-causal"):
+        yield from (_row("cpu", case, shape, dtype) for shape in CPU_SHAPES)
+    yield _row("cpu", "decode", Shape(1, 32, 4096, 128, kv_heads=8, queries=1), dtype)
+    yield from (_row("cpu", "tiny", Shape(1, 1, 4, 16, tensors=tensors), dtype) for tensors in (False, True))
+    yield from (_row("cpu", case, shape, dtype, is_extra=True) for case, shape in CPU_EXTRAS)
 
 
 def _cuda_rows() -> Iterator[Row]:
     first = CUDA_SHAPES[:1]
     decode = [Shape(batch, 32, keys, 128, kv_heads=8, queries=1) for batch, keys in ((1, 32768), (32, 4096))]
-    for cases, shapes, dtype, floor, target in (
-        (("forward", "causal"), CUDA_SHAPES, "bf16", 0.9, 1.05),
-        (("train", "train-causal"), CUDA_SHAPES, "bf16", 0.8, 1.0),
-        (("mask",), first, "bf16", 1.1, 1.4),
-        (("forward",), first, "f32", 1.0, 1.5),
-        (("ampere", "ampere-causal", "ampere-train", "ampere-train-causal"), first, "bf16", 0.8, 1.0),
-        (("decode",), decode, "bf16", 0.9, 1.05),
-        (("cap", "cap-mask", "train-cap", "train-cap-mask"), first, "bf16", 1.5, 2.3),
+    for cases, shapes, dtype in (
+        (("forward", "causal", "train", "train-causal"), CUDA_SHAPES, "bf16"),
+        (("mask",), first, "bf16"),
+        (("forward",), first, "f32"),
+        (("ampere", "ampere-causal", "ampere-train", "ampere-train-causal"), first, "bf16"),
+        (("decode",), decode, "bf16"),
+        (("cap", "cap-mask", "train-cap", "train-cap-mask"), first, "bf16"),
     ):
-        yield from (_row("cuda", case, shape, dtype, Goal(floor), Goal(target)) for case in cases for shape in shapes)
-    for case, shape, dtype in CUDA_EXTRAS:
-        yield _row("cuda", case, shape, dtype)
+        yield from (_row("cuda", case, shape, dtype) for case in cases for shape in shapes)
+    yield from (_row("cuda", *extra, is_extra=True) for extra in CUDA_EXTRAS)
 
 
 def _opencl_rows() -> Iterator[Row]:
-    for case in ("forward", "causal"):
-        yield from (_row("opencl", case, shape, "f32", Goal(0.35), Goal(0.6)) for shape in CUDA_SHAPES)
-    for case, shape, dtype in OPENCL_EXTRAS:
-        yield _row("opencl", case, shape, dtype)
+    yield from (_row("opencl", case, shape, "f32") for case in ("forward", "causal") for shape in CUDA_SHAPES)
+    yield from (_row("opencl", *extra, is_extra=True) for extra in OPENCL_EXTRAS)
 
 
 def benchmarks() -> Iterator[Row]:

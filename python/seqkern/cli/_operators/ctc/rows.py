@@ -1,4 +1,4 @@
-"""CTC's rows of the benchmark table, with their floors and targets."""
+"""CTC's rows of the benchmark table."""
 
 import math
 from collections.abc import Iterator
@@ -10,7 +10,7 @@ import numpy as np
 from seqkern.cli._accuracy import DTYPES, GRADIENT_TOLERANCE
 from seqkern.cli._bench.arrays import as_tensor, random_array
 from seqkern.cli._operators.ctc import contenders
-from seqkern.cli._problems import Goal, Inputs, Row
+from seqkern.cli._problems import Bound, Inputs, Row
 
 
 class Shape(NamedTuple):
@@ -59,7 +59,14 @@ def _error_of_pytorch(shape: Shape) -> float:
     return 2**-24 * shape.frames * math.log(shape.classes) * math.sqrt(shape.frames)
 
 
-def _row(backend: str, case: str, shape: Shape, dtype: str = "f32", goals: tuple[float, float] | None = None) -> Row:
+def _bound(kind: str, shape: Shape) -> Bound | None:
+    if kind == "decode":
+        return "read"
+    # With few classes the time goes to the recursion over the frames, and memory is no limit.
+    return "copy" if kind == "loss" and shape.classes > shape.labels else None
+
+
+def _row(backend: str, case: str, shape: Shape, dtype: str = "f32", *, is_extra: bool = True) -> Row:
     kind, _, variant = case.partition("-")
     has_gradient = kind in ("loss", "autograd")
     suits_cudnn = backend != "cpu" and shape.labels < 256 and variant != "ragged"
@@ -78,21 +85,16 @@ def _row(backend: str, case: str, shape: Shape, dtype: str = "f32", goals: tuple
         ours=contenders.OURS[kind],
         peers=peers if has_gradient else [],
         tolerance=GRADIENT_TOLERANCE[dtype] + _error_of_pytorch(shape),
-        floor=Goal(goals[0]) if goals else None,
-        target=Goal(goals[1]) if goals else None,
+        bound=_bound(kind, shape),
+        is_extra=is_extra,
     )
 
 
 def benchmarks() -> Iterator[Row]:
     """Yield the rows of all back ends. Nothing large is allocated, and nothing imported, until a row runs."""
-    for backend, shapes, floor, target in (
-        ("cpu", CPU_SHAPES, 8, 20),
-        ("cuda", GPU_SHAPES, 4, 8),
-        ("opencl", GPU_SHAPES, 1.5, 3),
-    ):
+    for backend, shapes in (("cpu", CPU_SHAPES), ("cuda", GPU_SHAPES), ("opencl", GPU_SHAPES)):
         row = partial(_row, backend)
-        for shape in shapes:
-            yield row("loss", shape, goals=(floor, 6 if backend == "cuda" and shape.classes == 5000 else target))
+        yield from (row("loss", shape, is_extra=False) for shape in shapes)
         yield row("loss", shapes[1], "bf16")
         yield from (row(case, shape) for case, shape in EXTRAS)
         yield row("align", shapes[0])

@@ -1,4 +1,4 @@
-"""Longformer's rows of the benchmark table, with their floors and targets."""
+"""Longformer's rows of the benchmark table."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,7 +10,7 @@ from seqkern.cli._bench.contenders import widened
 from seqkern.cli._operators.attention.problem import Shape
 from seqkern.cli._operators.longformer import contenders, model
 from seqkern.cli._operators.longformer.problem import Problem
-from seqkern.cli._problems import Contender, Goal, Row
+from seqkern.cli._problems import Contender, Row
 
 LENGTHS = (4096, 8192, 16384, 32768, 65536)
 CUDA_SHAPES = (Shape(8, 12, 4096, 64), Shape(2, 12, 16384, 64))
@@ -29,11 +29,11 @@ CUDA_PATTERNS = (
 )
 
 
-def _peers(problem: Problem, has_goals: bool) -> list[Contender]:
+def _peers(problem: Problem, is_usual: bool) -> list[Contender]:
     if problem.backend == "cpu":
         layer = contenders.transformers_layer(problem)
         return [layer] if product_type("cpu", problem.dtype) == problem.dtype else [layer, widened(layer)]
-    if problem.backend == "cuda" and has_goals:
+    if problem.backend == "cuda" and is_usual:
         return [contenders.flex_and_sdpa(problem, kernel) for kernel in ("cuDNN", "FlashAttention-2")]
     if not problem.globals:
         return [contenders.flash_window(problem)]
@@ -41,8 +41,8 @@ def _peers(problem: Problem, has_goals: bool) -> list[Contender]:
     return [contenders.as_many_pairs(problem, kernel), contenders.masked_sdpa(problem)]
 
 
-def _row(case: str, problem: Problem, floor: Goal | None = None, target: Goal | None = None) -> Row:
-    """Only rows with goals get peers here: one takes only some lengths, and another compiles anew for each shape."""
+def _row(case: str, problem: Problem, *, is_extra: bool = True) -> Row:
+    """Extras get no peers here: one takes only some lengths, and another compiles anew for each shape."""
     return Row(
         operator="longformer",
         backend=problem.backend,
@@ -53,15 +53,15 @@ def _row(case: str, problem: Problem, floor: Goal | None = None, target: Goal | 
         unit="FLOP",
         make_inputs=problem.make_inputs,
         ours=contenders.ours(problem),
-        peers=_peers(problem, has_goals=True) if floor else [],
+        peers=[] if is_extra else _peers(problem, is_usual=True),
         tolerance=(GRADIENT_TOLERANCE if problem.train else RESULT_TOLERANCE)[problem.dtype],
-        floor=floor,
-        target=target,
+        bound="product",
+        is_extra=is_extra,
     )
 
 
 def _pattern_row(problem: Problem) -> Row:
-    return replace(_row("forward", problem), peers=_peers(problem, has_goals=False))
+    return replace(_row("forward", problem), peers=_peers(problem, is_usual=False))
 
 
 def _model_row(problem: Problem) -> Row:
@@ -69,6 +69,7 @@ def _model_row(problem: Problem) -> Row:
     return replace(
         row,
         work=0,
+        bound=None,
         make_inputs=partial(model.make_inputs, problem),
         ours=model.PATCHED,
         peers=[model.UNPATCHED],
@@ -81,23 +82,23 @@ def benchmarks() -> Iterator[Row]:
     """Yield the rows of all back ends. Nothing large is allocated, and nothing imported, until a row runs."""
     base = Problem("cpu", Shape(1, 12, 4096, 64), "f32")
     for dtype in ("f32", "bf16"):
-        yield _row("forward", replace(base, dtype=dtype), Goal(4), Goal(8))
+        yield _row("forward", replace(base, dtype=dtype), is_extra=False)
     yield _row("forward", replace(base, train=True))
     yield _row("forward", replace(base, shape=Shape(2, 5, 3001, 80, packed=True)))
     yield from map(_pattern_row, CPU_PATTERNS)
     yield from (_row("length", replace(base, shape=Shape(1, 12, tokens, 64))) for tokens in LENGTHS)
     yield _model_row(base)
 
-    for train, floor, target in ((False, 1.8, 2.7), (True, 1.5, 2.3)):
+    for train in (False, True):
         on_cuda = partial(Problem, "cuda", dtype="bf16", train=train)
-        yield from (_row("forward", on_cuda(shape), Goal(floor), Goal(target)) for shape in CUDA_SHAPES)
+        yield from (_row("forward", on_cuda(shape), is_extra=False) for shape in CUDA_SHAPES)
         yield from (_row("forward", on_cuda(shape)) for shape in CUDA_EXTRAS)
         yield from (_row("length", on_cuda(Shape(2, 12, tokens, 64))) for tokens in LENGTHS)
         yield _model_row(on_cuda(Shape(4, 12, 4096, 64)))
     yield from map(_pattern_row, CUDA_PATTERNS)
 
     on_opencl = partial(Problem, "opencl", dtype="f32")
-    yield from (_row("forward", on_opencl(shape), Goal(0.35), Goal(0.6)) for shape in CUDA_SHAPES)
+    yield from (_row("forward", on_opencl(shape), is_extra=False) for shape in CUDA_SHAPES)
     yield _row("forward", on_opencl(CUDA_EXTRAS[-1]))
     yield _row("forward", on_opencl(CUDA_SHAPES[0], train=True))
     yield from (_pattern_row(replace(problem, backend="opencl", dtype="f32")) for problem in CUDA_PATTERNS[:2])

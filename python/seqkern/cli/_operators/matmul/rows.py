@@ -1,4 +1,4 @@
-"""Matmul's rows of the benchmark table, with their floors and targets."""
+"""Matmul's rows of the benchmark table."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,7 +9,7 @@ from seqkern.cli._bench.ceilings import product_type
 from seqkern.cli._bench.contenders import widened
 from seqkern.cli._operators.matmul import contenders
 from seqkern.cli._operators.matmul.problem import Dims, Problem
-from seqkern.cli._problems import Contender, Goal, Row
+from seqkern.cli._problems import Bound, Contender, Row
 
 Shapes = tuple[Dims, Dims]
 
@@ -65,7 +65,15 @@ def _cpu_peers(problem: Problem, is_memory_bound: bool) -> list[Contender]:
     return [*([contenders.TORCH_MATMUL] if is_memory_bound else []), *converted]
 
 
-def _row(backend: str, case: str, shapes: Shapes, dtype: str, floor: float = 0, target: float = 0) -> Row:
+def _bound(case: str) -> Bound | None:
+    if "vector" in case:
+        return "read"
+    if "tiny" in case:
+        return "add" if case == "tiny" else None  # Training reads some arrays twice.
+    return "product"
+
+
+def _row(backend: str, case: str, shapes: Shapes, dtype: str, *, is_extra: bool = False) -> Row:
     problem = Problem(backend, *shapes, dtype, trans_y=case.endswith("-T"), train=case.startswith("train"))
     is_memory_bound = "vector" in case or "tiny" in case
     if dtype == "int8":
@@ -87,43 +95,43 @@ def _row(backend: str, case: str, shapes: Shapes, dtype: str, floor: float = 0, 
         ours=contenders.ours(problem),
         peers=_cpu_peers(problem, is_memory_bound) if backend == "cpu" else [gpu_peer],
         tolerance=tolerance,
-        floor=Goal(floor) if floor else None,
-        target=Goal(target) if target else None,
+        bound=_bound(case) if work else None,
+        is_extra=is_extra,
     )
 
 
 def _cpu_rows() -> Iterator[Row]:
     for dtype in ("f32", "bf16", "int8"):
-        yield from (_row("cpu", case, shapes, dtype, 0.9, 1.1) for case, shapes in CPU_PLAIN.items())
+        yield from (_row("cpu", case, shapes, dtype) for case, shapes in CPU_PLAIN.items())
         if dtype != "int8":
             for case, shapes in CPU_SPECIAL.items():
-                yield from (_row("cpu", name, shapes, dtype, 1.1, 1.6) for name in (case, f"train-{case}"))
-            yield from (_row("cpu", case, shapes, dtype) for case, shapes in CPU_EXTRAS)
+                yield from (_row("cpu", name, shapes, dtype) for name in (case, f"train-{case}"))
+            yield from (_row("cpu", case, shapes, dtype, is_extra=True) for case, shapes in CPU_EXTRAS)
 
 
 def _cuda_rows() -> Iterator[Row]:
-    yield _row("cuda", "square", CUDA_SQUARE, "bf16", 0.95, 1)
-    yield _row("cuda", "batched", GPU_BATCHED, "bf16", 0.95, 1)
+    yield _row("cuda", "square", CUDA_SQUARE, "bf16")
+    yield _row("cuda", "batched", GPU_BATCHED, "bf16")
     for case in ("square", "square-T"):
-        row = _row("cuda", case, CUDA_SQUARE, "int8", 1.2, 1.7)
+        row = _row("cuda", case, CUDA_SQUARE, "int8")
         yield replace(row, peers=[contenders.OURS_IN_BF16], tolerance=RESULT_TOLERANCE["bf16"])
     for shapes in GPU_BROADCASTS:
-        yield _row("cuda", "broadcast", shapes, "bf16", 2.5, 4)
-        yield _row("cuda", "train-broadcast", shapes, "bf16", 1.6, 2.2)
-    yield _row("cuda", "tiny", GPU_TINY, "bf16", 3, 6)
+        yield _row("cuda", "broadcast", shapes, "bf16")
+        yield _row("cuda", "train-broadcast", shapes, "bf16")
+    yield _row("cuda", "tiny", GPU_TINY, "bf16")
     # einsum does not expand an operand, but may copy both.
     for shapes in GPU_BROADCASTS:
-        yield replace(_row("cuda", "as-einsum", shapes, "bf16"), peers=[contenders.TORCH_EINSUM])
-    yield _row("cuda", "square", OPENCL_SQUARE, "f32")
-    yield from (_row("cuda", *extra) for extra in GPU_EXTRAS)
+        yield replace(_row("cuda", "as-einsum", shapes, "bf16", is_extra=True), peers=[contenders.TORCH_EINSUM])
+    yield _row("cuda", "square", OPENCL_SQUARE, "f32", is_extra=True)
+    yield from (_row("cuda", *extra, is_extra=True) for extra in GPU_EXTRAS)
 
 
 def _opencl_rows() -> Iterator[Row]:
-    yield _row("opencl", "square", OPENCL_SQUARE, "f32", 0.5, 0.75)
-    yield _row("opencl", "batched", GPU_BATCHED, "f32", 0.5, 0.75)
-    yield from (_row("opencl", "broadcast", shapes, "f32", 0.5, 0.75) for shapes in GPU_BROADCASTS)
-    yield _row("opencl", "tiny", GPU_TINY, "f32", 0.5, 0.75)
-    yield from (_row("opencl", case, shapes, "f32") for case, shapes, _ in GPU_EXTRAS)
+    yield _row("opencl", "square", OPENCL_SQUARE, "f32")
+    yield _row("opencl", "batched", GPU_BATCHED, "f32")
+    yield from (_row("opencl", "broadcast", shapes, "f32") for shapes in GPU_BROADCASTS)
+    yield _row("opencl", "tiny", GPU_TINY, "f32")
+    yield from (_row("opencl", case, shapes, "f32", is_extra=True) for case, shapes, _ in GPU_EXTRAS)
 
 
 def benchmarks() -> Iterator[Row]:

@@ -1,4 +1,4 @@
-"""Softmax's rows of the benchmark table, with their floors and targets."""
+"""Softmax's rows of the benchmark table."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -6,7 +6,7 @@ from dataclasses import replace
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE, relative_error
 from seqkern.cli._operators.softmax import contenders
 from seqkern.cli._operators.softmax.problem import Problem, Shape
-from seqkern.cli._problems import Contender, Goal, Row
+from seqkern.cli._problems import Contender, Row
 
 # A case's name is words joined by hyphens. Each but "forward" sets the Problem's field of that name.
 BOTH = ("forward", "backward")
@@ -58,9 +58,7 @@ def _peers(problem: Problem) -> list[Contender]:
     return [contenders.unblocked(peer, problem.shape) for peer in peers] if problem.shape.block else peers
 
 
-def _row(
-    backend: str, case: str, shape: Shape, dtype: str, floor: Goal | None = None, target: Goal | None = None
-) -> Row:
+def _row(backend: str, case: str, shape: Shape, dtype: str, *, is_extra: bool = False) -> Row:
     problem = Problem(backend, shape, dtype, **{word: True for word in case.split("-") if word != "forward"})
     return Row(
         operator="softmax",
@@ -74,29 +72,26 @@ def _row(
         ours=contenders.ours(problem),
         peers=_peers(problem),
         tolerance=(GRADIENT_TOLERANCE if problem.backward else RESULT_TOLERANCE)[dtype],
-        floor=floor,
-        target=target,
+        bound="add" if problem.backward else "copy",
+        is_extra=is_extra,
         difference=contenders.difference_where_kept if problem.dropout else relative_error,
     )
 
 
 def _cpu_rows(dtype: str) -> Iterator[Row]:
-    yield from (_row("cpu", case, shape, dtype, Goal(1), Goal(1.3)) for case in BOTH for shape in CPU_ROWS)
-    yield from (_row("cpu", "forward", shape, dtype, Goal(1.5), Goal(2.5)) for shape in CPU_INNER)
-    yield _row("cpu", "dropout", CPU_ROWS[0], dtype, Goal(3), Goal(6))
-    yield from (_row("cpu", case, shape, dtype) for case, shape in CPU_EXTRAS)
+    yield from (_row("cpu", case, shape, dtype) for case in BOTH for shape in CPU_ROWS)
+    yield from (_row("cpu", "forward", shape, dtype) for shape in CPU_INNER)
+    yield _row("cpu", "dropout", CPU_ROWS[0], dtype)
+    yield from (_row("cpu", case, shape, dtype, is_extra=True) for case, shape in CPU_EXTRAS)
 
 
-def _gpu_rows(backend: str, dtype: str, shares: dict[Shape, tuple[float, float]]) -> Iterator[Row]:
-    """Yield rows whose goals are shares of the copy rate."""
-    for shape, (floor, target) in shares.items():
-        for case in ("forward",) if shape in (GPU_INNER, GPU_VERY_LONG) else BOTH:
-            yield _row(backend, case, shape, dtype, Goal(0, floor), Goal(0, target))
-    dropout_goals = (Goal(2), Goal(3)) if backend == "cuda" else ()
-    yield _row(backend, "dropout", GPU_LONG[0], dtype, *dropout_goals)
-    yield from (_row(backend, case, shape, dtype) for case, shape in GPU_EXTRAS)
+def _gpu_rows(backend: str, dtype: str) -> Iterator[Row]:
+    yield from (_row(backend, case, shape, dtype) for shape in (GPU_SHORT, *GPU_LONG) for case in BOTH)
+    yield from (_row(backend, "forward", shape, dtype) for shape in (GPU_INNER, GPU_VERY_LONG))
+    yield _row(backend, "dropout", GPU_LONG[0], dtype, is_extra=backend == "opencl")
+    yield from (_row(backend, case, shape, dtype, is_extra=True) for case, shape in GPU_EXTRAS)
     for case, shape in GPU_EAGER_EXTRAS:
-        row = _row(backend, case, shape, dtype)
+        row = _row(backend, case, shape, dtype, is_extra=True)
         yield replace(row, peers=row.peers[:1])
 
 
@@ -104,10 +99,5 @@ def benchmarks() -> Iterator[Row]:
     """Yield the rows of all back ends. Nothing is allocated or imported until a row runs."""
     yield from _cpu_rows("f32")
     yield from _cpu_rows("bf16")
-    long_rows = dict.fromkeys(GPU_LONG, (0.7, 0.9))
-    yield from _gpu_rows(
-        "cuda", "bf16", {GPU_SHORT: (0.88, 0.95), **long_rows, GPU_INNER: (0.55, 0.75), GPU_VERY_LONG: (0.45, 0.6)}
-    )
-    up_to_4096 = dict.fromkeys((GPU_SHORT, GPU_LONG[0]), (0.6, 0.85))
-    others = dict.fromkeys((*GPU_LONG[1:], GPU_INNER, GPU_VERY_LONG), (0.35, 0.6))
-    yield from _gpu_rows("opencl", "f32", up_to_4096 | others)
+    yield from _gpu_rows("cuda", "bf16")
+    yield from _gpu_rows("opencl", "f32")
