@@ -5,6 +5,7 @@
 #include <list>
 #include <set>
 
+#include "gil.h"
 #include "values.h"
 
 namespace seqkern::python {
@@ -27,8 +28,23 @@ void set_num_threads(nb::handle count) {
   constexpr Checker kCheck{"set_num_threads"};
   const std::optional<int64_t> threads = to_optional_integer({kCheck, "n", count});
   kCheck.value(!threads || (*threads > 0 && *threads <= std::numeric_limits<int>::max()), "n is ",
-               threads.value_or(0), ", expected a positive number of threads, or None for OpenMP's setting");
+               threads.value_or(0), ", expected a positive number of threads, or None for the default");
   cpu_options.threads = static_cast<int>(threads.value_or(0));
+}
+
+// OpenMP has a setting for each thread. PyTorch copies its own there only when that thread first asks for it.
+int get_num_threads() {
+  thread_local bool follows_torch = false;
+  if (!follows_torch) {
+    static const nb::handle kName = PyUnicode_InternFromString("torch");
+    const nb::handle torch = PyDict_GetItem(PyImport_GetModuleDict(), kName.ptr());
+    // The function is missing while PyTorch is being imported.
+    if (torch && nb::hasattr(torch, "get_num_threads")) {
+      call_back(nb::getattr(torch, "get_num_threads"));
+      follows_torch = true;
+    }
+  }
+  return effective_cpu_threads(cpu_options);
 }
 
 nb::list cpu_isas() {
@@ -120,7 +136,7 @@ nb::list backend_names() {
 
 Context cpu_context() {
   // OpenMP's setting may change between calls, and differ between threads.
-  const int threads = effective_cpu_threads(cpu_options);
+  const int threads = get_num_threads();
   if (!cached_cpu || cached_cpu->threads != threads) cached_cpu = {Context::cpu(cpu_options), threads};
   return cached_cpu->context;
 }
@@ -152,7 +168,7 @@ int chosen_opencl_device() { return opencl_device; }
 void bind_settings(nb::module_& module) {
   module.def("backends", backend_names);
   module.def("set_num_threads", set_num_threads, nb::arg().none());
-  module.def("get_num_threads", [] { return effective_cpu_threads(cpu_options); });
+  module.def("get_num_threads", get_num_threads);
   module.def("cpu_isas", cpu_isas);
   module.def("set_cpu_isa", set_cpu_isa, nb::arg().none());
   module.def("get_cpu_isa", [] { return to_str(cpu_isa_name(effective_cpu_isa(cpu_options))); });

@@ -38,7 +38,8 @@ def backends() -> list[str]:
 def set_num_threads(n: int | None) -> None:
     """Limit the CPU back end to `n` threads. Results do not depend on the number.
 
-    None, the default, follows OpenMP's setting, and so `OMP_NUM_THREADS` and `torch.set_num_threads`.
+    None, the default, follows OpenMP's setting, and so `OMP_NUM_THREADS` and `torch.set_num_threads`. Unless
+    that variable is set, it stays within a container's CPU quota.
     """
     _native.set_num_threads(n)
 

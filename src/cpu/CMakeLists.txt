@@ -1,5 +1,6 @@
 find_package(OpenMP REQUIRED COMPONENTS CXX)
-target_sources(seqkern PRIVATE backend.cc ctc/exact.cc isa.cc matmul/byte_products.cc matmul/parts.cc scratch.cc threads.cc)
+target_sources(seqkern PRIVATE backend.cc ctc/exact.cc isa.cc matmul/byte_products.cc matmul/parts.cc scratch.cc)
+target_sources(seqkern PRIVATE quota.cc threads.cc)
 target_link_libraries(seqkern PRIVATE OpenMP::OpenMP_CXX)
 
 # Compiles the kernels for one instruction set. seqkern_flags_<isa> lets the tests compile in the same way.

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <fstream>
 #include <functional>
 #include <mutex>
@@ -20,6 +21,7 @@
 #endif
 
 #include "core/checker.h"
+#include "cpu/quota.h"
 
 namespace seqkern {
 namespace {
@@ -43,11 +45,20 @@ class ArithmeticScope {
 #endif
 };
 
+// OpenMP and PyTorch count the host's cores, and threads beyond a container's quota would get the whole
+// process paused. Only OMP_NUM_THREADS is sure to be somebody's choice.
+int default_threads() {
+  static const std::optional<int> kQuota =
+      std::getenv("OMP_NUM_THREADS") ? std::nullopt : cpu::quota_in_cores();
+  const int threads = omp_get_max_threads();
+  return std::min(threads, kQuota.value_or(threads));
+}
+
 }  // namespace
 
 int effective_cpu_threads(const CpuOptions& options) {
   Checker{"Context::cpu"}.value(options.threads >= 0, "threads is ", options.threads, ", expected 0 or more");
-  return options.threads > 0 ? options.threads : omp_get_max_threads();
+  return options.threads > 0 ? options.threads : default_threads();
 }
 
 namespace cpu {

@@ -45,6 +45,7 @@ add_executable(seqkern_tests
   cpu/ctc_test.cc
   cpu/longformer_test.cc
   cpu/matmul_test.cc
+  cpu/quota_test.cc
   cpu/simd_test.cc
   cpu/softmax_test.cc
   cuda/hopper_backward_schedule_test.cc

@@ -1,5 +1,6 @@
 """The package as a new process sees it, and its settings."""
 
+import os
 import re
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from support.checkout import CHECKOUT
 
 
 def run(code, folder):
-    done = subprocess.run([sys.executable, "-c", code], cwd=folder, capture_output=True, text=True, check=False)
+    environment = os.environ | {"OMP_NUM_THREADS": "2"}  # This lifts the CPU quota that the machine may have.
+    command = [sys.executable, "-c", code]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     return done.stdout.splitlines()
 
@@ -46,7 +49,37 @@ def test_importing_the_torch_module_registers_every_operator(tmp_path):
         assert f"seqkern::{name}" in names.split()
 
 
+THREADS_THAT_CALL = """
+import os, numpy, seqkern as sk
+from concurrent.futures import ThreadPoolExecutor
+
+def threads_of_a_call():
+    before = set(os.listdir("/proc/self/task"))
+    sk.softmax(numpy.ones((2048, 1024), "f4"))
+    return 1 + len(set(os.listdir("/proc/self/task")) - before), sk.get_num_threads()
+
+def on_a_new_thread(function, *arguments):
+    with ThreadPoolExecutor(1) as pool:
+        return pool.submit(function, *arguments).result()
+
+older = ThreadPoolExecutor(1)
+print(*older.submit(threads_of_a_call).result())
+import torch
+torch.set_num_threads(1)
+print(older.submit(sk.get_num_threads).result())
+print(*on_a_new_thread(threads_of_a_call))
+on_a_new_thread(torch.set_num_threads, 3)
+print(*on_a_new_thread(threads_of_a_call))
+print(sk.get_num_threads() == torch.get_num_threads())
+"""
+
+
+def test_the_thread_count_of_pytorch_holds_on_other_threads(tmp_path):
+    assert run(THREADS_THAT_CALL, tmp_path) == ["2 2", "1", "1 1", "3 3", "True"]
+
+
 def test_our_own_thread_count_overrides_openmp():
+    default = sk.get_num_threads()
     sk.set_num_threads(torch.get_num_threads() + 1)
     try:
         assert sk.get_num_threads() == torch.get_num_threads() + 1
@@ -54,7 +87,7 @@ def test_our_own_thread_count_overrides_openmp():
             sk.set_num_threads(0)
     finally:
         sk.set_num_threads(None)
-    assert sk.get_num_threads() == torch.get_num_threads()
+    assert sk.get_num_threads() == default <= torch.get_num_threads()
 
 
 def test_only_a_usable_instruction_set_can_be_chosen():
