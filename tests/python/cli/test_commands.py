@@ -11,7 +11,7 @@ import seqkern as sk
 from seqkern.cli import main
 
 FIRST_RELEASE = Path(__file__).with_name("first_release.json")
-WITHOUT_PEERS = "import sys; sys.modules.update(torch=None, onnxruntime=None); import seqkern.__main__"
+WITHOUT_PEERS = "import sys; sys.modules.update(torch=None, onnxruntime=None, openvino=None); import seqkern.__main__"
 
 
 def run(*arguments, program=("-m", "seqkern")):
@@ -63,12 +63,13 @@ def test_demo_fails_on_a_wrong_result(capsys, monkeypatch):
     assert "WRONG" in capsys.readouterr().out
 
 
-def test_bench_checks_every_cpu_peer_and_reports_in_every_form(tmp_path):
+def test_bench_checks_its_peers_and_reports_in_every_form(tmp_path):
     for module in ("torch", "onnxruntime", "matplotlib"):
         pytest.importorskip(module)
     saved, chart = tmp_path / "run.json", tmp_path / "run.svg"
     choice = ["--backend", "cpu", "--dtype", "f32", "--shape", "1x12x512x64", "1x32/8*", "1x1x4x16*"]
-    finished = run("bench", *choice, "--budget", "0", "--json", saved)
+    peers = ["torch *", "ORT *"]  # The others compile first, and are tried on smaller problems.
+    finished = run("bench", *choice, "--peer", *peers, "--budget", "0", "--json", saved)
     assert "[8/8" in finished.stderr
 
     table, rows = table_of(finished.stdout), json.loads(saved.read_text())["rows"]

@@ -37,6 +37,16 @@ def bind_torch(forward: Callable[..., Any], inputs: Inputs, names: Sequence[str]
     return step
 
 
+def bind_compiled(forward: Callable[..., Any], inputs: Inputs, names: Sequence[str] = "qkv") -> Call:
+    """Bind `forward` under torch.compile, and compile it now so that this does not count as the memory of a call."""
+    import torch
+
+    torch.compiler.reset()  # It compiles only so many shapes of one function.
+    call = bind_torch(torch.compile(forward, dynamic=False, fullgraph=True), inputs, names)
+    call()
+    return call
+
+
 def only_sdpa_kernel(name: str) -> AbstractContextManager[Any]:
     """Hold scaled_dot_product_attention to one of its CUDA kernels."""
     from torch.nn import attention

@@ -12,7 +12,7 @@ import numpy as np
 import seqkern as sk
 from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import aligned_array, as_tensor
-from seqkern.cli._bench.contenders import TORCH, bind_flash_window, bind_torch, only_sdpa_kernel
+from seqkern.cli._bench.contenders import TORCH, bind_compiled, bind_flash_window, bind_torch, only_sdpa_kernel
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
 from seqkern.cli._operators.attention.problem import Problem
 from seqkern.cli._problems import Call, Contender, Inputs
@@ -88,7 +88,7 @@ def flash_window(window: int) -> Contender:
     return Contender("FlashAttention-2", partial(bind_flash_window, left=window - 1, right=0), TORCH)
 
 
-def unfused(problem: Problem) -> Contender:
+def unfused(problem: Problem, *, compiled: bool = False) -> Contender:
     """Call two products and a softmax in PyTorch, with the scale and the mask folded into other passes."""
 
     def bind(inputs: Inputs) -> Call:
@@ -108,9 +108,9 @@ def unfused(problem: Problem) -> Contender:
                 scores += bias
             return torch.softmax(scores, -1) @ v
 
-        return bind_torch(forward, inputs)
+        return (bind_compiled if compiled else bind_torch)(forward, inputs)
 
-    return Contender("torch unfused", bind, TORCH)
+    return Contender("torch.compile" if compiled else "torch unfused", bind, TORCH)
 
 
 def flex(problem: Problem) -> Contender:

@@ -7,7 +7,7 @@ from typing import Any
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE
 from seqkern.cli._bench.ceilings import product_type
 from seqkern.cli._bench.contenders import widened
-from seqkern.cli._operators.attention import contenders
+from seqkern.cli._operators.attention import contenders, open_vino
 from seqkern.cli._operators.attention.problem import Problem, Shape
 from seqkern.cli._problems import Bound, Contender, Row
 
@@ -73,9 +73,14 @@ def _cpu_peers(problem: Problem, case: str) -> list[Contender]:
     # On the CPU, ONNX Runtime has neither bf16 nor a backward.
     has_ort = problem.dtype == "f32" and not problem.train
     ort = [contenders.ort_attention(problem), contenders.ort_multi_head(problem)] if has_ort else []
+    if problem.softcap:
+        return [unfused, contenders.unfused(problem, compiled=True), *ort[:1]]
+    # OpenVINO has no backward either.
+    vino = [] if problem.train else [open_vino.sdpa(problem), *[open_vino.CHAIN] * (not problem.causal)]
     if case == "decode":
-        return [sdpa, *ort[:1], *map(contenders.folded, [sdpa, unfused, *ort])]
-    return [unfused, *ort[:1]] if problem.softcap else [sdpa, unfused, *ort]
+        return [sdpa, *ort[:1], *map(contenders.folded, [sdpa, unfused, *ort, *vino])]
+    is_prefill = not problem.train and not problem.shape.queries
+    return [sdpa, unfused, *ort, *vino, *[open_vino.stateful(problem)] * is_prefill]
 
 
 def _cuda_peers(problem: Problem, case: str) -> list[Contender]:

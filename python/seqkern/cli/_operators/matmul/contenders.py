@@ -9,6 +9,7 @@ import seqkern as sk
 from seqkern.cli._bench.arrays import aligned_array, as_tensor
 from seqkern.cli._bench.contenders import TORCH, bind_torch
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
+from seqkern.cli._bench.open_vino import OPENVINO, bind_graph, constant
 from seqkern.cli._operators.matmul.problem import Problem
 from seqkern.cli._problems import Call, Contender, Inputs
 
@@ -79,6 +80,21 @@ def ort(problem: Problem) -> Contender:
         return bind_node("FusedMatMul", inputs | {"y": inputs["y"].mT}, out, domain="com.microsoft", transB=1)
 
     return Contender("ORT", bind, ONNX_RUNTIME)
+
+
+def openvino(problem: Problem) -> Contender:
+    """Call OpenVINO's MatMul. A single y is a weight, which it packs beforehand."""
+    is_weight = len(problem.y) == 2
+
+    def bind(inputs: Inputs) -> Call:
+        x, y = inputs["x"], inputs["y"].mT if problem.trans_y else inputs["y"]
+
+        def build(ops: Any, left: Any, right: Any = None) -> Any:
+            return ops.matmul(left, constant(y) if is_weight else right, False, problem.trans_y)
+
+        return bind_graph(build, [x] if is_weight else [x, y], aligned_array(problem.out, x.dtype))
+
+    return Contender("OpenVINO, packed weights" if is_weight else "OpenVINO", bind, OPENVINO)
 
 
 def ort_integer(problem: Problem, *, unsigned_y: bool) -> Contender:

@@ -55,11 +55,12 @@ def _cpu_peers(problem: Problem, is_memory_bound: bool) -> list[Contender]:
         # Below AVX-512, PyTorch multiplies bytes in a scalar loop that takes seconds.
         torch = [contenders.TORCH_INT_MM] if sk.get_cpu_isa().startswith(("avx512", "amx")) else []
         return [*torch, *(contenders.ort_integer(problem, unsigned_y=flag) for flag in (False, True))]
+    openvino = [] if problem.train else [contenders.openvino(problem)]
     if problem.dtype == "f32":
         # On the CPU, ONNX Runtime has neither bf16 nor a backward.
-        return [contenders.TORCH_MATMUL, *([] if problem.train else [contenders.ort(problem)])]
+        return [contenders.TORCH_MATMUL, *([] if problem.train else [contenders.ort(problem)]), *openvino]
     if product_type("cpu", problem.dtype) == problem.dtype:
-        return [contenders.TORCH_MATMUL]
+        return [contenders.TORCH_MATMUL, *openvino]
     # Where the CPU lacks this type's products, the peers emulate them so slowly that a user would convert.
     converted = map(widened, _cpu_peers(replace(problem, dtype="f32"), is_memory_bound))
     return [*([contenders.TORCH_MATMUL] if is_memory_bound else []), *converted]

@@ -8,8 +8,9 @@ from typing import Any
 import seqkern as sk
 from seqkern.cli._accuracy import DTYPES, relative_error
 from seqkern.cli._bench.arrays import aligned_array, as_tensor
-from seqkern.cli._bench.contenders import TORCH
+from seqkern.cli._bench.contenders import TORCH, bind_compiled
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
+from seqkern.cli._bench.open_vino import OPENVINO, bind_graph
 from seqkern.cli._operators.softmax.problem import DROPOUT_P, Problem, Shape
 from seqkern.cli._problems import Call, Contender, Inputs
 
@@ -36,7 +37,8 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
         axis, tensors = problem.shape.axis, [as_tensor(array) for array in inputs.values()]
         first = tensors[0]
         # On the CPU its allocator may hand a large result back to the system, and it would be timed on page faults.
-        out = as_tensor(aligned_array(first.shape, DTYPES[problem.dtype])) if problem.backend == "cpu" else None
+        is_given_out = problem.backend == "cpu" and not compiled
+        out = as_tensor(aligned_array(first.shape, DTYPES[problem.dtype])) if is_given_out else None
         if problem.backward and problem.log:
             return partial(torch._log_softmax_backward_data, first, tensors[1], axis, first.dtype, out=out)
         if problem.backward:
@@ -47,9 +49,7 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
             y = softmax(x, axis) if out is None else softmax(x, axis, out=out)
             return torch.dropout(y, DROPOUT_P, True) if problem.dropout else y
 
-        if compiled:
-            torch.compiler.reset()  # It compiles only so many shapes of one function.
-        return partial(torch.compile(forward, dynamic=False, fullgraph=True) if compiled else forward, *tensors)
+        return bind_compiled(forward, inputs, "x") if compiled else partial(forward, *tensors)
 
     return Contender("torch.compile" if compiled else "torch", bind, TORCH)
 
@@ -62,6 +62,18 @@ def onnx_runtime(problem: Problem) -> Contender:
         return bind_node("LogSoftmax" if problem.log else "Softmax", inputs, out, axis=problem.shape.axis)
 
     return Contender("ORT", bind, ONNX_RUNTIME)
+
+
+def openvino(problem: Problem) -> Contender:
+    """Call OpenVINO's Softmax or LogSoftmax."""
+
+    def build(ops: Any, x: Any) -> Any:
+        return (ops.log_softmax if problem.log else ops.softmax)(x, problem.shape.axis)
+
+    def bind(inputs: Inputs) -> Call:
+        return bind_graph(build, [inputs["x"]], aligned_array(inputs["x"].shape, inputs["x"].dtype))
+
+    return Contender("OpenVINO", bind, OPENVINO)
 
 
 def unblocked(peer: Contender, shape: Shape) -> Contender:

@@ -50,8 +50,10 @@ GPU_EAGER_EXTRAS = (
 def _peers(problem: Problem) -> list[Contender]:
     peers = [contenders.pytorch(problem)]
     is_plain = not problem.backward and not problem.dropout
-    if is_plain and problem.backend == "cuda":
+    if is_plain and problem.backend != "opencl":
         peers.append(contenders.pytorch(problem, compiled=True))
+    if is_plain and problem.backend == "cpu":
+        peers.append(contenders.openvino(problem))
     # On the CPU, ONNX Runtime has neither bf16 nor a backward.
     if is_plain and problem.backend == "cpu" and problem.dtype == "f32":
         peers.append(contenders.onnx_runtime(problem))
