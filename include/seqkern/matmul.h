@@ -1,6 +1,7 @@
 // Matrix multiplication under NumPy's broadcasting rules. docs/matmul.md defines what is computed.
 #pragma once
 
+#include <cstdint>
 #include <optional>
 
 #include "seqkern/context.h"
@@ -14,9 +15,13 @@ struct MatmulOptions {
   bool trans_x = false;  ///< Swaps the last two dimensions. Ignored for a vector.
   bool trans_y = false;
   double scale = 1;
+  /// Subtracted from an integer operand, and in the range of its type.
+  int64_t x_zero_point = 0;
+  int64_t y_zero_point = 0;
+  int64_t out_zero_point = 0;  ///< Added to an integer result after rounding, and in the range of its type.
 };
 
-/// out = scale * op(x) @ op(y). The type of `out` chooses that of the result.
+/// out = scale * op(x) @ op(y) + bias. The type of `out` chooses that of the result.
 struct MatmulTensors {
   ConstTensor x;  ///< (..., M, K) or (K)
   ConstTensor y;  ///< (..., K, N) or (K)
@@ -24,6 +29,10 @@ struct MatmulTensors {
   /// Floating, in place of the option: a value for each index of out's last dimension, or one for all. It may
   /// be on the host whatever the context.
   std::optional<ConstTensor> scale = {};
+  std::optional<ConstTensor> bias = {};  ///< Floating, and shaped and placed as a scale may be.
+  /// Integers, in place of the option: one for each column of y, or one for all. They may be on the host
+  /// whatever the context. On a device they have y's type.
+  std::optional<ConstTensor> y_zero_point = {};
 };
 
 /// Only the gradients that are given are computed; each has the shape and type of its operand, and is
@@ -35,6 +44,8 @@ struct MatmulBackwardTensors {
   std::optional<Tensor> dx = {};
   std::optional<Tensor> dy = {};
   std::optional<ConstTensor> scale = {};
+  /// A value for each index of dout's last dimension, in dout's type or, if that has 16 bits, in f32.
+  std::optional<Tensor> dbias = {};
 };
 
 using MatmulPlan = Plan<MatmulTensors, MatmulOptions>;

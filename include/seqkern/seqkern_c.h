@@ -346,22 +346,23 @@ typedef struct seqkern_matmul_options {
   int32_t trans_x;
   int32_t trans_y;
   double scale;
+  int64_t x_zero_point, y_zero_point, out_zero_point;
 } seqkern_matmul_options;
 
 /* clang-format off */
-#define SEQKERN_MATMUL_OPTIONS {sizeof(seqkern_matmul_options), 0, 0, 1}
+#define SEQKERN_MATMUL_OPTIONS {sizeof(seqkern_matmul_options), 0, 0, 1, 0, 0, 0}
 /* clang-format on */
 
 typedef struct seqkern_matmul_tensors {
   size_t struct_size;
   const seqkern_tensor *x, *y, *out;
-  const seqkern_tensor* scale; /**< Optional */
+  const seqkern_tensor *scale, *bias, *y_zero_point; /**< Optional */
 } seqkern_matmul_tensors;
 
 typedef struct seqkern_matmul_backward_tensors {
   size_t struct_size;
   const seqkern_tensor *dout, *x, *y;
-  const seqkern_tensor *dx, *dy, *scale; /**< Optional */
+  const seqkern_tensor *dx, *dy, *scale, *dbias; /**< Optional */
 } seqkern_matmul_backward_tensors;
 
 SEQKERN_API seqkern_status seqkern_matmul_create(const seqkern_context* context,

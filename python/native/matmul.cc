@@ -18,11 +18,32 @@ MatmulOptions read_options(Call& call, bool trans_x, bool trans_y, nb::handle sc
   return options;
 }
 
-nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale, nb::handle dtype,
-                   nb::handle given_out, nb::handle backend) {
+// An integer, or an array of one, as ONNX has it.
+int64_t to_zero_point(const Named& given) {
+  const ArrayType* type = PyLong_Check(given.value.ptr()) ? nullptr : find_array_type(given.value);
+  if (!type) return to_integer(given);
+  for (const nb::handle size : given.value.attr("shape")) {
+    given.check.value(nb::cast<int64_t>(size) == 1, given.name, " has a dimension of size ",
+                      nb::cast<int64_t>(size), ", expected one value");
+  }
+  const nb::object array = type->is_pyopencl ? pyopencl_to_host(given) : nb::borrow(given.value);
+  return to_integer({given.check, given.name, array.attr("item")()});
+}
+
+nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale, nb::handle bias,
+                   nb::handle x_zero_point, nb::handle y_zero_point, nb::handle out_zero_point,
+                   nb::handle dtype, nb::handle given_out, nb::handle backend) {
   Call call("matmul", backend, Derivative::kExists);
   MatmulTensors tensors{.x = call.input("x", x), .y = call.input("y", y), .out = {}};
-  const MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
+  MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
+  tensors.bias = call.small_input("bias", bias, DType::kF64);
+  options.x_zero_point = to_zero_point({call.check(), "x_zero_point", x_zero_point});
+  options.out_zero_point = to_zero_point({call.check(), "out_zero_point", out_zero_point});
+  if (!PyLong_Check(y_zero_point.ptr()) && is_vector(y_zero_point)) {
+    tensors.y_zero_point = call.small_input("y_zero_point", y_zero_point, DType::kI64);
+  } else {
+    options.y_zero_point = to_integer({call.check(), "y_zero_point", y_zero_point});
+  }
   const DType usual = is_floating(tensors.x.dtype) ? tensors.x.dtype : DType::kF32;
   const DType type = to_optional_dtype(dtype).value_or(usual);
   const Result out =
@@ -37,25 +58,29 @@ nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::h
 }
 
 nb::tuple backward(nb::handle dout, nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale,
-                   bool wants_x, bool wants_y, nb::handle backend) {
+                   bool wants_x, bool wants_y, bool wants_bias, nb::handle backend) {
   Call call("matmul_backward", backend);
   MatmulBackwardTensors tensors{
       .dout = call.input("dout", dout), .x = call.input("x", x), .y = call.input("y", y)};
   const MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
   const Result dx = wants_x ? call.result(tensors.x.dense_like(tensors.x.shape)) : Result{};
   const Result dy = wants_y ? call.result(tensors.y.dense_like(tensors.y.shape)) : Result{};
+  const int rank = tensors.dout.rank();
+  const Dims columns{rank > 0 ? tensors.dout.size(rank - 1) : 1};
+  const Result dbias = wants_bias ? call.result(Layout::dense(tensors.dout.dtype, columns)) : Result{};
+  tensors.dbias = dbias.tensor;
   tensors.dx = dx.tensor;
   tensors.dy = dy.tensor;
   call.run(matmul_backward, tensors, options);
-  return nb::make_tuple(dx.array, dy.array);
+  return nb::make_tuple(dx.array, dy.array, dbias.array);
 }
 
 }  // namespace
 
 void bind_matmul(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("matmul", forward, any, any, any, any, any, any, any, any);
-  module.def("matmul_backward", backward, any, any, any, any, any, any, any, any, any);
+  module.def("matmul", forward, any, any, any, any, any, any, any, any, any, any, any, any);
+  module.def("matmul_backward", backward, any, any, any, any, any, any, any, any, any, any);
 }
 
 }  // namespace seqkern::python

@@ -11,7 +11,7 @@ from seqkern._linear_cross_entropy import (
     linear_cross_entropy_backward,
 )
 from seqkern._longformer import LongformerGradients, longformer_attention, longformer_attention_backward
-from seqkern._matmul import MatmulGradients, matmul, matmul_backward
+from seqkern._matmul import MatmulBiasGradients, MatmulGradients, matmul, matmul_backward
 from seqkern._settings import (
     CudaDevice,
     OpenClDevice,
@@ -45,6 +45,7 @@ __all__ = [
     "Eltwise",
     "LinearCrossEntropyGradients",
     "LongformerGradients",
+    "MatmulBiasGradients",
     "MatmulGradients",
     "NgramModel",
     "OpenClDevice",

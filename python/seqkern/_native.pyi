@@ -47,7 +47,19 @@ def set_opencl_device(ordinal: int | None, /) -> None: ...
 def get_opencl_device() -> int: ...
 def set_opencl_limits(max_group_size: int | None, max_local_memory: int | None, /) -> None: ...
 def matmul(
-    x: ArrayT, y: Any, trans_x: bool, trans_y: bool, scale: Any, dtype: int | None, out: Any, backend: str | None, /
+    x: ArrayT,
+    y: Any,
+    trans_x: bool,
+    trans_y: bool,
+    scale: Any,
+    bias: Any,
+    x_zero_point: Any,
+    y_zero_point: Any,
+    out_zero_point: Any,
+    dtype: int | None,
+    out: Any,
+    backend: str | None,
+    /,
 ) -> ArrayT: ...
 def matmul_backward(
     dout: Any,
@@ -58,9 +70,10 @@ def matmul_backward(
     scale: Any,
     wants_x: bool,
     wants_y: bool,
+    wants_bias: bool,
     backend: str | None,
     /,
-) -> tuple[Any, Any]: ...
+) -> tuple[Any, Any, Any]: ...
 def merge_attention(outs: tuple[Array, ...], lses: tuple[Array, ...], backend: str | None, /) -> tuple[Any, Any]: ...
 def softmax(x: ArrayT, options: tuple[Any, ...], out: Array | None, /) -> ArrayT: ...
 def softmax_backward(dy: Array, y: Array, options: tuple[Any, ...], out: Array | None, /) -> Any: ...

@@ -21,6 +21,7 @@ struct SoftmaxProblem;
 struct SoftmaxBackwardProblem;
 struct MatmulProblem;
 struct MatmulPartsProblem;
+struct MatmulFlipProblem;
 struct LossWeightsProblem;
 struct LossRowsProblem;
 struct RowCopyProblem;
@@ -61,6 +62,7 @@ class Backend {
   virtual Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem&) const = 0;
   virtual Kernel<MatmulProblem> select(const MatmulProblem&) const = 0;
   virtual Kernel<MatmulPartsProblem> select(const MatmulPartsProblem&) const = 0;
+  virtual Kernel<MatmulFlipProblem> select(const MatmulFlipProblem&) const = 0;
   virtual Kernel<LossWeightsProblem> select(const LossWeightsProblem&) const = 0;
   virtual Kernel<LossRowsProblem> select(const LossRowsProblem&) const = 0;
   virtual Kernel<RowCopyProblem> select(const RowCopyProblem&) const = 0;

@@ -1,7 +1,7 @@
 // A matrix product as back ends receive it. The forward is one, and so is each gradient, so a back end has no
 // backward. Transposes, vectors and broadcasting have all become strides:
 //
-//   out[b, m, n] = scale * sum over s and k of x[b, s, m, k] * y[b, s, k, n]
+//   out[b, m, n] = scale * sum over s and k of x[b, s, m, k] * y[b, s, k, n], plus bias
 //
 // b runs over `batches` and s over `sums`. The struct is trivially copyable, so a kernel can take it as a
 // parameter. When a kernel is chosen, an address tells only how a tensor is aligned.
@@ -55,8 +55,19 @@ struct MatmulAxes {
   }
 };
 
-// The index by which MatmulProblem::scales is read.
+// The index by which MatmulProblem's scales and bias are read.
 enum class ScaledAxis : uint8_t { kM, kN, kK };
+
+// What stands for zero in integer operands, and in an integer result.
+struct ZeroPoints {
+  int32_t x = 0;
+  int32_t y = 0;
+  int32_t out = 0;
+  VectorView of_columns = {};  // May be absent. Adds to y's, by n. On the host or the device.
+
+  SEQKERN_INLINE bool has_y() const { return y != 0 || of_columns; }
+  SEQKERN_INLINE bool has_operands() const { return x != 0 || has_y(); }
+};
 
 // The types are one of:
 //
@@ -67,10 +78,12 @@ enum class ScaledAxis : uint8_t { kM, kN, kK };
 //   i8 or u8     i8     i32, exact                    f32, bf16, f16, i8, u8, or unscaled i32
 //
 // On the CPU either operand of a 16-bit product may be f32 instead. A GPU gets no f16 operands with scales by
-// k. ops/matmul_pieces.h sees to both, and to sums that are short enough for their type.
+// k, and neither a bias nor zero points. The CPU gets only the result's zero point. ops/matmul_pieces.h sees
+// to all that, to a y of u8, and to sums that are short enough for their type.
 //
-// An integer sum becomes f32, is scaled in f32, and for an i8 or u8 result is rounded to nearest even and
-// saturated, with NaN as 0. out overlaps nothing, and every element of it is written once, rounded once.
+// An integer sum becomes f32, is scaled in f32, and for an i8 or u8 result is rounded to nearest even, with
+// NaN as 0, given its zero point, and saturated. out overlaps nothing, and every element of it is written
+// once, rounded once.
 struct MatmulProblem {
   const void* x;
   const void* y;
@@ -79,7 +92,7 @@ struct MatmulProblem {
   DType y_dtype;
   DType out_dtype;
 
-  // m and n are at least 1. k may be 0: then there are no `sums`, x and y must not be read, and out is zero.
+  // m and n are at least 1. k may be 0: then there are no `sums`, x and y must not be read, and sums are 0.
   // Any of the strides may be the one that is 1, or none of them, in out too.
   MatmulAxis m;  // stride.y is 0.
   MatmulAxis n;  // stride.x is 0.
@@ -103,7 +116,11 @@ struct MatmulProblem {
   // Whether f32 operands stand for 16-bit ones, and so need f32's range but not its precision.
   bool may_use_tf32 = false;
 
+  VectorView bias = {};  // May be absent. As the scales, but never by k, nor for an i32 result.
+  ZeroPoints zero_points = {};
+
   // The product that gives the same out by swapping rows and columns, and x and y. A u8 operand is then y.
+  // The operands' zero points are not swapped.
   SEQKERN_INLINE MatmulProblem transposed() const {
     MatmulProblem other = *this;
     other.x = y;
@@ -126,18 +143,40 @@ struct MatmulProblem {
   }
 };
 
-// How many values `scales` has: none, one for all, or one for each index of its axis.
+SEQKERN_INLINE int64_t count_results(const MatmulProblem& problem) {
+  return problem.batches.count() * problem.m.size * problem.n.size;
+}
+
+// How many values a vector has: none, one for all, or one for each index of its axis.
+SEQKERN_INLINE int64_t count_values(const MatmulProblem& problem, const VectorView& vector, ScaledAxis axis) {
+  if (!vector) return 0;
+  if (vector.stride == 0) return 1;
+  if (axis == ScaledAxis::kK) return problem.k.size;
+  return axis == ScaledAxis::kM ? problem.m.size : problem.n.size;
+}
+
 SEQKERN_INLINE int64_t count_scales(const MatmulProblem& problem) {
-  if (!problem.scales) return 0;
-  if (problem.scales.stride == 0) return 1;
-  if (problem.scaled_axis == ScaledAxis::kK) return problem.k.size;
-  return problem.scaled_axis == ScaledAxis::kM ? problem.m.size : problem.n.size;
+  return count_values(problem, problem.scales, problem.scaled_axis);
+}
+
+SEQKERN_INLINE int64_t count_biases(const MatmulProblem& problem) {
+  return count_values(problem, problem.bias, problem.scaled_axis);
+}
+
+SEQKERN_INLINE int64_t count_zero_points(const MatmulProblem& problem) {
+  return count_values(problem, problem.zero_points.of_columns, ScaledAxis::kN);
+}
+
+// Whether a bias or any zero point takes part.
+SEQKERN_INLINE bool is_shifted(const MatmulProblem& problem) {
+  return problem.bias || problem.zero_points.has_operands() || problem.zero_points.out != 0;
 }
 
 // Adds parts of a product's sums to running totals, which are exact for integers and as good as f64's
-// otherwise. After the last parts it scales the totals and writes them to the product's out.
+// otherwise. After the last parts it finishes the totals and writes them to the product's out, which has
+// fewer than 2^31 elements.
 struct MatmulPartsProblem {
-  // Gives out, its axes and its scales, which are not by k. A batch axis may have a size of 1.
+  // Gives out, its axes, bias, zero points and scales, none by k. A batch axis may have a size of 1.
   MatmulProblem product;
   const void* sums;  // Row-major (parts, batches, m, n).
   DType sum_dtype;   // i32, f32 or f64
@@ -145,6 +184,21 @@ struct MatmulPartsProblem {
   void* totals;  // 8 bytes for each result, in the back end's own form.
   bool is_first;
   bool is_last;
+
+  // What the operands' zero points need. Each is null where the other operand has none.
+  const uint32_t* x_sums = nullptr;  // Row-major (parts, batches, m).
+  const uint32_t* y_sums = nullptr;  // Row-major (parts, batches, n).
+  uint32_t terms = 0;                // Of each part.
+
+  float unit = 1;  // A first step of the scale.
+
+  // Whether there is more to do than to add and to scale.
+  SEQKERN_INLINE bool is_elaborate() const { return is_shifted(product) || unit != 1; }
+};
+
+// Copies u8 to i8, less 128: copy.out[b, m] = copy.x[b, m] - 128. There are fewer than 2^31 elements.
+struct MatmulFlipProblem {
+  MatmulProblem copy;
 };
 
 }  // namespace seqkern

@@ -6,14 +6,21 @@ namespace seqkern::c_api {
 namespace {
 
 MatmulOptions read_options(const Reader& /*read*/, const seqkern_matmul_options& given) {
-  return {.trans_x = given.trans_x != 0, .trans_y = given.trans_y != 0, .scale = given.scale};
+  return {.trans_x = given.trans_x != 0,
+          .trans_y = given.trans_y != 0,
+          .scale = given.scale,
+          .x_zero_point = given.x_zero_point,
+          .y_zero_point = given.y_zero_point,
+          .out_zero_point = given.out_zero_point};
 }
 
 MatmulTensors forward_tensors(const Reader& read, const seqkern_matmul_tensors& given) {
   return {.x = read.tensor("x", given.x),
           .y = read.tensor("y", given.y),
           .out = read.tensor("out", given.out),
-          .scale = read.optional_tensor("scale", given.scale)};
+          .scale = read.optional_tensor("scale", given.scale),
+          .bias = read.optional_tensor("bias", given.bias),
+          .y_zero_point = read.optional_tensor("y_zero_point", given.y_zero_point)};
 }
 
 MatmulBackwardTensors backward_tensors(const Reader& read, const seqkern_matmul_backward_tensors& given) {
@@ -22,7 +29,8 @@ MatmulBackwardTensors backward_tensors(const Reader& read, const seqkern_matmul_
           .y = read.tensor("y", given.y),
           .dx = read.optional_tensor("dx", given.dx),
           .dy = read.optional_tensor("dy", given.dy),
-          .scale = read.optional_tensor("scale", given.scale)};
+          .scale = read.optional_tensor("scale", given.scale),
+          .dbias = read.optional_tensor("dbias", given.dbias)};
 }
 
 }  // namespace

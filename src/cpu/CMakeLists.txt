@@ -27,6 +27,7 @@ set(vector_kernels
   loss/kernels.cc
   softmax/kernels.cc
   matmul/vector_kernels.cc
+  matmul/zero_points.cc
 )
 # For the sets that only add products to AVX-512.
 set(product_kernels

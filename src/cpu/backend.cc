@@ -78,6 +78,9 @@ class CpuBackend final : public Backend {
     return select_by_products(problem);
   }
   Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
+    return select_by_vectors(problem);
+  }
+  Kernel<MatmulFlipProblem> select(const MatmulFlipProblem& problem) const override {
     return select_kernel(problem);
   }
   Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {

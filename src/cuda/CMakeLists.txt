@@ -104,6 +104,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   matmul/cublas.cc
   matmul/cublas_library.cc
   matmul/direct.cu
+  matmul/finishing.cu
   matmul/pack.cu
   matmul/packing.cc
   matmul/product.cu

@@ -98,6 +98,9 @@ class CudaBackend final : public Backend {
   Kernel<MatmulPartsProblem> select(const MatmulPartsProblem& problem) const override {
     return select_kernel(problem);
   }
+  Kernel<MatmulFlipProblem> select(const MatmulFlipProblem& problem) const override {
+    return select_kernel(problem);
+  }
 
   Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {
     return select_kernel(problem);
@@ -162,6 +165,8 @@ template void run_on_device(const Backend&, Launcher<CtcAlignProblem>, const Ctc
 template void run_on_device(const Backend&, Launcher<CtcDecodeProblem>, const CtcDecodeProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MatmulProblem>, const MatmulProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MatmulPartsProblem>, const MatmulPartsProblem&,
+                            std::byte*);
+template void run_on_device(const Backend&, Launcher<MatmulFlipProblem>, const MatmulFlipProblem&,
                             std::byte*);
 template void run_on_device(const Backend&, Launcher<LossWeightsProblem>, const LossWeightsProblem&,
                             std::byte*);

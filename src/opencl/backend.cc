@@ -108,6 +108,10 @@ class OpenClBackend final : public Backend {
     return select_kernel(problem);
   }
 
+  Kernel<MatmulFlipProblem> select(const MatmulFlipProblem& problem) const override {
+    return select_kernel(problem);
+  }
+
   Kernel<LossWeightsProblem> select(const LossWeightsProblem& problem) const override {
     return select_kernel(problem);
   }

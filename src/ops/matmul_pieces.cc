@@ -14,7 +14,10 @@ namespace {
 // With totals of 8 bytes each, a piece takes 64 MiB at most.
 constexpr int64_t kMostResults = 2 << 20;
 constexpr int64_t kMostPartBytes = 16 << 20;
-constexpr int64_t kMostCopied = 8 << 20;
+constexpr int64_t kMostExtraWords = 8 << 20;
+
+// The sums of usual layers stay in one run, as they do in BLAS.
+constexpr int64_t kLongestUsualSum = 1 << 14;
 
 // The places of a product's axes: first those of its results, and then those of its terms.
 constexpr int kM = MatmulAxes::kMost;
@@ -30,13 +33,10 @@ auto& axis_at(Problem& problem, int place) {
   return place < kK ? problem.sums.axes[place - kFirstSum] : problem.k;
 }
 
-bool is_scaled_at(const MatmulProblem& problem, int place) {
-  const ScaledAxis axis = problem.scaled_axis;
-  return problem.scales && place == (axis == ScaledAxis::kM ? kM : axis == ScaledAxis::kN ? kN : kK);
-}
+int place_of(ScaledAxis axis) { return axis == ScaledAxis::kM ? kM : axis == ScaledAxis::kN ? kN : kK; }
 
-int64_t count_results(const MatmulProblem& problem) {
-  return problem.batches.count() * problem.m.size * problem.n.size;
+bool is_scaled_at(const MatmulProblem& problem, int place) {
+  return problem.scales && place == place_of(problem.scaled_axis);
 }
 
 // Long axes keep whole tiles, and pieces that start aligned.
@@ -44,10 +44,16 @@ void halve(MatmulAxis& axis) { axis.size = round_up(ceil_div(axis.size, 2), axis
 
 bool is_cpu(const Backend& backend) { return backend.device() == Device{}; }
 
-// The terms of a part. 2^16 products of bytes fit int32. Equal terms, which are the worst, lose up to 3 / 8
-// of a rounding error at each addition, and that has to stay within the bound of the result's type.
+bool needs_corrections(const MatmulProblem& problem) {
+  return problem.zero_points.has_operands() || problem.y_dtype == DType::kU8;
+}
+
+// The terms of a part. 2^16 products with a signed byte fit int32, and 2^15 of any bytes' differences. Equal
+// terms, which are the worst, lose up to 3 / 8 of a rounding error at each addition, and that has to stay
+// within the bound of the result's type.
 int64_t longest_part(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
-  if (!is_floating(problem.x_dtype)) return 1 << 16;
+  if (!is_floating(problem.x_dtype)) return 1 << (needs_corrections(problem) ? 15 : 16);
+  if (problem.bias && problem.k.size <= kLongestUsualSum) return kLongestUsualSum;
   // The CPU's kernels sum in blocks, and then add those. AMX adds to its sum after every 32 terms.
   const int block_bits = !is_cpu(backend) ? 0 : problem.x_dtype == DType::kBF16 ? 5 : 7;
   const bool is_gradient = role == ProductRole::kGradient;
@@ -64,16 +70,26 @@ bool needs_copies(const Backend& backend, const MatmulProblem& problem) {
   return (is_mixed || (problem.x_dtype == DType::kF16 && is_scaled_at(problem, kK))) && !is_cpu(backend);
 }
 
+// With a y of u8, one operand may have to become i8.
+enum class Flipped : uint8_t { kNeither, kX, kY };
+
+// Few rows would not repay a copy of y. Their product is taken the other way round, with y on the left.
+Flipped operand_to_flip(const MatmulProblem& problem) {
+  constexpr int64_t kFewRows = 16;
+  if (problem.y_dtype != DType::kU8) return Flipped::kNeither;
+  if (problem.m.size > kFewRows || problem.m.size >= problem.n.size) return Flipped::kY;
+  return problem.x_dtype == DType::kU8 ? Flipped::kX : Flipped::kNeither;
+}
+
 bool has_tiny_scale(const MatmulProblem& problem) {
   return problem.scale != 0 && std::abs(problem.scale) < FLT_MIN && problem.out_dtype != DType::kF64 &&
          is_floating(problem.out_dtype);
 }
 
 bool needs_pieces(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
-  // The sums of usual layers stay in one run, as they do in BLAS.
-  constexpr int64_t kLongestUsualSum = 1 << 14;
   const int64_t terms = problem.sums.count() * problem.k.size;
   return (terms > kLongestUsualSum && terms > longest_part(backend, problem, role)) ||
+         needs_corrections(problem) || (is_shifted(problem) && !is_cpu(backend)) ||
          (terms > 0 && (needs_copies(backend, problem) || has_tiny_scale(problem)));
 }
 
@@ -83,24 +99,24 @@ bool is_copied_along_k(const MatmulProblem& problem) {
   return is_scaled_at(problem, kK) || across == 0 || std::abs(problem.k.stride.x) <= across;
 }
 
-// Makes the problem one of an f32 copy of its x, but for the address, and returns the copy's elements. The
-// copy stays broadcast where x is.
+// Makes the problem one of a copy of its x in f32 or i8, but for the address, and returns the copy's size in
+// words of 4 bytes. The copy stays broadcast where x is.
 int64_t lay_out_copy_of_x(MatmulProblem& problem) {
   if (problem.x_dtype == DType::kF32) return 0;
-  // Lines are whole vectors of 16 bytes, for the fastest kernels.
-  constexpr int64_t kVector = 4;
+  const DType dtype = is_floating(problem.x_dtype) ? DType::kF32 : DType::kI8;
   MatmulAxis& line = is_copied_along_k(problem) ? problem.k : problem.m;
   line.stride.x = 1;
-  int64_t elements = round_up(line.size, kVector);
+  // Lines are whole vectors of 16 bytes, for the fastest kernels.
+  int64_t elements = round_up(line.size, 16 / size_of(dtype));
   for (int place = kK; place >= 0; --place) {
     MatmulAxis& axis = axis_at(problem, place);
     if (&axis == &line || axis.stride.x == 0) continue;
     axis.stride.x = elements;
     elements *= axis.size;
   }
-  problem.x_dtype = DType::kF32;
+  problem.x_dtype = dtype;
   problem.scales = {};
-  return elements;
+  return elements * size_of(dtype) / 4;
 }
 
 // The product that writes such a copy: x times one.
@@ -110,7 +126,7 @@ MatmulProblem copying_of_x(const MatmulProblem& source, const MatmulProblem& tar
                      .out = const_cast<void*>(target.x),
                      .x_dtype = source.x_dtype,
                      .y_dtype = source.x_dtype,
-                     .out_dtype = DType::kF32,
+                     .out_dtype = target.x_dtype,
                      .m = {},
                      .n = {},
                      .k = {},
@@ -139,40 +155,57 @@ class Pieces {
       : problem_(problem),
         part_(problem),
         makes_copies_(needs_copies(backend, problem)),
+        flipped_(operand_to_flip(problem)),
+        zero_points_(problem.zero_points),
         is_choosing_(workspace == nullptr),
+        scales_sums_(has_tiny_scale(problem) && !needs_corrections(problem)),
         sum_type_(is_floating(problem.x_dtype) ? accumulator_of(problem.x_dtype)
-                  : has_tiny_scale(problem)    ? DType::kF32
+                  : scales_sums_               ? DType::kF32
                                                : DType::kI32) {
+    if (flipped_ != Flipped::kNeither) (flipped_ == Flipped::kX ? zero_points_.x : zero_points_.y) -= 128;
     // A batch of parts, and a copy, each have one more batch axis than the product.
     const bool has_room = problem.batches.rank + problem.sums.rank < MatmulAxes::kMost;
     if (!has_room) axis_at(part_, problem.batches.rank > 0 ? 0 : kFirstSum).size = 1;
     cut_results();
     cut_terms(longest_part(backend, problem, role));
-    while (count_copied() > kMostCopied) halve(axis_at(part_, longest_axis()));
+    while (count_extra_words() > kMostExtraWords) halve(axis_at(part_, longest_axis()));
     if (has_room) batch_parts();
 
     WorkspaceCarver carver(workspace);
-    one_ = carver.take<std::byte>(makes_copies_ ? sizeof(float) : 0);
+    const int64_t words_of_ones = zero_points_.has_operands() ? ceil_div(part_.k.size, 4)
+                                  : makes_copies_             ? 1
+                                                              : 0;
+    ones_ = carver.take<std::byte>(words_of_ones, 4);
     copies_ = carver.take<float>(count_copied(), parts_at_once_);
+    x_sums_ = carver.take<uint32_t>(count_x_sums(), parts_at_once_);
+    y_sums_ = carver.take<uint32_t>(count_y_sums(), parts_at_once_);
     sums_ = carver.take<std::byte>(count_results(part_) * size_of(sum_type_), parts_at_once_);
     totals_ = carver.take<int64_t>(count_results(part_));
     size_ = carver.size();
-    if (makes_copies_ && !is_choosing_) {
-      const DType narrow = problem.x_dtype == DType::kF32 ? problem.y_dtype : problem.x_dtype;
-      Tensor one(one_, narrow, {1});
-      one.device = backend.device();
-      backend.fill(one, 1);
+    if (is_choosing_ || words_of_ones == 0) return;
+    if (makes_copies_) {
+      fill_on_device(backend, ones_, problem.x_dtype == DType::kF32 ? problem.y_dtype : problem.x_dtype, 1,
+                     1);
+    } else {
+      fill_on_device(backend, ones_, DType::kF32, words_of_ones, bits_as<float>(0x01010101));  // Four bytes.
     }
   }
 
   // The kernels' own workspace follows.
   size_t workspace_size() const { return size_; }
 
-  // Calls multiply(MatmulProblem) and add(MatmulPartsProblem) for all steps, in order.
-  void for_each_step(auto multiply, auto add) const {
+  // Calls multiply(MatmulProblem), and otherwise(a problem of another type), for all steps in order.
+  void for_each_step(auto multiply, auto otherwise) const {
     for_each_piece({problem_}, 0, [&](const Piece& piece) {
-      multiply(into_sums(makes_copies_ ? on_copies(piece.product, multiply) : piece.product));
-      add(addition(piece));
+      MatmulProblem product = piece.product;
+      if (makes_copies_) product = on_copies(product, multiply);
+      if (flipped_ == Flipped::kX) product = on_flipped_x(product, otherwise);
+      if (flipped_ == Flipped::kY) product = on_flipped_x(product.transposed(), otherwise).transposed();
+      if (zero_points_.has_y()) multiply(summing_of_x(product, x_sums_));
+      if (zero_points_.x != 0) multiply(summing_of_x(product.transposed(), y_sums_));
+      product = with_fewest_loops(into_sums(product, sums_));
+      multiply(product.y_dtype == DType::kU8 ? product.transposed() : product);
+      otherwise(addition(piece));
     });
   }
 
@@ -190,24 +223,33 @@ class Pieces {
     for (MatmulAxis& axis : part_.batches.axes) {
       while (axis.size > 1 && is_large()) halve(axis);
     }
-    while (is_large()) halve(part_.m.size > part_.n.size ? part_.m : part_.n);
+    // GCC 12 makes an endless loop of halving through a conditional reference.
+    while (is_large()) {
+      if (part_.m.size > part_.n.size) {
+        halve(part_.m);
+      } else {
+        halve(part_.n);
+      }
+    }
   }
 
   void cut_terms(int64_t terms) {
     for (int place = kK; place >= kFirstSum; --place) {
       int64_t& size = axis_at(part_, place).size;
-      size = lesser(size, terms);
+      size = clamped(size, 1, terms);
       terms /= size;
     }
   }
 
   int64_t count_copied() const {
-    if (!makes_copies_) return 0;
-    MatmulProblem product = part_;
-    const int64_t of_x = lay_out_copy_of_x(product);
-    product = product.transposed();
-    return of_x + lay_out_copy_of_x(product);
+    const auto of_x = [](MatmulProblem product) { return lay_out_copy_of_x(product); };
+    return (makes_copies_ || flipped_ == Flipped::kX ? of_x(part_) : 0) +
+           (makes_copies_ || flipped_ == Flipped::kY ? of_x(part_.transposed()) : 0);
   }
+
+  int64_t count_x_sums() const { return zero_points_.has_y() ? part_.batches.count() * part_.m.size : 0; }
+  int64_t count_y_sums() const { return zero_points_.x != 0 ? part_.batches.count() * part_.n.size : 0; }
+  int64_t count_extra_words() const { return count_copied() + count_x_sums() + count_y_sums(); }
 
   int longest_axis() const {
     int longest = 0;
@@ -226,7 +268,7 @@ class Pieces {
       batched_place_ = place;
     }
     parts_at_once_ = std::min({parts_at_once_, kMostPartBytes / size_of(sum_type_) / count_results(part_),
-                               kMostCopied / greater(count_copied(), 1)});
+                               kMostExtraWords / greater(count_extra_words(), 1)});
   }
 
   template <class Void>
@@ -237,7 +279,11 @@ class Pieces {
     address = reinterpret_cast<Void*>(is_choosing_ ? start | bytes : start + bytes);
   }
 
-  // Cuts along the axes from `place` on.
+  void advance(VectorView& vector, int64_t values) const {
+    if (vector) advance(vector.data, values * vector.stride, vector.dtype);
+  }
+
+  // Cuts along the axes from `place` on. A sum without terms is one piece.
   template <class Visit>
   // NOLINTNEXTLINE(misc-no-recursion): one level for each axis.
   void for_each_piece(const Piece& uncut, int place, const Visit& visit) const {
@@ -245,14 +291,17 @@ class Pieces {
     const auto [size, stride] = axis_at(problem_, place);
     const int64_t length = axis_at(part_, place).size;
     const int64_t at_once = place == batched_place_ ? parts_at_once_ : 1;
-    for (int64_t start = 0, left = size; left > 0; left = size - start) {
+    for (int64_t start = 0, left = size;; left = size - start) {
       Piece piece = uncut;
       MatmulProblem& product = piece.product;
       advance(product.x, start * stride.x, product.x_dtype);
       advance(product.y, start * stride.y, product.y_dtype);
       advance(product.out, start * stride.out, product.out_dtype);
-      if (is_scaled_at(product, place))
-        advance(product.scales.data, start * product.scales.stride, product.scales.dtype);
+      if (place == place_of(product.scaled_axis)) {
+        advance(product.scales, start);
+        advance(product.bias, start);
+      }
+      if (place == kN) advance(product.zero_points.of_columns, start);
       const int64_t taken = left < length ? left : lesser(left / length, at_once) * length;
       axis_at(product, place).size = taken;
       if (place >= kFirstSum) {
@@ -260,6 +309,7 @@ class Pieces {
         piece.is_last &= taken == left;
       }
       for_each_piece(piece, place + 1, visit);
+      if (taken == left) return;
       start += taken;
     }
   }
@@ -272,10 +322,29 @@ class Pieces {
       product.x = copies_;
       advance(product.x, used, DType::kF32);
       used += lay_out_copy_of_x(product);
-      multiply(copying_of_x(source, product, one_));
+      multiply(copying_of_x(source, product, ones_));
     }
     product.may_use_tf32 = true;
     return product;
+  }
+
+  MatmulProblem on_flipped_x(const MatmulProblem& source, auto& flip) const {
+    MatmulProblem product = source;
+    product.x = copies_;
+    lay_out_copy_of_x(product);
+    flip(MatmulFlipProblem{copying_of_x(source, product, nullptr)});
+    return product;
+  }
+
+  // The product that sums each part of x's rows: x times ones.
+  MatmulProblem summing_of_x(MatmulProblem product, uint32_t* sums) const {
+    product.n = {};
+    product = into_sums(product, sums);
+    product.y = ones_;
+    product.y_dtype = DType::kI8;
+    product.k.stride.y = 1;
+    for (MatmulAxis& axis : product.batches.axes) axis.stride.y = 0;
+    return with_fewest_loops(product);
   }
 
   int64_t count_parts(const MatmulProblem& product) const {
@@ -283,10 +352,12 @@ class Pieces {
   }
 
   // The product that leaves its parts' sums in the workspace.
-  MatmulProblem into_sums(MatmulProblem product) const {
-    product.out = sums_;
+  MatmulProblem into_sums(MatmulProblem product, void* sums) const {
+    product.out = sums;
     product.out_dtype = sum_type_;
-    product.scale = has_tiny_scale(problem_) ? FLT_MIN : 1;
+    product.scale = scales_sums_ ? FLT_MIN : 1;
+    product.bias = {};
+    product.zero_points = {};
     if (!is_scaled_at(product, kK)) product.scales = {};
     int64_t results = 1;
     for (int place = kN; place >= 0; --place) {
@@ -300,7 +371,7 @@ class Pieces {
       product.batches.axes[product.batches.rank++] = {
           parts, {axis.size * axis.stride.x, axis.size * axis.stride.y, results}};
     }
-    return with_fewest_loops(product);
+    return product;
   }
 
   MatmulPartsProblem addition(const Piece& piece) const {
@@ -309,24 +380,51 @@ class Pieces {
     product.sums = {};
     if (has_tiny_scale(problem_)) product.scale /= FLT_MIN;
     if (is_scaled_at(product, kK) || !piece.is_last) product.scales = {};
-    return {product, sums_, sum_type_, count_parts(piece.product), totals_, piece.is_first, piece.is_last};
+    if (!piece.is_last) product.bias = {};
+    product.zero_points.x = zero_points_.x;
+    product.zero_points.y = zero_points_.y;
+    const int64_t parts = count_parts(piece.product);
+    return {.product = product,
+            .sums = sums_,
+            .sum_dtype = sum_type_,
+            .parts = parts,
+            .totals = totals_,
+            .is_first = piece.is_first,
+            .is_last = piece.is_last,
+            .x_sums = zero_points_.has_y() ? x_sums_ : nullptr,
+            .y_sums = zero_points_.x != 0 ? y_sums_ : nullptr,
+            .terms = static_cast<uint32_t>(piece.product.k.size / greater(parts, 1)),
+            .unit = has_tiny_scale(problem_) && !scales_sums_ ? FLT_MIN : 1};
   }
 
   const MatmulProblem& problem_;
   MatmulProblem part_;  // Has the sizes of the largest.
   bool makes_copies_;
+  Flipped flipped_;
+  ZeroPoints zero_points_;  // After the flip.
   bool is_choosing_;
+  bool scales_sums_;  // Whether the products take the first step of a tiny scale.
   DType sum_type_;
   int batched_place_ = kK;
   int64_t parts_at_once_ = 1;
-  std::byte* one_;
+  std::byte* ones_;
   float* copies_;
+  uint32_t* x_sums_;
+  uint32_t* y_sums_;
   std::byte* sums_;
   int64_t* totals_;
   size_t size_;
 };
 
 }  // namespace
+
+const void* fill_on_device(const Backend& backend, std::byte* memory, DType dtype, int64_t count,
+                           float value) {
+  Tensor tensor(memory, dtype, {count});
+  tensor.device = backend.device();
+  backend.fill(tensor, value);
+  return memory;
+}
 
 MatmulKernels::MatmulKernels(const Backend& backend, const MatmulProblem& problem, ProductRole role)
     : role_(role) {
@@ -340,7 +438,7 @@ MatmulKernels::MatmulKernels(const Backend& backend, const MatmulProblem& proble
       [&](const MatmulProblem& product) {
         most = std::max(most, of_pieces_.emplace_back(backend.select(product)).workspace_size);
       },
-      [&](const MatmulPartsProblem& parts) { most = std::max(most, backend.select(parts).workspace_size); });
+      [&](const auto& step) { most = std::max(most, backend.select(step).workspace_size); });
   whole_ = {"pieces", pieces.workspace_size() + most, nullptr};
 }
 
@@ -349,9 +447,8 @@ void MatmulKernels::run(const Backend& backend, const MatmulProblem& problem, st
   const Pieces pieces(backend, problem, role_, workspace);
   workspace += pieces.workspace_size();
   auto next = of_pieces_.begin();
-  pieces.for_each_step(
-      [&](const MatmulProblem& product) { (next++)->run(backend, product, workspace); },
-      [&](const MatmulPartsProblem& parts) { backend.select(parts).run(backend, parts, workspace); });
+  pieces.for_each_step([&](const MatmulProblem& product) { (next++)->run(backend, product, workspace); },
+                       [&](const auto& step) { backend.select(step).run(backend, step, workspace); });
 }
 
 }  // namespace seqkern

@@ -5,6 +5,9 @@
 // - A GPU multiplies operands of one type, and scales by k in that type. Where f16 lacks the range for that,
 //   or the types differ, it gets f32 copies.
 // - A scale below f32's normal numbers is applied in two steps.
+// - Kernels multiply bytes as they are, and one operand at most is u8. Zero points are taken out of the sums
+//   afterwards, by way of each operand's own sums. An operand becomes i8 in a copy, with another zero point.
+// - A GPU adds a bias to the finished sums, before they are rounded.
 #pragma once
 
 #include <vector>
@@ -16,6 +19,10 @@ namespace seqkern {
 
 // Gradients have wider error bounds, and so longer parts.
 enum class ProductRole : uint8_t { kResult, kGradient };
+
+// Makes the memory of a back end hold `count` floating values, and returns it.
+const void* fill_on_device(const Backend& backend, std::byte* memory, DType dtype, int64_t count,
+                           float value);
 
 // How a product runs, whole or in pieces. As a Kernel, it serves any with the same layouts and alignment.
 class MatmulKernels {

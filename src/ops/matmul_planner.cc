@@ -108,9 +108,10 @@ void fold(MatmulAxes& list, MatmulAxis& axis, Fits fits) {
 }
 
 void fold_batches(MatmulProblem& problem) {
-  // The scales would have to repeat along a longer axis.
+  // A vector would have to repeat along a longer axis.
   const auto is_free = [&](ScaledAxis axis) {
-    return problem.scales.stride == 0 || problem.scaled_axis != axis;
+    if (axis == ScaledAxis::kN && problem.zero_points.of_columns.stride != 0) return false;
+    return (problem.scales.stride == 0 && problem.bias.stride == 0) || problem.scaled_axis != axis;
   };
   if (is_free(ScaledAxis::kM))
     fold(problem.batches, problem.m, [](const MatmulAxis& batch) { return batch.stride.y == 0; });
@@ -122,15 +123,16 @@ void fold_batches(MatmulProblem& problem) {
                [](const MatmulAxis& sum) { return std::abs(sum.stride.x) + std::abs(sum.stride.y); });
 }
 
-VectorView view_scales(const std::optional<ConstTensor>& scales) {
-  if (!scales) return {};
-  const bool is_single = scales->rank() == 0 || scales->size(0) == 1;
-  return vector_view(*scales, is_single ? 0 : scales->strides[0]);
+VectorView view_values(const std::optional<ConstTensor>& values) {
+  if (!values) return {};
+  const bool is_single = values->rank() == 0 || values->size(0) == 1;
+  return vector_view(*values, is_single ? 0 : values->strides[0]);
 }
 
 // out = x y, summed over the batch dimensions in which out has size 1.
 MatmulProblem product(const Matrices& x, const Matrices& y, const Matrices& out, double scale,
-                      const std::optional<ConstTensor>& scales, ScaledAxis scaled_axis) {
+                      const std::optional<ConstTensor>& scales, ScaledAxis scaled_axis,
+                      const VectorView& bias = {}, const ZeroPoints& zero_points = {}) {
   MatmulProblem problem{.x = x.data,
                         .y = y.data,
                         .out = const_cast<void*>(out.data),
@@ -143,9 +145,11 @@ MatmulProblem product(const Matrices& x, const Matrices& y, const Matrices& out,
                         .batches = {},
                         .sums = {},
                         .scale = scale,
-                        .scales = view_scales(scales),
-                        .scaled_axis = scaled_axis};
-  if (problem.scales.stride == 0) problem.scaled_axis = ScaledAxis::kN;
+                        .scales = view_values(scales),
+                        .scaled_axis = scaled_axis,
+                        .bias = bias,
+                        .zero_points = zero_points};
+  if (problem.scales.stride == 0 && bias.stride == 0) problem.scaled_axis = ScaledAxis::kN;
   for (int place = 0; place < MatmulAxes::kMost; ++place) {
     const Extent& left = x.batches[place];
     const Extent& right = y.batches[place];
@@ -157,7 +161,8 @@ MatmulProblem product(const Matrices& x, const Matrices& y, const Matrices& out,
   if (problem.k.size == 0) {
     problem.sums = {};
     problem.scales = {};
-    if (is_floating(x.dtype)) problem.x_dtype = problem.y_dtype = out.dtype;
+    problem.zero_points = {.out = zero_points.out};
+    problem.x_dtype = problem.y_dtype = is_floating(x.dtype) ? out.dtype : DType::kI8;
   }
   fold_batches(problem);
   return problem;
@@ -179,13 +184,16 @@ MatmulProblem with_fewest_loops(MatmulProblem problem) {
   return problem;
 }
 
-// The scales follow the result's last dimension, which is its rows where y is a vector.
+// The scales and the bias follow the result's last dimension, which is its rows where y is a vector.
 std::optional<MatmulProblem> plan_matmul(const MatmulTensors& tensors, const MatmulOptions& options) {
   if (tensors.out.empty()) return std::nullopt;
   const bool has_columns = tensors.y.rank() > 1;
+  const ZeroPoints zero_points{
+      static_cast<int32_t>(options.x_zero_point), static_cast<int32_t>(options.y_zero_point),
+      static_cast<int32_t>(options.out_zero_point), view_values(tensors.y_zero_point)};
   return product(as_x(tensors.x, options), as_y(tensors.y, options),
                  Matrices(tensors.out, tensors.x.rank() > 1, has_columns), options.scale, tensors.scale,
-                 has_columns ? ScaledAxis::kN : ScaledAxis::kM);
+                 has_columns ? ScaledAxis::kN : ScaledAxis::kM, view_values(tensors.bias), zero_points);
 }
 
 // dx = dout y^T
@@ -204,6 +212,15 @@ std::optional<MatmulProblem> plan_dy(const MatmulBackwardTensors& tensors, const
   return product(as_x(tensors.x, options).transposed(),
                  Matrices(tensors.dout, tensors.x.rank() > 1, has_columns), as_y(*tensors.dy, options),
                  options.scale, tensors.scale, has_columns ? ScaledAxis::kN : ScaledAxis::kK);
+}
+
+// dbias = ones dout
+std::optional<MatmulProblem> plan_dbias(const MatmulBackwardTensors& tensors) {
+  if (!tensors.dbias || tensors.dbias->empty()) return std::nullopt;
+  const Matrices dout(tensors.dout, tensors.dout.rank() > 1, tensors.dout.rank() > 0);
+  Matrices ones(ConstTensor(nullptr, dout.dtype, Dims{}), false, false);
+  ones.columns.size = dout.rows.size;
+  return product(ones, dout, Matrices(*tensors.dbias, false, true), 1, std::nullopt, ScaledAxis::kN);
 }
 
 }  // namespace seqkern

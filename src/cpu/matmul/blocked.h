@@ -30,7 +30,7 @@ class BlockWorker {
       : job_(job),
         problem_(job.problem),
         looks_ahead_(job.needs_lookahead()),
-        writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.partition.columns.most_size())),
+        writer_(problem_, carver, job.partition.columns.most_size()),
         left_(take_staggered<Word>(carver, kGroupRows, job.most_words() + kWidth)) {
     const int64_t panel_size = (job.most_words() + kWidth + 1) * kPanel;
     right_ = {{carver.take<Word>(panel_size, job.partition.columns.most_units()), kPanel}, panel_size};

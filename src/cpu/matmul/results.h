@@ -1,4 +1,4 @@
-// From sums to the result: scales, conversion, and the adding up of a sum that several tasks shared.
+// From sums to the result: scales, bias, conversion, and the adding up of a sum that several tasks shared.
 #pragma once
 
 #include "backend/matmul_problem.h"
@@ -20,14 +20,24 @@ class ResultWriter {
  public:
   using Real = std::conditional_t<kIsInteger, float, Sum>;
 
-  // `factors` has room for the most columns that are selected at once, in whole vectors.
-  ResultWriter(const MatmulProblem& problem, Real* factors)
-      : problem_(problem), factors_(factors), element_size_(size_of(problem.out_dtype)) {}
+  // The memory that a writer needs, for the most columns that are selected at once.
+  static constexpr int64_t room_for(int64_t columns) {
+    return 2 * ((columns + kWidth - 1) / kWidth * kWidth);
+  }
+
+  ResultWriter(const MatmulProblem& problem, Real* memory)
+      : problem_(problem),
+        factors_(memory),
+        element_size_(size_of(problem.out_dtype)),
+        is_shifted_(problem.bias || problem.zero_points.out != 0) {}
+
+  ResultWriter(const MatmulProblem& problem, WorkspaceCarver& carver, int64_t most_columns)
+      : ResultWriter(problem, carver.take<Real>(room_for(most_columns))) {}
 
   // Whether the sums are the result as they are, so that a microkernel may store them there.
   bool is_plain() const {
     const bool has_type = kIsInteger ? problem_.out_dtype == DType::kI32 : element_size_ == sizeof(Sum);
-    return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 &&
+    return has_type && problem_.n.stride.out == 1 && problem_.scale == 1 && !is_shifted_ &&
            !scales_by(problem_, ScaledAxis::kM) && !scales_by(problem_, ScaledAxis::kN);
   }
 
@@ -37,12 +47,10 @@ class ResultWriter {
 
   void select(Range columns) {
     first_column_ = columns.begin;
-    if (!scales_by(problem_, ScaledAxis::kN)) return;
-    for (int64_t column = columns.begin; column < columns.begin + round_up(columns.size(), kWidth);
-         ++column) {
-      factors_[column - columns.begin] =
-          column < columns.end ? static_cast<Real>(problem_.scales.real(column)) : 0;
-    }
+    addends_ = factors_ + round_up(columns.size(), kWidth);
+    if (problem_.scaled_axis != ScaledAxis::kN) return;
+    if (problem_.scales) read_columns(problem_.scales, columns, factors_);
+    if (problem_.bias) read_columns(problem_.bias, columns, addends_);
   }
 
   // Part of the result, in the form that a BlockFetcher takes.
@@ -58,15 +66,31 @@ class ResultWriter {
   }
 
   // The columns are among those selected, and start a whole number of vectors into them.
-  [[gnu::noinline]] void write(Matrix<Sum> sums, int64_t item_offset, Range rows, Range columns) const {
+  [[gnu::noinline, gnu::flatten]] void write(Matrix<Sum> sums, int64_t item_offset, Range rows,
+                                             Range columns) const {
     const int64_t offset = item_offset + columns.begin * problem_.n.stride.out;
-    const Real* factors = factors_ + (columns.begin - first_column_);
+    const int64_t place = columns.begin - first_column_;
     with_result_type([&]<class Stored>(Stored) {
-      write_as(sums, static_cast<Stored*>(problem_.out) + offset, rows, columns.size(), factors);
+      Stored* const item = static_cast<Stored*>(problem_.out) + offset;
+      if (is_shifted_) return write_as<true>(sums, item, rows, columns.size(), place);
+      write_as<false>(sums, item, rows, columns.size(), place);
     });
   }
 
  private:
+  [[gnu::noinline]] static void read_columns(const VectorView& values, Range columns, Real* target) {
+    const int64_t padded = round_up(columns.size(), kWidth);
+    if (std::is_same_v<Real, double> || values.dtype == DType::kF64) {
+      for (int64_t index = 0; index < padded; ++index)
+        target[index] = index < columns.size() ? static_cast<Real>(values.real(columns.begin + index)) : 0;
+      return;
+    }
+    with_stored_type<Real>(values.dtype, [&]<class Stored>(Stored) {
+      read_elements(static_cast<const Stored*>(values.data) + columns.begin * values.stride, values.stride,
+                    columns.size(), target, padded);
+    });
+  }
+
   template <class Body>
   SEQKERN_HOST_INLINE void with_result_type(Body body) const {
     if constexpr (kIsInteger) {
@@ -81,15 +105,19 @@ class ResultWriter {
     }
   }
 
-  template <class Stored>
-  SEQKERN_HOST_INLINE static void store_result(Stored* target, Vec<Sum> sums, Vec<Real> factors) {
-    if constexpr (std::is_same_v<Stored, uint32_t>) {
-      store(target, sums);
-    } else if constexpr (!kIsInteger) {
-      store_rounded(target, sums * factors);
+  SEQKERN_HOST_INLINE static Vec<Real> as_reals(Vec<Sum> sums) {
+    if constexpr (kIsInteger) {
+      return __builtin_convertvector(bits_as<I32>(sums), F32);
     } else {
-      store_rounded(target, __builtin_convertvector(bits_as<I32>(sums), F32) * factors);
+      return sums;
     }
+  }
+
+  // Rounds first, as a tie would go the other way after an odd zero point. What is too large to be rounded
+  // in this way saturates.
+  SEQKERN_HOST_INLINE static F32 with_zero_point(F32 values, int32_t zero_point) {
+    constexpr float kRounder = 0x1.8p23F;
+    return ((is_nan(values) ? F32{} : values) + kRounder) - (kRounder - static_cast<float>(zero_point));
   }
 
   template <class Stored>
@@ -112,41 +140,59 @@ class ResultWriter {
     }
   }
 
-  template <class Stored>
+  template <bool kIsShifted, class Stored>
   SEQKERN_HOST_INLINE void write_as(Matrix<Sum> sums, Stored* item, Range rows, int64_t count,
-                                    const Real* factors) const {
+                                    int64_t place) const {
+    const Real* factors = factors_ + place;
+    const Real* addends = addends_ + place;
+    const bool adds_to_rows = kIsShifted && problem_.bias && problem_.scaled_axis == ScaledAxis::kM;
+    const bool adds_to_columns = kIsShifted && problem_.bias && !adds_to_rows;
+    const int32_t zero_point = problem_.zero_points.out;
     const int64_t row_stride = problem_.m.stride.out;
     const int64_t stride = problem_.n.stride.out;
     const bool by_rows = scales_by(problem_, ScaledAxis::kM);
     const bool by_columns = scales_by(problem_, ScaledAxis::kN);
     Stored* target = item + rows.begin * row_stride;
-    if (stride == 1 && row_stride == count && sums.pitch == count && !by_rows && !by_columns) {
+    if (stride == 1 && row_stride == count && sums.pitch == count && !by_rows && !by_columns && !kIsShifted) {
       count *= rows.size();
       rows.end = rows.begin + 1;
     }
     const int64_t whole = stride == 1 ? round_down(count, kWidth) : 0;
     Vec<Real> factor = splat(static_cast<Real>(problem_.scale));
+    Vec<Real> addend{};
     const Sum* source = sums.data;
+    const auto value_at = [&](int64_t index, Vec<Real> scale) {
+      const Vec<Real> scaled = as_reals(load(source + index)) * scale;
+      return !kIsShifted ? scaled : scaled + (adds_to_columns ? load(addends + index) : addend);
+    };
+    const auto store_result = [&](Stored* to, int64_t index, Vec<Real> scale) {
+      if constexpr (std::is_same_v<Stored, uint32_t>) {
+        store(to, load(source + index) + static_cast<uint32_t>(kIsShifted ? zero_point : 0));
+      } else if constexpr (kIsShifted && sizeof(Stored) == 1) {
+        store_rounded(to, with_zero_point(value_at(index, scale), zero_point));
+      } else {
+        store_rounded(to, value_at(index, scale));
+      }
+    };
     for (int64_t row = rows.begin; row < rows.end; ++row, target += row_stride, source += sums.pitch) {
       if (by_rows) factor = splat(static_cast<Real>(problem_.scales.real(row)));
+      if (adds_to_rows) addend = splat(static_cast<Real>(problem_.bias.real(row)));
       int64_t index = 0;
       if (by_columns) {
-        for (; index < whole; index += kWidth)
-          store_result(target + index, load(source + index), load(factors + index));
+        for (; index < whole; index += kWidth) store_result(target + index, index, load(factors + index));
       }
 #ifdef SEQKERN_SIMD_BF16
       if constexpr (std::is_same_v<Stored, BFloat16> && !kIsInteger) {  // One instruction rounds two vectors.
         for (; index + 2 * kWidth <= whole; index += 2 * kWidth) {
-          const U32 pairs =
-              pair_neighbours(load(source + index) * factor, load(source + index + kWidth) * factor);
+          const U32 pairs = pair_neighbours(value_at(index, factor), value_at(index + kWidth, factor));
           store(&target[index].bits, bits_as<Vec<uint16_t>>(pairs));
         }
       }
 #endif
-      for (; index < whole; index += kWidth) store_result(target + index, load(source + index), factor);
+      for (; index < whole; index += kWidth) store_result(target + index, index, factor);
       for (; index < count; index += kWidth) {
         Staged<Stored> staged;
-        store_result(staged, load(source + index), by_columns ? load(factors + index) : factor);
+        store_result(staged, index, by_columns ? load(factors + index) : factor);
         write_partial(staged, lesser(count - index, kWidth), target + index * stride, stride);
       }
     }
@@ -154,9 +200,34 @@ class ResultWriter {
 
   const MatmulProblem& problem_;
   Real* factors_;
+  Real* addends_ = nullptr;
   int64_t element_size_;
+  bool is_shifted_;
   int64_t first_column_ = 0;
 };
+
+struct BlockWork {
+  int64_t rows;
+  int64_t columns;
+  int64_t operations;  // For each result.
+};
+
+// Shares the result out among the threads, as calls of body(batch item, rows, columns).
+template <class Body>
+void for_each_block(const MatmulProblem& problem, const Threads& threads, BlockWork work, Body body) {
+  const int64_t row_blocks = ceil_div(problem.m.size, work.rows);
+  const int64_t column_blocks = ceil_div(problem.n.size, work.columns);
+  const int64_t tasks = problem.batches.count() * row_blocks * column_blocks;
+  const auto operations = static_cast<double>(work.operations * count_results(problem));
+  threads.run(threads.workers_for(tasks, operations), tasks, [&](int /*worker*/, TaskQueue& queue) {
+    for (int64_t task = 0; queue.pop(task);) {
+      const int64_t row = task / column_blocks % row_blocks * work.rows;
+      const int64_t column = task % column_blocks * work.columns;
+      body(task / column_blocks / row_blocks, Range{row, lesser(row + work.rows, problem.m.size)},
+           Range{column, lesser(column + work.columns, problem.n.size)});
+    }
+  });
+}
 
 // A small result with a long sum has too few blocks for all threads, so that its depth is split too. The
 // splits follow from the shape alone and are added in order, which gives the same bits on any number of
@@ -184,19 +255,9 @@ class Splits {
 
   void add_up(const MatmulProblem& problem, const Threads& threads) const {
     if (count_ == 1) return;
-    const int64_t row_blocks = ceil_div(problem.m.size, kRows);
-    const int64_t column_blocks = ceil_div(problem.n.size, kColumns);
-    const int64_t tasks = items_ * row_blocks * column_blocks;
     // Each sum comes from another core's cache, which takes as long as many multiplications.
-    const auto operations = static_cast<double>(16 * count_ * items_ * problem.m.size * parts_.pitch);
-    threads.run(threads.workers_for(tasks, operations), tasks, [&](int /*worker*/, TaskQueue& queue) {
-      for (int64_t task = 0; queue.pop(task);) {
-        const int64_t row = task / column_blocks % row_blocks * kRows;
-        const int64_t column = task % column_blocks * kColumns;
-        add_block(problem, task / column_blocks / row_blocks, {row, lesser(row + kRows, problem.m.size)},
-                  {column, lesser(column + kColumns, problem.n.size)});
-      }
-    });
+    for_each_block(problem, threads, {kRows, kColumns, 16 * count_},
+                   [&](int64_t item, Range rows, Range columns) { add_block(problem, item, rows, columns); });
   }
 
  private:
@@ -210,8 +271,8 @@ class Splits {
         }
       }
     }
-    typename ResultWriter<Sum>::Real factors[kColumns];
-    ResultWriter<Sum> writer(problem, factors);
+    typename ResultWriter<Sum>::Real memory[ResultWriter<Sum>::room_for(kColumns)];
+    ResultWriter<Sum> writer(problem, memory);
     writer.select(columns);
     writer.write(total.from(rows.begin, columns.begin), problem.batches.offsets(item).out, rows, columns);
   }

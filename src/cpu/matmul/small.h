@@ -37,7 +37,7 @@ class SmallProducts {
 
     Worker(const SmallProducts& job, WorkspaceCarver& carver)
         : job_(job),
-          writer_(job.problem_, carver.take<typename ResultWriter<Sum>::Real>(job.shape_.columns)),
+          writer_(job.problem_, carver, job.shape_.columns),
           left_(take_dense<Word>(carver, round_up(job.shape_.rows, kWidth) + 1,
                                  round_up(job.shape_.depth, kWidth))),
           right_(take_dense<Word>(carver, left_.pitch + 1, job.shape_.columns)),

@@ -158,7 +158,7 @@ class ThinProduct {
     Worker(const ThinProduct& job, WorkspaceCarver& carver)
         : job_(job),
           problem_(job.problem_),
-          writer_(problem_, carver.take<typename ResultWriter<Sum>::Real>(job.width_)),
+          writer_(problem_, carver, job.width_),
           left_(take_staggered<Word>(carver, job.rows_ == 1 ? 1 : greater(kWidth, job.rows_),
                                      job.blocks_.most_words())),
           sums_(take_staggered<Sum>(carver, job.rows_, job.width_)),

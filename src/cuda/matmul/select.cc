@@ -2,6 +2,7 @@
 
 #include "core/integers.h"
 #include "cuda/matmul/families.h"
+#include "cuda/matmul/finishing.h"
 #include "cuda/matmul/packing.h"
 #include "cuda/matmul/product.h"
 #include "cuda/matmul/scales.h"
@@ -35,6 +36,7 @@ void pack_and_launch(const Queue& queue, const MatmulProblem& problem, std::byte
 void launch_addition(const Queue& queue, const MatmulPartsProblem& given, std::byte* workspace) {
   MatmulPartsProblem problem = given;
   send_scales(queue, problem.product, workspace);
+  if (given.is_elaborate()) return launch_finishing(queue, problem, workspace + scales_size(given.product));
   add_parts(queue, problem, MatmulLoops(problem.product, SharedAxes::kBatched));
 }
 
@@ -122,8 +124,12 @@ Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceIn
 }
 
 Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem) {
-  return offer<MatmulPartsProblem, matmul::launch_addition>("add_parts",
-                                                            matmul::scales_size(problem.product));
+  return offer<MatmulPartsProblem, matmul::launch_addition>(
+      "add_parts", matmul::scales_size(problem.product) + matmul::finishing_workspace(problem.product));
+}
+
+Kernel<MatmulFlipProblem> select_kernel(const MatmulFlipProblem& /*problem*/) {
+  return offer<MatmulFlipProblem, matmul::launch_flip>("flip", 0);
 }
 
 }  // namespace seqkern::cuda

@@ -9,5 +9,6 @@ namespace seqkern::cuda {
 // The fastest kernel on `path` or below. cuBLASLt is considered only on the device's best path.
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
 Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem);
+Kernel<MatmulFlipProblem> select_kernel(const MatmulFlipProblem& problem);
 
 }  // namespace seqkern::cuda

@@ -109,16 +109,15 @@ INLINE Offsets moved_in(Offsets from, const Loops* loops, const LoopNest* nest, 
 
 INLINE float scale_at(Vector scales, long offset) { return load_real(scales.data, offset, scales.dtype); }
 
-INLINE void store_scaled(const Product* product, global void* out, Vector scales, Offsets at, float sum) {
-  store(sum * (product->scales_sums ? scale_at(scales, at.scale) : product->scale), out, at.out,
-        product->out_dtype);
+INLINE float scale_of_sum(const Product* product, Vector scales, Offsets at) {
+  return product->scales_sums ? scale_at(scales, at.scale) : product->scale;
 }
 
 INLINE void store_sum(const Product* product, global void* out, Vector scales, Offsets at, Sum sum) {
   if (OPERAND_SIZE == 1 && product->out_dtype == DTYPE_I32) {
     ELEMENT(int, out, at.out) = sum;
   } else {
-    store_scaled(product, out, scales, at, sum);
+    store((float)sum * scale_of_sum(product, scales, at), out, at.out, product->out_dtype);
   }
 }
 

@@ -26,6 +26,18 @@ struct Product {
   float scale;
 };
 
+// As in direct.cl.
+struct Shifts {
+  uint32_t terms;
+  int32_t x_zero_point;
+  int32_t y_zero_point;
+  int32_t out_zero_point;
+  int32_t has_bias;
+  int32_t has_y_zero_points;
+  int32_t by_rows;
+  float unit;
+};
+
 Program program_of(const char* path, const MatmulProblem& problem) {
   return Program(path).define("OPERAND_SIZE", size_of(problem.x_dtype));
 }
@@ -48,9 +60,19 @@ void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const Matm
   // Any program whose sums have that type will do.
   if (sum_type_of(product) != problem.sum_dtype) product.x_dtype = problem.sum_dtype;
   const PartsWork work(loops, problem, kGroupSize);
+  const ZeroPoints& zeros = product.zero_points;
+  const Shifts shifts{.terms = problem.terms,
+                      .x_zero_point = zeros.x,
+                      .y_zero_point = zeros.y,
+                      .out_zero_point = zeros.out,
+                      .has_bias = static_cast<bool>(product.bias),
+                      .has_y_zero_points = static_cast<bool>(zeros.of_columns),
+                      .by_rows = product.scaled_axis == ScaledAxis::kM,
+                      .unit = problem.unit};
   queue.launch(program_of("matmul/direct.cl", product), "add_parts",
-               {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, problem.sums, problem.totals,
-               product.out, product.scales, product_of(product, loops, 0), work);
+               {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, problem.sums, problem.x_sums,
+               problem.y_sums, problem.totals, product.out, product.scales, product.bias, zeros.of_columns,
+               product_of(product, loops, 0), work, shifts);
 }
 
 // Calls launch(product, out) for where the sums go: to the problem's out, or with a split to the workspace,
@@ -121,11 +143,40 @@ void run(const Backend& backend, const MatmulProblem& given, std::byte* workspac
   kLaunch(queue, problem, workspace + scales_size(given));
 }
 
+// Room for the vectors that are on the host.
+struct AdditionWorkspace {
+  void* scales;
+  void* bias;
+  void* zero_points;
+  size_t size;
+
+  AdditionWorkspace(const MatmulProblem& product, std::byte* memory) {
+    WorkspaceCarver carver(memory);
+    scales = carver.take<int64_t>(product.scales.on_host ? count_scales(product) : 0);
+    bias = carver.take<int64_t>(product.bias.on_host ? count_biases(product) : 0);
+    zero_points =
+        carver.take<int64_t>(product.zero_points.of_columns.on_host ? count_zero_points(product) : 0);
+    size = carver.size();
+  }
+};
+
 void run_addition(const Backend& backend, const MatmulPartsProblem& given, std::byte* workspace) {
   const Queue& queue = queue_of(backend);
   MatmulPartsProblem problem = given;
-  problem.product.scales = queue.send(workspace, given.product.scales, count_scales(given.product));
-  add_parts(queue, problem, MatmulLoops(problem.product, SharedAxes::kBatched));
+  MatmulProblem& product = problem.product;
+  const AdditionWorkspace room(product, workspace);
+  product.scales = queue.send(room.scales, product.scales, count_scales(product));
+  product.bias = queue.send(room.bias, product.bias, count_biases(product));
+  product.zero_points.of_columns =
+      queue.send(room.zero_points, product.zero_points.of_columns, count_zero_points(product));
+  add_parts(queue, problem, MatmulLoops(product, SharedAxes::kBatched));
+}
+
+void run_flip(const Backend& backend, const MatmulFlipProblem& problem, std::byte* /*workspace*/) {
+  const MatmulLoops loops(problem.copy);
+  queue_of(backend).launch(program_of("matmul/direct.cl", problem.copy), "flip",
+                           {ceil_div(loops.results(), kGroupSize), kGroupSize}, problem.copy.x,
+                           problem.copy.out, loops);
 }
 
 }  // namespace
@@ -143,7 +194,11 @@ Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo
 }
 
 Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem) {
-  return {"add_parts", scales_size(problem.product), run_addition};
+  return {"add_parts", AdditionWorkspace(problem.product, nullptr).size, run_addition};
+}
+
+Kernel<MatmulFlipProblem> select_kernel(const MatmulFlipProblem& /*problem*/) {
+  return {"flip", 0, run_flip};
 }
 
 }  // namespace seqkern::opencl

@@ -8,5 +8,6 @@ namespace seqkern::opencl {
 
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& given, const DeviceInfo& device);
 Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem);
+Kernel<MatmulFlipProblem> select_kernel(const MatmulFlipProblem& problem);
 
 }  // namespace seqkern::opencl

@@ -186,24 +186,31 @@ void softmax_backward(Call& call) {
 template <class Tensors, auto kCreate, auto kRun>
 void matmul(Call& call) {
   constexpr bool kBackward = requires(Tensors tensors) { tensors.dout; };
-  const int32_t dtype = !kBackward && call.choices.one_in(4) ? int32_t{SEQKERN_I8} : floating(call);
+  const bool of_bytes = !kBackward && call.choices.one_in(4);
+  const auto byte = [&] { return flag(call) ? int32_t{SEQKERN_I8} : int32_t{SEQKERN_U8}; };
+  const int32_t dtype = of_bytes ? byte() : floating(call);
+  const int32_t y_dtype = of_bytes ? byte() : dtype;
   const auto side = [&] { return call.choices.one_in(5) ? 1 : call.size(); };
   const auto [m, n, k] = std::array{side(), side(), side()};
-  const seqkern_matmul_options options{sizeof(options), flag(call), flag(call), 1};
+  const seqkern_matmul_options options{sizeof(options),           flag(call), flag(call), 1,
+                                       of_bytes ? flag(call) : 0, 0,          0};
   const Shape batch{call.size(3), call.size(3)};
   const Shape x = broadcast(call, batch);
   const Shape y = broadcast(call, batch);
   const Shape shape{std::max(x[0], y[0]), std::max(x[1], y[1]), m, n};
   Tensors tensors{
       .x = call.input("x", dtype, {x[0], x[1], options.trans_x ? k : m, options.trans_x ? m : k}),
-      .y = call.input("y", dtype, {y[0], y[1], options.trans_y ? n : k, options.trans_y ? k : n})};
+      .y = call.input("y", y_dtype, {y[0], y[1], options.trans_y ? n : k, options.trans_y ? k : n})};
   if (flag(call)) tensors.scale = call.input("scale", SEQKERN_F32, {n});
   if constexpr (kBackward) {
     tensors.dout = call.input("dout", dtype, shape);
     tensors.dx = gradient(call, "dx", tensors.x);
     tensors.dy = gradient(call, "dy", tensors.y);
+    if (flag(call)) tensors.dbias = call.output("dbias", dtype, {n});
   } else {
-    tensors.out = call.output("out", dtype == SEQKERN_I8 ? int32_t{SEQKERN_F32} : dtype, shape);
+    if (flag(call)) tensors.bias = call.input("bias", floating(call), {n});
+    if (of_bytes && flag(call)) tensors.y_zero_point = call.input("y_zero_point", y_dtype, {n});
+    tensors.out = call.output("out", of_bytes ? int32_t{SEQKERN_F32} : dtype, shape);
   }
   call.bind(kCreate, kRun, tensors, options);
 }

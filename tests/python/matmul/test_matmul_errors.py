@@ -37,7 +37,22 @@ BAD_SHAPES = (
     *BAD_SHAPES,
     ({"y": ones(4, 5, dtype=F16)}, TypeError, "x has type float32 and y float16, expected one floating type"),
     ({"y": ones(4, 5, dtype=I8)}, TypeError, "x has type float32 and y int8"),
-    (QUANTISED | {"y": ones(4, 5, dtype=U8)}, TypeError, "x has type uint8 and y uint8"),
+    (QUANTISED | {"y": ones(4, 5)}, TypeError, "x has type uint8 and y float32"),
+    ({"bias": ones(3)}, ValueError, r"bias has shape \(3\), expected one value or \(5\)"),
+    ({"bias": ones(5, dtype=I32)}, TypeError, "bias has type int32"),
+    ({"bias": 1.0}, TypeError, "bias is of type float, expected a list or an array"),
+    (QUANTISED | {"dtype": I32, "bias": ones(5)}, ValueError, "a bias is given for an int32 result"),
+    ({"x_zero_point": 1}, ValueError, "x_zero_point is 1, expected 0 for the floating type float32"),
+    ({"y_zero_point": [0] * 5}, ValueError, "y_zero_point is a vector, expected 0 for the floating type"),
+    (QUANTISED | {"out_zero_point": 1}, ValueError, "out_zero_point is 1, expected 0 for the floating type"),
+    (QUANTISED | {"x_zero_point": -1}, ValueError, "x_zero_point is -1, expected 0 to 255"),
+    (QUANTISED | {"x_zero_point": 0.5}, TypeError, "x_zero_point is of type float"),
+    (QUANTISED | {"x_zero_point": ones(3, dtype=U8)}, ValueError, "x_zero_point has .* size 3, expected one value"),
+    (QUANTISED | {"y_zero_point": 128}, ValueError, "y_zero_point is 128, expected -128 to 127"),
+    (QUANTISED | {"y_zero_point": [0, 0, 0, 0, 128]}, ValueError, "y_zero_point is 128, expected -128 to 127"),
+    (QUANTISED | {"y_zero_point": [1, 2]}, ValueError, r"y_zero_point has shape \(2\), expected one value or \(5\)"),
+    (QUANTISED | {"y_zero_point": ones(5)}, TypeError, "y_zero_point has type float32, expected an integer type"),
+    (QUANTISED | {"out_zero_point": 256, "dtype": U8}, ValueError, "out_zero_point is 256, expected 0 to 255"),
     ({"x": ones(3, 4, dtype=I32), "y": ones(4, 5, dtype=I32)}, TypeError, "x has type int32 and y int32"),
     ({"x": ones(3, 4, dtype=bool), "y": ones(4, 5, dtype=bool)}, TypeError, "x has type bool"),
     ({"dtype": BF16}, TypeError, "the result has type bfloat16, expected the same for an x of type float32"),
@@ -66,9 +81,9 @@ def test_backward(target, bad, error, pattern):
         target.matmul_backward(**{"dout": ones(2, 3, 5), "x": ones(2, 3, 4), "y": ones(4, 5)} | bad)
 
 
-@pytest.mark.parametrize("name", ["x", "y", "scale"])
+@pytest.mark.parametrize("name", ["x", "y", "scale", "bias"])
 def test_out_may_not_overlap_an_input(target, name):
     memory = ones(7, 4)
-    arguments = {"x": ones(4, 4), "y": ones(4, 4), name: memory[3] if name == "scale" else memory[:4]}
+    arguments = {"x": ones(4, 4), "y": ones(4, 4), name: memory[3] if name in ("scale", "bias") else memory[:4]}
     with pytest.raises(ValueError, match=f"^matmul: out overlaps {name}"):
         target.matmul(**arguments, out=memory[3:])

@@ -21,12 +21,14 @@ def test_gradcheck(shapes, swaps):
     scale = randn(*(x @ y).shape[-1:], dtype=torch.float64, grad=True, seed=3)
     x, y = (tensor.mT if swap and tensor.dim() > 1 else tensor for tensor, swap in zip((x, y), swaps, strict=True))
 
-    def product(x, y, scale=0.5):
-        return sk.matmul(x, y, trans_x=swaps[0], trans_y=swaps[1], scale=scale)
+    bias = randn(*scale.shape, dtype=torch.float64, grad=True, seed=4)
+
+    def product(x, y, scale=0.5, bias=None):
+        return sk.matmul(x, y, trans_x=swaps[0], trans_y=swaps[1], scale=scale, bias=bias)
 
     assert torch.autograd.gradcheck(product, (x, y))
-    assert torch.autograd.gradcheck(product, (x, y, scale))
-    assert torch.autograd.gradgradcheck(product, (x, y, scale), fast_mode=True)
+    assert torch.autograd.gradcheck(product, (x, y, scale, bias))
+    assert torch.autograd.gradgradcheck(product, (x, y, scale, bias), fast_mode=True)
 
 
 @pytest.mark.parametrize("scale_shape", [(), (1,)], ids=str)
@@ -89,6 +91,43 @@ def test_autocast(device):
     assert found.dtype == torch.bfloat16
 
 
+def exported(function, tensors):
+    module = type("Linear", (torch.nn.Module,), {"forward": lambda _, x, y, bias: function(x, y, bias)})
+    return torch.export.export(module(), tuple(tensors)).module()
+
+
+@pytest.mark.parametrize("operands", [torch.float32, torch.bfloat16], ids=["plain", "autocast"])
+@pytest.mark.parametrize("way", ["eager", "compiled", "exported"])
+def test_a_linear_layer(device, way, operands):
+    def linear(x, weight, bias):
+        return sk.matmul(x, weight.T, bias=bias)
+
+    tensors = leaves((3, 9, 40), (24, 40), (24,), device=device)
+    wide, dout = widened(*tensors), randn(3, 9, 24, device=device, dtype=operands, seed=9)
+    expected = torch.nn.functional.linear(*wide)
+    with torch.autocast(device, torch.bfloat16, enabled=operands == torch.bfloat16):
+        if way == "compiled":
+            linear = torch.compile(linear, fullgraph=True, dynamic=True, backend="aot_eager")
+        found = (exported(linear, tensors) if way == "exported" else linear)(*tensors)
+    assert found.dtype == operands
+    assert_within(found, expected, RESULT_BOUND[operands])
+    truths = torch.autograd.grad(expected, wide, dout.double().cpu())
+    for pair in zip(torch.autograd.grad(found, tensors, dout), truths, strict=True):
+        assert_within(*pair, GRADIENT_BOUND[operands])
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_the_scales_and_bias_of_a_product_with_zero_points_have_gradients(device, compiles):
+    def product(x, y_zero_point, scale, bias):
+        return sk.matmul(x, x.T, scale=scale, bias=bias, x_zero_point=1, y_zero_point=y_zero_point)
+
+    x = torch.arange(6, dtype=torch.uint8, device=device).reshape(2, 3)
+    scale, bias = leaves((2,), (2,), device=device)
+    run = torch.compile(product, fullgraph=True, backend="aot_eager") if compiles else product
+    run(x, x[:, 0], scale, bias).sum().backward()
+    assert (scale.grad.tolist(), bias.grad.tolist()) == ([13, 13], [2, 2])
+
+
 def test_out_takes_part_in_autograd(device):
     def into_merged_heads(x, y, scale):
         merged = x.new_zeros(9, 3, 24)
@@ -129,6 +168,7 @@ def test_opcheck(device):
     sk.matmul(y, y.mT)  # Registers the operators.
     arguments = (x, y.detach().mT.contiguous().mT.requires_grad_(), scale, 1.0, True, False, None)
     torch.library.opcheck(torch.ops.seqkern.matmul, (*arguments, None))
+    torch.library.opcheck(torch.ops.seqkern.matmul, (*arguments, None, randn(5, device=device, grad=True)))
     torch.library.opcheck(torch.ops.seqkern.matmul_backward, (*arguments, dout, [True, True]))
 
 

@@ -75,3 +75,29 @@ def random_problem(family, seed, floats):
     single = np.full(choose((), (1,)), size * 0.75, F32)
     problem.scale = choose(size, size, -0.375 * size, vector, vector, vector.tolist(), single)
     return problem
+
+
+def shifted_problem(family, seed, floats):
+    """A random problem with a bias, or with zero points and any pair of bytes."""
+    problem, rng = random_problem(family, seed, floats), np.random.default_rng(seed)
+
+    def choose(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def within(dtype, shape=()):
+        return random_operand(rng, shape, dtype)
+
+    last = problem.reference().shape[-1:] or (1,)
+    if problem.dtype != I32 and (not problem.is_quantised or rng.random() < 0.5):
+        values = rng.standard_normal(last) * (20 if problem.is_quantised else 1)
+        vector = lay_out(values.astype(choose(F32, F64, BF16, F16)), choose(*LAYOUTS))
+        problem.bias = choose(vector, vector, vector, values.tolist(), np.full((), 0.75, F32))
+    if not problem.is_quantised:
+        return problem
+    problem.y = problem.y.view(choose(I8, U8, U8))
+    columns = lay_out(within(problem.y.dtype, last if problem.y.ndim > 1 else (1,)), choose(*LAYOUTS))
+    problem.x_zero_point = choose(0, int(within(problem.x.dtype)), int(within(problem.x.dtype)))
+    problem.y_zero_point = choose(0, int(within(problem.y.dtype)), columns, columns.tolist())
+    if problem.dtype in (I8, U8, I32):
+        problem.out_zero_point = choose(0, int(within(U8 if problem.dtype == U8 else I8)))
+    return problem
