@@ -1,5 +1,8 @@
 #include "cpu/scratch.h"
 
+#include <sys/mman.h>
+
+#include <cstdint>
 #include <memory>
 #include <new>
 
@@ -23,7 +26,16 @@ struct Kept {
 
 thread_local Kept kept;
 
-std::byte* allocate(size_t bytes) { return static_cast<std::byte*>(operator new(bytes, kAlignment)); }
+std::byte* allocate(size_t bytes) {
+  auto* memory = static_cast<std::byte*>(operator new(bytes, kAlignment));
+  if (bytes > kMostKept) {
+    // Each call faults it in anew, so huge pages save many faults. The advice may be refused.
+    constexpr uintptr_t kHugePage = 2 << 20;
+    const size_t lead = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
+    madvise(memory + lead, (bytes - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+  return memory;
+}
 
 }  // namespace
 

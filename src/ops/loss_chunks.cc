@@ -24,7 +24,7 @@ int64_t most_rows(const Backend& backend, int64_t row_bytes) {
 }
 
 // A slice of a sum should still be in the last cache when it is added to the totals.
-int64_t slice_elements(const Backend& backend) { return is_cpu(backend) ? 1 << 20 : 8 << 20; }
+int64_t slice_elements(const Backend& backend) { return is_cpu(backend) ? 4 << 20 : 8 << 20; }
 
 // An odd number of steps, so that the rows fall in different sets of a cache.
 int64_t pitch_of(int64_t classes) {

@@ -59,7 +59,7 @@ def test_several_chunks(target, dtype, seed):
 @one_of_each_backend
 def test_a_weight_of_several_slices(target, layout):
     rng = np.random.default_rng(0)
-    tokens, classes, channels = (520, 1100, 1030) if target.backend == "cpu" else (3, 8300, 1030)
+    tokens, classes, channels = (520, 4200, 1030) if target.backend == "cpu" else (3, 8300, 1030)
     weight = lay_out((rng.standard_normal((classes, channels), F32) / 32).astype(BF16), layout)
     check_loss(target, 1.0, normal(rng, (tokens, channels), BF16), weight, rng.integers(classes, size=tokens))
 
