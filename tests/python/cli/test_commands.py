@@ -50,6 +50,8 @@ def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
         "log_softmax",
         "matmul",
         "matmul_backward",
+        "linear_cross_entropy",
+        "linear_cross_entropy_backward",
     ):
         for backend in sk.backends():
             assert any(
