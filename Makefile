@@ -48,7 +48,7 @@ test-large: develop
 	$(VENV)/bin/pytest tests/large
 
 test-architectures: develop
-	SEQKERN_TEST_ARCHITECTURES=all $(VENV)/bin/pytest -rfEsx tests/python/package/test_transformers_sweep.py
+	SEQKERN_TEST_ARCHITECTURES=all $(VENV)/bin/pytest -rfEsx -k test_architecture tests/python/package
 
 fuzz: $(VENV)/ready
 	cmake --preset fuzz

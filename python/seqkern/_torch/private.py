@@ -4,10 +4,16 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch._C import (
+    DisableTorchFunctionSubclass,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
 from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
-from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import _set_throw_on_mutable_data_ptr as forbid_address
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._C._functorch import TransformType, get_interpreter_stack
 from torch._functorch import config as functorch_config
@@ -17,13 +23,17 @@ from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import return_and_correct_aliasing as correct_aliasing
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = [
     "DisableAutocast",
+    "DisableTorchFunctionSubclass",
     "TreeSpec",
+    "correct_aliasing",
     "empty_strided_cpu",
+    "forbid_address",
     "is_any_autocast_enabled",
     "is_transformed",
     "tree_flatten",
@@ -63,6 +73,36 @@ def is_under_func_grad() -> bool:
         return False
     kinds = [level.key() for level in get_interpreter_stack() or ()]
     return TransformType.Grad in kinds and TransformType.Functionalize not in kinds
+
+
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Tell whether PyTorch hands products of a 16-bit type to oneDNN on this processor."""
+    if not torch.backends.mkldnn.is_available():
+        return False
+    if dtype == torch.bfloat16:
+        return bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+    return dtype == torch.float16 and bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+
+
+def compiler_may_break_graph() -> bool:
+    """Tell, while torch.compile traces, whether it is allowed to leave a call out of its graph."""
+    tracer = _tracers()[0]
+    is_whole = tracer.one_graph or tracer.error_on_graph_break or tracer.export
+    return not is_whole and bool(tracer.output.is_root_tracer())
+
+
+def compiler_sees_tensor(name: str) -> bool:
+    """Tell, while torch.compile traces, whether one of the functions that it is in has a tensor of this name."""
+    variables = [tracer.symbolic_locals[name] for tracer in _tracers() if name in tracer.symbolic_locals]
+    return any(isinstance(variable.realize(), torch._dynamo.variables.TensorVariable) for variable in variables)
+
+
+def _tracers() -> list[Any]:
+    """List the interpreters of the functions that are being traced, innermost first."""
+    tracers: list[Any] = [torch._dynamo.symbolic_convert.InstructionTranslator.current_tx().output.current_tx]
+    while caller := getattr(tracers[-1], "parent", None):
+        tracers.append(caller)
+    return tracers
 
 
 def compiler_keeps_nothing() -> bool:

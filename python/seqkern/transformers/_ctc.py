@@ -53,9 +53,16 @@ def ctc_heads(model: torch.nn.Module) -> list[Any]:
     return [head for head in heads if "ForCTC" in LOSS_MAPPING or hasattr(head, "_get_feat_extract_output_lengths")]
 
 
+def is_patched_ctc_head(head: Any) -> bool:
+    """Tell whether one of `ctc_heads` has our loss."""
+    if "ForCTC" in LOSS_MAPPING:
+        return head.loss_function is _loss_function
+    return getattr(head.forward, "func", None) is _forward_with_loss
+
+
 def patch_ctc_head(head: Any) -> None:
     """Replace the loss of one of `ctc_heads`."""
     if "ForCTC" in LOSS_MAPPING:
         head.loss_function = _loss_function
-    elif getattr(head.forward, "func", None) is not _forward_with_loss:
+    elif not is_patched_ctc_head(head):
         head.forward = functools.update_wrapper(functools.partial(_forward_with_loss, head, head.forward), head.forward)

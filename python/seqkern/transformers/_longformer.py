@@ -118,6 +118,11 @@ def has_longformer(model: torch.nn.Module) -> bool:
     return any(_REPLACEMENTS.get(type(module), type(module)) in _LAYERS for module in model.modules())
 
 
+def is_patched_longformer_layer(module: torch.nn.Module) -> bool:
+    """Tell whether a module is one of our attention layers."""
+    return isinstance(module, _LAYERS)
+
+
 def patch_longformer(model: torch.nn.Module) -> None:
     """Replace the classes of a model's modules."""
     for module in model.modules():

@@ -12,7 +12,7 @@ from transformers import AttentionInterface, PreTrainedModel
 def uses_interface(model: torch.nn.Module) -> bool:
     """Tell whether any layer of a model looks up its attention function by name."""
     kinds: set[type] = {type(part) for part in model.modules()}
-    return any(map(_looks_up_attention, kinds))
+    return any(map(looks_up_attention, kinds))
 
 
 def why_unused(model: torch.nn.Module) -> str:
@@ -34,11 +34,12 @@ def warn_of_own_attention(model: torch.nn.Module) -> None:
 
 def _own_attention_layers(model: torch.nn.Module) -> str:
     kinds: set[type] = {type(part) for part in model.modules()}
-    return ", ".join(sorted(kind.__name__ for kind in kinds if _has_own_attention(kind)))
+    return ", ".join(sorted(kind.__name__ for kind in kinds if has_own_attention(kind)))
 
 
 @functools.cache
-def _looks_up_attention(kind: type) -> bool:
+def looks_up_attention(kind: type) -> bool:
+    """Tell whether a kind of layer finds its attention function by name."""
     for method in _methods(kind):
         if "ALL_ATTENTION_FUNCTIONS" in method.__code__.co_names:
             return True
@@ -50,12 +51,12 @@ def _looks_up_attention(kind: type) -> bool:
 
 
 @functools.cache
-def _has_own_attention(kind: type) -> bool:
+def has_own_attention(kind: type) -> bool:
     """Tell whether a layer of transformers takes a softmax itself, and never looks up an attention function."""
     if not (kind.__module__.startswith("transformers.") and "Attention" in kind.__name__):
         return False
     used = {name.lower() for method in _methods(kind) for name in method.__code__.co_names}
-    return not _looks_up_attention(kind) and any("softmax" in name or "dot_product_attention" in name for name in used)
+    return not looks_up_attention(kind) and any("softmax" in name or "dot_product_attention" in name for name in used)
 
 
 def _methods(kind: type) -> list[FunctionType]:

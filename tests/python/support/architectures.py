@@ -1,5 +1,6 @@
 """A tiny random model of any architecture of transformers, and inputs for it."""
 
+import copy
 import inspect
 import re
 
@@ -84,9 +85,9 @@ def model_class(architecture):
     return getattr(hf, name if isinstance(name, str) else name[0])
 
 
-def tiny_config(architecture):
+def tiny_config(architecture, settings=None):
     default = hf.CONFIG_MAPPING[architecture]()
-    return type(default)(**_tiny_fields(default))
+    return type(default)(**_tiny_fields(default) | (settings or {}))
 
 
 def _tiny_fields(config):
@@ -135,15 +136,15 @@ def _few_layers(fields, count_name):
     return {count_name: len(kept)} | {name: [value[index] for index in kept] for name, value in lists.items()}
 
 
-def tiny_model(architecture, implementation):
+def tiny_model(architecture, implementation, kind=None, settings=None):
     """The weights follow from the architecture alone, and are large enough for every layer to matter."""
-    kind = model_class(architecture)
+    kind, config = kind or model_class(architecture), tiny_config(architecture, settings)
     with torch.device("meta"):
-        size = kind._from_config(tiny_config(architecture), attn_implementation=implementation).num_parameters()
+        size = kind._from_config(copy.deepcopy(config), attn_implementation=implementation).num_parameters()
     if size > MOST_PARAMETERS:
         raise MemoryError(f"the smallest configuration found has {size} parameters")
     torch.manual_seed(0)
-    model = kind._from_config(tiny_config(architecture), attn_implementation=implementation, dtype=torch.float32)
+    model = kind._from_config(config, attn_implementation=implementation, dtype=torch.float32)
     with torch.no_grad():
         for weight in model.parameters():
             if weight.is_floating_point() and weight.numel():
