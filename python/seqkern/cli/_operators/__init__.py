@@ -1,5 +1,5 @@
 """One module for each operator, with `demos()` that yields `Demo`s and `benchmarks()` that yields `Row`s."""
 
-from seqkern.cli._operators import attention, ctc, linear_cross_entropy, longformer, matmul, softmax
+from seqkern.cli._operators import attention, ctc, linear_cross_entropy, longformer, matmul, models, softmax
 
-OPERATORS = (attention, longformer, matmul, softmax, linear_cross_entropy, ctc)
+OPERATORS = (models, attention, longformer, matmul, softmax, linear_cross_entropy, ctc)
