@@ -10,10 +10,12 @@ from torch import Tensor
 from seqkern import _torch
 from seqkern._attention import attention
 from seqkern._linear_cross_entropy import linear_cross_entropy as _linear_cross_entropy
+from seqkern._packed.jagged import jagged_attention
+from seqkern._packed.varlen import varlen_attn
 from seqkern._tables import CTC_LOSS
 from seqkern._torch.dropout import draw_dropout
 
-__all__ = ["CTCLoss", "ctc_loss", "linear_cross_entropy", "scaled_dot_product_attention"]
+__all__ = ["CTCLoss", "ctc_loss", "linear_cross_entropy", "scaled_dot_product_attention", "varlen_attn"]
 
 # Loading these registers torch.ops.seqkern, which an exported program needs before any call has been made.
 _REGISTERED = [getattr(_torch, name) for name in _torch.__all__]
@@ -34,8 +36,11 @@ def scaled_dot_product_attention(
 
     The inputs have any rank from 2, and their leading dimensions broadcast. `is_causal` aligns the first query with
     the first key, and may be combined with a mask. `attn_mask` may also be a `CausalBias`. Dropout draws its seed from
-    PyTorch's generator for the device.
+    PyTorch's generator for the device. Nested tensors must be jagged, and take no mask.
     """
+    if query.is_nested or key.is_nested or value.is_nested:
+        options = (attn_mask, dropout_p, is_causal, scale, enable_gqa)
+        return jagged_attention(scaled_dot_product_attention, query, key, value, *options)
     shape, q_offset = None, 0
     # It holds no elements. It is known by its name, as importing its module takes a second.
     if type(attn_mask).__name__ == "CausalBias":

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import _assert_async as assert_async
 from torch._C import (
     DisableTorchFunctionSubclass,
     _is_torch_function_mode_enabled,
@@ -31,6 +32,7 @@ __all__ = [
     "DisableAutocast",
     "DisableTorchFunctionSubclass",
     "TreeSpec",
+    "assert_async",
     "correct_aliasing",
     "empty_strided_cpu",
     "forbid_address",
@@ -108,6 +110,16 @@ def _tracers() -> list[Any]:
 def compiler_keeps_nothing() -> bool:
     """Tell whether a compiled backward will recompute everything from the inputs, despite `never_recompute`."""
     return is_dynamo_compiling() and functorch_config.activation_memory_budget == 0
+
+
+def jagged_dim(nested: Any) -> int:
+    """Return the dimension of a jagged tensor whose size varies."""
+    return nested._ragged_idx  # type: ignore[no-any-return]
+
+
+def known_length_range(nested: Any) -> tuple[int | None, int | None]:
+    """Return a jagged tensor's least and greatest length, where it knows them without waiting for its device."""
+    return nested._maybe_min_seqlen, nested._maybe_max_seqlen
 
 
 def never_recompute(operator: Any) -> None:
