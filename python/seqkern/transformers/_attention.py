@@ -9,8 +9,11 @@ from torch import Tensor
 from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from seqkern._attention import attention
+from seqkern._packed.attention import packed_attention
 from seqkern._torch.dropout import draw_dropout
 from seqkern.transformers._band_mask import mask_options
+from seqkern.transformers._documents import same_document
+from seqkern.transformers._packing import with_documents
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
@@ -46,7 +49,8 @@ def attention_forward(
             is_causal = getattr(module, "is_causal", True) and supports_sdpa(type(getattr(module, "config", None)))
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
         options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
-    _check_keywords(others, options)
+    _check_keywords(others)
+    options = with_documents(options, attention_mask, others, query.size(0), query.size(2), key.size(2))
     mask = options["mask"]
     if indices is not None:
         mask = _combined(mask, _selection(indices, key.size(2)))
@@ -59,16 +63,13 @@ def attention_forward(
 
     if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
         sinks = s_aux.reshape(1, -1, 1, 1)
-    if sinks is None:
-        out = attention(query, key, value, **options)
-    else:
-        # A sink is one more term in each softmax's sum, with no value.
-        out, lse = attention(query, key, value, return_lse=True, **options)
+    out, lse = _attend(query, key, value, sinks is not None, **options)
+    if sinks is not None:  # A sink is one more term in each softmax's sum, with no value.
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 
-def _check_keywords(keywords: dict[str, Any], options: dict[str, Any]) -> None:
+def _check_keywords(keywords: dict[str, Any]) -> None:
     for name, feature in _REFUSED.items():
         if keywords.get(name) is not None:
             raise RuntimeError(
@@ -76,20 +77,30 @@ def _check_keywords(keywords: dict[str, Any], options: dict[str, Any]) -> None:
             )
     if isinstance(keywords.get("cache"), PagedAttentionCache):
         raise RuntimeError('attn_implementation="seqkern": the layer passes cache, and a paged cache is not supported')
-    boundaries = keywords.get("cu_seq_lens_q")
-    if boundaries is not None and len(boundaries) > 2 and _is_stock_pattern(options):
-        raise RuntimeError(
-            'attn_implementation="seqkern": cu_seq_lens_q marks packed sequences that the mask does not keep apart, '
-            "expected position_ids that restart at each, with use_cache=False and no attention_mask"
-        )
     if keywords.get("output_attentions"):
         warnings.warn('attn_implementation="seqkern" returns no attention weights; "eager" does', stacklevel=2)
 
 
-def _is_stock_pattern(options: dict[str, Any]) -> bool:
-    """Tell whether nothing was laid over the pattern of a plain layer, as packing would be."""
-    mask = options["mask"]
-    return mask is None or mask.size(-2) == 1 or options.get("window", (None, None)) != (None, None)
+def _attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    needs_lse: bool,
+    mask: Tensor | None,
+    q_starts: Any = None,
+    kv_starts: Any = None,
+    **options: Any,
+) -> tuple[Tensor, Any]:
+    """Return (out, lse). Documents become part of a mask only where the layer has one anyway."""
+    if q_starts is not None:
+        if mask is None and options.get("kv_lengths") is None:
+            options["q_offset"] = None
+            return packed_attention(query, key, value, q_starts=q_starts, kv_starts=kv_starts, **options)
+        q_starts, kv_starts = q_starts.to(query.device), kv_starts.to(query.device)
+        mask = _combined(mask, same_document(q_starts, kv_starts, query.size(0), query.size(2), key.size(2)))
+    if needs_lse:
+        return attention(query, key, value, mask=mask, return_lse=True, **options)
+    return attention(query, key, value, mask=mask, **options), None
 
 
 def _selection(indices: Tensor, keys: int) -> Tensor:

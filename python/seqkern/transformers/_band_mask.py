@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from seqkern.transformers._documents import same_document, starts_of_last_rows
+
 Sides = tuple[int | None, int | None]
-_PARTS = ("hidden_score", "q_offset", "kv_lengths", "visible")
+_PARTS = ("hidden_score", "q_offset", "kv_lengths", "visible", "starts")
 _aten = torch.ops.aten
 
 
@@ -16,6 +18,7 @@ class BandMask(Tensor):
 
     They are 0 or the scalar `hidden_score`. `window`, `q_offset`, `kv_lengths` and the boolean `visible` say where, as
     options of `attention`. The usual offset, keys - queries, is left out, so that one compiled layer serves all sizes.
+    `starts` are those of the keys' packed documents, among which each stretch of padding counts as one.
     """
 
     window: Sides | None  # None if only the elements are known.
@@ -23,6 +26,7 @@ class BandMask(Tensor):
     q_offset: Tensor | None
     kv_lengths: Tensor | None
     visible: Tensor | None
+    starts: Tensor | None
     _elements: Tensor | None = None
     _viewed: "BandMask | None" = None  # The mask whose last rows this one shares.
 
@@ -36,10 +40,11 @@ class BandMask(Tensor):
         q_offset: Tensor | None = None,
         kv_lengths: Tensor | None = None,
         visible: Tensor | None = None,
+        starts: Tensor | None = None,
     ) -> Self:
         mask = Tensor._make_wrapper_subclass(cls, shape, dtype=hidden_score.dtype, device=hidden_score.device)
         mask.window, mask.hidden_score = window, hidden_score
-        mask.q_offset, mask.kv_lengths, mask.visible = q_offset, kv_lengths, visible
+        mask.q_offset, mask.kv_lengths, mask.visible, mask.starts = q_offset, kv_lengths, visible, starts
         return mask
 
     def __repr__(self) -> str:  # type: ignore[override]
@@ -80,6 +85,10 @@ class BandMask(Tensor):
             is_visible = is_visible & (keys < self.kv_lengths.view(-1, 1, 1, 1))
         if self.visible is not None:
             is_visible = is_visible & self.visible
+        if self.starts is not None:
+            batch, _, rows, columns = self.shape
+            q_starts = starts_of_last_rows(self.starts, rows, columns)
+            is_visible = is_visible & same_document(q_starts, self.starts, batch, rows, columns)
         return torch.where(is_visible, 0, self.hidden_score)
 
     def _drop_description(self) -> None:
@@ -93,13 +102,13 @@ class BandMask(Tensor):
         q_offset = None if self.q_offset is None else self.q_offset + start
         visible = self.visible if self.visible is None or self.visible.size(2) == 1 else self.visible[:, :, start:]
         shape = (batch, heads, queries - start, keys)
-        view = BandMask(shape, self.window, self.hidden_score, q_offset, self.kv_lengths, visible)
+        view = BandMask(shape, self.window, self.hidden_score, q_offset, self.kv_lengths, visible, self.starts)
         view._viewed = self
         return view
 
     def _converted(self, keywords: dict[str, Any]) -> "BandMask":
         score = _aten._to_copy(self.hidden_score, **keywords)
-        parts = (self.q_offset, self.kv_lengths, self.visible)
+        parts = (self.q_offset, self.kv_lengths, self.visible, self.starts)
         return BandMask(self.shape, self.window, score, *(None if x is None else x.to(score.device) for x in parts))
 
     @classmethod
@@ -144,4 +153,5 @@ def mask_options(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:
     if not mask.is_described or mask.shape != (batch, 1, queries, keys):
         return {"mask": mask.expand(mask.shape)}  # The elements, without a copy.
     q_offset = keys - queries if mask.q_offset is None else mask.q_offset
-    return {"window": mask.window, "q_offset": q_offset, "kv_lengths": mask.kv_lengths, "mask": mask.visible}
+    options = {"window": mask.window, "q_offset": q_offset, "kv_lengths": mask.kv_lengths, "mask": mask.visible}
+    return options if mask.starts is None else {**options, "kv_starts": mask.starts}

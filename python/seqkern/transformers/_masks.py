@@ -10,12 +10,15 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
 from seqkern.transformers._band_mask import BandMask, Sides
+from seqkern.transformers._documents import starts_from_numbers
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 _OPEN: Sides = (None, None)
 _CAUSAL: Sides = (None, 0)
 # In the releases that run these on "sdpa", their own code takes any mask for a boolean one, and "eager" is wrong.
 _READ_AS_BOOLEAN = ("gemma4_audio", "nemotron_asr_streaming_encoder")
+# The first release whose compiler is known to look into a closure.
+_COMPILER_READS_CLOSURES = torch.__version__ >= "2.16"
 
 
 def make_mask(**arguments: Any) -> Tensor | None:
@@ -53,21 +56,25 @@ def _band_mask(
     # The steps on a static cache must neither wait for the device nor change the mask's form, as they are compiled.
     is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
     is_per_item = attention_mask is None or attention_mask.shape[:-1] == (batch_size,)
-    window = _window_of(mask_function, local_size) if is_per_item and not is_static_step else None
+    pattern, numbers = _without_packing(mask_function)
+    window = _window_of(pattern, local_size) if is_per_item and not is_static_step else None
     shape: tuple[int, ...] = (batch_size, 1, q_length, kv_length)
-    kv_lengths = visible = None
-    if window is None:
+    is_real = None if window is None else _real_keys(attention_mask, kv_length, kv_offset)
+    kv_lengths = visible = starts = None
+    if window is not None and numbers is not None and q_length == kv_length:
+        starts = starts_from_numbers(numbers, is_real)
+    if window is None or (numbers is not None and starts is None):
         # A causal window or chunk, with nothing laid over it. If it holds all keys, it needs no mask.
         is_local = allow_is_causal_skip and local_size is not None and not allow_is_bidirectional_skip
         window = _CAUSAL if is_local else _OPEN
-        visible = masking_utils.sdpa_mask(**{**arguments, "allow_is_causal_skip": is_local})
+        # Documents have no entries for the rest of a static cache.
+        known = kv_length if numbers is None else q_length
+        visible = masking_utils.sdpa_mask(**{**arguments, "allow_is_causal_skip": is_local, "kv_length": known})
         if visible is not None:
+            visible = visible if known == kv_length else torch.nn.functional.pad(visible, (0, kv_length - known))
             shape, visible = tuple(visible.shape), visible.bool()
-    elif attention_mask is not None:
-        padding: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-        if padding.size(1) != kv_length:
-            padding = padding[:, kv_offset : kv_offset + kv_length]
-        kv_lengths, visible = _lengths_or_mask(padding.bool(), q_length)
+    elif is_real is not None:
+        kv_lengths, visible = _lengths_or_mask(is_real, q_length)
     is_unpadded = kv_lengths is None and visible is None
     if allow_is_bidirectional_skip and is_unpadded and (local_size is None or kv_length < local_size):
         return None
@@ -76,7 +83,39 @@ def _band_mask(
     if offset is not None and not isinstance(offset, Tensor):
         offset = None if offset == kv_length - q_length else torch.full((), offset, dtype=torch.long, device=device)
     hidden_score = torch.full((), torch.finfo(dtype).min, dtype=dtype, device=device)
-    return BandMask(shape, window, hidden_score, offset, kv_lengths, visible)
+    return BandMask(shape, window, hidden_score, offset, kv_lengths, visible, starts)
+
+
+def _real_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
+    padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+    if padding is None:
+        return None
+    return (padding if padding.size(1) == kv_length else padding[:, kv_offset : kv_offset + kv_length]).bool()
+
+
+def _without_packing(mask_function: Callable[..., Any]) -> tuple[Callable[..., Any], Tensor | None]:
+    """Take apart the function that transformers makes for packed documents: a pattern, and each token's document."""
+    if not (_can_read_closures() and _is_made_by(mask_function, "and_masks")):
+        return mask_function, None
+    (parts,) = _captured(mask_function)
+    if len(parts) != 2 or not _is_made_by(parts[1], "packed_sequence_mask_function"):
+        return mask_function, None
+    # It counts each document's positions from its start, which changes none of the stock patterns.
+    is_remapped = _is_made_by(parts[0], "remap_positions_for_packed_sequence")
+    return _captured(parts[0])[0] if is_remapped else parts[0], _captured(parts[1])[0]
+
+
+def _can_read_closures() -> bool:
+    return _COMPILER_READS_CLOSURES or not torch.compiler.is_compiling()
+
+
+def _is_made_by(function: Any, maker: str) -> bool:
+    is_theirs = isinstance(function, FunctionType) and function.__module__ == masking_utils.__name__
+    return is_theirs and function.__qualname__.startswith(f"{maker}.")
+
+
+def _captured(function: Any) -> tuple[Any, ...]:
+    return tuple(cell.cell_contents for cell in function.__closure__ or ())
 
 
 def _window_of(mask_function: Callable[..., Any], size: int | None) -> Sides | None:
@@ -85,8 +124,7 @@ def _window_of(mask_function: Callable[..., Any], size: int | None) -> Sides | N
         return _CAUSAL
     if mask_function is masking_utils.bidirectional_mask_function:
         return _OPEN
-    # The compiler cannot look into a closure.
-    if size is not None and size > 0 and not torch.compiler.is_compiling():
+    if size is not None and size > 0 and _can_read_closures():
         if _is_same(mask_function, masking_utils.sliding_window_causal_mask_function(size)):
             return size - 1, 0
         if _is_same(mask_function, masking_utils.sliding_window_bidirectional_mask_function(size)):
@@ -99,8 +137,7 @@ def _is_same(found: Any, stock: Any) -> bool:
     if type(found) is not type(stock):
         return False
     if isinstance(stock, FunctionType):
-        captured = [tuple(cell.cell_contents for cell in function.__closure__ or ()) for function in (found, stock)]
-        return found.__code__ is stock.__code__ and _is_same(*captured)
+        return found.__code__ is stock.__code__ and _is_same(_captured(found), _captured(stock))
     if isinstance(stock, tuple):
         return len(found) == len(stock) and all(map(_is_same, found, stock))
     return bool(found == stock)

@@ -1,7 +1,7 @@
 """Registers our name with transformers, and has a model that is given it say at once whether it will be used.
 
 transformers accepts a registered name for any model and has no hook to check it, so three of its methods are wrapped.
-They do nothing more for other names.
+So is the function that prepares a mask, which alone sees every model's positions. They do nothing more for other names.
 """
 
 import functools
@@ -10,13 +10,16 @@ import traceback
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from seqkern.transformers._attention import attention_forward
 from seqkern.transformers._masks import make_mask
 from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
+from seqkern.transformers._packing import find_documents
+from seqkern.transformers._vision import pack_images
 
 NAME = "seqkern"
+_prepare_stock_mask: Any = masking_utils._preprocess_mask_arguments
 
 
 def register() -> None:
@@ -27,6 +30,21 @@ def register() -> None:
     _run_before("get_correct_attn_implementation", _extend_layer_tables)
     _run_before("post_init", _check_new_model)
     _run_before("set_attn_implementation", _check_switch)
+    masking_utils._preprocess_mask_arguments = _prepare_mask
+
+
+def _prepare_mask(*arguments: Any, **keywords: Any) -> Any:
+    """Look for packed documents also beside a cache or an attention_mask, where transformers does not."""
+    results = _prepare_stock_mask(*arguments, **keywords)
+    is_ready, is_real, numbers, queries, keys, q_offset, _ = results
+    if keywords or is_ready or numbers is not None:  # The models that call it by keyword want only the sizes.
+        return results
+    config, inputs_embeds, _, cache, position_ids = arguments[:5]
+    # Without a cache, keys that are not the queries' are another text's or a learned prefix.
+    if config._attn_implementation != NAME or (cache is None and (is_real is None or keys != queries)):
+        return results
+    numbers = find_documents(position_ids, is_real, inputs_embeds.size(0), queries, keys, q_offset)
+    return is_ready, is_real, numbers, *results[3:]
 
 
 def _run_before(name: str, hook: Callable[..., None]) -> None:
@@ -71,6 +89,7 @@ def _check(model: PreTrainedModel, named: list[PreTrainedModel]) -> None:
             "without it and call seqkern.transformers.patch)"
         )
     warn_of_own_attention(model)
+    pack_images(model, NAME)
 
 
 def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:

@@ -126,14 +126,14 @@ def test_packed_sequences_stay_apart(device, name):
 
 
 @torch.no_grad()
-def test_boundaries_are_refused_unless_the_mask_is_packed():
+def test_chunks_start_with_each_document():
     model = tiny_model("llama4_text", "seqkern")  # Its chunks take a full mask, too.
     inputs = {"position_ids": torch.arange(12)[None] % 7, "cu_seq_lens_q": torch.tensor([0, 7, 12])}
     ids = batch("none", "cpu")["input_ids"][:1]
     model.model.layers = model.model.layers[:1]
-    assert_within(model(ids, **inputs, use_cache=False).logits[:, :7], model(ids[:, :7]).logits, 1e-4)
-    with pytest.raises(RuntimeError, match="cu_seq_lens_q marks packed sequences"):
-        model(ids, **inputs, use_cache=True)
+    expected = torch.cat([model(document).logits for document in ids.split(7, 1)], 1)
+    for use_cache in (False, True):
+        assert_within(model(ids, **inputs, use_cache=use_cache).logits, expected, 1e-4)
 
 
 @pytest.mark.parametrize(

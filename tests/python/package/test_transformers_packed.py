@@ -1,0 +1,267 @@
+"""Packed documents in tiny random models, against each document alone under "eager"."""
+
+import copy
+import functools
+import itertools
+
+import pytest
+import torch
+import transformers as hf
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from seqkern._packed import substitute
+from seqkern.transformers import patch
+from support.architectures import inputs_for, tiny_model
+from support.checkout import load_script
+from support.tensors import assert_within
+
+ROWS = [[9, 1, 3], [2, 11], [13]]
+TOKENS = 13
+
+
+@functools.cache
+def _built(architecture, implementation):
+    return tiny_model(architecture, implementation)
+
+
+def model_of(architecture, implementation="seqkern", device="cpu"):
+    return copy.deepcopy(_built(architecture, implementation)).to(device)
+
+
+def packed(rows, device="cpu", boundaries=False):
+    positions = torch.stack([torch.cat([torch.arange(length) for length in row]) for row in rows])
+    ids = torch.randint(4, 60, positions.shape, generator=torch.Generator().manual_seed(0))
+    inputs = {"input_ids": ids.to(device), "position_ids": positions.to(device)}
+    if boundaries:
+        starts = torch.tensor([0, *itertools.accumulate(itertools.chain(*rows))], dtype=torch.int32, device=device)
+        inputs |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts.clone()}
+    return inputs
+
+
+def run(model, *arguments, **inputs):
+    return model(*arguments, **inputs)[0].flatten(0, 1)
+
+
+def with_gradients(model, out):
+    """The result, a loss on it, and that loss's gradients."""
+    loss = torch.nn.functional.cross_entropy(out, torch.arange(len(out), device=out.device) % out.size(1))
+    loss.backward()
+    return out, loss, torch.cat([weight.grad.flatten() for weight in model.parameters() if weight.grad is not None])
+
+
+@functools.cache
+def each_alone(architecture, rows):
+    model, ids = model_of(architecture, "eager"), packed(ROWS[:rows])["input_ids"].flatten()
+    documents = ids.split(list(itertools.chain(*ROWS[:rows])))
+    return with_gradients(model, torch.cat([run(model, document[None]) for document in documents]))
+
+
+def assert_apart(architecture, model, out, rows):
+    for found, expected in zip(with_gradients(model, out), each_alone(architecture, rows), strict=True):
+        assert_within(found, expected, 2e-4)
+
+
+def are_packed(calls):
+    return {"q_starts=" in call and "mask=" not in call for call in calls} == {True}
+
+
+# Causal; a window and a cap; sinks; positions that reach only the mask; an encoder; positions that reach only layers.
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "persimmon", "bert", "eurobert"])
+@pytest.mark.parametrize(
+    ("rows", "form"), [(1, "cache"), (3, "cache"), (3, "no cache"), (3, "ones"), (1, "boundaries"), (3, "boundaries")]
+)
+def test_documents_stay_apart(device, architecture, rows, form, native_calls):
+    model, inputs = model_of(architecture, device=device), packed(ROWS[:rows], device, form == "boundaries")
+    if form == "ones":
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    assert_apart(architecture, model, run(model, **inputs, use_cache=form != "no cache"), rows)
+    assert device == "cuda" or are_packed(native_calls())
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss", "bert"])
+def test_the_mask_that_stands_in_on_cuda(architecture, monkeypatch, native_calls):
+    monkeypatch.setattr(substitute, "is_needed", lambda _: True)
+    model = model_of(architecture)
+    assert_apart(architecture, model, run(model, **packed(ROWS)), 3)
+    assert {"mask=bool(3, 1, 13, 13)" in call and "q_starts" not in call for call in native_calls()} == {True}
+
+
+@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("architecture", ["mistral", "modernbert"])
+def test_boundaries_need_no_positions(device, packed_route, architecture, rows):
+    """Rotary positions count only by their differences."""
+    model, inputs = model_of(architecture, device=device), packed(ROWS[:rows], device, boundaries=True)
+    del inputs["position_ids"]
+    assert_apart(architecture, model, run(model, **inputs), rows)
+
+
+# Chunks; a mask that the model edits; keys that an indexer chooses, which knows only the boundaries.
+@pytest.mark.parametrize(("architecture", "rows"), [("llama4_text", 3), ("doge", 3), ("deepseek_v32", 1)])
+def test_patterns_that_take_a_square_mask_keep_documents_apart(architecture, rows):
+    model, inputs = model_of(architecture), packed(ROWS[:rows], boundaries=architecture == "deepseek_v32")
+    # Without a cache "eager" keeps them apart too, and breaks the ties among chosen keys as in this packed run.
+    expected = run(model_of(architecture, "eager"), **inputs, use_cache=False)
+    assert_within(run(model, **inputs, use_cache=True), expected, 2e-4)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "eurobert"])
+@pytest.mark.parametrize("places", [[13, 13], [0, 0], [0, 13], [4, 9]], ids=["right", "left", "both", "inside"])
+def test_packed_rows_with_padding(device, architecture, places, native_calls):
+    is_real = torch.ones(3, TOKENS + 2, dtype=torch.bool, device=device)
+    is_real[:, [places[0], places[1] + 1]] = False
+    inputs = {
+        name: torch.zeros_like(is_real).long().masked_scatter(is_real, x) for name, x in packed(ROWS, device).items()
+    }
+    model = model_of(architecture, device=device)
+    assert_apart(architecture, model, run(model, **inputs, attention_mask=is_real.long())[is_real.flatten()], 3)
+    assert device == "cuda" or are_packed(native_calls()) == (places[0] != 4)
+
+
+def test_an_empty_static_cache():
+    model, (ids, positions) = model_of("gemma2"), packed(ROWS).values()
+    with torch.no_grad():
+        out = run(model, ids, None, positions, hf.StaticCache(model.config, 20))
+    assert_within(out, each_alone("gemma2", 3)[0], 2e-4)
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+def test_layers_that_keep_only_the_last_queries(packed_route, boundaries):
+    found = model_of("gemma4_text")(**packed(ROWS, boundaries=boundaries), logits_to_keep=5).logits
+    assert_within(found, each_alone("gemma4_text", 3)[0].view(3, TOKENS, -1)[:, -5:], 2e-4)
+
+
+@pytest.mark.parametrize("architecture", ["gemma2", "eurobert"])
+@pytest.mark.parametrize("way", ["reentrant", "plain", "offloaded"])
+def test_checkpointing(device, architecture, way):
+    model = model_of(architecture, device=device).train()
+    model.gradient_checkpointing_enable({"use_reentrant": way == "reentrant"})
+    with torch.autograd.graph.save_on_cpu(pin_memory=True) if way == "offloaded" else torch.enable_grad():
+        out = run(model, **packed(ROWS, device))
+    assert_apart(architecture, model, out, 3)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "part", "keywords"),
+    [
+        ("llama", "model", {"use_cache": False}),
+        ("gemma2", "model", {"use_cache": True}),
+        ("llama", "layers", {"use_cache": False}),
+        ("eurobert", "model", {}),
+    ],
+)
+def test_compiled(device, architecture, part, keywords, native_calls):
+    model = model_of(architecture, device=device)
+    for module in [model] if part == "model" else model.model.layers:
+        module.compile(fullgraph=True, backend="aot_eager")
+    inputs = packed(ROWS, device, boundaries=keywords.get("use_cache", False))
+    assert_apart(architecture, model, run(model, **inputs, **keywords), 3)
+    assert device == "cuda" or are_packed(native_calls())
+
+
+@torch.no_grad()
+def test_compiled_code_refuses_documents_beside_an_attention_mask():
+    model, inputs = model_of("llama"), packed(ROWS) | {"attention_mask": torch.ones(3, TOKENS)}
+    model.compile(fullgraph=True, backend="aot_eager")
+    with pytest.raises(RuntimeError, match="position_ids restart in compiled code, expected no attention_mask"):
+        model(**inputs)
+
+
+@pytest.mark.parametrize("starts", [[0, 9, 13], [0, 9, 13, 40]])
+def test_boundaries_that_do_not_cover_the_batch_are_refused(starts):
+    with pytest.raises(RuntimeError, match="cu_seq_lens_q does not end with the layer's last token"):
+        model_of("llama")(packed(ROWS)["input_ids"], cu_seq_lens_q=torch.tensor(starts))
+
+
+@pytest.mark.parametrize(
+    ("architecture", "positions", "is_real"),
+    [
+        ("llama", [0, 0, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ("llama", [1, 1, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ("llama", [0, 1, 2, 3, 0, 0], [1, 1, 1, 1, 0, 0]),
+        ("llama", [0, 1, 0, 2, 3, 4], [1, 1, 0, 1, 1, 1]),
+        ("llama", [0, 1, 2, 2, 2, 7], [1] * 6),
+        ("eurobert", [0, 0, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ("eurobert", [0, 1, 2, 3, 0, 0], [1, 1, 1, 1, 0, 0]),
+        ("qwen2_vl", [[[0] * 6], [[0, 0, 0, 1, 1, 1]], [[0, 1, 2, 0, 1, 2]]], [1] * 6),
+    ],
+)
+@torch.no_grad()
+def test_other_positions_are_not_taken_for_documents(architecture, positions, is_real, native_calls):
+    is_real = torch.tensor(is_real).bool()
+    inputs = {"position_ids": torch.atleast_2d(torch.tensor(positions)), "attention_mask": is_real[None].long()}
+    outs = [run(model_of(architecture, name), torch.arange(5, 11)[None], **inputs) for name in ("seqkern", "eager")]
+    assert_within(*(out[is_real] for out in outs), 2e-4)
+    assert {"q_starts" in call for call in native_calls()} == {False}
+
+
+@pytest.mark.parametrize("static", [False, True])
+@torch.no_grad()
+def test_tokens_after_a_cache_continue_its_text(static):
+    outs = []
+    for model in (model_of("gemma2"), model_of("gemma2", "eager")):
+        cache = hf.StaticCache(model.config, 20) if static else hf.DynamicCache(config=model.config)
+        model(torch.arange(5, 9)[None], None, None, cache)
+        outs.append(run(model, torch.arange(9, 13)[None], None, torch.tensor([[4, 5, 4, 5]]), cache))
+    assert_within(*outs, 2e-4)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        results = function(*arguments, **keywords or {})
+        sizes = [x.numel() for x in torch.utils._pytree.tree_leaves(results) if type(x) is torch.Tensor]
+        self.elements = max([self.elements, *sizes])
+        return results
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_memory_is_linear(use_cache):
+    model, inputs = model_of("gemma2"), packed([[100] * 20])
+    with LargestTensor() as largest:
+        run(model, **inputs, use_cache=use_cache).sum().backward()
+    assert largest.elements == 2000 * model.config.vocab_size
+
+
+@pytest.mark.parametrize("architecture", ["qwen3_vl_vision", "pixtral"])
+@pytest.mark.parametrize("patched", [False, True])
+def test_vision_encoders_pack_their_images(architecture, patched, native_calls):
+    theirs = model_of(architecture, "eager")
+    ours = patch(copy.deepcopy(theirs)) if patched else model_of(architecture)
+    inputs = inputs_for(theirs, "none")
+    runs = [with_gradients(model, model(**inputs).last_hidden_state.flatten(0, -2)) for model in (ours, theirs)]
+    for pair in zip(*runs, strict=True):
+        assert_within(*pair, 2e-4)
+    assert substitute.may_be_needed() or are_packed(native_calls())
+
+
+example = load_script("examples/packed_finetuning.py")
+
+
+def test_the_example_trains_and_saves(tmp_path, monkeypatch, capfd):
+    tokenizer = hf.ByT5Tokenizer(extra_ids=0)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    torch.manual_seed(0)
+    for part in (tokenizer, hf.LlamaForCausalLM(hf.LlamaConfig(vocab_size=len(tokenizer), **sizes))):
+        part.save_pretrained(tmp_path)
+    options = ["--model", str(tmp_path), "--learning-rate", "0.02", "--output", str(tmp_path / "tuned")]
+    monkeypatch.setattr("sys.argv", ["packed_finetuning.py", *options])
+    monkeypatch.setenv("SEQKERN_VERBOSE", "1")
+    example.main()
+    printed, traced = capfd.readouterr()
+    words = printed.splitlines()[-1].split()
+    assert float(words[6]) < 0.8 * float(words[1])
+    assert substitute.may_be_needed() or traced.count("q_starts=") == 20
+    before, after = (hf.AutoModel.from_pretrained(folder).norm.weight for folder in (tmp_path, tmp_path / "tuned"))
+    assert not torch.equal(before, after)
+
+
+def test_the_example_reads_paragraphs_or_ends_in_one_line(tmp_path):
+    file = tmp_path / "text.txt"
+    for content, message in [(None, "No such file"), ("é".encode("utf-16"), "is not UTF-8"), (b" \n", "has no text")]:
+        if content:
+            file.write_bytes(content)
+        with pytest.raises(SystemExit, match=f"^.*text.txt.* {message}.*$"):
+            example.read_paragraphs(file)
+    file.write_bytes("\r\nCafé \r\nau lait\r\n \r\n\r\nTea".encode("utf-8-sig"))
+    assert example.read_paragraphs(file) == ["Café\nau lait", "Tea"]
