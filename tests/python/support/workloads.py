@@ -34,7 +34,7 @@ def matmul(x):
 
 
 def linear_cross_entropy(x):
-    weight = x[0, 0, :CHANNELS]
+    weight = x[0, 0, :1024]
     labels = [[[token % 7 for token in range(x.shape[2])]] * 2]
     gradients = sk.linear_cross_entropy_backward(1.0, x, weight, labels)
     return sk.linear_cross_entropy(x, weight, labels), gradients.x, gradients.weight
