@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from seqkern.cli._bench import markdown, measure, race
+from seqkern.cli._bench import cpu_meter, markdown, measure, race
 from seqkern.cli._bench.estimates import median_interval
 from seqkern.cli._bench.results import Result, Timing
 from seqkern.cli._problems import Contender, Row
@@ -49,6 +49,7 @@ def refuse(inputs):
 @pytest.fixture
 def measured(monkeypatch):
     monkeypatch.setattr(measure, "CpuMeter", GivenTimes)
+    monkeypatch.setattr(cpu_meter, "_waits_for_a_core", dict)
 
     def run(ours, *peers, budget=0):
         row = Row("op", "cpu", "case", "1", "f32", 0, "FLOP", dict, ours, peers, 1e-3)
@@ -136,6 +137,15 @@ def test_only_a_noisy_row_is_measured_again(measured, first_race, seconds):
     ours = varying("seqkern", itertools.chain(first_race, itertools.repeat(2.5)))
     figures = measured(ours, contender("peer", 1, 2), budget=1e-9).figures
     assert (figures.seconds[0], figures.noisy) == (seconds, False)
+
+
+def test_a_row_whose_threads_waited_for_cores_is_noisy_however_steady(measured, monkeypatch):
+    waits = iter([{1: 500, 2: 3, 3: 900}, {1: 500.5, 2: 7}])
+    monkeypatch.setattr(cpu_meter, "_waits_for_a_core", lambda: next(waits))
+    monkeypatch.setattr(cpu_meter, "time", SimpleNamespace(perf_counter=iter([0, 10]).__next__))
+    result = measured(contender("seqkern", 1, 1), contender("peer", 1, 2))
+    assert (result.figures.interval, result.figures.noisy) == ((2, 2), True)
+    assert "a thread waited for a core 40% of the time" in markdown.summary([result])
 
 
 @pytest.mark.parametrize(("ours", "peer", "faster"), [(2, 4, None), (0.9, 4, "seqkern"), (2, 0.9, "peer 0")])

@@ -22,13 +22,29 @@ def _status_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 
-def _other_threads_run() -> bool:
+def _of_each_thread(file: str) -> dict[int, str]:
+    texts = {}
     for task in Path("/proc/self/task").iterdir():
-        with suppress(OSError):  # The thread has ended.
-            state = (task / "stat").read_text().rpartition(") ")[2][:1]
-            if state == "R" and int(task.name) != threading.get_native_id():
-                return True
-    return False
+        with suppress(OSError):  # The thread has ended, or this kernel has no such file.
+            texts[int(task.name)] = (task / file).read_text()
+    return texts
+
+
+def _other_threads_run() -> bool:
+    running = {thread for thread, text in _of_each_thread("stat").items() if text.rpartition(") ")[2][:1] == "R"}
+    return bool(running - {threading.get_native_id()})
+
+
+def _waits_for_a_core() -> dict[int, float]:
+    return {thread: int(text.split()[1]) / 1e9 for thread, text in _of_each_thread("schedstat").items()}
+
+
+def starvation_during(work: Callable[[], None]) -> float:
+    """Do the work, and return the largest share of its time in which one thread was ready to run but had no core."""
+    start, before = time.perf_counter(), _waits_for_a_core()
+    work()
+    waits = [seconds - before.get(thread, 0) for thread, seconds in _waits_for_a_core().items()]
+    return max(waits, default=0) / (time.perf_counter() - start)
 
 
 def _await_quiet() -> None:

@@ -100,6 +100,8 @@ def summary(results: Sequence[Result]) -> str:
         notes = list(result.notes)
         if (figures := result.figures) and not figures.checked:
             notes.append("no peer has checked the result")
+        if result.is_starved:
+            notes.append(f"a thread waited for a core {result.starvation:.0%} of the time")
         if faster := result.beats_ceiling:
             notes.append(f"no share, as {' and '.join(faster)} beat the ceiling")
         lines += [f"{result.label}: {note}" for note in notes]

@@ -1,12 +1,13 @@
 """From a row to its result: check, then time."""
 
 from dataclasses import replace
+from functools import partial
 from importlib.util import find_spec
 
 import seqkern as sk
 from seqkern.cli._bench.arrays import peer_backend
 from seqkern.cli._bench.ceilings import fastest_product, product_type, streams
-from seqkern.cli._bench.cpu_meter import CpuMeter
+from seqkern.cli._bench.cpu_meter import CpuMeter, starvation_during
 from seqkern.cli._bench.race import Meter, Runner, is_installed, race
 from seqkern.cli._bench.results import Result
 from seqkern.cli._problems import Inputs, Row
@@ -65,7 +66,8 @@ class Bench:
 
         ceilings = self._ceilings(row, input_sets)
         for budget in (self._budget, _SECOND_BUDGET * self._budget):
-            race([ours, *ceilings], peers, budget)
+            starvation = starvation_during(partial(race, [ours, *ceilings], peers, budget))
+            result.starvation = starvation if result.backend == "cpu" else 0
             result.ours, result.peers = ours.timing, [peer.timing for peer in peers]
             if not (budget and (figures := result.figures) and figures.noisy):
                 break

@@ -7,6 +7,8 @@ from typing import Any, Self
 from seqkern.cli._bench.estimates import NOISY_ABOVE, median_interval, spread
 
 _MAIN_FIGURES = ("ratio", "interval", "noisy", "share")
+# Steady load from other processes leaves the interval narrow, but slows one library's threads more than another's.
+_STARVED_ABOVE = 0.1
 
 
 @dataclass
@@ -64,6 +66,7 @@ class Result:
     ceiling: float | None = None  # In units a second.
     ceiling_name: str | None = None
     notes: list[str] = field(default_factory=list)
+    starvation: float = 0  # The share of the time in which a thread had to wait for a core.
     summary: Figures | None = None
     other: dict[str, Any] = field(default_factory=dict)  # What else a loaded row held, to be saved again.
 
@@ -71,6 +74,11 @@ class Result:
     def label(self) -> str:
         """The same words as its row's."""
         return f"{self.backend} {self.operator} {self.case} {self.shape} {self.dtype}"
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether other work has taken so much of the cores that the times do not count."""
+        return self.starvation > _STARVED_ABOVE
 
     @property
     def beats_ceiling(self) -> list[str]:
@@ -90,7 +98,7 @@ class Result:
         median, interval = statistics.median(samples), median_interval(samples)
         return Figures(
             seconds=[timing.median for timing in pair],
-            noisy=interval is None or interval[1] - interval[0] > NOISY_ABOVE * median,
+            noisy=self.is_starved or interval is None or interval[1] - interval[0] > NOISY_ABOVE * median,
             checked=any(other.difference is not None for other in self.peers),
             peer=peer.name if peer else None,
             ratio=median if peer else None,

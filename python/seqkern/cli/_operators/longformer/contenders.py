@@ -106,9 +106,11 @@ def flex_and_sdpa(problem: Problem, kernel: str) -> Contender:
             # FlexAttention's backward needs its own result unchanged.
             return (out.index_copy if problem.train else out.index_copy_)(2, positions, global_rows)
 
-        return bind_torch(forward, inputs, problem.arrays)
+        call = bind_torch(forward, inputs, problem.arrays)
+        call()  # The compiler's memory is not that of a call.
+        return call
 
-    return Contender(f"Flex + {kernel}", bind, TORCH)
+    return Contender(f"Flex + {'SDPA' if problem.backend == 'cpu' else kernel}", bind, TORCH)
 
 
 def flash_window(problem: Problem) -> Contender:

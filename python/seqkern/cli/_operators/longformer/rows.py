@@ -32,7 +32,8 @@ CUDA_PATTERNS = (
 def _peers(problem: Problem, is_usual: bool) -> list[Contender]:
     if problem.backend == "cpu":
         layer = contenders.transformers_layer(problem)
-        return [layer] if product_type("cpu", problem.dtype) == problem.dtype else [layer, widened(layer)]
+        peers = [layer, *[contenders.flex_and_sdpa(problem, "FlashAttention-2")] * is_usual]
+        return peers if product_type("cpu", problem.dtype) == problem.dtype else [layer, *map(widened, peers)]
     if problem.backend == "cuda" and is_usual:
         return [contenders.flex_and_sdpa(problem, kernel) for kernel in ("cuDNN", "FlashAttention-2")]
     if not problem.globals:
