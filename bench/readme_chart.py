@@ -6,7 +6,7 @@ import matplotlib
 from matplotlib.figure import Figure
 
 CHECKOUT = Path(__file__).parents[1]
-COLOURS = ("#0072b2", "#e69f00", "#009e73")
+COLOURS = ("#0072b2", "#e69f00")
 
 
 def read_table() -> list[list[str]]:
@@ -17,22 +17,24 @@ def read_table() -> list[list[str]]:
 
 
 def main() -> None:
-    """Draw a solid bar to each cell's lowest ratio, and a pale one to its highest."""
+    """Draw a bar for each ratio, with the name of its peer."""
     head, *rows = read_table()
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
-    for column, colour in enumerate(COLOURS, 1):
-        places = [row + (column - 2) * 0.27 for row in range(len(rows))]
-        ranges = [[float(number) for number in row[column].split(" to ")] for row in rows]
-        axes.barh(places, [ends[-1] - 1 for ends in ranges], 0.25, 1, color=colour, alpha=0.35)
-        axes.barh(places, [ends[0] - 1 for ends in ranges], 0.25, 1, color=colour, label=head[column])
+    for machine, colour in enumerate(COLOURS):
+        column = 1 + 2 * machine  # Its peers are in the next one.
+        places = [row + (machine - 0.5) * 0.4 for row in range(len(rows))]
+        ratios = [float(row[column]) for row in rows]
+        axes.barh(places, [ratio - 1 for ratio in ratios], 0.37, 1, color=colour, label=head[column])
+        for place, ratio, row in zip(places, ratios, rows, strict=True):
+            axes.text(1.03 * max(ratio, 1), place, f"{row[column]} against {row[column + 1]}", va="center", fontsize=8)
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
     axes.invert_yaxis()
     axes.set_xscale("log", base=2)
-    axes.set_xlim(left=0.8)
+    axes.set_xlim(0.8, 2.5 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Speed against the fastest peer: the worst shape, and in pale the best")
+    axes.set_xlabel("Speed against the fastest peer that was raced")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "seqkern"}):

@@ -1,0 +1,46 @@
+"""The README and docs/performance.md quote what docs/performance.json holds, and no noisy row of it."""
+
+from seqkern.cli import main
+from seqkern.cli._bench.runs import load
+from support.checkout import CHECKOUT
+
+DATA = CHECKOUT / "docs" / "performance.json"
+MACHINES_OF_GPUS = {"cuda": "CUDA", "opencl": "OpenCL"}
+
+
+def rows_under(head, page):
+    """The cells of all tables whose first line starts so."""
+    tables = [block for block in (CHECKOUT / page).read_text().split("\n\n") if block.startswith(head)]
+    return [[cell.strip(" *") for cell in line.split("|")[1:-1]] for text in tables for line in text.splitlines()[2:]]
+
+
+def steady_rows():
+    for run in load(DATA):
+        for row in run.results:
+            if row.figures.ratio and not row.figures.noisy:
+                machine = MACHINES_OF_GPUS.get(row.backend, run.machine["name"])
+                yield machine, row.case, row.shape, row.dtype, row.figures.peer, f"{row.figures.ratio:.2f}"
+
+
+def test_the_performance_page_quotes_steady_rows():
+    head = "| Machine | Case | Shape | Type | Time | Fastest peer | Ratio | 95% interval, or spread |"
+    quoted = {(*cells[:4], *cells[5:7]) for cells in rows_under(head, "docs/performance.md")}
+    assert quoted
+    assert not quoted - set(steady_rows())
+
+
+def test_the_readme_quotes_steady_rows_with_their_peers():
+    measured = {(machine, ratio, peer) for machine, *_, peer, ratio in steady_rows()}
+    apart = rows_under("| Case | Peer | Ratio |", "docs/performance.md")
+    measured |= {("CUDA", ratio, peer) for _, peer, ratio in apart}
+    rows = rows_under("| | H200 | Against | 2 Zen 5 cores |", "README.md")
+    assert rows
+    for cells in rows:
+        assert {("CUDA", *cells[1:3]), ("Zen 5", *cells[3:5])} <= measured
+
+
+def test_a_row_without_samples_is_reported_without_an_interval(capsys):
+    choice = ["--operator", "attention", "--backend", "cuda", "--case", "forward", "--shape", "32x12x512x64"]
+    assert main(["bench", "--load", str(DATA), *choice]) == 0
+    (line,) = [line for line in capsys.readouterr().out.splitlines() if "32x12x512x64" in line]
+    assert [cell.strip() for cell in line.split("|")[4:9]] == ["61.8 us", "cuDNN", "", "1.26", "none; spread 1%"]
