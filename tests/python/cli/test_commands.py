@@ -161,7 +161,10 @@ def test_bench_lists_rows_and_peers(capsys):
     ("arguments", "message"),
     [
         ([], "required"),
-        (["bench", "--case", "casual"], "--case is 'casual', expected one of 'forward', 'causal'"),
+        (
+            ["bench", "--operator", "attention", "--case", "casual"],
+            "--case is 'casual', expected one of 'forward', 'causal'",
+        ),
         (["bench", "--peer", "abacus"], "--peer is 'abacus', expected one of"),
         (["bench", "--budget", "-1"], "--budget is -1"),
         (["bench", "--threads", "0"], "is 0"),
