@@ -173,7 +173,8 @@ const ArrayType* find_array_type(nb::handle value) {
     const nb::module_ libraries = nb::module_::import_("seqkern._libraries");
     const bool is_pyopencl = nb::cast<bool>(libraries.attr("is_pyopencl")(value));
     if (is_pyopencl || (nb::hasattr(type, "__dlpack__") && !nb::isinstance(value, numpy.attr("generic")))) {
-      const nb::object library = call_back(libraries.attr("library_of"), value);
+      const nb::object library =
+          call_back(nb::module_::import_("seqkern._library_choice").attr("library_of"), value);
       description = {nb::isinstance(value, numpy.attr("ndarray")),
                      is_pyopencl,
                      find_exchange(type),

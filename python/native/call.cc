@@ -1,7 +1,10 @@
 #include "call.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <cstring>
+#include <memory>
 
 #include "settings.h"
 #include "values.h"
@@ -37,6 +40,22 @@ bool is_lazy_zeros(nb::handle tensor, const Tensor& view) {
   if (address >= kBeyondAnyOffset || view.empty()) return false;
   static const nb::handle kOffset = PyUnicode_InternFromString("storage_offset");
   return address == nb::cast<uintptr_t>(tensor.attr(kOffset)()) * size_of(view.dtype);
+}
+
+// Memory of this size is mapped anew for each array, and its first writes take longer than most kernels do.
+// Huge pages spare nearly all of those faults. NumPy asks for them itself, and PyTorch does not.
+void ask_for_huge_pages([[maybe_unused]] const Tensor& dense) {
+#ifdef MADV_HUGEPAGE
+  constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
+  constexpr size_t kHugePage = size_t{2} << 20;
+  int64_t bytes = size_of(dense.dtype);
+  for (const int64_t size : dense.shape) bytes *= size;
+  if (bytes < kAlwaysMapped || dense.device != Device{}) return;
+  void* start = dense.data;
+  auto space = static_cast<size_t>(bytes);
+  std::align(kHugePage, kHugePage, start, space);
+  madvise(start, space / kHugePage * kHugePage, MADV_HUGEPAGE);  // Advice may be refused.
+#endif
 }
 
 void require_backend(const Checker& check, std::string_view name) {
@@ -238,6 +257,7 @@ Result Call::result(const Layout& layout) {
   const Named named{check_, "a result", array};
   // Even an immutable kind of array may be written before anyone has seen it.
   const Tensor tensor = view_in_place(named, required_type(named)).tensor;
+  if (first_type_->is_tensor()) ask_for_huge_pages(tensor);
   return output(named.name, std::move(array), tensor);
 }
 

@@ -1,11 +1,10 @@
-"""How each array library makes a new array and names its stream. The native module asks once per array type."""
+"""How each array library makes a new array and names its stream."""
 
 import math
 import sys
 from contextlib import nullcontext, suppress
 from functools import lru_cache
-from importlib import import_module
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -28,12 +27,8 @@ def is_pyopencl(value: object) -> bool:
     return module is not None and isinstance(value, module.Array)
 
 
-def library_of(array: Any) -> Library:
-    """Return the library that `array` belongs to."""
-    if is_pyopencl(array):
-        return cast("Library", import_module("seqkern._opencl").LIBRARY)
-    if is_tensor(array):
-        return cast("Library", import_module("seqkern._torch.library").library_of(array))
+def builtin_library_of(array: Any) -> Library:
+    """Return the library of an array that is neither PyTorch's nor pyopencl's, which have modules of their own."""
     if "cupy" in sys.modules and isinstance(array, sys.modules["cupy"].ndarray):
         return Library(_empty_cupy, _copy_cupy, _cupy_stream)
     if isinstance(array, np.ndarray):

@@ -1,6 +1,5 @@
 """How an operator's options are described, for the native module and for any framework."""
 
-from collections import namedtuple
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import Any, Literal, NamedTuple
@@ -52,21 +51,23 @@ class Table:
     def __init__(self, operator: str, *first: Option, added: Sequence[Option] = ()) -> None:
         self.operator, self.rows, self.added = operator, (*first, *added), tuple(added)
         self.names = tuple(row.name for row in self.rows)
-        self.defaults = tuple(row.default for row in self.rows)
-        self.differentiable = tuple(place for place, row in enumerate(self.rows) if row.has_gradient)
-        self.named: Any = namedtuple("Options", self.names)  # type: ignore[misc]
+        self.defaults = {row.name: row.default for row in self.rows}
+        self.places = {name: place for place, name in enumerate(self.names)}
+        self.differentiable = tuple(self.places[row.name] for row in self.rows if row.has_gradient)
+        converted = [row for row in self.rows if row.autocast != "never"]
+        self.autocast = tuple((self.places[row.name], row.autocast == "unless float32") for row in converted)
 
     def make(self, **given: Any) -> Options:
         """Return options that have their defaults, but for those given."""
-        return self.replace(self.defaults, **given)
+        return tuple({**self.defaults, **given}.values())
 
     def get(self, options: Options, name: str) -> Any:
         """Return one option's value."""
-        return options[self.names.index(name)]
+        return options[self.places[name]]
 
     def replace(self, options: Options, **changes: Any) -> Options:
         """Return the options with some of them changed."""
         values = list(options)
         for name, value in changes.items():
-            values[self.names.index(name)] = value
+            values[self.places[name]] = value
         return tuple(values)

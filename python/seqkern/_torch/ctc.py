@@ -14,10 +14,12 @@ from seqkern import _native
 from seqkern._tables import CTC_ALIGN, CTC_GREEDY_DECODE, CTC_LOSS
 from seqkern._torch.dispatch import DIRECT, RECORDED, refuse_tangents, route
 from seqkern._torch.options import OperatorWithOptions, Schema
-from seqkern._torch.private import is_transformed
+from seqkern._torch.private import is_transformed, may_use_up_saved_tensors
 from seqkern._torch.registration import Derivative, Operator
 from seqkern._torch.tensors import accumulator_of, empty_dense_like
 from seqkern._types import Options
+
+_RETURN_GRAD, _NORMALIZE = CTC_LOSS.places["return_grad"], CTC_LOSS.places["normalize"]
 
 
 def ctc_loss(logits: Any, options: Options) -> tuple[Any, Any]:
@@ -25,16 +27,15 @@ def ctc_loss(logits: Any, options: Options) -> tuple[Any, Any]:
     way = route((logits, options))
     if way == DIRECT:
         return _checked_loss(logits, options)
-    return_grad = CTC_LOSS.get(options, "return_grad")
     # A transform hides whether the tensor that it wraps requires a gradient.
-    if (logits.requires_grad or is_transformed()) and torch.is_grad_enabled():
-        options = CTC_LOSS.replace(options, return_grad=True)
+    is_training = (logits.requires_grad or is_transformed()) and torch.is_grad_enabled()
+    used = CTC_LOSS.replace(options, return_grad=True) if is_training else options
     if way == RECORDED:
-        loss, grad = _loss_op.record(_checked_loss(logits, options), (logits,), options)
+        loss, grad = _loss_op.record(_checked_loss(logits, used), (logits,), options)
     else:
         refuse_tangents("ctc_loss", (logits,))
-        loss, grad = _loss_op(logits, options)
-    return loss, grad.detach() if return_grad else None
+        loss, grad = _loss_op(logits, used)
+    return loss, grad.detach() if options[_RETURN_GRAD] else None
 
 
 def ctc_align(logits: Any, options: Options, return_frame_scores: bool) -> Any:
@@ -52,8 +53,9 @@ def ctc_align(logits: Any, options: Options, return_frame_scores: bool) -> Any:
 def ctc_greedy_decode(logits: Any, options: Options) -> tuple[Any, Any]:
     """Return the labels and their counts."""
     logits = logits.detach()
-    decode = _native.ctc_greedy_decode if route((logits, options)) == DIRECT else _decode_op
-    labels, lengths = decode(logits, options)
+    if route((logits, options)) == DIRECT:
+        return _native.ctc_greedy_decode(logits, options)
+    labels, lengths = _decode_op(logits, options)
     return labels, lengths
 
 
@@ -80,7 +82,7 @@ def _is_capturing(device: torch.device) -> bool:
 def _checked_loss(logits: Tensor, options: Options) -> tuple[Any, Any]:
     """Run the native loss. With normalize=None it gives NaN for frames that do not sum to 1, and this says so."""
     loss, grad = _native.ctc_loss(logits, options)
-    if CTC_LOSS.get(options, "normalize") is not None or _is_capturing(logits.device):
+    if options[_NORMALIZE] is not None or _is_capturing(logits.device):
         return loss, grad
     input_lengths = CTC_LOSS.get(options, "input_lengths")
     for item in (item for item, value in enumerate(loss.tolist()) if math.isnan(value)):
@@ -110,8 +112,7 @@ def _run_loss(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
 
 
 def _fake_loss(logits: Tensor, options: Options) -> tuple[Tensor, Tensor]:
-    return_grad = CTC_LOSS.get(options, "return_grad")
-    grad = empty_dense_like(logits, logits.shape) if return_grad else logits.new_empty(0)
+    grad = empty_dense_like(logits, logits.shape) if options[_RETURN_GRAD] else logits.new_empty(0)
     return _per_item(logits, accumulator_of(logits.dtype)), grad
 
 
@@ -120,13 +121,22 @@ def _fake_align(logits: Tensor, _options: Options) -> tuple[Tensor, Tensor, Tens
     return _per_frame(logits), _per_item(logits, dtype), _per_frame(logits, dtype)
 
 
-def _weigh_gradient(saved: Sequence[Tensor], _others: None, _needed: Any, dloss: Any, dgrad: Any) -> list[Any]:
+def _keep_gradient(arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[Sequence[Tensor], Any]:
+    return results[1:], arguments[1][_RETURN_GRAD]
+
+
+def _weigh_gradient(saved: Sequence[Tensor], is_shared: Any, _needed: Any, dloss: Any, dgrad: Any) -> list[Any]:
     if dgrad is not None:
         raise NotImplementedError("ctc_loss: a second derivative is asked for, expected only the first")
     (grad,) = saved
     if grad.dim() != 3:
         raise RuntimeError("ctc_loss: the operator ran with return_grad=False, expected True for a backward")
-    return [None if dloss is None else (grad * dloss.unsqueeze(1)).to(grad.dtype)]
+    if dloss is None:
+        return [None]
+    # New memory for the product would take longer than the whole forward.
+    if not is_shared and route((dloss,)) == DIRECT and may_use_up_saved_tensors(dloss):
+        return [grad.mul_(dloss.unsqueeze(1))]
+    return [(grad * dloss.unsqueeze(1)).to(grad.dtype)]
 
 
 def _differentiate_scores(
@@ -153,7 +163,7 @@ _loss_op = OperatorWithOptions(
     inputs="Tensor logits",
     options=Schema(CTC_LOSS),
     results="(Tensor, Tensor)",
-    derivative=Derivative(lambda _, results: (results[1:], None), _weigh_gradient, takes_none=True),
+    derivative=Derivative(_keep_gradient, _weigh_gradient, takes_none=True),
 )
 _align_op = OperatorWithOptions(
     "ctc_align",

@@ -11,7 +11,7 @@ from seqkern._softmax_options import Blocked
 from seqkern._torch.dispatch import snapshot
 from seqkern._torch.tensors import as_tensor, listed_or_tensor, number_or_tensor
 
-Slots = tuple[Any, ...]
+_Slots = tuple[Any, ...]
 
 
 class Form(NamedTuple):
@@ -20,7 +20,7 @@ class Form(NamedTuple):
     declarations: str
     """With {0} for the option's name. Only the first slot can have a gradient."""
 
-    split: Callable[[str, Any], Slots] = lambda _, value: (value,)
+    split: Callable[[str, Any], _Slots] = lambda _, value: (value,)
     """Fills the slots from a value, after the words that an error begins with: "attention: mask"."""
 
     join: Callable[..., Any] | None = None
@@ -31,14 +31,14 @@ def _either(first: Any, second: Any) -> Any:
     return second if first is None else first
 
 
-def _split_integers(subject: str, value: Any) -> Slots:
+def _split_integers(subject: str, value: Any) -> _Slots:
     number, tensor = number_or_tensor(value)
     if number is not None:
         raise TypeError(f"{subject} is a number, expected a list or an array")
     return (tensor,)
 
 
-def _split_positions(subject: str, value: Any) -> Slots:
+def _split_positions(subject: str, value: Any) -> _Slots:
     if not isinstance(value, str):
         return *number_or_tensor(value), False
     if value != "last":
@@ -46,14 +46,14 @@ def _split_positions(subject: str, value: Any) -> Slots:
     return None, None, True
 
 
-def _split_window(subject: str, window: Any) -> Slots:
+def _split_window(subject: str, window: Any) -> _Slots:
     sides = tuple(window) if isinstance(window, (list, tuple, range)) else (window, window)
     if len(sides) != 2:
         raise ValueError(f"{subject} has {len(sides)} sides, expected (left, right) or one number")
     return sides
 
 
-def _split_masked_dropout(subject: str, dropout: Any) -> Slots:
+def _split_masked_dropout(subject: str, dropout: Any) -> _Slots:
     """Leave out the mask, which is a result. Tensors are copied, so that a backward sees what the forward saw."""
     if dropout is None:
         return (None,) * 6
@@ -68,7 +68,7 @@ def _split_masked_dropout(subject: str, dropout: Any) -> Slots:
     return tuple(slots)
 
 
-def _split_dropout(subject: str, dropout: Any) -> Slots:
+def _split_dropout(subject: str, dropout: Any) -> _Slots:
     if isinstance(dropout, Dropout) and dropout.mask is not None:
         raise ValueError(f"{subject} has a mask, expected none: only softmax writes one")
     return _split_masked_dropout(subject, dropout)
@@ -80,7 +80,7 @@ def _join_dropout(p: Any, p_tensor: Any, seed: Any, seed_tensor: Any, offset: An
     return Dropout(_either(p, p_tensor), _either(seed, seed_tensor), _either(offset, offset_tensor))
 
 
-def _split_blocked(subject: str, blocked: Any) -> Slots:
+def _split_blocked(subject: str, blocked: Any) -> _Slots:
     if blocked is None:
         return None, None
     if not isinstance(blocked, Blocked):

@@ -16,7 +16,7 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
     """Caught by the handlers that PyTorch programs have, and as the MemoryError that seqkern promises."""
 
 
-def library_of(tensor: Tensor) -> Library:
+def library_of_tensor(tensor: Tensor) -> Library:
     """Describe the tensors of this one's type."""
     return Library(_empty, _copy, admit=_admit, is_subclass=type(tensor) not in (Tensor, Parameter))
 

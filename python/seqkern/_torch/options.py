@@ -1,85 +1,101 @@
 """What follows from a table of options on PyTorch: the schema, autocast, and what autograd hears of."""
 
 from collections.abc import Callable, Sequence
+from itertools import islice
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from seqkern._options import Table
 from seqkern._torch.dispatch import autocast
-from seqkern._torch.forms import FORMS, Slots
+from seqkern._torch.forms import FORMS
 from seqkern._torch.registration import Derivative, Operator, join_tensors, record, split_tensors
 from seqkern._types import Options
 
-_IMMUTABLE = frozenset({type(None), bool, int, float, str})
+_IMMUTABLE = frozenset({bool, int, float, str})
+
+# The parts of a registered operator's arguments, in their order.
+_INPUT, _DIFFERENTIABLE, _PLAIN, _EXTRA, _ADDED = range(5)
 
 
 class _Slot(NamedTuple):
     declaration: str
-    default: Any
-    has_gradient: bool
-
-    @property
-    def is_added(self) -> bool:
-        return "=" in self.declaration
+    part: int
+    default: Any = None
+    has_gradient: bool = False
 
 
 class Schema:
-    """A table's options as slots: the tensors that have a gradient, the others, and last all that was added later."""
+    """A table's options as slots, which hold only what a registered operator can take."""
 
     def __init__(self, table: Table) -> None:
         self.table = table
-        self._splits, self._joins = [], []
-        slots: list[_Slot] = []
-        for row in table.rows:
-            form, subject, start = FORMS[row.kind], f"{table.operator}: {row.name}", len(slots)
+        self.slots: list[_Slot] = []
+        self._forms = [(FORMS[row.kind], f"{table.operator}: {row.name}") for row in table.rows]
+        self._joined = []
+        starts = []
+        for place, (row, (form, subject)) in enumerate(zip(table.rows, self._forms, strict=True)):
+            starts.append(start := len(self.slots))
             text = form.declarations.format(row.name)
             declarations = _items(text.replace("?", "") if row.required else text)
             for declaration, default in zip(declarations, form.split(subject, row.default), strict=True):
                 suffix = f"={default!r}" if row in table.added and "=" not in declaration else ""
-                slots.append(_Slot(declaration + suffix, default, row.has_gradient and len(slots) == start))
-            self._splits.append((form.split, subject))
-            self._joins.append((form.join, start, len(slots)))
-        ranks = [2 if slot.is_added else 0 if slot.has_gradient else 1 for slot in slots]
-        self._order = sorted(range(len(slots)), key=ranks.__getitem__)
-        self._inverse = [self._order.index(place) for place in range(len(slots))]
-        self.slots = [slots[place] for place in self._order]
+                has_gradient = row.has_gradient and len(self.slots) == start
+                part = _ADDED if "=" in declaration + suffix else _DIFFERENTIABLE if has_gradient else _PLAIN
+                self.slots.append(_Slot(declaration + suffix, part, default, has_gradient))
+            if form.join:
+                self._joined.append((place, form.join, slice(start, len(self.slots))))
+        self._first_slots = itemgetter(*starts)
 
-    def flatten(self, options: Options) -> Slots:
+    def split(self, options: Options) -> list[Any]:
         """Fill the slots from a caller's options."""
-        values: list[Any] = []
-        for (split, subject), option in zip(self._splits, options, strict=True):
-            values += split(subject, option)
-        return tuple([values[place] for place in self._order])
+        slots: list[Any] = []
+        for (form, subject), value in zip(self._forms, options, strict=True):
+            slots += form.split(subject, value)
+        return slots
 
-    def unflatten(self, slots: Sequence[Any]) -> Options:
-        """Undo `flatten`."""
-        values = [slots[place] for place in self._inverse]
-        return tuple([join(*values[start:end]) if join else values[start] for join, start, end in self._joins])
+    def join(self, slots: Sequence[Any]) -> Options:
+        """Undo `split`."""
+        options = list(self._first_slots(slots))
+        for place, join, span in self._joined:
+            options[place] = join(*slots[span])
+        return tuple(options)
 
     def autocast(self, options: Options) -> Options:
         """Convert the tensors among the options as autocast asks."""
-        return tuple(
-            [
-                value if row.autocast == "never" else autocast(value, keep_float32=row.autocast != "always")
-                for row, value in zip(self.table.rows, options, strict=True)
-            ]
-        )
+        converted = list(options)
+        for place, keeps_float32 in self.table.autocast:
+            converted[place] = autocast(options[place], keep_float32=keeps_float32)
+        return tuple(converted)
 
-    def hold(self, options: Options) -> tuple[Sequence[Any], Sequence[Any]]:
+    def hold(self, options: Options) -> tuple[list[Any], Sequence[Any]]:
         """Return the tensors to save for a backward, and the rest in a form that the caller cannot change."""
-        if _IMMUTABLE.issuperset(map(type, options)):
-            return (), options
-        return split_tensors(self.flatten(options))
+        tensors, rest = [], options
+        for place, value in enumerate(options):
+            if value is None or type(value) in _IMMUTABLE or value is self.table.rows[place].default:
+                continue
+            form, subject = self._forms[place]
+            own, others = split_tensors(form.split(subject, value))
+            tensors += own
+            rest = (*rest[:place], others, *rest[place + 1 :])
+        return tensors, rest
 
     def restore(self, tensors: Sequence[Any], rest: Any) -> Options:
-        """Undo `hold`."""
-        return self.unflatten(join_tensors(tensors, rest)) if tensors else rest
+        """Undo `hold`, which has left a list in the place of each option that it split."""
+        if not tensors:
+            return tuple(rest)
+        options, saved = list(rest), iter(tensors)
+        for place, others in enumerate(rest):
+            if isinstance(others, list):
+                slots, join = join_tensors([*islice(saved, len(others))], others), self._forms[place][0].join
+                options[place] = join(*slots) if join else slots[0]
+        return tuple(options)
 
 
 class OperatorWithOptions:
-    """An `Operator` that is called, run, faked and differentiated with a tuple of options as its last argument.
+    """An `Operator` that is called, run, faked and differentiated on (*inputs, *extras, options).
 
-    The schema has `inputs`, the options' slots and `extras`, then the slots that were added later. A derivative deals
-    in the gradients of the inputs, followed by those of the options that have one.
+    Its schema has the inputs, the options' slots (first those with a gradient), the extras, and last all that was added
+    later. A derivative deals in the gradients of the inputs, followed by those of the options that have one.
     """
 
     def __init__(
@@ -95,20 +111,19 @@ class OperatorWithOptions:
         derivative: Derivative | None = None,
     ) -> None:
         self._options, self._derivative = options, derivative
-        first = [slot.declaration for slot in options.slots if not slot.is_added]
-        added = [slot for slot in options.slots if slot.is_added]
-        declarations = [*_items(inputs), *first, *_items(extras), *(slot.declaration for slot in added)]
-        self._inputs, self._first, self._extras = len(_items(inputs)), len(first), len(_items(extras))
-        self._defaults = (None,) * (len(declarations) - len(added)) + tuple(slot.default for slot in added)
-        self._differentiable = [
-            *range(self._inputs),
-            *(declarations.index(slot.declaration) for slot in options.slots if slot.has_gradient),
-        ]
+        leading = [_Slot(declaration, _INPUT, has_gradient=True) for declaration in _items(inputs)]
+        leading += [_Slot(declaration, _EXTRA) for declaration in _items(extras)]
+        slots = [*leading, *options.slots]
+        self._order = sorted(range(len(slots)), key=lambda index: slots[index].part)
+        places = [self._order.index(index) for index in range(len(slots))]
+        self._leading, self._unordered = len(leading), itemgetter(*places)
+        self._defaults = tuple(slots[index].default for index in self._order)
+        self._differentiable = [place for place, slot in zip(places, slots, strict=True) if slot.has_gradient]
         self._flat = Operator(
             name,
             lambda *flat: run(*self._unflatten(flat)),
             lambda *flat: fake(*self._unflatten(flat)),
-            schema=f"({', '.join(declarations)}) -> {results}",
+            schema=f"({', '.join(slots[index].declaration for index in self._order)}) -> {results}",
             derivative=derivative and self._flattened(derivative),
         )
 
@@ -118,29 +133,31 @@ class OperatorWithOptions:
 
     def record(self, results: Any, inputs: tuple[Any, ...], options: Options) -> Any:
         """Give a gradient to results that the native module has made."""
-        differentiable = (*inputs, *map(options.__getitem__, self._options.table.differentiable))
+        differentiable = inputs
+        for place in self._options.table.differentiable:
+            differentiable += (options[place],)
         return record(self._derivative, results, (*inputs, options), differentiable)
 
-    def flatten(self, *arguments: Any) -> Slots:
-        """Return the registered operator's arguments for (*inputs, *extras, options)."""
-        slots = self._options.flatten(arguments[-1])
-        return *arguments[: self._inputs], *slots[: self._first], *arguments[self._inputs : -1], *slots[self._first :]
+    def flatten(self, *arguments: Any) -> list[Any]:
+        """Return the registered operator's arguments."""
+        slots = [*arguments[:-1], *self._options.split(arguments[-1])]
+        return [slots[index] for index in self._order]
 
     def _unflatten(self, flat: Sequence[Any]) -> tuple[Any, ...]:
-        flat = (*flat, *self._defaults[len(flat) :])  # The dispatcher leaves out last arguments at their defaults.
-        start = self._inputs + self._first
-        end = start + self._extras
-        return *flat[: self._inputs], *flat[start:end], self._options.unflatten(flat[self._inputs : start] + flat[end:])
+        # The dispatcher leaves out last arguments that have their defaults.
+        slots = self._unordered(tuple(flat) + self._defaults[len(flat) :])
+        return *slots[: self._leading], self._options.join(slots[self._leading :])
 
     def _flattened(self, derivative: Derivative) -> Derivative:
+        def keep(flat: Sequence[Any], results: Any) -> Any:
+            return derivative.keep(self._unflatten(flat), results)
+
         def find(saved: Any, others: Any, needed: Sequence[bool], *gradients: Any) -> list[Any]:
             wanted = [place < len(needed) and needed[place] for place in self._differentiable]
             found = dict(zip(self._differentiable, derivative.find(saved, others, wanted, *gradients), strict=False))
             return [found.get(place) for place in range(len(needed))]
 
-        return derivative._replace(
-            keep=lambda flat, results: derivative.keep(self._unflatten(flat), results), find=find
-        )
+        return Derivative(keep, find, derivative.takes_none)
 
 
 def _items(declarations: str) -> list[str]:

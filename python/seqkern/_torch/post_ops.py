@@ -11,8 +11,8 @@ from seqkern._torch.tensors import number_or_tensor
 POST_OPS_SCHEMA = "str forms, float[] numbers, Tensor[] operands"
 
 
-def check_post_ops(post_ops: Any) -> None:
-    """Raise the native module's errors where that has not seen the call yet."""
+def operands_of(post_ops: Any) -> tuple[Any, ...]:
+    """Return the binary post-ops' operands, or raise the errors of the native module, which may not see the call."""
     if not isinstance(post_ops, (list, tuple, range)):
         raise TypeError(f"softmax: post_ops is of type {type(post_ops).__name__}, expected a list or a tuple")
     for post_op in post_ops:
@@ -20,6 +20,7 @@ def check_post_ops(post_ops: Any) -> None:
             raise TypeError(
                 f"softmax: a post-op is of type {type(post_op).__name__}, expected a seqkern.Sum, Binary or Eltwise"
             )
+    return tuple([post_op.w for post_op in post_ops if isinstance(post_op, Binary)])
 
 
 def flatten_post_ops(post_ops: Sequence[PostOp]) -> tuple[str, list[float], list[Tensor]]:

@@ -16,7 +16,7 @@ from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _set_throw_on_mutable_data_ptr as forbid_address
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
-from torch._C._functorch import TransformType, get_interpreter_stack
+from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch._functorch import config as functorch_config
 from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
@@ -25,23 +25,19 @@ from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import return_and_correct_aliasing as correct_aliasing
-from torch.utils._pytree import TreeSpec, tree_flatten, tree_leaves, tree_map, tree_unflatten
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = [
     "DisableAutocast",
     "DisableTorchFunctionSubclass",
-    "TreeSpec",
     "assert_async",
     "correct_aliasing",
     "empty_strided_cpu",
     "forbid_address",
     "is_any_autocast_enabled",
     "is_transformed",
-    "tree_flatten",
-    "tree_leaves",
     "tree_map",
-    "tree_unflatten",
     "unwrap_dead_wrappers",
 ]
 
@@ -105,6 +101,12 @@ def _tracers() -> list[Any]:
     while caller := getattr(tracers[-1], "parent", None):
         tracers.append(caller)
     return tracers
+
+
+def may_use_up_saved_tensors(gradient: torch.Tensor) -> bool:
+    """Tell whether the running backward is the graph's last, and for one gradient and not a batch of them."""
+    keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
+    return not (keeps_graph or torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
 
 
 def compiler_keeps_nothing() -> bool:

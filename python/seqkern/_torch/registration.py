@@ -12,16 +12,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from seqkern._torch.private import (
-    DisableAutocast,
-    TreeSpec,
-    is_under_func_grad,
-    tree_flatten,
-    tree_leaves,
-    tree_map,
-    tree_unflatten,
-    unwrap_dead_wrappers,
-)
+from seqkern._torch.private import DisableAutocast, is_under_func_grad, tree_map, unwrap_dead_wrappers
 
 
 class Derivative(NamedTuple):
@@ -55,7 +46,7 @@ class Operator:
         self.registered.register_vmap(self._map)
         if derivative:
             self.registered.register_autograd(
-                lambda ctx, *gradients: _differentiate(ctx, *tree_leaves(gradients)),
+                lambda ctx, *gradients: _differentiate(ctx, *_leaves(gradients)),
                 setup_context=lambda ctx, inputs, output: _save(ctx, derivative, derivative.keep(inputs, output)),
             )
 
@@ -63,8 +54,7 @@ class Operator:
         """Run through the dispatcher."""
         if not is_under_func_grad():
             return self.registered(*arguments)
-        leaves, structure = tree_flatten(arguments)
-        return _Transformed.apply(*leaves, _Call(self, structure))
+        return _Transformed.apply(*_leaves(arguments), _Call(self, tree_map(lambda _: None, arguments)))
 
     def record(self, results: Any, *arguments: Any) -> Any:
         """Give a gradient to results that the native module has made. Only what `keep` reads need be passed."""
@@ -130,10 +120,17 @@ class _Call:
     """An operator, and the lists that its arguments lay in. Autograd finds only the tensors that are not in one."""
 
     operator: Operator
-    structure: TreeSpec
+    outline: Any
 
     def arguments(self, leaves: Sequence[Any]) -> Any:
-        return tree_unflatten(leaves[:-1], self.structure)
+        remaining = iter(leaves)
+        return tree_map(lambda _: next(remaining), self.outline)
+
+
+def _leaves(values: Any) -> list[Any]:
+    leaves: list[Any] = []
+    tree_map(leaves.append, values)
+    return leaves
 
 
 def _as_outputs(results: Any) -> Any:
@@ -163,7 +160,7 @@ class _Transformed(torch.autograd.Function):
         # the wrappers that this has left.
         found = find(unwrap_dead_wrappers(ctx.saved_tensors), others, needed, *gradients)
         whole = [tree_map(lambda _: None, need) if part is None else part for need, part in zip_longest(needed, found)]
-        return *tree_leaves(whole), None
+        return *_leaves(whole), None
 
     @staticmethod
     def jvp(ctx: Any, *_tangents: Any) -> NoReturn:

@@ -2,38 +2,39 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqkern import _native
-from seqkern._softmax_options import Binary, Sum
+from seqkern._softmax_options import Sum
 from seqkern._tables import SOFTMAX
 from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
 from seqkern._torch.options import OperatorWithOptions, Schema
-from seqkern._torch.post_ops import POST_OPS_SCHEMA, check_post_ops, flatten_post_ops, unflatten_post_ops
+from seqkern._torch.post_ops import POST_OPS_SCHEMA, flatten_post_ops, operands_of, unflatten_post_ops
 from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative
 from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, result_type
 from seqkern._types import Options
 
-SCHEMA = Schema(SOFTMAX)
-
+_SCHEMA = Schema(SOFTMAX)
 _GRADIENT_TYPES = (torch.float64, torch.float32, torch.float16, torch.bfloat16)
 _RESULT_TYPES = (*_GRADIENT_TYPES, torch.int8, torch.uint8)
-_POST_OPS, _DROPOUT = map(SOFTMAX.names.index, ("post_ops", "dropout"))
+_POST_OPS, _DROPOUT = SOFTMAX.places["post_ops"], SOFTMAX.places["dropout"]
+_NO_POST_OPS = SOFTMAX.defaults["post_ops"]
+_scales_of = itemgetter(*SOFTMAX.differentiable)
 
 
 def softmax(x: Any, options: Options, out: Any) -> Any:
     """Stand in for the native function of this name."""
     if is_any_autocast_enabled() and out is None and _autocast_widens(x) and SOFTMAX.get(options, "dtype") is None:
         options = SOFTMAX.replace(options, dtype=DTYPES.index(torch.float32))
-    post_ops, mask = options[_POST_OPS], getattr(options[_DROPOUT], "mask", None)
-    values = (x, out, *options)
-    if isinstance(post_ops, (list, tuple)) and post_ops:
-        values += tuple(post_op.w for post_op in post_ops if isinstance(post_op, Binary))
-    way = route(values)
+    post_ops, dropout = options[_POST_OPS], options[_DROPOUT]
+    mask = None if dropout is None else getattr(dropout, "mask", None)
+    operands = () if post_ops is _NO_POST_OPS else operands_of(post_ops)
+    way = route((x, out, options, operands))
     if way == DIRECT:
         result = _native.softmax(x, options, out)
         if out is not None or mask is not None:
@@ -41,7 +42,7 @@ def softmax(x: Any, options: Options, out: Any) -> Any:
             note_write(mask)
         return result
 
-    check_post_ops(post_ops)
+    values = (x, out, *options, *operands)
     if post_ops and _needs_gradient(values):
         raise ValueError("softmax: post_ops are given with a tensor that requires a gradient, expected only one")
     if out is not None:
@@ -50,7 +51,8 @@ def softmax(x: Any, options: Options, out: Any) -> Any:
     # The native call writes the mask, which has to wait if `out` may yet be refused.
     if way == RECORDED and (out is None or mask is None):
         result = _forward_op.record(_native.softmax(x, options, None), (x,), options)
-        note_write(mask)
+        if mask is not None:
+            note_write(mask)
         return result if out is None else copy_into("softmax", out, result)
     refuse_tangents("softmax", values)
     return _dispatch(x, options, out, mask)
@@ -127,41 +129,41 @@ def _new_result(like: Tensor, options: Options) -> Tensor:
     return empty_dense_like(like, like.shape, result_type(like, SOFTMAX.get(options, "dtype")))
 
 
-def _is_scaled(options: Any) -> bool:
-    return any(not isinstance(scale, (int, float)) or scale != 1 for scale in (options.src_scale, options.dst_scale))
+def _is_one(scale: Any) -> bool:
+    return isinstance(scale, (float, int)) and scale == 1
 
 
 def _keep(arguments: Sequence[Any], results: Any) -> tuple[Any, Any]:
     """Keep the result where it is the softmax itself, and enough. Otherwise keep x, from which one pass gives that."""
-    x, options = arguments[0], SOFTMAX.named._make(arguments[-1])
-    held, rest = SCHEMA.hold(options)
-    if options.dropout is not None or _is_scaled(options) or getattr(options.logit_scale, "requires_grad", False):
-        return (x, None, *held), (x.dtype, rest)
-    return (None, results[0] if isinstance(results, tuple) else results, *held), (x.dtype, rest)
+    x, options = arguments[0], arguments[-1]
+    (held, rest), (logit_scale, src, dst) = _SCHEMA.hold(options), _scales_of(options)
+    if options[_DROPOUT] is None and _is_one(src) and _is_one(dst) and not getattr(logit_scale, "requires_grad", False):
+        return (None, results[0] if isinstance(results, tuple) else results, *held), (x.dtype, rest)
+    return (x, None, *held), (x.dtype, rest)
 
 
 def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, *_dmask: Any) -> tuple[Any, ...]:
     """Return the gradients of x and of the three scales."""
     (x, y, *held), (x_dtype, rest) = saved, others
-    options = SOFTMAX.named._make(SCHEMA.restore(held, rest))
+    options = _SCHEMA.restore(held, rest)
+    scales = _scales_of(options)
     needs_dx, needs_dlogit, needs_dsrc, needs_ddst = needed[:4]
     common = torch.promote_types(x_dtype, dy.dtype)
     wide = DTYPES.index(accumulator_of(common))
-    unscaled = options._replace(src_scale=1.0, dst_scale=1.0, dtype=wide)
+    unscaled = SOFTMAX.replace(options, src_scale=1.0, dst_scale=1.0, dtype=wide)
     dx = dlogit = dsrc = ddst = None
     if y is None and (needs_dx or needs_dlogit):
         # Scales may be what keeps the result inside a narrow type's range, and dlogit's terms nearly cancel.
-        dtype = wide if _is_scaled(options) or needs_dlogit else DTYPES.index(common)
-        y = softmax(x, unscaled._replace(dropout=None, dtype=dtype), None)
+        dtype = DTYPES.index(common) if all(map(_is_one, scales[1:])) and not needs_dlogit else wide
+        y = softmax(x, SOFTMAX.replace(unscaled, dropout=None, dtype=dtype), None)
     if needs_dx:
-        dx = _backward(dy, y, options._replace(dtype=DTYPES.index(x_dtype)))
+        dx = _backward(dy, y, SOFTMAX.replace(options, dtype=DTYPES.index(x_dtype)))
     if needs_dlogit:
-        dlogit = _dot(_backward(dy, y, options._replace(logit_scale=1.0, dtype=wide)), _centred(x, unscaled))
+        dlogit = _dot(_backward(dy, y, SOFTMAX.replace(options, logit_scale=1.0, dtype=wide)), _centred(x, unscaled))
     if needs_dsrc or needs_ddst:
         total = _dot(softmax(x, unscaled, None), dy)
-        src, dst = (_like(total, scale) for scale in (options.src_scale, options.dst_scale))
+        src, dst = (_like(total, scale) for scale in scales[1:])
         dsrc, ddst = total / dst, -total * src / dst / dst
-    scales = (options.logit_scale, options.src_scale, options.dst_scale)
     dscales = [
         gradient.to(scale).reshape(scale.shape) if need and gradient is not None else None
         for gradient, scale, need in zip((dlogit, dsrc, ddst), scales, needed[1:4], strict=True)
@@ -169,13 +171,14 @@ def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, 
     return dx, *dscales
 
 
-def _centred(x: Tensor, options: Any) -> Any:
+def _centred(x: Tensor, options: Options) -> Any:
     """Shift each row so that its likeliest values are near 0.
 
     A row's gradient sums to 0 but for rounding, which an offset such as a mask's -1e9 would magnify.
     """
-    sign = torch.ones_like(options.logit_scale).copysign(options.logit_scale.detach())
-    shifted = softmax(x, options._replace(log=True, logit_scale=sign, dropout=None), None)
+    logit_scale = SOFTMAX.get(options, "logit_scale")
+    sign = torch.ones_like(logit_scale).copysign(logit_scale.detach())
+    shifted = softmax(x, SOFTMAX.replace(options, log=True, logit_scale=sign, dropout=None), None)
     return shifted * _like(shifted, sign)
 
 
@@ -193,7 +196,7 @@ _forward_op = OperatorWithOptions(
     _run_forward,
     _fake_forward,
     inputs="Tensor x",
-    options=SCHEMA,
+    options=_SCHEMA,
     extras="bool wants_mask",
     results="(Tensor, Tensor)",
     derivative=Derivative(_keep, _differentiate),
@@ -203,7 +206,7 @@ _post_ops_op = OperatorWithOptions(
     _run_post_ops,
     _fake_forward,
     inputs=f"Tensor x, Tensor? old, {POST_OPS_SCHEMA}",
-    options=SCHEMA,
+    options=_SCHEMA,
     extras="bool wants_mask",
     results="(Tensor, Tensor)",
 )
@@ -212,6 +215,6 @@ _backward_op = OperatorWithOptions(
     lambda dy, y, options: _native.softmax_backward(dy, y, options, None),
     lambda dy, _y, options: _new_result(dy, options),
     inputs="Tensor dy, Tensor y",
-    options=SCHEMA,
+    options=_SCHEMA,
     results="Tensor",
 )

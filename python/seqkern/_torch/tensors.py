@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
-from seqkern._libraries import library_of
+from seqkern._libraries import builtin_library_of
 from seqkern._torch.dispatch import snapshot
 from seqkern._types import DTYPE_NAMES
 
@@ -49,7 +49,7 @@ def as_tensor(value: Any) -> Any:
         return tensor
     unexpanded = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride())]
     copy = snapshot(unexpanded).expand(tensor.shape)
-    if tensor.is_cuda and (stream_of := library_of(value).stream):
+    if tensor.is_cuda and (stream_of := builtin_library_of(value).stream):
         stream = torch.cuda.current_stream(tensor.device)
         if stream.cuda_stream != stream_of(tensor.device.index):
             stream.synchronize()  # The array's own stream may be about to change it.

@@ -167,6 +167,18 @@ def test_derivatives_that_we_lack_are_errors():
         sk.attention(forward_ad.make_dual(q.detach(), q.detach()), k.detach(), v.detach())
 
 
+def test_the_backward_keeps_a_list_as_it_was_and_refuses_a_changed_tensor():
+    q, k, v = qkv(grad=True)
+    window, mask = [1, 0], torch.ones(5, 7, dtype=torch.bool)
+    found, expected, masked = (
+        sk.attention(q, k, v, **o) for o in ({"window": window}, {"window": (1, 0)}, {"mask": mask})
+    )
+    window[0], mask[0, 0] = 3, False
+    assert torch.equal(*(torch.autograd.grad(out.square().sum(), q)[0] for out in (found, expected)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        masked.sum().backward()
+
+
 def test_reversed_and_bfloat16_numpy_arrays_beside_a_tensor():
     q, k, v = qkv(dtype=torch.bfloat16)
     numpy_k = k.flip(2).float().numpy().astype(ml_dtypes.bfloat16)[:, :, ::-1]

@@ -61,6 +61,20 @@ def test_a_bad_type_is_named_also_under_autograd(operator, bad):
         operator(randn(9, 3, 5, grad=True), **{"labels": LABELS, "blank": 0} | bad)
 
 
+def test_only_a_last_backward_overwrites_a_gradient_that_is_its_own(device):
+    logits, weights = randn(9, 3, 5, device=device, grad=True), randn(3, device=device)
+    loss, grad = sk.ctc_loss(logits, LABELS, blank=0, return_grad=True)
+    unweighted, expected = grad.clone(), grad * weights[:, None]
+    assert torch.equal(torch.autograd.grad(loss, logits, weights)[0], expected)
+    assert torch.equal(grad, unweighted)
+    loss = sk.ctc_loss(logits, LABELS, blank=0)
+    for retain in (True, True, False):
+        assert torch.equal(torch.autograd.grad(loss, logits, weights, retain_graph=retain)[0], expected)
+    loss = sk.ctc_loss(logits, LABELS, blank=0)
+    (batch,) = torch.autograd.grad(loss, logits, torch.stack([weights, -weights]), is_grads_batched=True)
+    assert torch.equal(batch, torch.stack([expected, -expected]))
+
+
 def test_a_second_derivative_is_refused():
     logits = randn(9, 3, 5, grad=True)
     loss, grad = sk.ctc_loss(logits, LABELS, blank=0, return_grad=True)

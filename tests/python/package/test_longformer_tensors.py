@@ -88,7 +88,8 @@ def test_lists_mark_tokens():
 def test_opcheck(device):
     q, k, v, global_q, global_k, _ = six(device=device, grad=True)
     is_global, mask = roles(9, device).values()
-    flat = OPERATOR.schema.flatten((global_q, global_k, None, mask, is_global, 2, False, 0.3, None, sk.Dropout(0.1, 1)))
+    options = (global_q, global_k, None, mask, is_global, 2, False, 0.3, None, sk.Dropout(0.1, 1))
+    flat = OPERATOR.forward_op.flatten(q, k, v, options)[3:]
     torch.library.opcheck(torch.ops.seqkern.longformer_attention, (q, k, v, *flat))
     results = torch.ops.seqkern.longformer_attention(q, k, v, *flat)
     arguments = [value.detach() if torch.is_tensor(value) else value for value in (q, q, k, v, *results, None, *flat)]

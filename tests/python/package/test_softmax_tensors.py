@@ -9,7 +9,7 @@ import torch
 import seqkern as sk
 from seqkern._tables import SOFTMAX
 from seqkern._torch.post_ops import flatten_post_ops
-from seqkern._torch.softmax import SCHEMA
+from seqkern._torch.softmax import _backward_op, _forward_op
 from support.softmax_reference import kept_elements
 from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, randn, widened
 
@@ -186,9 +186,9 @@ def test_opcheck(device):
     x, operand = randn(5, 2, 4, device=device, grad=True).permute(1, 0, 2), randn(17, device=device)
     dropout, blocked = sk.Dropout(0.25, torch.tensor(3, device=device)), sk.Blocked((2, 17), [(1, 4)])
     options = SOFTMAX.make(axis=1, inf_as_zero=True, src_scale=2.0, dropout=dropout, blocked=blocked)
-    flat = SCHEMA.flatten(SOFTMAX.replace(options, logit_scale=scale_tensors(device)[0]))
-    torch.library.opcheck(torch.ops.seqkern.softmax, (x, *flat, True))
-    x, flat = x.detach(), SCHEMA.flatten(options)
+    learning = SOFTMAX.replace(options, logit_scale=scale_tensors(device)[0])
+    torch.library.opcheck(torch.ops.seqkern.softmax, _forward_op.flatten(x, True, learning))
+    x, flat = x.detach(), _backward_op.flatten(x, x, options)[2:]
     torch.library.opcheck(torch.ops.seqkern.softmax_backward, (x, x, *flat))
     post_ops = flatten_post_ops([sk.Sum(2), sk.Binary("mul", operand), sk.Eltwise("elu")])
     torch.library.opcheck(torch.ops.seqkern.softmax_post_ops, (x, x.contiguous(), *post_ops, *flat, False))

@@ -22,6 +22,8 @@ FUNCTIONS = {
     "longformer_attention_backward": _tables.LONGFORMER,
     "softmax": _tables.SOFTMAX,
     "softmax_backward": _tables.SOFTMAX,
+    "linear_cross_entropy": _tables.LINEAR_CROSS_ENTROPY,
+    "linear_cross_entropy_backward": _tables.LINEAR_CROSS_ENTROPY,
     "ctc_loss": _tables.CTC_LOSS,
     "ctc_align": _tables.CTC_ALIGN,
     "ctc_greedy_decode": _tables.CTC_GREEDY_DECODE,
@@ -36,7 +38,7 @@ class InterceptedError(Exception):
 
 
 def intercept(*arguments):
-    raise InterceptedError(next(argument for argument in arguments if isinstance(argument, tuple)))
+    raise InterceptedError([argument for argument in arguments if isinstance(argument, tuple)][-1])
 
 
 @pytest.mark.parametrize(("name", "table"), FUNCTIONS.items(), ids=FUNCTIONS)

@@ -15,11 +15,15 @@ def token_major(tensor):
     return tensor.detach().transpose(1, 2).contiguous().transpose(1, 2).requires_grad_(tensor.requires_grad)
 
 
+def flatten(options):
+    return OPERATOR.forward_op.flatten(None, None, None, options)[3:]
+
+
 def all_options(device, grad):
     mask, scale = randn(1, 4, 5, 7, device=device, grad=grad), randn(8, device=device, grad=grad)
     dropout = sk.Dropout(0.25, torch.tensor(3, device=device), 1)
     band = {"causal": True, "window": (3, None), "q_offset": 2, "kv_lengths": torch.tensor([7, 6], device=device)}
-    return OPERATOR.schema.flatten(ATTENTION.make(mask=mask, scale=scale, softcap=5.0, dropout=dropout, **band))
+    return flatten(ATTENTION.make(mask=mask, scale=scale, softcap=5.0, dropout=dropout, **band))
 
 
 def test_opcheck_attention(device):
