@@ -1,15 +1,18 @@
 #include "seqkern/matmul.h"
 
 #include "call.h"
+#include "fields.h"
 #include "operators.h"
 #include "values.h"
 
 namespace seqkern::python {
 namespace {
 
-template <class Tensors>
-MatmulOptions read_options(Call& call, bool trans_x, bool trans_y, nb::handle scale, Tensors& tensors) {
-  MatmulOptions options{.trans_x = trans_x, .trans_y = trans_y};
+template <Literal kTable, class Tensors>
+MatmulOptions read_options(Call& call, Fields<kTable> fields, Tensors& tensors) {
+  MatmulOptions options{.trans_x = fields.is_true("trans_x"_field),
+                        .trans_y = fields.is_true("trans_y"_field)};
+  const nb::handle scale = fields["scale"_field];
   if (is_vector(scale)) {
     tensors.scale = call.small_input("scale", scale, DType::kF64);
   } else {
@@ -30,15 +33,16 @@ int64_t to_zero_point(const Named& given) {
   return to_integer({given.check, given.name, array.attr("item")()});
 }
 
-nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale, nb::handle bias,
-                   nb::handle x_zero_point, nb::handle y_zero_point, nb::handle out_zero_point,
-                   nb::handle dtype, nb::handle given_out, nb::handle backend) {
-  Call call("matmul", backend, Derivative::kExists);
+nb::object forward(nb::handle x, nb::handle y, const nb::tuple& tuple, nb::handle given_out) {
+  const Fields<"MATMUL"> fields(tuple);
+  const nb::handle y_zero_point = fields["y_zero_point"_field];
+  const nb::handle dtype = fields["dtype"_field];
+  Call call("matmul", fields["backend"_field], Derivative::kExists);
   MatmulTensors tensors{.x = call.input("x", x), .y = call.input("y", y), .out = {}};
-  MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
-  tensors.bias = call.small_input("bias", bias, DType::kF64);
-  options.x_zero_point = to_zero_point({call.check(), "x_zero_point", x_zero_point});
-  options.out_zero_point = to_zero_point({call.check(), "out_zero_point", out_zero_point});
+  MatmulOptions options = read_options(call, fields, tensors);
+  tensors.bias = call.small_input("bias", fields["bias"_field], DType::kF64);
+  options.x_zero_point = to_zero_point({call.check(), "x_zero_point", fields["x_zero_point"_field]});
+  options.out_zero_point = to_zero_point({call.check(), "out_zero_point", fields["out_zero_point"_field]});
   if (!PyLong_Check(y_zero_point.ptr()) && is_vector(y_zero_point)) {
     tensors.y_zero_point = call.small_input("y_zero_point", y_zero_point, DType::kI64);
   } else {
@@ -57,17 +61,19 @@ nb::object forward(nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::h
   return out.array;
 }
 
-nb::tuple backward(nb::handle dout, nb::handle x, nb::handle y, bool trans_x, bool trans_y, nb::handle scale,
-                   bool wants_x, bool wants_y, bool wants_bias, nb::handle backend) {
-  Call call("matmul_backward", backend);
+// `wanted` has a flag for x, y and the bias.
+nb::tuple backward(nb::handle dout, nb::handle x, nb::handle y, const nb::tuple& tuple, nb::handle wanted) {
+  const Fields<"MATMUL_BACKWARD"> fields(tuple);
+  const auto wants = [&](int index) { return nb::cast<bool>(wanted[index]); };
+  Call call("matmul_backward", fields["backend"_field]);
   MatmulBackwardTensors tensors{
       .dout = call.input("dout", dout), .x = call.input("x", x), .y = call.input("y", y)};
-  const MatmulOptions options = read_options(call, trans_x, trans_y, scale, tensors);
-  const Result dx = wants_x ? call.result(tensors.x.dense_like(tensors.x.shape)) : Result{};
-  const Result dy = wants_y ? call.result(tensors.y.dense_like(tensors.y.shape)) : Result{};
+  const MatmulOptions options = read_options(call, fields, tensors);
+  const Result dx = wants(0) ? call.result(tensors.x.dense_like(tensors.x.shape)) : Result{};
+  const Result dy = wants(1) ? call.result(tensors.y.dense_like(tensors.y.shape)) : Result{};
   const int rank = tensors.dout.rank();
   const Dims columns{rank > 0 ? tensors.dout.size(rank - 1) : 1};
-  const Result dbias = wants_bias ? call.result(Layout::dense(tensors.dout.dtype, columns)) : Result{};
+  const Result dbias = wants(2) ? call.result(Layout::dense(tensors.dout.dtype, columns)) : Result{};
   tensors.dbias = dbias.tensor;
   tensors.dx = dx.tensor;
   tensors.dy = dy.tensor;
@@ -79,8 +85,8 @@ nb::tuple backward(nb::handle dout, nb::handle x, nb::handle y, bool trans_x, bo
 
 void bind_matmul(nb::module_& module) {
   const auto any = nb::arg().none();
-  module.def("matmul", forward, any, any, any, any, any, any, any, any, any, any, any, any);
-  module.def("matmul_backward", backward, any, any, any, any, any, any, any, any, any, any);
+  module.def("matmul", forward, any, any, any, any);
+  module.def("matmul_backward", backward, any, any, any, any, any);
 }
 
 }  // namespace seqkern::python

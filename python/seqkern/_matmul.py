@@ -60,26 +60,14 @@ def matmul(
         The result (..., M, N), less the dimension of each operand that is a vector, of x's kind and device.
     """
     index = None if dtype is None else dtype_index("matmul", dtype)
-    rest = (
-        y,
-        bool(trans_x),
-        bool(trans_y),
-        scale,
-        bias,
-        x_zero_point,
-        y_zero_point,
-        out_zero_point,
-        index,
-        out,
-        backend,
-    )
+    options = (scale, trans_x, trans_y, backend, index, bias, x_zero_point, y_zero_point, out_zero_point)
     first: Any = x
     if not is_tensor(x):
         try:
-            return _native.matmul(x, *rest)
+            return _native.matmul(x, y, options, out)
         except _native.NeedsPyTorchError:
             first = _torch.tensors.required_tensor("matmul", "x", x)
-    result: ArrayT = _torch.matmul.matmul(first, *rest)
+    result: ArrayT = _torch.matmul.matmul(first, y, options, out)
     return result
 
 
@@ -102,7 +90,7 @@ def matmul_backward(
     the dimensions along which that operand broadcasts. With "bias" among them the result has a third field, of `dout`'s
     type and last size.
     """
-    wants_x, wants_y, wants_bias = wanted_flags("matmul_backward", wanted, MatmulBiasGradients._fields)
+    flags = wanted_flags("matmul_backward", wanted, MatmulBiasGradients._fields)
     compute = _torch.matmul.matmul_backward if is_tensor(dout) else _native.matmul_backward
-    dx, dy, dbias = compute(dout, x, y, bool(trans_x), bool(trans_y), scale, wants_x, wants_y, wants_bias, backend)
-    return MatmulBiasGradients(dx, dy, dbias) if wants_bias else MatmulGradients(dx, dy)
+    dx, dy, dbias = compute(dout, x, y, (scale, trans_x, trans_y, backend), flags)
+    return MatmulBiasGradients(dx, dy, dbias) if flags[2] else MatmulGradients(dx, dy)

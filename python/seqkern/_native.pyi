@@ -1,4 +1,4 @@
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from seqkern._types import Array, ArrayT, Backward, Forward, ForwardWithRemainder, Options
@@ -46,34 +46,8 @@ def opencl_devices() -> list[tuple[int, str, str, bool, bool, int, int, int, int
 def set_opencl_device(ordinal: int | None, /) -> None: ...
 def get_opencl_device() -> int: ...
 def set_opencl_limits(max_group_size: int | None, max_local_memory: int | None, /) -> None: ...
-def matmul(
-    x: ArrayT,
-    y: Any,
-    trans_x: bool,
-    trans_y: bool,
-    scale: Any,
-    bias: Any,
-    x_zero_point: Any,
-    y_zero_point: Any,
-    out_zero_point: Any,
-    dtype: int | None,
-    out: Any,
-    backend: str | None,
-    /,
-) -> ArrayT: ...
-def matmul_backward(
-    dout: Any,
-    x: Any,
-    y: Any,
-    trans_x: bool,
-    trans_y: bool,
-    scale: Any,
-    wants_x: bool,
-    wants_y: bool,
-    wants_bias: bool,
-    backend: str | None,
-    /,
-) -> tuple[Any, Any, Any]: ...
+def matmul(x: ArrayT, y: Any, options: Options, out: Any, /) -> ArrayT: ...
+def matmul_backward(dout: Any, x: Any, y: Any, options: Options, wanted: Sequence[bool], /) -> tuple[Any, Any, Any]: ...
 def merge_attention(outs: tuple[Array, ...], lses: tuple[Array, ...], backend: str | None, /) -> tuple[Any, Any]: ...
 def softmax(x: ArrayT, options: tuple[Any, ...], out: Array | None, /) -> ArrayT: ...
 def softmax_backward(dy: Array, y: Array, options: tuple[Any, ...], out: Array | None, /) -> Any: ...

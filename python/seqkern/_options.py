@@ -14,6 +14,10 @@ class Kind(Enum):
     ROWS = auto()  # An array, or lists that may be nested.
     INTEGERS = auto()  # An array or a list.
     REALS = auto()  # A number, an array or a list.
+    REAL_VECTOR = auto()  # An array or a list.
+    FACTORS = auto()  # As REALS, but never None.
+    OFFSETS = auto()  # An integer, an array or a list, and never None.
+    OFFSET = auto()  # An integer, or an array of one.
     POSITIONS = auto()  # An integer, an array, a list or "last".
     WINDOW = auto()  # An integer, or (left, right).
     FLAG = auto()  # None is False.

@@ -48,6 +48,25 @@ SOFTMAX = Table(
     Option("dropout", Kind.MASKED_DROPOUT),
 )
 
+MATMUL_BACKWARD = Table(
+    "matmul_backward",
+    Option("scale", Kind.FACTORS, has_gradient=True, default=1.0),
+    Option("trans_x", Kind.FLAG),
+    Option("trans_y", Kind.FLAG),
+    _BACKEND,
+)
+MATMUL = Table(
+    "matmul",
+    *MATMUL_BACKWARD.rows,
+    Option("dtype", Kind.INTEGER),
+    added=[
+        Option("bias", Kind.REAL_VECTOR, has_gradient=True),
+        Option("x_zero_point", Kind.OFFSET, default=0),
+        Option("y_zero_point", Kind.OFFSETS, default=0),
+        Option("out_zero_point", Kind.OFFSET, default=0),
+    ],
+)
+
 _LABELS = Option("labels", Kind.ROWS, required=True), Option("label_lengths", Kind.ROWS), Option("indices", Kind.ROWS)
 _FRAMES = Option("input_lengths", Kind.ROWS), Option("blank", Kind.INTEGER, required=True, default=-1), _BACKEND
 

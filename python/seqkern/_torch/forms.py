@@ -31,11 +31,19 @@ def _either(first: Any, second: Any) -> Any:
     return second if first is None else first
 
 
-def _split_integers(subject: str, value: Any) -> _Slots:
-    number, tensor = number_or_tensor(value)
+def _split_vector(subject: str, value: Any, *, real: bool = False) -> _Slots:
+    number, tensor = number_or_tensor(value, real=real)
     if number is not None:
         raise TypeError(f"{subject} is a number, expected a list or an array")
     return (tensor,)
+
+
+def _number_or_vector(number_type: str, *, unused: Any, real: bool) -> Form:
+    def split(_subject: str, value: Any) -> _Slots:
+        number, tensor = number_or_tensor(value, real=real)
+        return tensor, number if tensor is None else unused
+
+    return Form(f"Tensor? {{0}}s, {number_type} {{0}}", split, _either)
 
 
 def _split_positions(subject: str, value: Any) -> _Slots:
@@ -97,8 +105,12 @@ _DROPOUT = "float? p, Tensor? p_tensor, SymInt? seed, Tensor? seed_tensor, SymIn
 FORMS = {
     Kind.ARRAY: Form("Tensor? {0}", lambda _, value: (as_tensor(value),)),
     Kind.ROWS: Form("Tensor? {0}", lambda _, value: (listed_or_tensor(value),)),
-    Kind.INTEGERS: Form("Tensor? {0}", _split_integers),
-    Kind.REALS: Form("Tensor? {0}s, float? {0}", lambda _, value: number_or_tensor(value, real=True)[::-1], _either),
+    Kind.INTEGERS: Form("Tensor? {0}", _split_vector),
+    Kind.REAL_VECTOR: Form("Tensor? {0}", lambda subject, value: _split_vector(subject, value, real=True)),
+    Kind.OFFSET: Form("SymInt {0}", lambda _, value: (value.item() if hasattr(value, "item") else value,)),
+    Kind.OFFSETS: _number_or_vector("SymInt", unused=0, real=False),
+    Kind.FACTORS: _number_or_vector("float", unused=1.0, real=True),
+    Kind.REALS: _number_or_vector("float?", unused=None, real=True),
     Kind.POSITIONS: Form(
         "SymInt? {0}, Tensor? {0}s, bool {0}_last=False",
         _split_positions,

@@ -95,7 +95,7 @@ class OperatorWithOptions:
     """An `Operator` that is called, run, faked and differentiated on (*inputs, *extras, options).
 
     Its schema has the inputs, the options' slots (first those with a gradient), the extras, and last all that was added
-    later. A derivative deals in the gradients of the inputs, followed by those of the options that have one.
+    later. A derivative deals in the gradients of the inputs, the extra tensors, and the options that have one.
     """
 
     def __init__(
@@ -112,7 +112,7 @@ class OperatorWithOptions:
     ) -> None:
         self._options, self._derivative = options, derivative
         leading = [_Slot(declaration, _INPUT, has_gradient=True) for declaration in _items(inputs)]
-        leading += [_Slot(declaration, _EXTRA) for declaration in _items(extras)]
+        leading += [_Slot(extra, _EXTRA, has_gradient=extra.startswith("Tensor")) for extra in _items(extras)]
         slots = [*leading, *options.slots]
         self._order = sorted(range(len(slots)), key=lambda index: slots[index].part)
         places = [self._order.index(index) for index in range(len(slots))]

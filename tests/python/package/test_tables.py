@@ -24,6 +24,8 @@ FUNCTIONS = {
     "softmax_backward": _tables.SOFTMAX,
     "linear_cross_entropy": _tables.LINEAR_CROSS_ENTROPY,
     "linear_cross_entropy_backward": _tables.LINEAR_CROSS_ENTROPY,
+    "matmul": _tables.MATMUL,
+    "matmul_backward": _tables.MATMUL_BACKWARD,
     "ctc_loss": _tables.CTC_LOSS,
     "ctc_align": _tables.CTC_ALIGN,
     "ctc_greedy_decode": _tables.CTC_GREEDY_DECODE,
