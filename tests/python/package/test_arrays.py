@@ -1,7 +1,9 @@
 """The kinds of host array, and what each may be used for."""
 
+import re
 import threading
 import tracemalloc
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -207,3 +209,15 @@ def test_other_threads_run_during_a_call():
         seen_half_written = len(set(out[0, 0, ::256, 0].astype(bool).tolist())) == 2
     worker.join()
     assert seen_half_written
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux with huge pages")
+def test_a_large_tensor_result_asks_for_huge_pages():
+    result = sk.softmax(torch.zeros(1, 1).expand(2048, 4096))
+    middle = result[1024].data_ptr()
+    areas = re.findall(
+        r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.DOTALL | re.MULTILINE
+    )
+    (flags,) = (flags for start, end, flags in areas if int(start, 16) <= middle < int(end, 16))
+    assert "hg" in flags.split()
+    assert (result == 1 / 4096).all()
