@@ -43,7 +43,7 @@ inline MatmulProblem for_tiles(const MatmulProblem& given) {
   return with_sharers_of_y_last(swaps ? given.transposed() : given);
 }
 
-// A few rows times a large transposed y, as in a linear layer that decodes a batch, would be bound by
+// A few rows times a large transposed y, where has_few_rows does not hold, would be bound by
 // transposing y. On the left it is read in place. AVX-512 gains nothing: its panels are too wide for the few.
 inline MatmulProblem for_blocks(const MatmulProblem& given) {
   constexpr int64_t kMostRows = 64;
@@ -85,6 +85,17 @@ inline ProductKind kind_of(const MatmulProblem& given) {
       fits(given.m.size, given.n.size))
     return ProductKind::kSmall;
   return is_thin ? ProductKind::kThin : ProductKind::kBlocked;
+}
+
+// Whether a floating product suits FewRowsProduct, before any other kind.
+inline bool has_few_rows(const MatmulProblem& problem, int64_t least_rows) {
+  // More rows repay transposing y, and so do rows whose sums are short beside the adding up of their lanes.
+  const int64_t most_rows = lesser(int64_t{3} * kVectorBytes, problem.k.size / 2);
+  // Only the columns are shared out among the threads.
+  const int64_t least_columns = greater(256, problem.k.size / 16);
+  return problem.k.stride.y == 1 && problem.n.stride.out == 1 && problem.sums.rank == 0 &&
+         !scales_by(problem, ScaledAxis::kK) && problem.k.size >= 64 && problem.n.size >= least_columns &&
+         problem.m.size >= least_rows && problem.m.size * sharers_of_y(problem) <= most_rows;
 }
 
 // Cuts the sum into blocks of at most `capacity` terms: parts of k, or all of k for several items of `sums`.

@@ -1,6 +1,7 @@
 // Matmul on the vector registers. Compiled once for each instruction set that has vectors of its own.
 #include "cpu/matmul/blocked.h"
 #include "cpu/matmul/byte_products.h"
+#include "cpu/matmul/few_rows.h"
 #include "cpu/matmul/small.h"
 #include "cpu/matmul/thin.h"
 
@@ -22,6 +23,11 @@ Kernel<MatmulProblem> blocked_kernel(const MatmulProblem& problem, const Threads
 
 template <class Encoding>
 Kernel<MatmulProblem> kernel_in(const MatmulProblem& problem, const Threads& threads) {
+  if constexpr (std::is_floating_point_v<typename Encoding::Sum>) {
+    // The thin kernel reads longer stretches of y for one row, and converts 16-bit elements in registers.
+    const int64_t least_rows = size_of(problem.y_dtype) == 2 ? kMostThinRows + 1 : 2;
+    if (has_few_rows(problem, least_rows)) return few_rows_kernel<Encoding>(problem, threads);
+  }
   switch (kind_of(problem)) {
     case ProductKind::kSmall:
       return kernel_of<SmallProducts<Encoding>>(SEQKERN_ISA_NAME "_matmul_small", problem, threads);

@@ -17,10 +17,11 @@ using testing::Pointwise;
 
 template <class T>
 seqkern_tensor view(std::vector<T>& values, const Shape& shape) {
+  const int32_t dtype = std::is_same_v<T, float> ? SEQKERN_F32 : sizeof(T) == 1 ? SEQKERN_U8 : SEQKERN_I32;
   seqkern_tensor tensor{};
-  EXPECT_EQ(seqkern_tensor_dense(values.data(), std::is_same_v<T, float> ? SEQKERN_F32 : SEQKERN_I32,
-                                 static_cast<int32_t>(shape.size()), shape.data(), &tensor),
-            SEQKERN_OK);
+  EXPECT_EQ(
+      seqkern_tensor_dense(values.data(), dtype, static_cast<int32_t>(shape.size()), shape.data(), &tensor),
+      SEQKERN_OK);
   return tensor;
 }
 
@@ -32,7 +33,7 @@ void call(seqkern_status (*create)(const seqkern_context*, const Tensors*, const
   seqkern_plan* made = nullptr;
   ASSERT_EQ(create(context.get(), &tensors, options, &made), SEQKERN_OK) << seqkern_last_error();
   const PlanHandle plan(made, seqkern_plan_destroy);
-  EXPECT_THAT(seqkern_plan_kernel_name(made), HasSubstr("cpu_"));
+  EXPECT_THAT(seqkern_plan_kernel_name(made), testing::AnyOf(HasSubstr("cpu_"), HasSubstr("pieces")));
   const GuardedMemory workspace(seqkern_plan_workspace_size(made), false);
   ASSERT_EQ(run(made, &tensors, workspace.bytes().data(), workspace.bytes().size()), SEQKERN_OK)
       << seqkern_last_error();
@@ -110,6 +111,24 @@ TEST(CInterface, ReadsTheOptionsOfMatmul) {
   call(seqkern_matmul_backward_create, seqkern_matmul_backward_run,
        {.dout = &out, .x = &x, .y = &y, .dx = &dx}, &options);
   EXPECT_THAT(of_matrix, ElementsAre(31, 42, 310, 420));
+}
+
+TEST(CInterface, ReadsTheBiasAndZeroPointsOfMatmul) {
+  std::vector<uint8_t> left{130, 120}, right{3, 8, 1, 2}, of_columns{0, 2}, result(2);
+  std::vector<float> addends{10, 20}, of_addends(2), square{1, 2, 3, 4};
+  const auto x = view(left, {1, 2}), y = view(right, {2, 2}), zeros = view(of_columns, {2}),
+             out = view(result, {1, 2}), bias = view(addends, {2});
+  seqkern_matmul_options options = SEQKERN_MATMUL_OPTIONS;
+  options.x_zero_point = 128;
+  options.out_zero_point = 100;
+  call(seqkern_matmul_create, seqkern_matmul_run,
+       {.x = &x, .y = &y, .out = &out, .bias = &bias, .y_zero_point = &zeros}, &options);
+  EXPECT_THAT(result, ElementsAre(108, 132));
+  options = SEQKERN_MATMUL_OPTIONS;
+  const auto matrix = view(square, {2, 2}), dbias = view(of_addends, {2});
+  call(seqkern_matmul_backward_create, seqkern_matmul_backward_run,
+       {.dout = &matrix, .x = &matrix, .y = &matrix, .dbias = &dbias}, &options);
+  EXPECT_THAT(of_addends, ElementsAre(4, 6));
 }
 
 TEST(CInterface, ReadsTheOptionsOfCtc) {

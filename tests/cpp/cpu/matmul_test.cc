@@ -77,8 +77,31 @@ TEST(CpuMatmul, FloatsMatchTheReference) {
   for (const Tolerance& type : kTolerances) check_forward(type.dtype, type.dtype, type.dtype, type.result);
 }
 
+TEST(CpuMatmul, FewRowsMeetALinearLayersWeights) {
+  Random random(0);
+  for (const Tolerance& type : kTolerances) {
+    for (const auto& [rows, depth] : {std::pair<int64_t, int64_t>{7, 72}, {18, 1101}}) {
+      constexpr int64_t kColumns = 259;
+      // These layouts are dense, so that the depth is contiguous in both.
+      Array x(type.dtype, {1, rows, depth});
+      Array y(type.dtype, {1, kColumns, depth});
+      randomise(x, random);
+      randomise(y, random);
+      const Array expected = reference(x, false, y, true, {1, rows, kColumns});
+      for (const CpuIsa isa : supported_cpu_isas()) {
+        Array out(type.dtype, expected.layout().shape);
+        run<MatmulPlan>(isa, MatmulTensors{x.tensor(), y.tensor().permute({0, 2, 1}), out.tensor()});
+        EXPECT_LE(relative_error(out, expected), type.result)
+            << cpu_isa_name(isa) << ' ' << type.dtype << rows;
+      }
+    }
+  }
+}
+
 TEST(CpuMatmul, IntegersAreExact) {
-  for (const DType dtype : {DType::kI8, DType::kU8}) check_forward(dtype, DType::kI8, DType::kI32, 0);
+  for (const DType x_type : {DType::kI8, DType::kU8}) {
+    for (const DType y_type : {DType::kI8, DType::kU8}) check_forward(x_type, y_type, DType::kI32, 0);
+  }
 }
 
 TEST(CpuMatmul, IntegerSumsPassTheRangeOfInt32) {

@@ -71,15 +71,18 @@ OURS_IN_BF16 = Contender("seqkern in bf16", _bind_ours_in_bf16, TORCH)
 
 
 def ort(problem: Problem) -> Contender:
-    """Call ONNX Runtime's MatMul, or FusedMatMul for a transposed y."""
+    """Call ONNX Runtime's MatMul, or FusedMatMul for a transposed y. A single y is a weight, which it packs."""
+    is_weight = len(problem.y) == 2
 
     def bind(inputs: Inputs) -> Call:
         out = aligned_array(problem.out, np.float32)
+        if is_weight:
+            return bind_node("MatMul", {"x": inputs["x"]}, out, {"y": inputs["y"]})
         if not problem.trans_y:
             return bind_node("MatMul", inputs, out)
         return bind_node("FusedMatMul", inputs | {"y": inputs["y"].mT}, out, domain="com.microsoft", transB=1)
 
-    return Contender("ORT", bind, ONNX_RUNTIME)
+    return Contender("ORT, packed weights" if is_weight else "ORT", bind, ONNX_RUNTIME)
 
 
 def openvino(problem: Problem) -> Contender:

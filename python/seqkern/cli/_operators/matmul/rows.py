@@ -20,11 +20,14 @@ CPU_PLAIN = {
 }
 CPU_SPECIAL = {"tiny": ((4096, 16, 16), (4096, 16, 16)), "broadcast": ((32, 8, 128, 256), (1, 8, 256, 256))}
 
+# Linear layers that decode: one of a 7B model, and SmolLM2-135M's feed-forward layer.
+CPU_DECODING = [
+    ((rows, depth), (depth, columns)) for depth, columns in ((4096, 4096), (576, 1536)) for rows in (1, 4, 16, 64)
+]
+
 # A case that ends in "T" has y transposed, and one that starts with "train" has the backward too.
 CPU_EXTRAS = (
     ("square-T", ((1001, 1537), (1537, 777))),
-    ("vector-T", ((1, 4096), (4096, 4096))),
-    ("few-rows-T", ((16, 4096), (4096, 4096))),
     ("deep", ((80, 65536), (65536, 96))),
     ("tiny", ((20000, 5, 7), (20000, 7, 3))),
     ("train-broadcast", ((12, 1, 100, 80), (1, 10, 80, 300))),
@@ -107,6 +110,8 @@ def _cpu_rows() -> Iterator[Row]:
         if dtype != "int8":
             for case, shapes in CPU_SPECIAL.items():
                 yield from (_row("cpu", name, shapes, dtype) for name in (case, f"train-{case}"))
+            for x, y in CPU_DECODING:
+                yield _row("cpu", "vector-T" if x[0] == 1 else "few-rows-T", (x, y), dtype, is_extra=x[0] != 16)
             yield from (_row("cpu", case, shapes, dtype, is_extra=True) for case, shapes in CPU_EXTRAS)
 
 
