@@ -167,7 +167,7 @@ def ratio(theirs: Any, ours: Any) -> str:
 
 
 def race_searches(folder: Path, repeats: int) -> None:
-    """Print two rows for each problem: with all three pruning as pyctcdecode does, and with our defaults."""
+    """Print rows with all three pruning as pyctcdecode does, with our defaults, and with no margin for the model."""
     language = Language(folder, 20_000, 720_000)
     print(
         "| Classes | Model | Pruning | Time | pyctcdecode | flashlight | Wrong words: ours and theirs |\n"
@@ -179,13 +179,15 @@ def race_searches(folder: Path, repeats: int) -> None:
         decoders = [
             our_decoder(utterance, model, prune=5, margin=10),
             our_decoder(utterance, model),
+            our_decoder(utterance, model, margin=np.inf),
             pyctcdecode_decoder(utterance, model),
             flashlight_decoder(utterance, model, classes=8, margin=10),
             flashlight_decoder(utterance, model, classes=16, margin=25),
         ]
         errors = np.array([word_errors(decode(), utterance.words) for decode in decoders])
         seconds = np.array([[seconds_of(decode) for decode in decoders] for _ in range(repeats)]).T
-        for pruning, racers in ("alike", [0, 2, 3]), ("our default", [1, 2, 4]):
+        rows = [("alike", [0, 3, 4]), ("our default", [1, 3, 5]), ("no margin", [2, 3, 5])]
+        for pruning, racers in rows if model else rows[:2]:
             ours, *peers = seconds[racers]
             cells = [classes, "3-gram" if model else "none", pruning, f"{1e3 * np.median(ours):.2f} ms"]
             cells += [*(ratio(peer, ours) for peer in peers), ", ".join(map(str, errors[racers]))]

@@ -73,6 +73,7 @@ def main() -> None:
         "Greedy": lambda logits: spelled(sk.ctc_greedy_decode(logits[:, None], blank=0)[0][0]),
         "Beam search without the model": search,
         "With the model": partial(search, lm=lm),
+        "With the model, `margin=math.inf`": partial(search, lm=lm, margin=np.inf),
         "pyctcdecode, `unk_score_offset=0`": peer(unk_score_offset=0.0),
         f"With the model, `unknown_penalty={UNKNOWN_PENALTY:.1f}`": partial(
             search, lm=lm, unknown_penalty=UNKNOWN_PENALTY

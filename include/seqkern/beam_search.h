@@ -60,7 +60,7 @@ struct CtcHotword {
 
 struct CtcBeamOptions {
   int64_t blank = -1;                ///< Counted from the end when negative.
-  int64_t beam = 32;                 ///< How many texts are kept after each frame.
+  int64_t beam = 32;                 ///< The most texts that are kept after each frame.
   int64_t best = 1;                  ///< The most hypotheses that an item gives.
   std::optional<double> prune = 10;  ///< Classes more than this below a frame's best are left out.
   bool normalize = true;             ///< If false, the logits are taken as log-probabilities.
@@ -68,8 +68,10 @@ struct CtcBeamOptions {
   double lm_weight = 0.5;
   double word_bonus = 1;
   std::vector<CtcHotword> hotwords = {};
-  double unknown_penalty = 0;         ///< Taken from the score for each word that `lm` does not have.
-  std::optional<double> margin = {};  ///< Texts more than this below the best leave the beam.
+  double unknown_penalty = 0;  ///< Taken from the score for each word that `lm` does not have.
+  /// Texts more than this below the `best` likeliest leave the beam. Infinity keeps them. If it is not given,
+  /// it follows from `lm` and the weights, and is infinite without `lm` or without `prune`.
+  std::optional<double> margin = {};
 };
 
 struct CtcBeamTensors {

@@ -534,7 +534,7 @@ typedef struct seqkern_ctc_beam_options {
   const seqkern_ctc_hotword* hotwords;
   size_t hotword_count;
   double unknown_penalty;
-  const double* margin;
+  const double* margin; /**< NULL: it follows from lm and the weights */
 } seqkern_ctc_beam_options;
 
 /* clang-format off */

@@ -85,7 +85,7 @@ def ctc_beam_search(
         logits: (T, B, C), in float64, float32, float16 or bfloat16, on any device.
         input_lengths: (B). The frames of each item. The default is T.
         blank: The blank's class, counted from the end when negative.
-        beam: How many texts are kept after each frame.
+        beam: The most texts that are kept after each frame.
         best: The most hypotheses that an item gives.
         prune: Classes more than this below a frame's best are left out. None leaves out none.
         normalize: Whether to take each frame's log-softmax, or its scores as they are.
@@ -94,7 +94,8 @@ def ctc_beam_search(
         word_bonus: With `lm`, added for each word.
         hotwords: Maps a tuple of labels to a bonus, which is added wherever they occur.
         unknown_penalty: Subtracted for each word that `lm` does not have. Infinity allows only its words.
-        margin: Texts more than this below the best leave the beam, however much room it has.
+        margin: Texts more than this below the `best` likeliest leave the beam. Infinity keeps them. None means 7 or
+            more with `lm`, by its weights, and infinity without `lm` or without `prune`.
 
     Returns:
         For each item a list of different hypotheses, likeliest first.

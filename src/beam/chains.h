@@ -47,7 +47,7 @@ class Chains {
   }
 
  private:
-  static constexpr size_t kLeastCollected = 8192;
+  static constexpr size_t kLeastCollected = 2048;
 
   std::vector<Link> links_{Link{kEmpty, 0, -1}};  // The first is like no label at any frame.
   size_t next_collection_ = kLeastCollected;

@@ -3,74 +3,90 @@
 
 #include <algorithm>
 #include <cmath>
+#include <limits>
 #include <vector>
 
 #include "beam/emissions.h"
+#include "beam/shortlist.h"
 
 namespace seqkern::beam {
 
 class Cutoff {
  public:
-  explicit Cutoff(size_t places) : places_(places) {}
+  Cutoff(size_t places, size_t results) : places_(places), results_(results) {}
 
-  // It lags behind the ranks that were added since `raise`.
+  // It lags behind the ranks that were offered since `raise`.
   double value() const { return value_; }
 
-  // As of the last `raise`: how many of the ranks that equal the cutoff have a place.
-  size_t ties() const { return ties_; }
+  // As of the last `raise`: whether no rank has a place.
+  bool is_empty() const { return ranks_.empty(); }
 
-  // From now on a rank more than `margin` below the best has no place either.
+  // From now on a rank more than `margin` below the last of the results has no place either.
   void clear(double margin) {
     margin_ = margin;
-    count_ = ties_ = 0;
-    value_ = best_ = kImpossible;
+    ranks_.clear();
+    ties_ = 0;
+    value_ = kImpossible;
   }
 
-  // Makes room for that many more calls of `offer`.
-  void reserve(size_t more) {
-    if (ranks_.size() > count_ + more) return;
-    for (std::vector<double>* list : {&ranks_, &greater_, &lesser_}) list->resize(2 * (count_ + more) + 1);
+  template <class Candidates, class RankOf>
+  void offer(const Candidates& candidates, const RankOf& rank_of) {
+    ranks_.append(candidates.size(), [&, value = value_](const auto& add_if) {
+      for (const auto& candidate : candidates) add_if(rank_of(candidate) > value, rank_of(candidate));
+    });
   }
 
-  bool offer(double rank) {
-    best_ = std::max(best_, rank);
-    ranks_[count_] = rank;
-    count_ += rank > value_;
+  void raise() {
+    if (margin_ < -kImpossible && ranks_.size() >= results_) {
+      const double too_low = just_below(rank_at(results_) - margin_);
+      if (too_low > value_) keep_above(too_low);
+    }
+    if (ranks_.size() >= places_ + (ties_ > 0)) keep_the_placed();
+  }
+
+  // Only where that will pay for its time.
+  void raise_lazily() {
+    if (ranks_.size() > places_ + places_ / 2) keep_the_placed();
+  }
+
+  // To be asked once for each candidate after the last `raise`, as those that equal the cutoff share the
+  // places that are left.
+  bool take_place(double rank) {
+    if (rank == value_ && ties_ > 0) [[unlikely]]
+      return ties_-- > 0;
     return rank > value_;
   }
 
-  // With `lazily` it looks for the last place only once that would pay for its time.
-  void raise(bool lazily = false) {
-    if (best_ - margin_ > value_) {
-      const double too_low = std::nextafter(best_ - margin_, kImpossible);
-      if (too_low > value_) keep_above(too_low);
-    }
-    const bool is_known = ties_ > 0;
-    if (count_ < places_ + is_known + (lazily && is_known ? places_ / 2 : 0)) return;
-    keep_above(count_ == places_ ? *std::min_element(ranks_.data(), ranks_.data() + count_) : last_placed());
-    ties_ = places_ - count_;
-    std::fill_n(ranks_.data() + count_, ties_, value_);
-    count_ = places_;
+ private:
+  static double just_below(double rank) {
+    using Limits = std::numeric_limits<double>;
+    return rank - (std::abs(rank) * Limits::epsilon() + Limits::min());
   }
 
- private:
   void keep_above(double value) {
-    size_t above = 0;
-    for (size_t index = 0; index < count_; ++index) {
-      ranks_[above] = ranks_[index];
-      above += ranks_[index] > value;
-    }
-    count_ = above;
+    ranks_.keep_if([=](double rank) { return rank > value; });
     ties_ = 0;
     value_ = value;
   }
 
-  // Quickselect without branches on the data, whose mispredictions make std::nth_element several times
-  // slower.
-  double last_placed() {
-    const double* ranks = ranks_.data();
+  void keep_the_placed() {
+    keep_above(rank_at(places_));
+    ties_ = places_ - ranks_.size();
+    ranks_.append(ties_, [&](const auto& add_if) {
+      for (size_t tie = 0; tie < ties_; ++tie) add_if(true, value_);
+    });
+  }
+
+  // The best has place 1. This is quickselect without branches on the data, whose mispredictions make
+  // std::nth_element several times slower.
+  double rank_at(size_t place) {
+    if (place == 1) return std::ranges::max(ranks_);
+    if (place == ranks_.size()) return std::ranges::min(ranks_);
+    for (std::vector<double>* list : {&greater_, &lesser_})
+      list->resize(std::max(list->size(), ranks_.size()));
+    const double* ranks = ranks_.begin();
     double *greater = greater_.data(), *lesser = lesser_.data();
-    for (size_t count = count_, place = places_;;) {
+    for (size_t count = ranks_.size();;) {
       const double a = ranks[count / 4], b = ranks[count / 2], c = ranks[count - 1 - count / 4];
       const double pivot = std::max(std::min(a, b), std::min(std::max(a, b), c));
       size_t above = 0, below = 0;
@@ -88,12 +104,12 @@ class Cutoff {
     }
   }
 
-  size_t places_;
+  size_t places_, results_;
   double margin_ = 0;
-  size_t count_ = 0;
-  size_t ties_ = 0;
-  double value_ = kImpossible, best_ = kImpossible;
-  std::vector<double> ranks_, greater_, lesser_;
+  double value_ = kImpossible;
+  size_t ties_ = 0;  // How many of the ranks that equal the cutoff have a place.
+  Shortlist<double> ranks_;
+  std::vector<double> greater_, lesser_;
 };
 
 }  // namespace seqkern::beam

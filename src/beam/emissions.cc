@@ -13,9 +13,9 @@ Emissions::Emissions(const Backend& backend, const CtcInputs& inputs, double pru
       scan_(cpu::select_frame_scan(backend, inputs)),
       usual_prune_(prune),
       normalize_(normalize),
-      labels_(round_up(inputs.classes, cpu::kScannedTogether)) {
-  inputs.logits.dtype == DType::kF64 ? doubles_.resize(labels_.size()) : floats_.resize(labels_.size());
-}
+      is_f64_(inputs.logits.dtype == DType::kF64),
+      row_(scan_.copy.workspace_size / sizeof(Block)),
+      labels_(round_up(inputs.classes, cpu::kScannedTogether)) {}
 
 double Emissions::read(int64_t frame, int64_t item) {
   found_ = {};
@@ -34,19 +34,15 @@ void Emissions::prune_at(double prune) {
 }
 
 std::span<const int32_t> Emissions::labels_from(double least) {
+  if (least > best_score_) return {};
   least = std::max(least, -prune_);
   // More than rounding can have taken from a score.
   const double slack = 1e-15 * std::abs(top_) + 1e-15 * std::abs(least);
   const double lowest =
-      doubles_.empty() ? std::numeric_limits<float>::lowest() : std::numeric_limits<double>::lowest();
+      is_f64_ ? std::numeric_limits<double>::lowest() : std::numeric_limits<float>::lowest();
   int64_t count = 0;
   scan_.list.run(backend_, {&inputs_, std::max(lowest, top_ + least - slack), labels_.data(), &count}, row());
   return std::span(labels_).first(count);
-}
-
-std::byte* Emissions::row() {
-  return doubles_.empty() ? reinterpret_cast<std::byte*>(floats_.data())
-                          : reinterpret_cast<std::byte*>(doubles_.data());
 }
 
 }  // namespace seqkern::beam

@@ -68,9 +68,12 @@ class NgramTable {
     return {};
   }
 
+  // Waiting for where the bucket starts would stall. Its usual place is near, and mostly in the same page.
   [[gnu::always_inline]] void prefetch(NgramKey key) const {
     const Shard& shard = shards_[key.shard];
-    __builtin_prefetch(shard.entries.data() + shard.starts[bucket_of(key.hash, shard.entries.size())]);
+    const size_t bucket = bucket_of(key.hash, shard.entries.size());
+    __builtin_prefetch(shard.starts.data() + bucket);
+    __builtin_prefetch(shard.entries.data() + kEntriesPerBucket * bucket);
   }
 
   // Null if it is absent.
@@ -85,6 +88,7 @@ class NgramTable {
 
  private:
   static constexpr size_t kShards = 256;
+  static constexpr size_t kEntriesPerBucket = 2;
 
 #pragma pack(push, 4)
   struct Entry {
@@ -98,7 +102,7 @@ class NgramTable {
     std::vector<uint32_t> starts;  // Of each bucket, and the end of the last.
   };
 
-  static size_t buckets_for(size_t entries) { return entries / 2 + 1; }
+  static size_t buckets_for(size_t entries) { return entries / kEntriesPerBucket + 1; }
   static size_t bucket_of(uint64_t hash, size_t entries) {
     return (hash & 0xffffffff) * buckets_for(entries) >> 32;
   }

@@ -29,6 +29,16 @@ struct Ngrams {
 
   NgramKey empty_key() const { return {seed, 0}; }
 
+  // Brings near what `probability` will read.
+  [[gnu::always_inline]] void prefetch(WordId word, std::span<const WordId> history) const {
+    __builtin_prefetch(&unigrams[word]);
+    NgramKey key = empty_key().preceded_by(word);
+    for (size_t used = 0; used < history.size(); ++used) {
+      key = key.preceded_by(history[used]);
+      used < middle.size() ? middle[used].prefetch(key) : longest.prefetch(key);
+    }
+  }
+
   // `history` has the latest word first, and fewer words than the order. A pruned model may have an n-gram
   // without its shorter ones, so none is taken to be absent because another is.
   double probability(WordId word, std::span<const WordId> history) const {
@@ -38,10 +48,6 @@ struct Ngrams {
     for (size_t used = 0; used < history.size(); ++used) {
       with_word[used + 1] = with_word[used].preceded_by(history[used]);
       without[used + 1] = without[used].preceded_by(history[used]);
-    }
-    // The cache misses of all orders overlap.
-    for (size_t used = 1; used <= history.size(); ++used) {
-      used > middle.size() ? longest.prefetch(with_word[used]) : middle[used - 1].prefetch(with_word[used]);
     }
     double backoff = 0;
     for (size_t used = history.size(); used > 0; --used) {

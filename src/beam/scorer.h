@@ -2,7 +2,8 @@
 //
 // A word is scored only when it ends, so a beam ranked by the score alone would favour texts that put off
 // ending theirs. It is ranked by an estimate, which charges an unfinished word the best 1-gram that it can
-// become, credits an unfinished hotword, and doubts unknown words. No estimate is left in a result.
+// become, credits an unfinished hotword, and doubts unknown words. Once a text is in the beam, its word is
+// looked up, and costs no more than ending it there would. No estimate is left in a result.
 #pragma once
 
 #include <array>
@@ -29,11 +30,15 @@ struct Text : TextScore {
   uint32_t unknown_words = 0;
   uint64_t history = 0;   // A hash of those that the model can see.
   double word_score = 0;  // For ending the word here.
+  // By whether a label starts a word: the estimate after it is at most this plus the label's opening.
+  std::array<double, 2> ceiling{};
 };
 
 // The texts of a beam mostly share their last words, so that few of their n-grams need be looked up.
 class RecentScores {
  public:
+  bool has(uint64_t ngram) const { return entries_[ngram % entries_.size()].ngram == ngram; }
+
   template <class LookUp>
   double score_of(uint64_t ngram, const LookUp& look_up) {
     Entry& entry = entries_[ngram % entries_.size()];
@@ -75,18 +80,13 @@ class Scorer {
   Text empty_text(Chains& chains) const {
     Text text;
     if (model_ && model_->ngrams.sentence_start) add_word(text, *model_->ngrams.sentence_start, chains);
+    set_ceilings(text);
     return text;
   }
 
-  // The estimate after a label is at most ceiling(text, starts_word(label)) + opening(label).
   bool starts_word(int32_t label) const { return openings_[label].starts_word; }
   double opening(int32_t label) const { return openings_[label].estimate; }
   double best_opening() const { return best_opening_; }
-  double ceiling(const Text& text, bool starts_word) const {
-    const double hotwords = hotwords_.ceiling(text.match);
-    if (starts_word) return text.settled + text.word_score + hotwords;
-    return text.estimate + hotwords + (text.spelling == Spellings::kEmpty ? best_first_piece_ : 0);
-  }
 
   TextScore score_after(const Text& text, int32_t label) const {
     TextScore next = text;
@@ -108,18 +108,22 @@ class Scorer {
     return next;
   }
 
-  Text text_after(const Text& text, int32_t label, const TextScore& score, Chains& chains,
-                  RecentScores& recent) const {
-    Text next{score, text.words, text.unknown_words, text.history};
+  // A text grows in two steps, so that the cache misses of many can overlap. This one asks for its n-grams.
+  void add_label(Text& text, int32_t label, const TextScore& score, Chains& chains,
+                 const RecentScores& recent) const {
     if (starts_word(label) && text.spelling != Spellings::kEmpty)
-      add_word(next, model_->word_at(text.spelling), chains);
-    if (next.spelling == Spellings::kEmpty) return next;
-    const WordId word = model_->word_at(next.spelling);
-    next.word_score = recent.score_of(hash_with(next.history, word), [&] {
-      const History history = history_of(next, chains);
-      return word_score(model_->ngrams.probability(word, history.span()), word != model_->ngrams.unknown);
-    });
-    return next;
+      add_word(text, model_->word_at(text.spelling), chains);
+    static_cast<TextScore&>(text) = score;
+    if (text.spelling == Spellings::kEmpty) return;
+    const WordId word = model_->word_at(text.spelling);
+    if (!recent.has(hash_with(text.history, word)))
+      model_->ngrams.prefetch(word, history_of(text, chains).span());
+  }
+
+  void look_up_word(Text& text, const Chains& chains, RecentScores& recent) const {
+    text.word_score = text.spelling == Spellings::kEmpty ? 0 : word_score_of(text, chains, recent);
+    set_ceilings(text);
+    text.estimate = std::max(text.estimate, text.settled + text.word_score + hotwords_.credit(text.match));
   }
 
   // If the sentence ends here.
@@ -135,6 +139,15 @@ class Scorer {
     add_earlier_words(history, text, chains);
     const std::optional<WordId> end = model_->ngrams.sentence_end;
     return score + (end ? weighted(model_->ngrams.probability(*end, history.span())) : 0);
+  }
+
+  // About the most that a text can lose to another at one word: an unknown one or one of ten million, and a
+  // hotword. A bonus that is too high can lift the other text as far as one too low can sink this one.
+  double greatest_setback() const {
+    const double word = -std::min(word_score(-kLog10OfUnknownWords, true), unknown_estimate_);
+    double hotword = 0;
+    for (const CtcHotword& each : options_.hotwords) hotword = std::max(hotword, std::abs(each.bonus));
+    return word + 2 * std::max(0.0, options_.word_bonus - CtcBeamOptions{}.word_bonus) + hotword;
   }
 
   // Equal for texts to which any further labels add the same.
@@ -174,6 +187,20 @@ class Scorer {
     }
   }
 
+  void set_ceilings(Text& text) const {
+    const double hotwords = hotwords_.ceiling(text.match);
+    text.ceiling = {text.estimate + hotwords + (text.spelling == Spellings::kEmpty ? best_first_piece_ : 0),
+                    text.settled + text.word_score + hotwords};
+  }
+
+  double word_score_of(const Text& text, const Chains& chains, RecentScores& recent) const {
+    const WordId word = model_->word_at(text.spelling);
+    return recent.score_of(hash_with(text.history, word), [&] {
+      const History history = history_of(text, chains);
+      return word_score(model_->ngrams.probability(word, history.span()), word != model_->ngrams.unknown);
+    });
+  }
+
   // A weight of 0 turns the model off, even where it has -inf.
   double weighted(double log10) const {
     return options_.lm_weight > 0 ? options_.lm_weight * std::numbers::ln10 * log10 : 0;
@@ -190,10 +217,11 @@ class Scorer {
     text.history = std::accumulate(history.span().begin(), history.span().end(), uint64_t{0}, hash_with);
   }
 
-  // It never rises as the word goes on.
+  // It never rises as the word goes on. The unknown spelling's probability is 0, which saves a branch that
+  // would be mispredicted.
   double estimate_of(Spellings::Node spelling) const {
     if (spelling == Spellings::kEmpty) return 0;
-    if (spelling == Spellings::kUnknown) return unknown_estimate_;
+    if (options_.lm_weight == 0 && spelling == Spellings::kUnknown) return unknown_estimate_;
     return std::max(unknown_estimate_, word_score(model_->spellings.best_probability(spelling), true));
   }
 

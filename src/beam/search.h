@@ -1,60 +1,18 @@
-// Prefix beam search. Scores are natural logarithms in f64, whatever the logits' type.
+// Prefix beam search: how a frame changes a beam.
 #pragma once
 
 #include <array>
 #include <cstdint>
-#include <optional>
+#include <span>
 #include <vector>
 
+#include "beam/beam.h"
 #include "beam/cutoff.h"
 #include "beam/emissions.h"
 #include "beam/log_add.h"
-#include "beam/scorer.h"
+#include "beam/shortlist.h"
 
 namespace seqkern::beam {
-
-// The paths that were kept of those that emit a prefix and end alike.
-struct Paths {
-  double sum = kImpossible;
-  double best = kImpossible;
-  Chains::Chain labels = Chains::kEmpty;  // With the frames at which the best path starts them.
-};
-
-struct Prefix {
-  static constexpr int kInBlank = 0, kInLabel = 1;
-
-  std::array<Paths, 2> ending;
-  double sum;  // Of both.
-  // The hashes of its labels, and of all but the last. A prefix that was dropped and found again has the
-  // same.
-  uint64_t hash, parent_hash;
-  int32_t label;  // The last, or the blank.
-  Text text;
-
-  Paths all() const {
-    const Paths& better = ending[ending[kInLabel].best > ending[kInBlank].best];
-    return {sum, better.best, better.labels};
-  }
-
-  // Those after which a frame of `next` emits it anew.
-  Paths before(int32_t next) const { return next == label ? ending[kInBlank] : all(); }
-
-  bool can_end() const { return text.word_score > kImpossible; }
-};
-
-// One item's search so far.
-struct Beam {
-  Beam(const Scorer& scorer, int64_t blank);
-
-  std::vector<CtcHypothesis> hypotheses(const Scorer& scorer, size_t most) const;
-
-  std::vector<Prefix> prefixes;
-  // While none of those can end its word: the last that could, followed by blanks.
-  std::optional<Prefix> fallback;
-  Chains chains;
-  int32_t frames = 0;
-  double offset = 0;  // What the frames' best classes add to every score. NaN after a frame without scores.
-};
 
 // One thread's way through frames.
 class Search {
@@ -65,14 +23,20 @@ class Search {
   void advance(Beam& beam, int64_t item);
 
  private:
+  using Prefixes = std::span<const Prefix>;
   static constexpr int32_t kNobody = -1;
 
-  // What this frame does to a prefix of the beam.
-  struct Continuation {
-    double in_label, sum, rank;
-    int32_t parent;           // The prefix that becomes this one with its last label, if that counts.
-    int32_t next_with_label;  // Another that has such a parent, and the same last label.
-    int32_t has_child_with;   // The label at hand, if this prefix with that label is in the beam.
+  // What this frame has found out about a prefix of the beam.
+  struct Standing {
+    double rank;
+    uint64_t child_labels;  // A bit, modulo 64, for each label that leads on to a Repeat.
+  };
+
+  // A prefix whose last label this frame may emit, so that it gains more than a blank.
+  struct Repeat {
+    int32_t index;
+    double sum;
+    Paths in_label;
   };
 
   // A prefix of the beam with one more label.
@@ -82,21 +46,27 @@ class Search {
     TextScore score;
   };
 
-  // A prefix or a label, with a bound on the ranks of its extensions.
+  // A prefix or a label. The rank of an extension is at most the sum of their two ceilings.
   struct Hopeful {
     double ceiling;
     int32_t index;
   };
 
   void step(Beam& beam);
-  void choose_prefixes(Beam& beam, double margin);
-  void find_parents(const std::vector<Prefix>& prefixes);
-  void continue_prefixes(const std::vector<Prefix>& prefixes);
-  void extend_prefixes(const std::vector<Prefix>& prefixes);
-  void extend_with(const std::vector<Prefix>& prefixes, int32_t label);
+  void rank_candidates(Beam& beam, double margin);
+  void add_up_blanks(Prefixes prefixes);
+  void add_up_repeats(Beam& beam);
+  void index_by_hash(Prefixes prefixes);
+  int32_t find(Prefixes prefixes, uint64_t hash) const;
+  void extend_prefixes(Prefixes prefixes);
+  void list_labels(int32_t except);
+  void list_sources(Prefixes prefixes, bool starts_word, double needed);
+  void extend_pairs(Prefixes prefixes, Shortlist<Hopeful>& labels);
+  void try_extensions(Prefixes prefixes, std::span<const Hopeful> sources, std::span<const Hopeful> labels);
+  Paths start_label(Beam& beam, const Prefix& source, int32_t label) const;
   void keep_the_best(Beam& beam);
-  void update_fallback(Beam& beam);
-  void drop_old_variants(Beam& beam) const;
+  void add_extensions(Beam& beam);
+  void update_fallback(Beam& beam, size_t old_count);
 
   const CtcInputs& inputs_;
   const Scorer& scorer_;
@@ -106,16 +76,15 @@ class Search {
   Emissions emissions_;
   Cutoff cutoff_;
   RecentScores recent_scores_;
-  std::vector<int32_t> by_hash_;
-  std::vector<int32_t> first_with_label_;
-  std::vector<Continuation> continuations_;
-  std::vector<Extension> extensions_;
-  size_t extension_count_ = 0;
-  // By whether the label starts a word. Their ceilings lack the label's own part.
-  std::array<std::vector<Hopeful>, 2> sources_;
-  std::vector<Hopeful> labels_;
-  std::vector<int32_t> chosen_;
-  std::vector<Prefix> next_;  // It changes places with the beam's, and then has those of the frame before.
+  std::vector<int32_t> first_in_bucket_, next_in_bucket_;  // The prefixes by their hashes.
+  Shortlist<Standing> standings_;
+  std::vector<Repeat> repeats_;
+  Shortlist<Extension> extensions_;
+  Shortlist<int32_t> repeating_, dropped_;  // Indices of prefixes, rising.
+  Shortlist<Hopeful> sources_;
+  // These two are by whether a label starts a word.
+  std::array<Shortlist<Hopeful>, 2> labels_;
+  std::array<double, 2> best_source_{};
 };
 
 }  // namespace seqkern::beam

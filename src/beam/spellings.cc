@@ -1,40 +1,56 @@
 #include "beam/spellings.h"
 
 #include <algorithm>
-#include <limits>
-#include <queue>
+#include <array>
 
 namespace seqkern::beam {
 
-Spellings::Spellings(std::vector<Word>& words) {
-  constexpr float kImpossible = -std::numeric_limits<float>::infinity();
+Spellings::Spellings(std::vector<Word>& words) : nodes_(2 * kBytes) {
   std::ranges::sort(words, {}, &Word::text);
+  Node first_vacant = kBytes;  // No base is then negative.
+  add_branch(kEmpty, words, 0, first_vacant);
+  nodes_.shrink_to_fit();
+}
 
-  // The words below a node that is still to be filled in, and how many bytes they share.
-  struct Branch {
-    uint32_t first, end, depth;
-  };
-  std::queue<Branch> waiting({{0, 0, 0}, {0, static_cast<uint32_t>(words.size()), 0}});
-  bytes_.resize(waiting.size());
-  for (; !waiting.empty(); waiting.pop()) {
-    const auto [first, end, depth] = waiting.front();
-    Contents node{static_cast<Node>(bytes_.size()), kNoWord, kImpossible};
-    for (uint32_t index = first; index < end; ++index) {
-      const Word& word = words[index];
-      node.best_probability = std::max(node.best_probability, word.probability);
-      if (word.text.size() == depth) {
-        node.word = word.id;
-      } else if (bytes_.size() > node.first_child && bytes_.back() == word.text[depth]) {
-        ++waiting.back().end;
-      } else {
-        bytes_.push_back(word.text[depth]);
-        waiting.push({index, index + 1, depth + 1});
-      }
+// `words` are all that start with the `depth` bytes of `node`. They have kMaxWordBytes at most, which bounds
+// the recursion.
+// NOLINTNEXTLINE(misc-no-recursion)
+void Spellings::add_branch(Node node, std::span<const Word> words, size_t depth, Node& first_vacant) {
+  std::array<uint8_t, kBytes> bytes;
+  size_t children = 0;
+  for (const Word& word : words) {
+    nodes_[node].best_probability = std::max(nodes_[node].best_probability, word.probability);
+    if (word.text.size() == depth) {
+      nodes_[node].word = word.id;
+    } else if (const uint8_t byte = word.text[depth]; children == 0 || bytes[children - 1] != byte) {
+      bytes[children++] = byte;
     }
-    nodes_.push_back(node);
   }
-  nodes_.push_back({static_cast<Node>(bytes_.size()), kNoWord, kImpossible});
-  bytes_.resize(bytes_.size() + 8);
+  if (children == 0) return;
+  const std::span next_bytes(bytes.data(), children);
+  const Node base = base_for(next_bytes, first_vacant);
+  nodes_[node].base = base;
+  for (const uint8_t byte : next_bytes) nodes_[base + byte].parent = node;
+
+  auto first = std::ranges::find_if(words, [&](const Word& word) { return word.text.size() > depth; });
+  for (const uint8_t byte : next_bytes) {
+    const auto end = std::find_if(
+        first, words.end(), [&](const Word& word) { return static_cast<uint8_t>(word.text[depth]) != byte; });
+    add_branch(base + byte, {first, end}, depth + 1, first_vacant);
+    first = end;
+  }
+}
+
+// Takes the first place with room for all the children. Gaps far from the end are given up, which bounds the
+// search.
+Spellings::Node Spellings::base_for(std::span<const uint8_t> bytes, Node& first_vacant) {
+  first_vacant = std::max<Node>(first_vacant, nodes_.size() - 2 * kBytes);
+  while (nodes_[first_vacant].parent != kVacant) ++first_vacant;
+  for (Node base = first_vacant - bytes.front();; ++base) {
+    if (nodes_.size() <= base + kBytes) nodes_.resize(base + kBytes + 1);
+    if (std::ranges::all_of(bytes, [&](uint8_t byte) { return nodes_[base + byte].parent == kVacant; }))
+      return base;
+  }
 }
 
 }  // namespace seqkern::beam

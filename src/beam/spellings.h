@@ -1,8 +1,12 @@
 // A tree of a model's words, with a node for each run of bytes that some word starts with.
+//
+// It is a double array: a node's child for a byte lies at that distance from the node's base, so a step takes
+// no search. The children of different nodes interleave, and each names its parent.
 #pragma once
 
-#include <bit>
 #include <cstdint>
+#include <limits>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -21,7 +25,10 @@ class Spellings {
   explicit Spellings(std::vector<Word>& words);  // It reorders them.
 
   Node followed_by(Node node, std::string_view text) const {
-    for (const char byte : text) node = child_of(node, byte);
+    for (const unsigned char byte : text) {
+      const Node child = nodes_[node].base + byte;
+      node = child & -Node{nodes_[child].parent == node};  // A branch would be mispredicted.
+    }
     return node;
   }
 
@@ -31,26 +38,20 @@ class Spellings {
   float best_probability(Node node) const { return nodes_[node].best_probability; }
 
  private:
-  // Compares eight children's bytes at a time. Most nodes have fewer, and then no branch is hard to predict.
-  Node child_of(Node node, unsigned char byte) const {
-    constexpr uint64_t kOnes = 0x0101010101010101;
-    const Node end = nodes_[node + 1].first_child;
-    for (Node first = nodes_[node].first_child;; first += 8) {
-      const uint64_t differences = eight_bytes_at(&bytes_[first]) ^ kOnes * byte;
-      const Node child = first + std::countr_zero((differences - kOnes) & ~differences & kOnes * 0x80) / 8;
-      if (child < first + 8 || first + 8 >= end) return child < end ? child : kUnknown;
-    }
-  }
+  static constexpr Node kVacant = UINT32_MAX;
+  static constexpr size_t kBytes = 256;
 
-  // Nodes are in breadth-first order, so that one's children end where the next one's start.
   struct Contents {
-    Node first_child;
-    WordId word;
-    float best_probability;
+    Node parent = kVacant;
+    Node base = 0;
+    WordId word = kNoWord;
+    float best_probability = -std::numeric_limits<float>::infinity();
   };
 
-  std::vector<Contents> nodes_;
-  std::vector<char> bytes_;  // The last of each node, and then padding.
+  void add_branch(Node node, std::span<const Word> words, size_t depth, Node& first_vacant);
+  Node base_for(std::span<const uint8_t> bytes, Node& first_vacant);
+
+  std::vector<Contents> nodes_;  // It reaches kBytes past every base.
 };
 
 }  // namespace seqkern::beam

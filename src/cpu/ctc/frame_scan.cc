@@ -3,25 +3,29 @@
 
 #include "cpu/ctc/frames.h"
 #include "cpu/isa.h"
+#include "cpu/simd/compress.h"
 #include "cpu/simd/math.h"
 #include "cpu/simd/shuffle.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 namespace {
 
-// Meanwhile it fetches `next`, a frame that may lie a whole batch further on.
+// Meanwhile it fetches `later`, a frame that may lie a whole batch further on.
 template <class Real, class Stored>
-double sum_of_exponentials(const Real* row, int64_t padded, Real top, const Stored* next, int64_t stride) {
+double sum_of_exponentials(const Real* row, int64_t padded, Real top, const Stored* later, int64_t stride) {
   // Sums in Real end after this many terms, which bounds their rounding error.
   constexpr int64_t kRun = 64 * kLanes<Real>;
   double total = 0;
   for (int64_t first = 0; first < padded; first += kRun) {
-    Vec<Real> sum{};
-    for (int64_t index = first; index < lesser(first + kRun, padded); index += kLanes<Real>) {
-      __builtin_prefetch(next + index * stride);
-      sum += exp2((load(row + index) - top) * kLog2E<Real>);
+    Vec<Real> sums[2] = {};
+    for (int64_t pair = first; pair < lesser(first + kRun, padded); pair += 2 * kLanes<Real>) {
+      unroll<2>([&](int half) {
+        const int64_t index = pair + half * kLanes<Real>;
+        __builtin_prefetch(later + index * stride);
+        sums[half] += exp2((load(row + index) - top) * kLog2E<Real>);
+      });
     }
-    total += sum_of_lanes(sum);
+    total += sum_of_lanes(sums[0] + sums[1]);
   }
   return total;
 }
@@ -50,25 +54,21 @@ void copy_frame(const Backend& /*backend*/, const FrameCopyProblem& problem, std
     *problem.summary = {blank, best_label, 0};
     if (!problem.wants_sum) return;
     const Real top = max(blank, best_label);
-    const auto* next = problem.frame + 1 < inputs.frames ? source + logits.frame_stride : source;
+    // The search of one frame is often over before memory could answer.
+    const auto* later = problem.frame + 2 < inputs.frames ? source + 2 * logits.frame_stride : source;
     problem.summary->sum = __builtin_exp(double{blank} - top) +
-                           sum_of_exponentials(row, padded, top, next, logits.class_stride == 1 ? 1 : 0);
+                           sum_of_exponentials(row, padded, top, later, logits.class_stride == 1 ? 1 : 0);
   });
 }
 
 template <class Real>
 void list_labels(const Backend& /*backend*/, const FrameListProblem& problem, std::byte* workspace) {
   const auto* row = reinterpret_cast<const Real*>(workspace);
-  const auto least = static_cast<Real>(problem.least);
+  const Vec<Real> least = splat(static_cast<Real>(problem.least));
   int32_t* labels = problem.labels;
   int64_t count = 0;
-  for (int64_t first = 0; first < problem.inputs->classes; first += kLanes<Real>) {
-    if (!any(load(row + first) >= least)) continue;
-    unroll<kLanes<Real>>([&](int lane) {
-      labels[count] = static_cast<int32_t>(first + lane);
-      count += row[first + lane] >= least;
-    });
-  }
+  for (int64_t first = 0, classes = problem.inputs->classes; first < classes; first += kLanes<Real>)
+    count += list_lanes_from(load(row + first), least, static_cast<int32_t>(first), labels + count);
   *problem.count = count;
 }
 

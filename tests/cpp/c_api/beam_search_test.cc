@@ -69,9 +69,13 @@ TEST(BeamSearch, AddsThePathsOfAText) {
                           FieldsAre(ElementsAre(0), ElementsAre(0), is_near(std::log(0.875)))));
   options.prune = 1;
   EXPECT_THAT(std::get<2>(search(logits, &options).at(1)), is_near(std::log(0.5)));
-  const double margin = 0.5;
+  // The label leads by the sum of its paths only if it survives the first frame.
+  scores = {std::log(0.8F), 0, std::log(0.8F), 0};
+  options.best = 1;
+  EXPECT_THAT(std::get<0>(search(frames_of(scores, 2), &options).at(0)), ElementsAre(0));
+  const double margin = 0.1;
   options.margin = &margin;
-  EXPECT_THAT(search(logits, &options), testing::SizeIs(1));
+  EXPECT_THAT(std::get<0>(search(frames_of(scores, 2), &options).at(0)), nothing);
 }
 
 TEST(BeamSearch, ScoresWordsAndHotwords) {

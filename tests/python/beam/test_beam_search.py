@@ -85,11 +85,14 @@ def test_a_narrow_beam_keeps_what_the_textbook_search_does(seed):
         assert frames == sorted(set(frames) & set(range(len(logits))))
 
 
-@pytest.mark.parametrize(("beam", "margin"), [(4, 0), (4, 1.5), (16, 3), (1000, 4), (8, math.inf)])
-def test_a_margin_drops_the_texts_far_below_the_best(beam, margin):
+@pytest.mark.parametrize("best", [1, 3])
+@pytest.mark.parametrize(("beam", "margin"), [(4, 0), (4, 1.5), (16, 3), (100, 3), (8, math.inf)])
+def test_a_margin_drops_the_texts_far_below_the_last_result(beam, margin, best):
     logits = random_logits(beam, 30, 5)
-    found = sk.ctc_beam_search(logits[:, None], beam=beam, best=beam, margin=margin)[0]
-    assert by_text(found) == pytest.approx(textbook_search(log_softmax(logits), 4, beam, 10, margin=margin), 1e-12)
+    found = by_text(sk.ctc_beam_search(logits[:, None], beam=beam, best=best, margin=margin)[0])
+    sums = textbook_search(log_softmax(logits), 4, beam, 10, margin=margin, best=best)
+    assert len(found) == best
+    assert found == pytest.approx({text: sums[text] for text in sorted(sums, key=sums.get)[-best:]}, 1e-12)
 
 
 def test_ties_fill_the_beam_and_no_more():

@@ -13,6 +13,11 @@ from support.ctc_reference import log_softmax
 WORDS = ["a", "b", "ab", "ba", "aab", "abba", "bb"]
 LETTERS = ["a", "b", "|", "-"]
 PIECES = ["▁a", "▁", "b", "▁ab", "ba", "a", "", "|", "<blank>"]
+# More than the 64 labels that the search tells apart by a bit.
+MANY_PIECES = [
+    mark + "".join(piece) for piece in itertools.product("ab", "abc", "abcd", ["", "a"]) for mark in ("▁", "")
+]
+MANY_PIECES += PIECES
 HOTWORDS = {(0, 1): 1.5, (1, 0, 1): 2.0, (1,): -0.25, (0, 1, 0, 1, 2): 4.0, (2, 2): -math.inf}
 OPTIONS = [
     {},
@@ -26,9 +31,10 @@ def by_text(hypotheses):
     return {tuple(labels): score for labels, _, score in hypotheses}
 
 
-def with_final_scores(sums, text_scores):
+def with_final_scores(sums, text_scores, best=None):
     totals = {text: score + text_scores.final(text) for text, score in sums.items()}
-    return pytest.approx({text: score for text, score in totals.items() if score > -np.inf}, abs=1e-5)
+    results = sorted(totals, key=totals.get, reverse=True)[:best]
+    return pytest.approx({text: totals[text] for text in results if totals[text] > -np.inf}, abs=1e-5)
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -51,13 +57,47 @@ def test_a_narrow_beam_keeps_the_texts_with_the_best_estimates(tmp_path, tokens,
     model, logits = BackoffModel.random(rng, WORDS, 4), 2 * rng.standard_normal((30, len(tokens)))
     lm, text_scores = sk.NgramModel(model.save(tmp_path), tokens), TextScores(model, tokens, **options)
     found = sk.ctc_beam_search(logits[:, None], beam=beam, best=beam, lm=lm, **options)[0]
-    sums = textbook_search(
-        log_softmax(logits), len(tokens) - 1, beam, 10, text_scores.estimate, final=text_scores.final
-    )
+    sums = textbook_search(log_softmax(logits), len(tokens) - 1, beam, 10, text_scores)
     assert by_text(found) == with_final_scores(sums, text_scores)
 
 
-@pytest.mark.parametrize("margin", [None, 3])
+@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("tokens", [LETTERS, PIECES, MANY_PIECES], ids=["letters", "pieces", "many"])
+def test_a_margin_keeps_what_the_textbook_search_does(tmp_path, tokens, seed):
+    rng = np.random.default_rng(seed)
+    beam, best, margin, options = rng.choice([6, 20]), rng.choice([1, 3]), rng.choice([2, 5]), OPTIONS[seed % 4]
+    model, logits = BackoffModel.random(rng, WORDS, 3), 3 * rng.standard_normal((12, len(tokens)))
+    logits[::2, -1] += 8
+    lm, text_scores = sk.NgramModel(model.save(tmp_path), tokens), TextScores(model, tokens, **options)
+    found = sk.ctc_beam_search(logits[:, None], beam=beam, best=best, lm=lm, margin=margin, **options)[0]
+    sums = textbook_search(log_softmax(logits), len(tokens) - 1, beam, 10, text_scores, margin, best)
+    assert by_text(found) == with_final_scores(sums, text_scores, best)
+
+
+@pytest.mark.parametrize(
+    ("lag", "options", "survives"),
+    [
+        (3, {}, True),
+        (9, {}, False),
+        (9, {"margin": math.inf}, True),
+        (9, {"prune": None}, True),
+        (9, {"prune": 20}, True),
+        (9, {"best": 2}, True),
+        (9, {"lm_weight": 1}, True),
+        (9, {"word_bonus": 5}, True),
+        (9, {"unknown_penalty": 15}, True),
+        (9, {"hotwords": {(0, 0): -5}}, True),
+    ],
+    ids=str,
+)
+def test_the_default_margin_follows_what_one_word_can_do(tmp_path, lag, options, survives):
+    entries = dict.fromkeys([("<s>",), ("</s>",), ("<unk>",), ("a",), ("b",)], (-1, 0)) | {("a", "</s>"): (-30, 0)}
+    lm = sk.NgramModel(BackoffModel(entries).save(tmp_path), LETTERS)
+    found = sk.ctc_beam_search(np.array([[[0, -lag, -np.inf, -np.inf]]]), lm=lm, **options)[0]
+    assert found[0].labels == [1 if survives else 0]
+
+
+@pytest.mark.parametrize(("best", "margin"), [(100, None), (1, None), (1, 3)])
 @pytest.mark.parametrize(
     ("spoken", "options"),
     [
@@ -67,15 +107,15 @@ def test_a_narrow_beam_keeps_the_texts_with_the_best_estimates(tmp_path, tokens,
         ("ab|ba|ab|ba", {"hotwords": {(1, 0): -math.inf}}),
     ],
 )
-def test_a_sure_word_that_is_forbidden_does_not_cost_the_others(tmp_path, spoken, options, margin):
+def test_a_sure_word_that_is_forbidden_does_not_cost_the_others(tmp_path, spoken, options, best, margin):
     rng = np.random.default_rng(4)
     model = BackoffModel.random(rng, ["ab", "ba"], 2)
     logits = 12 * np.eye(4)[[LETTERS.index(letter) for letter in spoken]] + rng.random((len(spoken), 4))
     lm, text_scores = sk.NgramModel(model.save(tmp_path), LETTERS), TextScores(model, LETTERS, **options)
-    found = sk.ctc_beam_search(logits[:, None], beam=100, best=100, lm=lm, margin=margin, **options)[0]
+    found = sk.ctc_beam_search(logits[:, None], beam=100, best=best, lm=lm, margin=margin, **options)[0]
     assert words_of(found[0].labels, LETTERS)[0] == "ab"
-    sums = textbook_search(log_softmax(logits), 3, 100, 10, text_scores.estimate, margin or np.inf, text_scores.final)
-    assert by_text(found) == with_final_scores(sums, text_scores)
+    sums = textbook_search(log_softmax(logits), 3, 100, 10, text_scores, margin or np.inf, best)
+    assert by_text(found) == with_final_scores(sums, text_scores, best)
 
 
 def test_a_stream_has_the_words_before_one_that_cannot_end_yet(tmp_path):
@@ -90,7 +130,7 @@ def test_a_stream_has_the_words_before_one_that_cannot_end_yet(tmp_path):
 def test_hotwords_count_wherever_they_occur_and_need_no_model(beam):
     logits, text_scores = np.random.default_rng(0).standard_normal((7, 4)), TextScores(None, None, hotwords=HOTWORDS)
     found = sk.ctc_beam_search(logits[:, None], beam=beam, best=beam, hotwords=HOTWORDS)[0]
-    sums = textbook_search(log_softmax(logits), 3, beam, 10, text_scores.estimate)
+    sums = textbook_search(log_softmax(logits), 3, beam, 10, text_scores)
     assert by_text(found) == with_final_scores(sums, text_scores)
 
 
@@ -140,6 +180,17 @@ def test_another_word_delimiter_and_tokens_that_name_the_marks(tmp_path):
     lm = sk.NgramModel(model.save(tmp_path), ["a", "b", " ", "</s>", "<pad>"], word_delimiter=" ")
     ((_, _, score),) = sk.ctc_beam_search(99 * np.eye(5)[[0, 1, 2, 3, 2, 0], None], lm=lm, word_bonus=0)[0]
     assert score == pytest.approx(0.5 * sum(model.log_probabilities(["ab", "unknown", "a"])))
+
+
+def test_every_word_is_found_among_many_of_any_script(tmp_path):
+    rng = np.random.default_rng(6)
+    letters = [*map(chr, range(33, 60)), *"azé~яЯ語\U0010ffff"]
+    words = sorted({"".join(rng.choice(letters, rng.integers(1, 5))) for _ in range(6000)})
+    entries = {(word,): (-1 - index / 1000, 0) for index, word in enumerate(words[::2])}
+    model = BackoffModel(entries | {("<unk>",): (-9, 0), ("<s>",): (-99, 0), ("</s>",): (-1, 0)})
+    model.words = set(model.words)
+    lm = sk.NgramModel(model.save(tmp_path), [*letters, "|"])
+    assert lm.log_probabilities(words) == pytest.approx(model.log_probabilities(words))
 
 
 def test_the_tokens_must_be_those_of_the_logits(tmp_path):

@@ -26,8 +26,9 @@ def starts(path, blank):
     return [frame for frame, label in enumerate(path) if label != blank and (frame == 0 or label != path[frame - 1])]
 
 
-def textbook_search(scores, blank, beam, prune=np.inf, estimate=lambda text: 0, margin=np.inf, final=lambda text: 0):
+def textbook_search(scores, blank, beam, prune=np.inf, text_scores=None, margin=np.inf, best=1):
     """Maps each text that is left in the end to the log of the sum of its paths that were kept."""
+    estimate, final = (text_scores.estimate, text_scores.final) if text_scores else (lambda *_: 0, lambda _: 0)
 
     def step(kept, row, prune, margin):
         found = defaultdict(lambda: [-np.inf, -np.inf])
@@ -42,16 +43,19 @@ def textbook_search(scores, blank, beam, prune=np.inf, estimate=lambda text: 0, 
                 moves = [((*text, label), 1, np.logaddexp(in_blank, in_label))]
             for target, ending, score in moves:
                 found[target][ending] = np.logaddexp(found[target][ending], score + row[label])
-        ranks = {text: np.logaddexp(*sums) + estimate(text) for text, sums in found.items()}
-        least = max(np.finfo(float).min, max(ranks.values()) - margin)
+        ranks = {text: np.logaddexp(*sums) + estimate(text, text in kept) for text, sums in found.items()}
+        if np.delete(row, blank).max(initial=-np.inf) < row[blank] - prune:
+            margin = np.inf  # A frame that is surely blank drops nothing.
+        last_result = sorted(ranks.values())[-best] if len(ranks) >= best else -np.inf
+        least = max(np.finfo(float).min, last_result - margin)
         return {text: found[text] for text in sorted(ranks, key=ranks.get)[-beam:] if ranks[text] >= least}
 
     kept, results = {(): (0.0, -np.inf)}, {(): 0.0}  # The first has those that end in a blank, and in a label.
     for row in scores:
         kept = step(kept, row, prune, margin) or step(kept, row, np.inf, np.inf)
-        best = max(results, key=lambda text: results[text] + final(text))
+        likeliest = max(results, key=lambda text: results[text] + final(text))
         can_end = {text: np.logaddexp(*sums) for text, sums in kept.items() if final(text) > -np.inf}
-        results = can_end or {best: results[best] + row[blank]}
+        results = can_end or {likeliest: results[likeliest] + row[blank]}
     return results
 
 
@@ -123,7 +127,7 @@ class TextScores:
     def final(self, text):
         return self._hotwords(text) + (self._words(words_of(text, self.tokens), ended=True) if self.model else 0)
 
-    def _estimate(self, text):
+    def _estimate(self, text, is_in_beam):
         credits = [
             bonus * size / len(phrase)
             for phrase, bonus in self.hotwords.items()
@@ -134,11 +138,12 @@ class TextScores:
         if not self.model:
             return score
         *words, start = words_of(text, self.tokens)
+        estimate = self._words(words, ended=False)
         if start:
             unigrams = [(word, 0) for word in self.model.words if word.startswith(start)] + [("<unk>", self.penalty)]
             scale = self.weight * math.log(10)
-            score += self.bonus + max(scale * self.model.entries[word,][0] - penalty for word, penalty in unigrams)
-        return score + self._words(words, ended=False)
+            estimate += self.bonus + max(scale * self.model.entries[word,][0] - penalty for word, penalty in unigrams)
+        return score + max(estimate, self._words([*words, start], ended=False) if is_in_beam else -np.inf)
 
     def _hotwords(self, text):
         return sum(bonus for phrase, bonus in self.hotwords.items() for _ in range(occurrences(phrase, text)))
