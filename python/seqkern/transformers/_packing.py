@@ -10,7 +10,8 @@ from seqkern._torch.private import assert_async
 from seqkern.transformers._band_mask import BandMask
 from seqkern.transformers._documents import numbers_from_positions, starts_from_numbers, starts_of_last_rows
 
-_PREFIX = 'attn_implementation="seqkern"'
+# Inductor pastes an assertion's message into C++ as it is, so the name has no quotes here.
+_PREFIX = "attn_implementation=seqkern"
 
 
 def find_documents(

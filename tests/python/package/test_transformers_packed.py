@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqkern._packed import substitute
 from seqkern.transformers import patch
+from seqkern.transformers._packing import find_documents
 from support.architectures import inputs_for, tiny_model
 from support.checkout import load_script
 from support.tensors import assert_within
@@ -164,6 +165,16 @@ def test_compiled_code_refuses_documents_beside_an_attention_mask():
     model.compile(fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match="position_ids restart in compiled code, expected no attention_mask"):
         model(**inputs)
+
+
+def test_the_refusal_survives_code_generation():
+    find = torch.compile(
+        lambda positions, is_real: find_documents(positions, is_real, 8, 4096, 4096, 0), fullgraph=True
+    )
+    positions, is_real = torch.arange(4096)[None], torch.ones(8, 4096, dtype=torch.bool)
+    assert find(positions, is_real) is None
+    with pytest.raises(RuntimeError, match="position_ids restart"):
+        find(positions % 100, is_real)
 
 
 @pytest.mark.parametrize("starts", [[0, 9, 13], [0, 9, 13, 40]])
