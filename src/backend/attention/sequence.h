@@ -40,16 +40,8 @@ struct Packing {
   SEQKERN_INLINE Sequence sequence(int64_t index, int64_t count, KeyVisibility visibility,
                                    int64_t all_queries, int64_t all_keys) const {
     bool is_in_order = true;
-    const auto stretch = [&](const VectorView& starts, int64_t tokens) {
-      const Range given = index < count    ? Range{starts.integer(index), starts.integer(index + 1)}
-                          : index == count ? Range{starts.integer(count), tokens}
-                                           : Range{0, starts.integer(0)};
-      is_in_order = is_in_order && 0 <= given.begin && given.begin <= given.end && given.end <= tokens;
-      const int64_t begin = clamped(given.begin, 0, tokens);
-      return Range{begin, clamped(given.end, begin, tokens)};
-    };
-    const Range queries = stretch(q_starts, all_queries);
-    const Range keys = stretch(kv_starts, all_keys);
+    const Range queries = stretch(q_starts, index, count, all_queries, is_in_order);
+    const Range keys = stretch(kv_starts, index, count, all_keys, is_in_order);
     if (aligns_last) {
       visibility.q_offsets = visibility.kv_lengths;
       visibility.q_offset = (visibility.kv_lengths ? 0 : keys.size()) - queries.size();
@@ -58,6 +50,16 @@ struct Packing {
                                 ? visibility.pattern(index, queries.size(), keys.size())
                                 : KeyPattern{0, 0, 0, is_in_order};
     return {band, index, queries.begin, keys.begin, queries.size(), keys.size(), queries.begin};
+  }
+
+  SEQKERN_INLINE static Range stretch(const VectorView& starts, int64_t index, int64_t count, int64_t tokens,
+                                      bool& is_in_order) {
+    const Range given = index < count    ? Range{starts.integer(index), starts.integer(index + 1)}
+                        : index == count ? Range{starts.integer(count), tokens}
+                                         : Range{0, starts.integer(0)};
+    is_in_order = is_in_order && 0 <= given.begin && given.begin <= given.end && given.end <= tokens;
+    const int64_t begin = clamped(given.begin, 0, tokens);
+    return {begin, clamped(given.end, begin, tokens)};
   }
 };
 
