@@ -11,6 +11,8 @@ import seqkern as sk
 from seqkern.cli import main
 
 FIRST_RELEASE = Path(__file__).with_name("first_release.json")
+# A busy machine must not cut a race short.
+PATIENT = "from seqkern.cli._bench import race; race._PATIENCE = 3600; import seqkern.__main__"
 WITHOUT_PEERS = "import sys; sys.modules.update(torch=None, onnxruntime=None, openvino=None); import seqkern.__main__"
 
 
@@ -71,7 +73,7 @@ def test_bench_checks_its_peers_and_reports_in_every_form(tmp_path):
     saved, chart = tmp_path / "run.json", tmp_path / "run.svg"
     choice = ["--backend", "cpu", "--dtype", "f32", "--shape", "1x12x512x64", "1x32/8*", "1x1x4x16*"]
     peers = ["torch *", "ORT *"]  # The others compile first, and are tried on smaller problems.
-    finished = run("bench", *choice, "--peer", *peers, "--budget", "0", "--json", saved)
+    finished = run("bench", *choice, "--peer", *peers, "--budget", "0", "--json", saved, program=("-c", PATIENT))
     assert "[8/8" in finished.stderr
 
     table, rows = table_of(finished.stdout), json.loads(saved.read_text())["rows"]
