@@ -166,32 +166,42 @@ def ratio(theirs: Any, ours: Any) -> str:
     return "{1:.1f} ({0:.1f} to {2:.1f})".format(*np.percentile(theirs / ours, [25, 50, 75]))
 
 
-def race_searches(folder: Path, repeats: int) -> None:
-    """Print rows with all three pruning as pyctcdecode does, with our defaults, and with no margin for the model."""
+def race_peer(folder: Path, repeats: int, classes: int, has_model: bool, peer: str) -> dict[str, tuple[Any, ...]]:
+    """Return, for each way to prune, our times and the peer's in turns, and the wrong words of both."""
     language = Language(folder, 20_000, 720_000)
-    print(
-        "| Classes | Model | Pruning | Time | pyctcdecode | flashlight | Wrong words: ours and theirs |\n"
-        + "| --- " * 7
-        + "|"
-    )
-    for classes, model in itertools.product((32, 1024), (None, language)):
-        utterance = Utterance(language, classes)
-        decoders = [
-            our_decoder(utterance, model, prune=5, margin=10),
-            our_decoder(utterance, model),
-            our_decoder(utterance, model, margin=np.inf),
-            pyctcdecode_decoder(utterance, model),
-            flashlight_decoder(utterance, model, classes=8, margin=10),
-            flashlight_decoder(utterance, model, classes=16, margin=25),
-        ]
-        errors = np.array([word_errors(decode(), utterance.words) for decode in decoders])
-        seconds = np.array([[seconds_of(decode) for decode in decoders] for _ in range(repeats)]).T
-        rows = [("alike", [0, 3, 4]), ("our default", [1, 3, 5]), ("no margin", [2, 3, 5])]
-        for pruning, racers in rows if model else rows[:2]:
-            ours, *peers = seconds[racers]
-            cells = [classes, "3-gram" if model else "none", pruning, f"{1e3 * np.median(ours):.2f} ms"]
-            cells += [*(ratio(peer, ours) for peer in peers), ", ".join(map(str, errors[racers]))]
-            print("|", " | ".join(map(str, cells)), "|", flush=True)
+    utterance, model = Utterance(language, classes), language if has_model else None
+    if peer == "pyctcdecode":
+        tight = wide = pyctcdecode_decoder(utterance, model)
+    else:
+        tight, wide = (flashlight_decoder(utterance, model, *pruning) for pruning in ((8, 10), (16, 25)))
+    pairs = {
+        "alike": (our_decoder(utterance, model, prune=5, margin=10), tight),
+        "our default": (our_decoder(utterance, model), wide),
+    }
+    if model:
+        pairs["no margin"] = (our_decoder(utterance, model, margin=np.inf), wide)
+    results = {}
+    for pruning, pair in pairs.items():
+        errors = [word_errors(decode(), utterance.words) for decode in pair]
+        results[pruning] = (*np.array([list(map(seconds_of, pair)) for _ in range(repeats)]).T, *errors)
+    return results
+
+
+def race_searches(folder: Path, repeats: int) -> None:
+    """Race each peer in a new process: pyctcdecode takes half as long again on a heap that flashlight has used."""
+    print("| Classes | Model | Pruning | Time | pyctcdecode | flashlight | Wrong words: ours and theirs |")
+    print("| --- " * 7 + "|")
+    for classes, has_model in itertools.product((32, 1024), (False, True)):
+        with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
+            first, second = (
+                pool.apply(race_peer, (folder, repeats, classes, has_model, peer))
+                for peer in ("pyctcdecode", "flashlight")
+            )
+        for pruning, (ours, theirs, *errors) in first.items():
+            ours_again, flashlights, _, flashlight_errors = second[pruning]
+            cells = [classes, "3-gram" if has_model else "none", pruning, f"{1e3 * np.median(ours):.2f} ms"]
+            cells += [ratio(theirs, ours), ratio(flashlights, ours_again)]
+            print("|", " | ".join(map(str, cells)), "|", ", ".join(map(str, [*errors, flashlight_errors])), "|")
 
 
 def load(library: str, path: Path) -> tuple[float, float]:
