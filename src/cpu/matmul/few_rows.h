@@ -25,7 +25,8 @@ class FewRowsProduct {
   static constexpr int64_t kCachedWords = (384 << 10) / sizeof(Word);
   // A lane adds 256 words of 4 bytes in a row, which keeps its rounding error small.
   static constexpr int64_t kMostDepthWords = int64_t{64} * kRunBytes;
-  static constexpr int64_t kFetchDistance = 2048;
+  static constexpr int64_t kMostFetchedBytes = 48 << 10;
+  static constexpr int64_t kNearbyBytes = 2048;
 
  public:
   FewRowsProduct(const MatmulProblem& problem, const Threads& threads, WorkspaceCarver& carver)
@@ -110,15 +111,18 @@ class FewRowsProduct {
       const int64_t groups = job_.rows_ / kGroupRows;
       const int64_t step = ceil_div(Runs::kTurnWords * kPack * y.element_size, groups);
       const int64_t group_bytes = y.depth * y.element_size / groups;
-      // A single group fetches along its own lines if they are long, as the next ones would not stay cached.
-      const int64_t ahead =
-          groups == 1 && group_bytes >= 4 * kFetchDistance ? kFetchDistance : Runs::kLines * pitch;
+      // Memory serves one stream best, so a single group fetches lines that have no gaps in their order.
+      const bool fetches_in_order = groups == 1 && pitch == group_bytes;
+      // Where those would not fit in the level 1 cache, it fetches along its own lines instead.
+      const bool fetches_nearby = groups == 1 && Runs::kLines * group_bytes > kMostFetchedBytes;
       for (int64_t line = 0; line < y.lines; line += Runs::kLines) {
         const Operand some = y.slice({line, lesser(line + Runs::kLines, y.lines)}, {0, y.depth});
         const Matrix<const Word> lines = as_words(some, words);
         typename Runs::Tile tile{.lines = {}, .words = words};
         unroll<Runs::kLines>([&](int index) { tile.lines[index] = lines[lesser(index, some.lines - 1)]; });
-        typename Runs::Fetch fetch{some.data + ahead, pitch, step};
+        typename Runs::Fetch fetch{some.data + Runs::kLines * pitch, pitch, step};
+        if (fetches_in_order) fetch = {fetch.first, step, Runs::kLines * step};
+        if (fetches_nearby) fetch = {some.data + kNearbyBytes, pitch, step};
         for (int64_t row = 0; row < rows; row += kGroupRows, fetch.first += group_bytes)
           Runs::multiply(left_ + row * words, rows - row, tile, fetch, sums_.from(line, Runs::place_of(row)),
                          update);
