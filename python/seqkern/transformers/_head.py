@@ -4,6 +4,7 @@ import contextlib
 import inspect
 import itertools
 import traceback
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -36,19 +37,19 @@ class HeadForward(LinearForward):
         """Compute the logits, or defer them."""
         layer = self._layer()
         is_training = layer.training and torch.is_grad_enabled()
-        if is_training and (not is_compiling() or _leaves_graph(layer.weight)):
+        if is_training and (not is_compiling() or _leaves_graph(layer, input)):
             return self._train(input)
         return super().__call__(input)
 
     @never_traced
     def _train(self, input: Tensor) -> Tensor:
         layer = self._layer()
-        weight, bias = layer.weight, layer.bias
         if not _has_labels():
             return super().__call__(input)
-        if reason := self._why_not_deferred(input, weight):
+        if reason := self._why_not_deferred(layer, input):
             self.outcome = reason
             return super().__call__(input)
+        weight, bias = layer.weight, layer.bias
         dtype, multiply = product_type(weight), _multiply if self._takes(layer, input) else functional.linear
         # Copies, because a program may read its logits after the optimizer has changed the weights.
         x, weight = input.to(dtype, copy=True), weight.to(dtype, copy=True)
@@ -57,13 +58,14 @@ class HeadForward(LinearForward):
         with DisableAutocast():
             return defer(x, weight, bias, multiply, self.outcome)
 
-    def _why_not_deferred(self, x: Tensor, weight: Tensor) -> str | None:
+    def _why_not_deferred(self, layer: Any, x: Tensor) -> str | None:
         if isinstance(self.outcome, Fate):
             self._wasted_steps = self._wasted_steps + 1 if self.outcome.got_gradient else 0
         if self._wasted_steps >= _PATIENCE:
             return why_unfused(self.outcome) or "other losses than the cross-entropy are made from its logits"
-        if not is_plain_call(self._layer(), x, weight):
+        if not is_plain_call(layer, x):
             return "its weight or input is not a plain tensor"
+        weight = layer.weight
         if x.dim() < 2 or not (x.requires_grad or weight.requires_grad):
             return "it is not trained on a batch of tokens"
         return why_slower_loss(x.numel() // x.size(-1), weight, product_type(weight))
@@ -84,9 +86,11 @@ def _multiply(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return matmul(x, weight, trans_y=True, bias=bias)
 
 
-def _leaves_graph(weight: Tensor) -> bool:
+def _leaves_graph(layer: Any, x: Tensor) -> bool:
     """Tell whether a head that is being traced should run outside the graph, all of whose results are computed."""
-    return is_dynamo_compiling() and _may_leave_graph() and not why_slower_loss(None, weight, product_type(weight))
+    if not (is_dynamo_compiling() and _may_leave_graph() and is_plain_call(layer, x)):
+        return False
+    return not why_slower_loss(None, layer.weight, product_type(layer.weight))
 
 
 @fixed_when_traced

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_exporting
 from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.jit import is_tracing as is_jit_tracing
 from transformers.pytorch_utils import Conv1D
 
 from seqkern import get_cpu_isa, matmul
@@ -43,15 +44,20 @@ class LinearForward:
 
     def _takes(self, layer: Any, x: Tensor) -> bool:
         if is_compiling():
-            weight = layer.weight
-            return is_plain_call(layer, x, weight) and not self.why_not(weight, _static_rows(x), product_type(weight))
+            if not is_plain_call(layer, x) or (self.linear is None and is_exporting()):  # It may run elsewhere.
+                return False
+            return not self.why_not(layer.weight, _static_rows(x), product_type(layer.weight))
+        if is_jit_tracing():
+            return False
         # Deciding takes some microseconds, which a layer that is left to PyTorch must not lose in every call.
         call = x.numel(), x.dtype, x.device, is_any_autocast_enabled(), get_cpu_isa()
-        if call == self._declined or not is_plain_call(layer, x, weight := layer.weight):
+        if call == self._declined or not is_plain_call(layer, x):
             return False
-        self.latest = x.numel() // x.size(-1), product_type(weight)
-        self._declined = call if self.why_not(weight, *self.latest) else None
-        return self._declined is None
+        weight = layer.weight
+        self.latest = rows, dtype = x.numel() // x.size(-1), product_type(weight)
+        reason = self.why_not(weight, rows, dtype)
+        self._declined = call if reason else None
+        return not reason
 
     def why_not(self, weight: Tensor, rows: int | None, dtype: torch.dtype) -> str | None:
         """Say why a call is left to PyTorch. `rows` is None for many."""
@@ -98,6 +104,8 @@ def why_foreign(layer: nn.Module) -> str | None:
     """Say why a linear layer cannot be given our `forward`."""
     if not _has_usual_forward(layer):
         return f"{type(layer).__name__} has a forward of its own"
+    if _computes_weight(layer):
+        return "its weight is parametrized"
     if isinstance(layer, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "nn.MultiheadAttention uses its weight without calling it"
     forward = getattr(layer, _slot(layer), None)
@@ -111,13 +119,21 @@ def _has_usual_forward(layer: nn.Module) -> bool:
     return forward is nn.Linear.forward or forward is Conv1D.forward
 
 
+def _computes_weight(layer: nn.Module) -> bool:
+    """Such a weight must be read just once in a call: `spectral_norm` advances its iteration each time."""
+    return hasattr(type(layer), "weight")
+
+
 def is_plain(tensor: Tensor) -> bool:
     """Tell an ordinary tensor from one that is sharded, quantized, sparse or nested."""
     return type(tensor) in _PLAIN and tensor.layout == torch.strided and not tensor.is_nested
 
 
-def is_plain_call(layer: nn.Module, x: Tensor, weight: Tensor) -> bool:
+def is_plain_call(layer: Any, x: Tensor) -> bool:
     """Tell a call that we can make from one that only PyTorch can, or for which it has its own error."""
+    if _computes_weight(layer) or not _has_usual_forward(layer):
+        return False
+    weight = layer.weight
     return (
         is_plain(x)
         and is_plain(weight)
@@ -126,7 +142,6 @@ def is_plain_call(layer: nn.Module, x: Tensor, weight: Tensor) -> bool:
         and x.numel() > 0
         and x.device == weight.device
         and (x.dtype == weight.dtype or product_type(x) == product_type(weight))
-        and _has_usual_forward(layer)
         and not (is_transformed() or is_in_forward_mode())
     )
 

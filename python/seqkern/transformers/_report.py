@@ -68,7 +68,7 @@ def layers_of(model: nn.Module) -> Iterator[Layer]:
 
 def _why_not_linear(layer: Any) -> str | None:
     forward = forward_of(layer)
-    if forward is None:
+    if forward is None or why_foreign(layer):
         return why_foreign(layer) or "it was not patched: linear=False, or it was added later"
     weight = layer.weight
     rows, dtype = forward.latest or (None, product_type(weight))

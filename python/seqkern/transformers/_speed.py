@@ -69,9 +69,9 @@ def _why_behind_on(isa: str, dtype: torch.dtype) -> str | None:
         return f"seqkern's {isa} kernels are not known to be faster"
     is_narrower = isa == "avx2" and torch.backends.cpu.get_cpu_capability() == "AVX512"
     lacks_products = onednn_multiplies(dtype) and (dtype == torch.float16 or isa != cpu_isas()[-1])
-    return (
-        f"PyTorch has better instructions for {dtype} than seqkern's {isa}" if is_narrower or lacks_products else None
-    )
+    if is_narrower or lacks_products:
+        return f"PyTorch has better instructions for {dtype} than seqkern's {isa}"
+    return None
 
 
 @fixed_when_traced

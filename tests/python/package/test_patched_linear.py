@@ -104,14 +104,25 @@ def test_layers_with_code_of_their_own_keep_it():
     theirs = language_model("llama")
     mlp = theirs.model.layers[0].mlp
     theirs.lm_head.__class__ = mlp.up_proj.__class__ = Doubled
-    nn.utils.parametrizations.weight_norm(mlp.gate_proj)
     ours = copy.deepcopy(theirs)
     for model in (ours, theirs):
         model.model.layers[0].mlp.down_proj.forward = torch.tanh
-    assert_same(step(patch(ours, linear=True)), step(theirs))
+    patch(ours, linear=True)
+    for model in (ours, theirs):
+        torch.manual_seed(0)
+        nn.utils.parametrizations.spectral_norm(model.model.layers[0].mlp.gate_proj)
+    assert_same(step(ours), step(theirs))
     reasons = {name.removeprefix("model.layers.0.mlp."): layer.reason for name, layer in lines(ours, "linear").items()}
     assert reasons["up_proj"] == lines(ours, "loss")["lm_head"].reason == "Doubled has a forward of its own"
-    assert (reasons["gate_proj"], reasons["down_proj"]) == ("", "other code has replaced its forward")
+    assert reasons["gate_proj"] == "its weight is parametrized"
+    assert reasons["down_proj"] == "other code has replaced its forward"
+
+
+def test_the_result_is_laid_out_as_pytorchs_is():
+    x = torch.randn(5, 32, 3).permute(2, 0, 1)
+    found, expected = (model.lm_head(x) for model in pair())
+    assert found.stride() == expected.stride()
+    assert_within(found, expected, 2e-5)
 
 
 def test_a_wrong_input_is_still_refused():

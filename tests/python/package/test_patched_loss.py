@@ -53,7 +53,7 @@ def test_architecture(architecture):
             raise
         pytest.skip(f"cannot be trained: {error!r:.200}")
     *found, output = loss_and_logits(patch(ours, linear=True))
-    assert is_fused(ours) or architecture not in FUSED
+    assert architecture not in FUSED or is_fused(ours)
     assert_same(found, expected, 2e-4)
     is_real = labelled(ours)["labels"] != -100
     if their_output.logits.shape[:2] == is_real.shape:
