@@ -10,9 +10,10 @@ COLOURS = ("#0072b2", "#e69f00")
 
 
 def read_table() -> list[list[str]]:
-    """Return the cells of the speed table, its head first."""
+    """Return the cells of the operators' table, its head first."""
     section = (CHECKOUT / "README.md").read_text().split("## Speed")[1].split("\n## ")[0]
-    lines = [line for line in section.splitlines() if line.startswith("|") and "---" not in line]
+    table = next(block for block in section.split("\n\n") if block.startswith("| |"))
+    lines = [line for line in table.splitlines() if "---" not in line]
     return [[cell.strip() for cell in line.split("|")[1:-1]] for line in lines]
 
 

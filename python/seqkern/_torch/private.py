@@ -8,12 +8,12 @@ from torch import _assert_async as assert_async
 from torch._C import (
     DisableTorchFunctionSubclass,
     _is_torch_function_mode_enabled,
-    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_tracing as is_jit_tracing
 from torch._C import _set_throw_on_mutable_data_ptr as forbid_address
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
@@ -36,6 +36,7 @@ __all__ = [
     "empty_strided_cpu",
     "forbid_address",
     "is_any_autocast_enabled",
+    "is_jit_tracing",
     "is_transformed",
     "tree_map",
     "unwrap_dead_wrappers",
@@ -49,7 +50,7 @@ def is_watched() -> bool:
         or _len_torch_dispatch_stack() > 0
         or (_is_torch_function_mode_enabled() and _has_watching_mode())
         or is_transformed()
-        or _is_tracing()
+        or is_jit_tracing()
         or forward_ad._current_level >= 0
     )
 

@@ -1,4 +1,4 @@
-"""Where our products are at least as fast as PyTorch's. docs/performance.md has the measurements.
+"""Where our products are at least as fast as PyTorch's, by the matmul rows of `seqkern bench`.
 
 The rules are fixed and nothing is timed, so that a program's results do not vary from run to run. Each function returns
 the reason to leave a product to PyTorch, or None.

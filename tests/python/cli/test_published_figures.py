@@ -39,6 +39,13 @@ def test_the_readme_quotes_steady_rows_with_their_peers():
         assert {("CUDA", *cells[1:3]), ("Zen 5", *cells[3:5])} <= measured
 
 
+def test_the_readme_quotes_steady_whole_models():
+    rows = rows_under("| Model | Patched | Unpatched | Ratio |", "README.md")
+    measured = {(shape.rpartition("-")[0], ratio) for _, _, shape, *_, ratio in steady_rows()}
+    assert rows
+    assert {(cells[0].partition(",")[0], cells[3]) for cells in rows} <= measured
+
+
 def test_a_row_without_samples_is_reported_without_an_interval(capsys):
     choice = ["--operator", "attention", "--backend", "cuda", "--case", "forward", "--shape", "32x12x512x64"]
     assert main(["bench", "--load", str(DATA), *choice]) == 0
