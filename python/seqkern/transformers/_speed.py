@@ -18,6 +18,8 @@ from seqkern.transformers._compiler import fixed_when_traced
 _LEAST_WORK = 2**18
 # From this many elements, a weight comes from memory and not from a core's cache.
 _LARGE_WEIGHT = 2**20
+# Without 16-bit products we widen the weight, which pays from this many rows.
+_LEAST_ROWS_TO_WIDEN = 4
 # Autocast converts a weight once for all of PyTorch's calls, and for each of ours.
 _LEAST_ROWS_TO_CONVERT = 16
 
@@ -29,6 +31,8 @@ def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype)
     most_rows, least_weight = _lead(dtype)
     if weight.numel() < least_weight or (math.inf if rows is None else rows) > most_rows:
         return "PyTorch is as fast for this type and size on this processor"
+    if rows is not None and rows < _LEAST_ROWS_TO_WIDEN and dtype.itemsize == 2 and most_rows == math.inf:
+        return "PyTorch's dot products are as fast for so few rows"
     if rows is not None and rows * weight.numel() < _LEAST_WORK:
         return "the product is too small to gain"
     if rows is not None and rows < _LEAST_ROWS_TO_CONVERT and weight.dtype != dtype:
@@ -38,8 +42,8 @@ def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype)
 
 def why_slower_loss(rows: int | None, weight: torch.Tensor, dtype: torch.dtype) -> str | None:
     """Judge a head with its loss. Being level in the products is enough, as the passes over the logits are saved."""
-    # Those passes move some ten times the bytes for a logit that copying the weight does for an element.
-    if rows is not None and weight.numel() >= _LARGE_WEIGHT and 4 * rows < weight.size(1):
+    # Against those passes stand the weight's copy and, in 16 bits, its gradient's detour through float32.
+    if rows is not None and weight.numel() >= _LARGE_WEIGHT and rows * dtype.itemsize < weight.size(1):
         return "too few tokens to pay for a copy of the weight"
     return why_unsupported(weight.device.type, dtype) or _why_behind(weight.device.type, dtype)
 

@@ -70,6 +70,7 @@ def processor(monkeypatch):
         ("AMD", "avx2", "avx512_bf16", torch.float32, 64, False),
         ("AMD", "generic", "avx2", torch.float32, 64, False),
         ("Intel", "avx2", "avx2", torch.bfloat16, 64, True),
+        ("Intel", "avx2", "avx2", torch.bfloat16, 1, False),
         ("Intel", "amx", "amx", torch.float32, 64, False),
         ("Intel", "amx", "amx", torch.float32, 2, True),
     ],
