@@ -66,18 +66,22 @@ class ResultWriter {
   }
 
   // The columns are among those selected, and start a whole number of vectors into them.
-  [[gnu::noinline, gnu::flatten]] void write(Matrix<Sum> sums, int64_t item_offset, Range rows,
-                                             Range columns) const {
-    const int64_t offset = item_offset + columns.begin * problem_.n.stride.out;
-    const int64_t place = columns.begin - first_column_;
-    with_result_type([&]<class Stored>(Stored) {
-      Stored* const item = static_cast<Stored*>(problem_.out) + offset;
-      if (is_shifted_) return write_as<true>(sums, item, rows, columns.size(), place);
-      write_as<false>(sums, item, rows, columns.size(), place);
-    });
+  void write(Matrix<Sum> sums, int64_t item_offset, Range rows, Range columns) const {
+    if (is_shifted_) return write_block<true>(sums, item_offset, rows, columns);
+    write_block<false>(sums, item_offset, rows, columns);
   }
 
  private:
+  template <bool kIsShifted>
+  [[gnu::noinline, gnu::flatten]] void write_block(Matrix<Sum> sums, int64_t item_offset, Range rows,
+                                                   Range columns) const {
+    const int64_t offset = item_offset + columns.begin * problem_.n.stride.out;
+    with_result_type([&]<class Stored>(Stored) {
+      write_as<kIsShifted>(sums, static_cast<Stored*>(problem_.out) + offset, rows, columns.size(),
+                           columns.begin - first_column_);
+    });
+  }
+
   [[gnu::noinline]] static void read_columns(const VectorView& values, Range columns, Real* target) {
     const int64_t padded = round_up(columns.size(), kWidth);
     if (std::is_same_v<Real, double> || values.dtype == DType::kF64) {
