@@ -136,7 +136,7 @@ def ort_attention(problem: Problem) -> Contender:
     """Call ONNX Runtime's standard Attention operator."""
 
     def bind(inputs: Inputs) -> Call:
-        attributes = {"is_causal": int(problem.causal), "softcap": float(problem.softcap or 0)}
+        attributes: dict[str, Any] = {"is_causal": int(problem.causal), "softcap": float(problem.softcap or 0)}
         return bind_node("Attention", inputs, aligned_array(inputs["q"].shape, np.float32), **attributes)
 
     return Contender("ORT Attention", bind, ONNX_RUNTIME)
