@@ -26,12 +26,12 @@ _LEAST_ROWS_TO_CONVERT = 16
 
 def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype) -> str | None:
     """Judge a linear layer on the CPU that computes in `dtype`. `rows` is None for many."""
-    if reason := _why_behind("cpu", dtype):
+    if reason := _why_behind(dtype):
         return reason
     most_rows, least_weight = _lead(dtype)
     if weight.numel() < least_weight or (math.inf if rows is None else rows) > most_rows:
         return "PyTorch is as fast for this type and size on this processor"
-    if rows is not None and rows < _LEAST_ROWS_TO_WIDEN and dtype.itemsize == 2 and most_rows == math.inf:
+    if rows is not None and dtype.itemsize == 2 and rows < (_LEAST_ROWS_TO_WIDEN if most_rows == math.inf else 2):
         return "PyTorch's dot products are as fast for so few rows"
     if rows is not None and rows * weight.numel() < _LEAST_WORK:
         return "the product is too small to gain"
@@ -42,10 +42,12 @@ def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype)
 
 def why_slower_loss(rows: int | None, weight: torch.Tensor, dtype: torch.dtype) -> str | None:
     """Judge a head with its loss. Being level in the products is enough, as the passes over the logits are saved."""
+    if not weight.is_cpu:
+        return "the fused loss is not known to be faster on a GPU"
     # Against those passes stand the weight's copy and, in 16 bits, its gradient's detour through float32.
     if rows is not None and weight.numel() >= _LARGE_WEIGHT and rows * dtype.itemsize < weight.size(1):
         return "too few tokens to pay for a copy of the weight"
-    return why_unsupported(weight.device.type, dtype) or _why_behind(weight.device.type, dtype)
+    return why_unsupported("cpu", dtype) or _why_behind(dtype)
 
 
 @fixed_when_traced
@@ -59,12 +61,10 @@ def why_unsupported(device: str, dtype: torch.dtype) -> str | None:
 
 
 @fixed_when_traced
-def _why_behind(device: str, dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32:
-        precision = (torch.backends.mkldnn if device == "cpu" else torch.backends.cuda).matmul.fp32_precision
-        if precision == ("bf16" if device == "cpu" else "tf32"):
-            return f"PyTorch is allowed to multiply float32 as {precision}"
-    return _why_behind_on(get_cpu_isa(), dtype) if device == "cpu" else None
+def _why_behind(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+        return "PyTorch is allowed to multiply float32 as bf16"
+    return _why_behind_on(get_cpu_isa(), dtype)
 
 
 @functools.cache

@@ -60,8 +60,8 @@ def test_architecture(architecture):
         assert_within(output.logits[is_real], their_output.logits[is_real], 2e-4)
 
 
-def test_no_logits_are_computed(device, native_calls):
-    ours, theirs = pair(device=device, tie_word_embeddings=True)
+def test_no_logits_are_computed(native_calls):
+    ours, theirs = pair(tie_word_embeddings=True)
     patch(ours, linear=False)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
         found = step(ours)

@@ -55,7 +55,7 @@ def test_bfloat16_is_as_close_to_float32_as_without_the_patch(device, architectu
     ours, theirs = pair(architecture, device)
     loss, gradient = step(theirs)
     found, expected = narrow_step(ours), narrow_step(theirs)
-    assert is_fused(ours)
+    assert is_fused(ours) == (device == "cpu")
     assert [each.dtype for each in found] == [each.dtype for each in expected]
     assert_within(found[0], loss, 1e-2)
     assert (found[2] - gradient).norm() < 1.5 * (expected[2] - gradient).norm()
