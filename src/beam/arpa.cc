@@ -17,6 +17,9 @@ constexpr size_t kMaxWordText = size_t{1} << 30;
 // IRSTLM's rounding can leave a certain word's logarithm just above 0.
 constexpr double kRoundingSlack = 0.01;
 
+// What SRILM writes for a probability of 0.
+constexpr double kLog10OfNever = -99;
+
 // What KenLM gives the unknown word of a model that has none.
 constexpr Weights kMissingUnknown{-100, 0};
 
@@ -48,6 +51,9 @@ double number_in(std::string_view field) {
   const auto result = std::from_chars(field.data() + field.starts_with('+'), end, value);
   return result.ec == std::errc{} && result.ptr == end ? value : std::numeric_limits<double>::quiet_NaN();
 }
+
+bool is_start(std::string_view word) { return word == "<s>" || word == "<S>"; }
+bool is_end(std::string_view word) { return word == "</s>" || word == "</S>"; }
 
 std::string with_number(std::string before, size_t number, const char* after) {
   return before.append(std::to_string(number)).append(after);
@@ -142,8 +148,9 @@ class ArpaReader {
   Weights read_entry(int order, const TakeWord& take_word) {
     const double probability = number_in(lines_.next_field());
     if (!(probability <= kRoundingSlack)) fail_entry(order);
+    std::string_view word;
     for (int position = 0; position < order; ++position) {
-      const std::string_view word = lines_.next_field();
+      word = lines_.next_field();
       if (word.empty()) fail_entry(order);
       take_word(word);
     }
@@ -152,6 +159,9 @@ class ArpaReader {
       backoff = number_in(field);
       if (!(backoff <= std::numeric_limits<float>::max()) || !lines_.next_field().empty()) fail_entry(order);
     }
+    // No text has <s> after a word, or a word after </s>.
+    if ((probability <= kLog10OfNever && !is_start(word)) || (backoff <= kLog10OfNever && !is_end(word)))
+      ngrams_.forbids_words = true;
     return {static_cast<float>(std::min(probability, 0.0)), static_cast<float>(backoff)};
   }
 
@@ -162,8 +172,8 @@ class ArpaReader {
     std::optional<WordId> unknown;
     const auto take_word = [&](std::string_view word) {
       if (!vocabulary_.add(word)) lines_.fail("the word ", in_quotes(word), " is there twice, expected once");
-      std::optional<WordId>* mark = word == "<s>" || word == "<S>"       ? &ngrams_.sentence_start
-                                    : word == "</s>" || word == "</S>"   ? &ngrams_.sentence_end
+      std::optional<WordId>* mark = is_start(word)                       ? &ngrams_.sentence_start
+                                    : is_end(word)                       ? &ngrams_.sentence_end
                                     : word == "<unk>" || word == "<UNK>" ? &unknown
                                                                          : nullptr;
       if (mark && !*mark) *mark = sizes.size();

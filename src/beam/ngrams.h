@@ -26,6 +26,7 @@ struct Ngrams {
   NgramTable<float> longest;                // Unused at order 1.
   WordId unknown = 0;
   std::optional<WordId> sentence_start, sentence_end;
+  bool forbids_words = false;  // After some history a word or the end has no chance, as in a grammar.
 
   NgramKey empty_key() const { return {seed, 0}; }
 

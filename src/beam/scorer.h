@@ -144,6 +144,7 @@ class Scorer {
   // About the most that a text can lose to another at one word: an unknown one or one of ten million, and a
   // hotword. A bonus that is too high can lift the other text as far as one too low can sink this one.
   double greatest_setback() const {
+    if (model_->ngrams.forbids_words && options_.lm_weight > 0) return -kImpossible;
     const double word = -std::min(word_score(-kLog10OfUnknownWords, true), unknown_estimate_);
     double hotword = 0;
     for (const CtcHotword& each : options_.hotwords) hotword = std::max(hotword, std::abs(each.bonus));

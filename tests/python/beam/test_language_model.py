@@ -97,6 +97,19 @@ def test_the_default_margin_follows_what_one_word_can_do(tmp_path, lag, options,
     assert found[0].labels == [1 if survives else 0]
 
 
+@pytest.mark.parametrize("never", [-99, -math.inf])
+def test_the_default_margin_keeps_the_text_that_a_grammar_allows(tmp_path, never):
+    def best_labels(entries):
+        words = dict.fromkeys([("<s>",), ("</s>",), ("<unk>",), ("a",), ("b",)], (-1, 0))
+        lm = sk.NgramModel(BackoffModel(words | entries).save(tmp_path), LETTERS)
+        return [found.labels for found in sk.ctc_beam_search(np.array([[[0, -9, -np.inf, -np.inf]]]), lm=lm)[0]]
+
+    assert best_labels({("a", "</s>"): (never, 0)}) == [[1]]
+    assert best_labels({("<s>",): (-1, never), ("<s>", "b"): (0, 0)}) == [[1]]
+    # Ordinary models have these two, which rule out no text.
+    assert best_labels({("<s>",): (never, 0), ("</s>",): (-1, never), ("a", "</s>"): (-30, 0)}) == [[0]]
+
+
 @pytest.mark.parametrize(("best", "margin"), [(100, None), (1, None), (1, 3)])
 @pytest.mark.parametrize(
     ("spoken", "options"),
