@@ -1,5 +1,7 @@
 #include "beam/hotwords.h"
 
+#include <cmath>
+
 namespace seqkern::beam {
 
 Hotwords::Hotwords(std::span<const CtcHotword> hotwords, int64_t classes)
@@ -18,6 +20,8 @@ Hotwords::Hotwords(std::span<const CtcHotword> hotwords, int64_t classes)
       child.bonus += nodes_[child.shorter].bonus;
       child.credit = std::max(child.credit, nodes_[child.shorter].credit);
       node.ceiling = std::max(node.ceiling, child.bonus + child.credit);
+      child.sway = node.sway + std::abs(child.bonus);
+      greatest_sway_ = std::max(greatest_sway_, child.sway);
       order.push_back(match);
     }
   }

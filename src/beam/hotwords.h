@@ -39,6 +39,9 @@ class Hotwords {
   // No further label has a greater bonus and credit.
   double ceiling(Match match) const { return nodes_[match].ceiling; }
 
+  // The most that one hotword adds or takes, with those that lie within it.
+  double greatest_sway() const { return greatest_sway_; }
+
  private:
   struct Child {
     int32_t label;
@@ -49,12 +52,14 @@ class Hotwords {
     std::vector<Child> children;
     Match shorter = kNone;  // The longest end of this match that is a match too.
     double bonus = 0, credit = 0, ceiling = 0;
+    double sway = 0;  // The sizes of the bonuses along the match, added up.
   };
 
   void add(const CtcHotword& hotword);
 
   std::vector<Node> nodes_;
   std::vector<Match> first_;  // By label, from kNone.
+  double greatest_sway_ = 0;
 };
 
 }  // namespace seqkern::beam

@@ -146,9 +146,8 @@ class Scorer {
   double greatest_setback() const {
     if (model_->ngrams.forbids_words && options_.lm_weight > 0) return -kImpossible;
     const double word = -std::min(word_score(-kLog10OfUnknownWords, true), unknown_estimate_);
-    double hotword = 0;
-    for (const CtcHotword& each : options_.hotwords) hotword = std::max(hotword, std::abs(each.bonus));
-    return word + 2 * std::max(0.0, options_.word_bonus - CtcBeamOptions{}.word_bonus) + hotword;
+    return word + 2 * std::max(0.0, options_.word_bonus - CtcBeamOptions{}.word_bonus) +
+           hotwords_.greatest_sway();
   }
 
   // Equal for texts to which any further labels add the same.

@@ -87,6 +87,8 @@ def test_a_margin_keeps_what_the_textbook_search_does(tmp_path, tokens, seed):
         (9, {"word_bonus": 5}, True),
         (9, {"unknown_penalty": 15}, True),
         (9, {"hotwords": {(0, 0): -5}}, True),
+        (9, {"hotwords": {(0, 0, 0): -1.5}}, False),
+        (9, {"hotwords": {(0, 0, 0): -1.5, (0, 0): -1.5}}, True),
     ],
     ids=str,
 )
