@@ -101,7 +101,9 @@ class TiledBackward {
       const Range block = job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows));
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
       const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
-      pass_over(Pattern::band_of(sequence, link.head), {0, extra_tiles.begin}, link, block.size());
+      const KeyList band = Pattern::band_of(sequence, link.head);
+      pass_over(band, {0, extra_tiles.begin}, link, block.size());
+      if (link.position == 0) write_zeros(band, {extra_tiles.begin * kKeys, band.length});
       pass_over(job_.pattern_.extra_keys_of(sequence, link.head), extra_tiles, link, block.size());
       for (int64_t index = 0; problem_.dq && index < block.size(); ++index) write_dq(panels_[index]);
     }
@@ -192,6 +194,17 @@ class TiledBackward {
       }
     }
 
+    void write_zeros(const KeyList& list, Range keys) const {
+      const auto clear_rows = [&](const HeadsView& view, int64_t channels) {
+        for (int64_t key = keys.begin; view && key < keys.end; ++key) {
+          write_row<Real>(view, view.at(list.origin, list.head, key), channels,
+                          [](int64_t /*channel*/) { return Vec<Real>{}; });
+        }
+      };
+      clear_rows(problem_.dk, problem_.head_dim);
+      clear_rows(problem_.dv, problem_.value_dim);
+    }
+
     void write_dq(const Panel& panel) const {
       for (int64_t first = 0; first < panel.count; first += kWidth) {
         transpose(panel.dq_by_channel.from(0, first), problem_.head_dim, kWidth, dq_rows_);
@@ -248,7 +261,9 @@ class TiledBackward {
   ChainSize chain_of(const Sequence& sequence) const {
     if (!pattern_.serves(sequence)) return {0, 0};
     const int64_t blocks = ceil_div(pattern_.most_rows(sequence), blocking_.panels_per_block * kRows);
-    return {sharers() * greater(blocks, sequence.k_len > 0 ? 1 : 0), tiles_for(sequence.k_len)};
+    // Every task passes all tiles of the longest chain, so unused tokens must not count.
+    const int64_t keys = problem_.packing ? greater(sequence.key_count, 0) : sequence.k_len;
+    return {sharers() * greater(blocks, sequence.k_len > 0 ? 1 : 0), tiles_for(keys)};
   }
 
   Matrix<Real> take_sums(const HeadsView& gradient, Channels<Tiles> channels, WorkspaceCarver& carver) const {

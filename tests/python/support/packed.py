@@ -89,7 +89,7 @@ def random_packed_problem(family, seed, dtypes):
         return draw.choice((array, array, on_host(array), array.tolist()))
 
     def margin():
-        return draw.choice((0, 0, draw.randint(1, 70)))
+        return draw.choice((0, 0, draw.randint(1, 70), draw.randint(200, 700)))
 
     q_starts = starts_of(q_lengths, margin())
     kv_starts = starts_of(key_lengths, margin()) if own_key_lengths else q_starts
