@@ -110,6 +110,12 @@ def may_use_up_saved_tensors(gradient: torch.Tensor) -> bool:
     return not (keeps_graph or torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
 
 
+def saving_region() -> int:
+    """Identify the innermost checkpoint, or other hooks on saved tensors. It is 0 outside of all."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return id(hooks[0]) if hooks else 0
+
+
 def compiler_keeps_nothing() -> bool:
     """Tell whether a compiled backward will recompute everything from the inputs, despite `never_recompute`."""
     return is_dynamo_compiling() and functorch_config.activation_memory_budget == 0

@@ -5,9 +5,10 @@ inspected or replaced: it runs as written, and the few steps that `_formula` kno
 the logits reach `cross_entropy` by those steps alone, the loss is fused. Any other step computes them.
 """
 
+import inspect
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import torch
@@ -19,6 +20,7 @@ from seqkern._torch.private import (
     DisableTorchFunctionSubclass,
     correct_aliasing,
     forbid_address,
+    saving_region,
     tree_map,
 )
 from seqkern.transformers._compiler import never_traced
@@ -28,10 +30,11 @@ Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]
 
 # These ask for the gradient of the logits themselves, or cut it off.
 _WATCHERS = {Tensor.retain_grad, Tensor.register_hook, Tensor.detach_, torch.autograd.grad, torch.autograd.backward}
+_DATA = inspect.getattr_static(Tensor, "data")
 # These reach for a tensor's memory without an operator.
 _EXPORTERS = {Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__array__}
 _EXPORTERS |= {Tensor.__dlpack__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.share_memory_}
-_EXPORTERS |= {vars(Tensor)["__cuda_array_interface__"].__get__}
+_EXPORTERS |= {vars(Tensor)["__cuda_array_interface__"].__get__, _DATA.__get__}
 
 
 @dataclass
@@ -42,6 +45,7 @@ class Fate:
     first_reader: str | None = None
     is_watched: bool = False
     got_gradient: bool = False
+    region: int = field(default_factory=saving_region)
 
 
 class _Values:
@@ -100,6 +104,11 @@ class DeferredLogits(Tensor):
             if func in _EXPORTERS:
                 plain = args[0]._read(func).detach().requires_grad_(args[0].requires_grad)
                 return func(plain, *args[1:], **kwargs)
+            if func == _DATA.__set__:
+                values = _for_each(lambda logits: logits._read(func), args[1]).detach()
+                args[0]._source = _Values(lambda: values, None, None)
+                args[0]._source.get()
+                return func(args[0], values)
             if func in _WATCHERS and not (func is Tensor.register_hook and _only_marks_time(args[1])):
                 _for_each(lambda logits: setattr(logits._fate, "is_watched", True), (args, kwargs))
             return func(*args, **kwargs)
@@ -158,6 +167,9 @@ class _Head(torch.autograd.Function):
 def _fused_loss(logits: Any, labels: Any, **options: Any) -> Tensor | None:
     """Return `cross_entropy` of these arguments, or None where that takes the logits' values."""
     if not isinstance(logits, DeferredLogits) or logits._source.formula is None or logits._fate.is_watched:
+        return None
+    # A checkpoint that lacks the head runs again on the same logits, which may have been read by then.
+    if logits._fate.region != saving_region():
         return None
     loss = cross_entropy(logits, logits._source.formula, labels, **options)
     if loss is None:

@@ -251,3 +251,25 @@ def test_a_head_in_a_checkpoint_runs_the_same_twice():
         return loss, gradients(model)
 
     assert_same(*(forward(model, torch.arange(36).view(3, 12)) for model in pair()))
+
+
+def test_a_loss_in_a_checkpoint_whose_logits_are_read_before_the_backward():
+    def loss_of(output):
+        logits = output.logits.flatten(0, 1)
+        loss = checkpoint(functional.cross_entropy, logits, torch.arange(len(logits)) % 7, use_reentrant=False)
+        return loss + logits.detach().mean()
+
+    ours, theirs = pair()
+    assert_same(step(patch(ours), loss_of), step(theirs, loss_of))
+
+
+def test_data_may_be_assigned_to_and_from_the_logits():
+    def loss_of(output):
+        kept = torch.empty(0)
+        kept.data = output.logits.data
+        output.logits.data = output.logits.data / 2
+        logits = output.logits.flatten(0, 1)
+        return functional.cross_entropy(logits, torch.arange(len(logits)) % 7) + kept.square().mean()
+
+    ours, theirs = pair()
+    assert_same(step(patch(ours), loss_of), step(theirs, loss_of))
