@@ -9,8 +9,9 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
+from seqkern._packed import substitute
 from seqkern.transformers._band_mask import BandMask, Sides
-from seqkern.transformers._documents import starts_from_numbers
+from seqkern.transformers._documents import same_document, starts_from_numbers
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 _OPEN: Sides = (None, None)
@@ -73,6 +74,9 @@ def _band_mask(
         if visible is not None:
             visible = visible if known == kv_length else torch.nn.functional.pad(visible, (0, kv_length - known))
             shape, visible = tuple(visible.shape), visible.bool()
+    elif starts is not None and substitute.is_needed(starts):
+        # Otherwise each layer would make a square mask of its own, and keep it for its backward.
+        visible = same_document(starts, starts, batch_size, q_length, kv_length)
     elif is_real is not None:
         kv_lengths, visible = _lengths_or_mask(is_real, q_length)
     is_unpadded = kv_lengths is None and visible is None

@@ -38,6 +38,13 @@ def find_documents(
     return None
 
 
+def is_in_decoder(layer: torch.nn.Module) -> bool:
+    """Tell a layer whose keys may be another text's, which the queries' positions say nothing about."""
+    owners = layer, getattr(layer, "config", None)
+    is_marked = any(getattr(owner, "is_decoder", False) for owner in owners)
+    return is_marked or getattr(layer, "is_cross_attention", False) or "Cross" in type(layer).__name__
+
+
 def with_documents(
     options: dict[str, Any], mask: Tensor | None, keywords: dict[str, Any], batch: int, queries: int, keys: int
 ) -> dict[str, Any]:
@@ -46,9 +53,11 @@ def with_documents(
     kv_starts: Any = q_starts if keywords.get("cu_seq_lens_k") is None else keywords["cu_seq_lens_k"]
     has_boundaries = q_starts is not None and len(q_starts) > 2
     if (starts := options.get("kv_starts")) is not None:
+        if has_boundaries and batch > 1:
+            _require_end("cu_seq_lens_k", kv_starts, batch * keys)
+        if _is_square(options["mask"]) and (not has_boundaries or _are_among(kv_starts, starts)):
+            return {**options, "kv_starts": None}  # The mask that all layers share has the documents.
         if has_boundaries:
-            if batch > 1:
-                _require_end("cu_seq_lens_k", kv_starts, batch * keys)
             starts = torch.cat([starts, kv_starts.to(starts)]).sort().values
         return _instead_of_padding(options, starts_of_last_rows(starts, queries, keys), starts)
     if has_boundaries:
@@ -76,6 +85,10 @@ def _instead_of_padding(options: dict[str, Any], q_starts: Tensor, kv_starts: Te
 def _require_end(name: str, starts: Any, tokens: int) -> None:
     message = f"{_PREFIX}: {name} does not end with the layer's last token, expected boundaries that cover the batch"
     assert_async(starts[-1] == tokens, message)
+
+
+def _are_among(boundaries: Tensor, starts: Tensor) -> bool:
+    return not is_tracing(starts) and bool((boundaries.to(starts).unsqueeze(1) == starts).any(1).all())
 
 
 def _is_square(mask: Tensor | None) -> bool:

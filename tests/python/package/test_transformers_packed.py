@@ -87,6 +87,33 @@ def test_the_mask_that_stands_in_on_cuda(architecture, monkeypatch, native_calls
     assert {"mask=bool(3, 1, 13, 13)" in call and "q_starts" not in call for call in native_calls()} == {True}
 
 
+@pytest.mark.parametrize("boundaries", [False, True])
+def test_layers_share_the_mask_that_stands_in(boundaries, monkeypatch):
+    monkeypatch.setattr(substitute, "is_needed", lambda _: True)
+    model, saved = model_of("llama"), []
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
+        out = run(model, **packed(ROWS, boundaries=boundaries))
+    masks = [x.data_ptr() for x in saved if x.dtype == torch.bool]
+    assert len(masks) > len(set(masks)) == 1
+    assert_apart("llama", model, out, 3)
+
+
+def test_boundaries_may_divide_what_the_positions_join(packed_route):
+    model, inputs = model_of("llama"), packed(ROWS, boundaries=True)
+    inputs["position_ids"][1] = torch.arange(TOKENS)
+    assert_apart("llama", model, run(model, **inputs), 3)
+
+
+def test_a_decoders_positions_do_not_divide_an_encoders_text_of_the_same_length():
+    sizes = {"vocab_size": 64, "hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2}
+    config = hf.BertConfig(**sizes, num_hidden_layers=1, is_decoder=True, add_cross_attention=True)
+    torch.manual_seed(0)
+    model, is_real = hf.BertModel(config).eval(), torch.arange(TOKENS) >= 3
+    inputs = packed([[1, 1, 1, 10]]) | {"encoder_hidden_states": torch.randn(1, TOKENS, 32)}
+    expected = run(model, **inputs, attention_mask=is_real[None])[is_real]
+    assert_within(run(patch(model), **inputs, attention_mask=is_real[None])[is_real], expected, 2e-5)
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("architecture", ["mistral", "modernbert"])
 def test_boundaries_need_no_positions(device, packed_route, architecture, rows):
