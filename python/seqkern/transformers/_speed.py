@@ -62,7 +62,7 @@ def why_unsupported(device: str, dtype: torch.dtype) -> str | None:
 
 @fixed_when_traced
 def _why_behind(dtype: torch.dtype) -> str | None:
-    if dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision == "bf16":
+    if dtype == torch.float32 and torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
         return "PyTorch is allowed to multiply float32 as bf16"
     return _why_behind_on(get_cpu_isa(), dtype)
 
