@@ -242,9 +242,10 @@ class Pieces {
   }
 
   int64_t count_copied() const {
-    const auto of_x = [](MatmulProblem product) { return lay_out_copy_of_x(product); };
-    return (makes_copies_ || flipped_ == Flipped::kX ? of_x(part_) : 0) +
-           (makes_copies_ || flipped_ == Flipped::kY ? of_x(part_.transposed()) : 0);
+    MatmulProblem product = part_;
+    const int64_t of_x = makes_copies_ || flipped_ == Flipped::kX ? lay_out_copy_of_x(product) : 0;
+    product = product.transposed();  // The first copy has taken the scales, which changes how y's lies.
+    return of_x + (makes_copies_ || flipped_ == Flipped::kY ? lay_out_copy_of_x(product) : 0);
   }
 
   int64_t count_x_sums() const { return zero_points_.has_y() ? part_.batches.count() * part_.m.size : 0; }

@@ -93,3 +93,8 @@ LARGE = {
 def test_large_float16_gradients_with_scales(target, shapes, dout_type):
     problem = Problem.of(*shapes, F16, scale=np.linspace(-2, 2, shapes[1][-1]))
     check_gradients(target, problem, random_dout(problem, dout_type))
+
+
+def test_padded_copies_of_both_operands_fit_their_workspace(target):
+    problem = Problem.of((130, 22), (136, 22), F16, trans_y=True, scale=np.linspace(-2, 2, 136))
+    check_gradients(target, problem, random_dout(problem, F16))
