@@ -2,6 +2,8 @@
 // defaults.
 #include <nanobind/nanobind.h>
 
+#include <exception>
+
 #include "call.h"
 #include "operators.h"
 #include "seqkern/error.h"
@@ -20,11 +22,19 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
   }
 }
 
+// The loader allocates a library's thread-local data at its first use, and ends the process if it cannot. For
+// the C++ runtime that would be the throw of std::bad_alloc.
+void allocate_thread_local_data() {
+  thread_local volatile int exceptions = 0;
+  exceptions = exceptions + std::uncaught_exceptions();
+}
+
 }  // namespace
 
 NB_MODULE(_native, module) {
   // The cached array types outlive the interpreter on purpose.
   nanobind::set_leak_warnings(false);
+  allocate_thread_local_data();
   nanobind::register_exception_translator(translate);
   const nanobind::exception<seqkern::python::NeedsPyTorch> needs_pytorch(module, "NeedsPyTorchError",
                                                                          PyExc_TypeError);

@@ -90,6 +90,19 @@ def test_exhausted_memory_is_an_error_that_leaves_the_process_usable(workload, k
         assert child.submit(count_refusals, workload, wrap).result(PATIENCE) > 0
 
 
+THREAD_LOCAL_DATA = """
+import ctypes, seqkern
+RTLD_DI_TLS_DATA, address = 10, ctypes.c_void_p()
+for name in (seqkern._native.__file__, "libstdc++.so.6"):
+    ctypes.CDLL(None).dlinfo(ctypes.c_void_p(ctypes.CDLL(name)._handle), RTLD_DI_TLS_DATA, ctypes.byref(address))
+    print(bool(address))
+"""
+
+
+def test_the_first_error_need_not_allocate_thread_local_data():
+    assert output_of(THREAD_LOCAL_DATA).split() == ["True", "True"]
+
+
 def all_calls(x):
     for workload in WORKLOADS:
         workload(x)
