@@ -52,7 +52,7 @@ def pair(name, device):
     torch.manual_seed(0)
     model, implementation = MODELS[name]()
     model.to(device).eval().set_attn_implementation(implementation)
-    return patch(copy.deepcopy(model)), model
+    return patch(copy.deepcopy(model), linear=False), model
 
 
 def batch(padding, device):
