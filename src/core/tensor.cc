@@ -61,9 +61,7 @@ Layout Layout::dense_like(const Dims& new_shape) const {
 
 bool Layout::empty() const { return std::find(shape.begin(), shape.end(), 0) != shape.end(); }
 
-std::ostream& operator<<(std::ostream& stream, DType dtype) {
-  return stream << traits_of(dtype).name;
-}
+std::ostream& operator<<(std::ostream& stream, DType dtype) { return stream << traits_of(dtype).name; }
 
 std::ostream& operator<<(std::ostream& stream, Device device) {
   if (device.type == DeviceType::kCpu) return stream << "cpu";
