@@ -1,7 +1,8 @@
 """Time packed attention beside one dense call for each sequence, or beside a dense batch with as much work.
 
-    python bench/packed.py --backend cpu --shrink 8
+    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 python bench/packed.py --backend cpu --shrink 8
 
+Those settings make glibc keep freed memory, so that neither side is timed on page faults.
 A ratio is the yardstick's time over the packed call's: the median over paired turns, and then its quartiles.
 """
 
