@@ -3,6 +3,9 @@
 #include <optional>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
+
+#include "values.h"
 
 namespace seqkern::python {
 namespace {
@@ -182,7 +185,8 @@ const ArrayType* find_array_type(nb::handle value) {
                      library.attr("copy"),
                      library.attr("stream"),
                      library.attr("admit"),
-                     nb::cast<bool>(library.attr("is_subclass"))};
+                     nb::cast<bool>(library.attr("is_subclass")),
+                     static_cast<Role>(nb::cast<uint8_t>(nb::int_(library.attr("role"))))};
     }
     // The reference keeps another type from taking this one's address.
     found = known.emplace(type.inc_ref().ptr(), std::move(description)).first;
@@ -243,6 +247,16 @@ Device dlpack_device(const Named& array) {
   if (!nb::hasattr(array.value, "__dlpack_device__")) array.fail_type("an array with __dlpack_device__");
   const nb::object device = call_back(array.value.attr("__dlpack_device__"));
   return to_device(array, {nb::cast<int32_t>(nb::int_(device[0])), nb::cast<int32_t>(nb::int_(device[1]))});
+}
+
+Layout layout_of_slot(const Named& slot, Device device) {
+  const auto dims = [&](const char* name) {
+    std::vector<int64_t> values;
+    for (const nb::handle value : slot.value.attr(name)) values.push_back(nb::cast<int64_t>(value));
+    return to_dims(slot, values.data(), static_cast<int>(values.size()));
+  };
+  const DType dtype = known_dtype(slot, to_optional_dtype(nb::object(slot.value.attr("dtype_index"))));
+  return {dtype, dims("shape"), dims("strides"), device};
 }
 
 }  // namespace seqkern::python

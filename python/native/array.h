@@ -22,6 +22,9 @@ struct Named {
   [[noreturn]] void fail_type(const char* expected) const;
 };
 
+// As in seqkern._types.
+enum class Role : uint8_t { kPlain, kJaxArray, kJaxTracer, kSlot, kOutline };
+
 // What all arrays of one Python type have in common.
 struct ArrayType {
   bool is_numpy = false;
@@ -33,8 +36,10 @@ struct ArrayType {
   nb::object stream;
   nb::object admit;
   bool is_subclass = false;
+  Role role = Role::kPlain;
 
   bool is_tensor() const { return !admit.is_none(); }
+  bool is_slot() const { return role == Role::kSlot || role == Role::kOutline; }
 
   // Where the library queues its work on a device, if it tells.
   std::optional<CudaStream> current_stream(Device device) const;
@@ -73,5 +78,8 @@ ArrayView view_by_capsule(const Named& array, CudaStream stream);
 ArrayView copy_to_host(const Named& array);
 
 Device dlpack_device(const Named& array);
+
+// That of a seqkern._jax.slots.Slot, whose DLPack export has only its address to tell.
+Layout layout_of_slot(const Named& slot, Device device);
 
 }  // namespace seqkern::python

@@ -92,9 +92,8 @@ nb::tuple merge(const nb::tuple& out_parts, const nb::tuple& lse_parts, nb::hand
 }  // namespace
 
 void bind_attention(nb::module_& module) {
-  const auto any = nb::arg().none();
   bind_attention_like<Attention>(module);
-  module.def("merge_attention", merge, any, any, any);
+  define_operator(module, "merge_attention", merge);
 }
 
 }  // namespace seqkern::python

@@ -12,6 +12,7 @@
 
 #include "call.h"
 #include "fields.h"
+#include "operators.h"
 
 namespace seqkern::python {
 
@@ -99,11 +100,9 @@ nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb:
 
 template <class Op>
 void bind_attention_like(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def(Op::kName, forward<Op>, any, any, any, any, any, any);
-  module.def((std::string(Op::kName) + "_with_remainder").c_str(), forward_with_remainder<Op>, any, any, any,
-             any);
-  module.def(Op::kBackwardName, backward<Op>, any, any, any, any, any, any, any, any, any, any, any);
+  define_operator(module, Op::kName, forward<Op>);
+  define_operator(module, std::string(Op::kName) + "_with_remainder", forward_with_remainder<Op>);
+  define_operator(module, Op::kBackwardName, backward<Op>);
 }
 
 }  // namespace seqkern::python

@@ -96,7 +96,11 @@ Call::Call(const char* operator_name, nb::handle backend, Derivative derivative)
 void Call::place(nb::handle first, const ArrayType& type, Device device) {
   first_ = first;
   first_type_ = &type;
-  if (device.type == DeviceType::kOpenCl) {
+  if (type.is_slot()) arithmetic_.emplace();
+  if (is_rehearsal()) {
+    if (device != Device{}) require_backend(check_, "cuda");
+    device_ = device;
+  } else if (device.type == DeviceType::kOpenCl) {
     check_.value(backend_ == BackendName::kAutomatic || backend_ == BackendName::kOpenCl,
                  "the first array is on ", device, ", expected backend to be None or 'opencl'");
     device_ = device;
@@ -125,6 +129,7 @@ ArrayView Call::view_pyopencl(const Named& array, const ArrayType& type) {
 
 ArrayView Call::view_in_place(const Named& array, const ArrayType& type) {
   if (type.is_pyopencl) return view_pyopencl(array, type);
+  if (type.role == Role::kJaxTracer) check_.fail<NeedsJax>(array.name, " is traced, expected its values");
   const bool is_direct = type.is_numpy || type.exchange;
   ArrayView found = type.is_numpy   ? view_numpy(array)
                     : type.exchange ? view_by_exchange(array, *type.exchange)
@@ -137,6 +142,7 @@ ArrayView Call::view_in_place(const Named& array, const ArrayType& type) {
   if (is_direct && !has_other_stream) return found;
   found = shares_device ? view_by_capsule(array, stream_) : view_by_capsule(array);
   owners_.push_back(std::move(found.owner));
+  if (type.is_slot()) found.tensor = {found.tensor.data, layout_of_slot(array, device)};
   return found;
 }
 
@@ -217,6 +223,9 @@ template <class T>
 Scalar<T> Call::scalar(const char* name, nb::handle value) {
   constexpr bool kIsReal = std::is_floating_point_v<T>;
   const Named named{check_, name, value};
+  // JAX has no 64-bit integers by default, so seqkern._jax makes them of other types and of random keys.
+  if (!kIsReal && first_type_->role == Role::kJaxArray && nb::hasattr(value, "sharding"))
+    check_.fail<NeedsJax>(name, " is an array of JAX");
   if (!find_array_type(value)) {
     if constexpr (kIsReal) {
       return static_cast<T>(to_real(named));
@@ -262,6 +271,7 @@ Result Call::result(const Layout& layout) {
 }
 
 Result Call::result(const char* name, nb::handle array, OutputUse use) {
+  check_.value(!first_type_->is_slot(), name, " is given, expected none in a call that JAX traces");
   const ArrayView found = view({check_, name, array}, true);
   check_.value(found.writable, name, " is read-only, expected a writable array");
   return output(name, nb::borrow(array), found.tensor, use);

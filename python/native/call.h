@@ -2,6 +2,7 @@
 // GIL.
 #pragma once
 
+#include <cfenv>
 #include <optional>
 #include <stdexcept>
 #include <vector>
@@ -27,10 +28,32 @@ struct NeedsPyTorch : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+// The same for JAX, which traces an array of the call. `define_operator` hands the call to seqkern._jax.
+struct NeedsJax : TypeError {
+  using TypeError::TypeError;
+};
+
 // Whether autograd follows the operator's later inputs.
 enum class Derivative : bool { kNone, kExists };
 
-// The first input that is read decides the kind of the results, the device and the stream.
+// XLA's threads flush subnormal numbers to zero, and so would any of OpenMP's that they start, for good.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&found_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+  ~DefaultArithmetic() { std::fesetenv(&found_); }
+
+ private:
+  std::fenv_t found_{};
+};
+
+// The first input that is read decides the kind of the results, the device and the stream. If it is an
+// outline, the call is a rehearsal: it checks its arguments and asks for its results and workspace, but runs
+// no kernel.
 class Call {
  public:
   Call(const char* operator_name, nb::handle backend, Derivative derivative = Derivative::kNone);
@@ -66,11 +89,11 @@ class Call {
   void run(void (*one_call)(const Context&, const Tensors&, const Options&), const Tensors& tensors,
            const Options& options) {
     const Context chosen = context();
-    if (uses_own_workspace()) {
+    if (uses_own_workspace() && !is_rehearsal()) {
       run_unlocked([&](Unlocked&) { one_call(chosen, tensors, options); });
     } else {
       const Plan<Tensors, Options> plan(chosen, tensors, options);
-      const Workspace memory = workspace(plan.workspace_size());
+      const Workspace memory = workspace(uses_own_workspace() ? 0 : plan.workspace_size());
       run_unlocked([&](Unlocked&) { plan.run(tensors, memory); });
     }
   }
@@ -80,9 +103,11 @@ class Call {
   void run(void (*one_call)(const Context&, const Tensors&, const Options&, const Source&),
            const Tensors& tensors, const Options& options) {
     const Context chosen = context();
+    if (is_rehearsal()) static_cast<void>(Plan<Tensors, Options>(chosen, tensors, options));
     run_unlocked([&](Unlocked& unlocked) {
       const Source library = [&](size_t size) { return unlocked.locked([&] { return workspace(size); }); };
-      one_call(chosen, tensors, options, uses_own_workspace() ? Source{} : library);
+      // No rehearsal knows this size, which may follow from the values.
+      one_call(chosen, tensors, options, uses_own_workspace() || first_type_->is_slot() ? Source{} : library);
     });
   }
 
@@ -107,12 +132,14 @@ class Call {
   Workspace workspace(size_t size);
   Context context() const;
   bool uses_own_workspace() const { return device_.type != DeviceType::kCuda || staging_ || must_wait_; }
+  bool is_rehearsal() const { return first_type_->role == Role::kOutline; }
 
   template <class T>
   Scalar<T> scalar(const char* name, nb::handle value);
 
   template <class Work>
   void run_unlocked(const Work& work) const {
+    if (is_rehearsal()) return;
     {
       Unlocked unlocked(device_ != Device{});
       if (staging_) staging_->upload_inputs();
@@ -133,6 +160,7 @@ class Call {
   Device device_;  // Where the operator runs.
   CudaStream stream_ = nullptr;
   bool must_wait_ = false;  // An array's library may go on to use it on another stream.
+  std::optional<DefaultArithmetic> arithmetic_;
   std::optional<Staging> staging_;
   std::optional<OpenClArrays> pyopencl_;
   std::vector<nb::object> owners_;

@@ -99,10 +99,9 @@ nb::tuple decode(nb::handle logits, const nb::tuple& tuple) {
 
 void bind_ctc(nb::module_& module) {
   module.attr("CTC_LOG_SUM_TOLERANCE") = kCtcLogSumTolerance;
-  const auto any = nb::arg().none();
-  module.def("ctc_loss", loss, any, any);
-  module.def("ctc_align", align, any, any, any);
-  module.def("ctc_greedy_decode", decode, any, any);
+  define_operator(module, "ctc_loss", loss);
+  define_operator(module, "ctc_align", align);
+  define_operator(module, "ctc_greedy_decode", decode);
 }
 
 }  // namespace seqkern::python

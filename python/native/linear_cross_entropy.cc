@@ -90,9 +90,8 @@ nb::list backward(nb::handle dloss, nb::handle x, nb::handle weight, nb::handle 
 }  // namespace
 
 void bind_linear_cross_entropy(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("linear_cross_entropy", forward, any, any, any, nb::arg());
-  module.def("linear_cross_entropy_backward", backward, any, any, any, any, nb::arg());
+  define_operator(module, "linear_cross_entropy", forward);
+  define_operator(module, "linear_cross_entropy_backward", backward);
 }
 
 }  // namespace seqkern::python

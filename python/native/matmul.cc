@@ -84,9 +84,8 @@ nb::tuple backward(nb::handle dout, nb::handle x, nb::handle y, const nb::tuple&
 }  // namespace
 
 void bind_matmul(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("matmul", forward, any, any, any, any);
-  module.def("matmul_backward", backward, any, any, any, any, any);
+  define_operator(module, "matmul", forward);
+  define_operator(module, "matmul_backward", backward);
 }
 
 }  // namespace seqkern::python

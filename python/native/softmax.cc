@@ -162,9 +162,8 @@ nb::object run_backward(nb::handle dy, nb::handle y, const nb::tuple& tuple, nb:
 }  // namespace
 
 void bind_softmax(nb::module_& module) {
-  const auto any = nb::arg().none();
-  module.def("softmax", run_forward, any, any, any);
-  module.def("softmax_backward", run_backward, any, any, any, any);
+  define_operator(module, "softmax", run_forward);
+  define_operator(module, "softmax_backward", run_backward);
 }
 
 }  // namespace seqkern::python

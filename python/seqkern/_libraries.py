@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from seqkern._types import DTYPE_NAMES, NUMPY_DTYPES, Dims, Library
+from seqkern._types import DTYPE_NAMES, NUMPY_DTYPES, Dims, Library, Role
 
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
 _PAGE = 4096
@@ -33,6 +33,9 @@ def builtin_library_of(array: Any) -> Library:
         return Library(_empty_cupy, _copy_cupy, _cupy_stream)
     if isinstance(array, np.ndarray):
         return Library(_empty_numpy, np.copyto)
+    if (jax := sys.modules.get("jax")) and isinstance(array, jax.Array | jax.core.Tracer):
+        role = Role.JAX_TRACER if isinstance(array, jax.core.Tracer) else Role.JAX_ARRAY
+        return Library(_empty_standard, _copy_on_host, role=role)
     return Library(_empty_standard if hasattr(array, "__array_namespace__") else _empty_unknown, _copy_on_host)
 
 

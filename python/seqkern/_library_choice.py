@@ -2,12 +2,15 @@
 
 from typing import Any
 
+from seqkern._jax.slots import Slot
 from seqkern._libraries import builtin_library_of, is_pyopencl, is_tensor
 from seqkern._types import Library
 
 
 def library_of(array: Any) -> Library:
     """Return the library that `array` belongs to. A framework is imported only once one of its arrays has come."""
+    if isinstance(array, Slot):
+        return array.library()
     if is_pyopencl(array):
         from seqkern._opencl import LIBRARY
 

@@ -1,6 +1,7 @@
 """The types of the operators' arguments, and of what the native module asks of an array library."""
 
 from collections.abc import Callable, Sequence
+from enum import IntEnum
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import ml_dtypes
@@ -40,6 +41,16 @@ Backward: TypeAlias = Callable[[Any, Any, Any, Any, Any, Any, Any, Any, Options,
 Dims: TypeAlias = tuple[int, ...]
 
 
+class Role(IntEnum):
+    """What an array is to JAX."""
+
+    PLAIN = 0
+    JAX_ARRAY = 1
+    JAX_TRACER = 2  # It has no values yet, so `_jax` takes the call.
+    SLOT = 3  # A buffer of a program that XLA is running.
+    OUTLINE = 4  # The shape and type of such a buffer, for a rehearsal.
+
+
 class Library(NamedTuple):
     """An array library."""
 
@@ -60,3 +71,5 @@ class Library(NamedTuple):
 
     is_subclass: bool = False
     """Whether the type is one of PyTorch's that may want to see the operator."""
+
+    role: Role = Role.PLAIN

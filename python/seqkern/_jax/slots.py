@@ -1,0 +1,112 @@
+"""XLA's buffers as one of the native module's array libraries. This module does not import JAX."""
+
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from seqkern._types import NUMPY_DTYPES, Dims, Library, Role
+
+HOST = (1, 0)  # DLPack's device type, and an index.
+_DTYPE_INDICES = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
+
+
+class _Running(threading.local):
+    """What the native call on this thread is given, apart from its arguments."""
+
+    stream: int
+    new: Callable[[Dims, Dims, Any], "Slot"]
+
+
+_running = _Running()
+
+
+@dataclass
+class Slot:
+    """A view of a buffer, which XLA itself knows only as row-major."""
+
+    role: ClassVar = Role.SLOT
+
+    memory: Any
+    device: tuple[int, int]
+    dtype: Any
+    shape: Dims
+    strides: Dims
+
+    @classmethod
+    def library(cls) -> Library:
+        """Describe this class to the native module. XLA aligns its buffers, so that none is ever copied."""
+        return Library(_empty, np.copyto, lambda _device: _running.stream, role=cls.role)
+
+    @property
+    def dtype_index(self) -> int | None:
+        """The place in DTYPE_NAMES, if the type has one."""
+        return _DTYPE_INDICES.get(self.dtype)
+
+    def transposed(self, axes: Sequence[int]) -> Self:
+        """View the same memory with its axes in another order."""
+        shape, strides = (tuple([sizes[axis] for axis in axes]) for sizes in (self.shape, self.strides))
+        return replace(self, shape=shape, strides=strides)
+
+    def __dlpack__(self, **_: Any) -> Any:
+        return self.memory.__dlpack__()
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.device
+
+
+class TracedArray(Slot):
+    """A slot that has no buffer yet. A call on these only checks its arguments and asks for its results."""
+
+    role = Role.OUTLINE
+
+    @property
+    def order(self) -> list[int]:
+        """The axes as they lie in memory, outermost first."""
+        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+
+def rehearse(
+    call: Callable[[Sequence[Slot]], Any], operands: Sequence[Any], device: tuple[int, int] = HOST
+) -> tuple[Any, list[TracedArray]]:
+    """Return what a native call gives for such shapes and types, and all that it made, with any workspace last."""
+    made: list[TracedArray] = []
+
+    def new(shape: Dims, strides: Dims, dtype: Any) -> Slot:
+        made.append(TracedArray(_one(dtype), device, dtype, shape, strides))
+        return made[-1]
+
+    _running.stream, _running.new = 0, new
+    return call([TracedArray(_one(x.dtype), device, x.dtype, x.shape, _row_major(x.shape)) for x in operands]), made
+
+
+def perform(call: Callable[[Sequence[Slot]], Any], context: Any, results: Sequence[Any], *operands: Any) -> None:
+    """Make a call that was rehearsed, on the buffers of JAX's `buffer_callback`."""
+    device, unused = operands[0].__dlpack_device__(), iter(results)
+
+    def new(shape: Dims, strides: Dims, dtype: Any) -> Slot:
+        buffer = next(unused, None)
+        if buffer is None or math.prod(buffer.shape) < math.prod(shape):
+            raise RuntimeError("seqkern needs more workspace than this function was compiled with: jax.clear_caches()")
+        return Slot(buffer, device, dtype, shape, strides)
+
+    _running.stream, _running.new = 0 if device[0] == HOST[0] else context.stream, new
+    call([Slot(x, device, x.dtype, x.shape, _row_major(x.shape)) for x in operands])
+
+
+def _empty(_like: Slot, shape: Dims, strides: Dims, dtype_index: int) -> Slot:
+    return _running.new(shape, strides, NUMPY_DTYPES[dtype_index])
+
+
+def _row_major(shape: Dims) -> Dims:
+    return tuple([math.prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+
+@cache
+def _one(dtype: Any) -> Any:
+    """Give an outline an address. A scale or a dropout rate on the host is read even in a rehearsal, and 1 is valid."""
+    return np.ones(1, dtype if dtype in _DTYPE_INDICES else np.uint8).view(np.uint8)
