@@ -41,10 +41,6 @@ NgramModel read_model(const nb::callable& read, nb::handle name, const nb::list&
   return {source, file, texts, word_delimiter};
 }
 
-std::optional<double> to_optional_real(const Named& number) {
-  return number.value.is_none() ? std::nullopt : std::optional(to_real(number));
-}
-
 CtcBeamOptions read_options(const Checker& check, const nb::tuple& given) {
   enum Field { kBlank, kBeam, kBest, kPrune, kMargin, kNormalize, kLm, kWeight, kBonus, kPenalty, kHotwords };
   const auto named = [&](const char* name, Field field) {

@@ -1,11 +1,9 @@
 #include "call.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
-#include <memory>
 
+#include "cpu/huge_pages.h"
 #include "settings.h"
 #include "values.h"
 
@@ -42,20 +40,11 @@ bool is_lazy_zeros(nb::handle tensor, const Tensor& view) {
   return address == nb::cast<uintptr_t>(tensor.attr(kOffset)()) * size_of(view.dtype);
 }
 
-// Memory of this size is mapped anew for each array, and its first writes take longer than most kernels do.
-// Huge pages spare nearly all of those faults. NumPy asks for them itself, and PyTorch does not.
-void ask_for_huge_pages([[maybe_unused]] const Tensor& dense) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kAlwaysMapped = int64_t{32} << 20;
-  constexpr size_t kHugePage = size_t{2} << 20;
-  int64_t bytes = size_of(dense.dtype);
+// NumPy asks for them itself, and PyTorch does not.
+void ask_for_huge_pages(const Tensor& dense) {
+  size_t bytes = size_of(dense.dtype);
   for (const int64_t size : dense.shape) bytes *= size;
-  if (bytes < kAlwaysMapped || dense.device != Device{}) return;
-  void* start = dense.data;
-  auto space = static_cast<size_t>(bytes);
-  std::align(kHugePage, kHugePage, start, space);
-  madvise(start, space / kHugePage * kHugePage, MADV_HUGEPAGE);  // Advice may be refused.
-#endif
+  if (dense.device == Device{}) cpu::ask_for_huge_pages(dense.data, bytes);
 }
 
 void require_backend(const Checker& check, std::string_view name) {

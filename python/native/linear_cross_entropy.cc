@@ -16,9 +16,8 @@ LinearCrossEntropyOptions read_options(const Checker& check, const LossFields& f
   const std::string reduction = to_text({check, "reduction", fields["reduction"_field]});
   check.value(reduction == "mean" || reduction == "sum" || reduction == "none", "reduction is '", reduction,
               "', expected 'mean', 'sum' or 'none'");
-  const nb::handle cap = fields["softcap"_field];
   return {.logit_scale = to_real({check, "logit_scale", fields["logit_scale"_field]}),
-          .softcap = cap.is_none() ? std::nullopt : std::optional(to_real({check, "softcap", cap})),
+          .softcap = to_optional_real({check, "softcap", fields["softcap"_field]}),
           .label_smoothing = to_real({check, "label_smoothing", fields["label_smoothing"_field]}),
           .ignore_index = to_integer({check, "ignore_index", fields["ignore_index"_field]}),
           .reduction = reduction == "mean"  ? Reduction::kMean

@@ -69,7 +69,7 @@ PostOp to_post_op(Call& call, nb::handle given, std::vector<ConstTensor>& operan
   const Checker& check = call.check();
   const auto parameter = [&](const char* field, const char* name) {
     const nb::object value = given.attr(field);
-    return value.is_none() ? std::nullopt : std::optional(to_real({check, name, value}));
+    return to_optional_real({check, name, value});
   };
   if (is_instance(given, "Sum")) return {PostOp::kSum, parameter("scale", "a Sum post-op's scale")};
   if (is_instance(given, "Eltwise")) {

@@ -23,6 +23,10 @@ inline std::optional<DType> to_optional_dtype(nb::handle number) {
   return number.is_none() ? std::nullopt : std::optional(static_cast<DType>(nb::cast<uint8_t>(number)));
 }
 
+inline std::optional<double> to_optional_real(const Named& number) {
+  return number.value.is_none() ? std::nullopt : std::optional(to_real(number));
+}
+
 inline std::optional<int64_t> to_optional_integer(const Named& number) {
   return number.value.is_none() ? std::nullopt : std::optional(to_integer(number));
 }

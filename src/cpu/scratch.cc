@@ -1,12 +1,10 @@
 #include "cpu/scratch.h"
 
-#include <sys/mman.h>
-
-#include <cstdint>
 #include <memory>
 #include <new>
 
 #include "backend/kernel.h"
+#include "cpu/huge_pages.h"
 
 namespace seqkern::cpu {
 namespace {
@@ -28,12 +26,7 @@ thread_local Kept kept;
 
 std::byte* allocate(size_t bytes) {
   auto* memory = static_cast<std::byte*>(operator new(bytes, kAlignment));
-  if (bytes > kMostKept) {
-    // Each call faults it in anew, so huge pages save many faults. The advice may be refused.
-    constexpr uintptr_t kHugePage = 2 << 20;
-    const size_t lead = -reinterpret_cast<uintptr_t>(memory) % kHugePage;
-    madvise(memory + lead, (bytes - lead) / kHugePage * kHugePage, MADV_HUGEPAGE);
-  }
+  if (bytes > kMostKept) ask_for_huge_pages(memory, bytes);
   return memory;
 }
 
