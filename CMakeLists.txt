@@ -47,6 +47,7 @@ add_library(seqkern STATIC
   src/ops/longformer.cc
   src/ops/loss_chunks.cc
   src/ops/matmul.cc
+  src/ops/matmul_cuts.cc
   src/ops/matmul_pieces.cc
   src/ops/matmul_planner.cc
   src/ops/merge_attention.cc

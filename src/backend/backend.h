@@ -31,6 +31,7 @@ class Backend {
   virtual ~Backend() = default;
 
   virtual Device device() const = 0;
+  bool is_cpu() const { return device() == Device{}; }
 
   // The most alignment of an address, in bytes, that the choice of a kernel depends on.
   virtual size_t kernel_alignment() const = 0;
@@ -46,8 +47,11 @@ class Backend {
   // nothing copied, while the work is being captured into a graph.
   virtual bool read(void* destination, const void* source, size_t bytes) const = 0;
 
-  // Sets every element of a floating tensor of rank 4 or less that is not empty.
+  // Sets every element of a floating tensor of rank 4 or less that is not empty. Its `device` is not read.
   virtual void fill(const Tensor& tensor, float value) const = 0;
+
+  // Whether a kernel can shift this product's results as it writes them: see is_shifted.
+  virtual bool shifts_results(const MatmulProblem& /*problem*/) const { return false; }
 
   // Each throws BackendError for a problem that it cannot serve.
   virtual Kernel<AttentionProblem> select(const AttentionProblem&) const = 0;

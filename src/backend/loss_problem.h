@@ -106,15 +106,14 @@ struct RowsView {
   SEQKERN_INLINE int64_t offset(int64_t row) const { return axes.offset(table ? table[row].token : row); }
 };
 
-// target = scale * source + addend, rounded once. A missing row of the target is left out, and any other is
-// taken as zeros. The addend may be the target.
+// target = scale * source, rounded once. A missing row of the target is left out, and one of the source is
+// taken as zeros.
 struct RowCopyProblem {
   int64_t rows;
   int64_t channels;
   RowsView target;
   RowsView source = {};
   const void* scale = nullptr;  // One Real, or null for 1.
-  RowsView addend = {};
 };
 
 }  // namespace seqkern

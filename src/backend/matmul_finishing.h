@@ -32,10 +32,12 @@ SEQKERN_INLINE void store_total(const MatmulPartsProblem& problem, int64_t offse
                                 Total total) {
   const MatmulProblem& product = problem.product;
   const double scale = product.scales ? product.scales.real(scaled) : product.scale;
-  const double bias = product.bias ? product.bias.real(scaled) : -0.0;  // Which leaves a zero's sign.
+  void* const out = product.out;
+  double bias = product.bias ? product.bias.real(scaled) : -0.0;  // Which leaves a zero's sign.
+  if (product.keeps_out && VectorView{product.keeps_out, problem.sum_dtype}.real(0) != 0)
+    bias = VectorView{out, product.out_dtype, false, 1}.real(offset);
   const float value =
       static_cast<float>(total) * problem.unit * static_cast<float>(scale) + static_cast<float>(bias);
-  void* const out = product.out;
   switch (product.out_dtype) {
     case DType::kF64: static_cast<double*>(out)[offset] = static_cast<double>(total) * scale + bias; break;
     case DType::kF32: static_cast<float*>(out)[offset] = value; break;
@@ -49,36 +51,21 @@ SEQKERN_INLINE void store_total(const MatmulPartsProblem& problem, int64_t offse
   }
 }
 
-// `index` is the result's place among the row-major sums of a part.
-template <class Sum, class Total>
-SEQKERN_INLINE void finish_result(const MatmulPartsProblem& problem, uint32_t index) {
+// One result's sum in one part. `matrix` counts the batch items through all parts.
+template <class Sum>
+SEQKERN_INLINE Sum sum_in_part(const MatmulPartsProblem& problem, int64_t matrix, int64_t row,
+                               int64_t column) {
   const MatmulProblem& product = problem.product;
-  const auto rows = static_cast<uint32_t>(product.m.size);
-  const auto columns = static_cast<uint32_t>(product.n.size);
-  const uint32_t column = index % columns;
-  const uint32_t row = index / columns % rows;
-  const uint32_t item = index / columns / rows;
-  const int64_t items = product.batches.count();
-  auto* const totals = static_cast<Total*>(problem.totals);
-  Total total = problem.is_first ? 0 : totals[index];
-  for (int64_t part = 0; part < problem.parts; ++part) {
-    const int64_t matrix = part * items + item;
-    Sum sum = static_cast<const Sum*>(problem.sums)[(matrix * rows + row) * columns + column];
-    if constexpr (std::is_integral_v<Sum>) {
-      sum = static_cast<Sum>(without_zero_points<uint32_t>(
-          sum, problem.x_sums ? problem.x_sums[matrix * rows + row] : 0,
-          problem.y_sums ? problem.y_sums[matrix * columns + column] : 0, problem.terms,
-          product.zero_points.x, y_zero_point(product.zero_points, column)));
-    }
-    total += sum;
+  const int64_t line = matrix * product.m.size + row;
+  const Sum sum = static_cast<const Sum*>(problem.sums)[line * product.n.size + column];
+  if constexpr (std::is_integral_v<Sum>) {
+    return static_cast<Sum>(without_zero_points<uint32_t>(
+        sum, problem.x_sums ? problem.x_sums[line] : 0,
+        problem.y_sums ? problem.y_sums[matrix * product.n.size + column] : 0, problem.terms,
+        product.zero_points.x, y_zero_point(product.zero_points, column)));
+  } else {
+    return sum;
   }
-  if (!problem.is_last) {
-    totals[index] = total;
-    return;
-  }
-  store_total(problem,
-              product.batches.offsets(item).out + row * product.m.stride.out + column * product.n.stride.out,
-              product.scaled_axis == ScaledAxis::kM ? row : column, total);
 }
 
 // Takes `count` neighbours in one line, from the element with this row-major index on.

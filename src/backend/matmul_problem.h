@@ -78,7 +78,7 @@ struct ZeroPoints {
 //   i8 or u8     i8     i32, exact                    f32, bf16, f16, i8, u8, or unscaled i32
 //
 // On the CPU either operand of a 16-bit product may be f32 instead. A GPU gets no f16 operands with scales by
-// k, and neither a bias nor zero points. The CPU gets only the result's zero point. ops/matmul_pieces.h sees
+// k, and only the shifts that it offers. The CPU gets no operand's zero point. ops/matmul_pieces.h sees
 // to all that, to a y of u8, and to sums that are short enough for their type.
 //
 // An integer sum becomes f32, is scaled in f32, and for an i8 or u8 result is rounded to nearest even, with
@@ -118,6 +118,10 @@ struct MatmulProblem {
 
   VectorView bias = {};  // May be absent. As the scales, but never by k, nor for an i32 result.
   ZeroPoints zero_points = {};
+
+  // May be null. One value on the device, in the floating type of the sums, as is then the one scale. If it
+  // is 1, out has that type and the result is added to it. If it is 0, out is not read.
+  const void* keeps_out = nullptr;
 
   // The product that gives the same out by swapping rows and columns, and x and y. A u8 operand is then y.
   // The operands' zero points are not swapped.
@@ -167,9 +171,10 @@ SEQKERN_INLINE int64_t count_zero_points(const MatmulProblem& problem) {
   return count_values(problem, problem.zero_points.of_columns, ScaledAxis::kN);
 }
 
-// Whether a bias or any zero point takes part.
+// Whether a bias, any zero point or the old out takes part.
 SEQKERN_INLINE bool is_shifted(const MatmulProblem& problem) {
-  return problem.bias || problem.zero_points.has_operands() || problem.zero_points.out != 0;
+  return problem.bias || problem.zero_points.has_operands() || problem.zero_points.out != 0 ||
+         problem.keeps_out;
 }
 
 // Adds parts of a product's sums to running totals, which are exact for integers and as good as f64's

@@ -74,6 +74,7 @@ class CpuBackend final : public Backend {
   Kernel<SoftmaxBackwardProblem> select(const SoftmaxBackwardProblem& problem) const override {
     return select_by_vectors(problem);
   }
+  bool shifts_results(const MatmulProblem& /*problem*/) const override { return true; }
   Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
     return select_by_products(problem);
   }

@@ -100,7 +100,6 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   longformer/mma_passes.cc
   longformer/ordinary_rows.cc
   longformer/select.cc
-  loss/kernels.cu
   matmul/cublas.cc
   matmul/cublas_library.cc
   matmul/direct.cu
@@ -134,6 +133,7 @@ seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   longformer/gathered_rows.cu
   longformer/refine.cu
   longformer/token_index.cu
+  loss/kernels.cu
   softmax/kernels_bf16.cu
   softmax/kernels_f16.cu
   softmax/kernels_f32.cu

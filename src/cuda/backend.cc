@@ -91,6 +91,10 @@ class CudaBackend final : public Backend {
     return select_kernel(problem);
   }
 
+  bool shifts_results(const MatmulProblem& problem) const override {
+    return cuda::shifts_results(problem, queue_.device, path_);
+  }
+
   Kernel<MatmulProblem> select(const MatmulProblem& problem) const override {
     return select_kernel(problem, queue_.device, path_);
   }
@@ -107,7 +111,7 @@ class CudaBackend final : public Backend {
   }
 
   Kernel<LossRowsProblem> select(const LossRowsProblem& problem) const override {
-    return select_kernel(problem);
+    return select_kernel(problem, path_);
   }
 
   Kernel<RowCopyProblem> select(const RowCopyProblem& problem) const override {

@@ -1,6 +1,8 @@
 #include "ops/loss_chunks.h"
 
 #include <algorithm>
+#include <bit>
+#include <utility>
 
 #include "backend/workspace.h"
 #include "core/integers.h"
@@ -10,21 +12,24 @@
 namespace seqkern {
 namespace {
 
-constexpr size_t kMostWorkspace = 256 << 20;
+constexpr int64_t kMostWorkspace = 256 << 20;
 constexpr int64_t kMostRowBytes = 192 << 20;  // Of all rows together.
 constexpr int64_t kMostRows = 2048;
 
-bool is_cpu(const Backend& backend) { return backend.device() == Device{}; }
-
-// Every chunk reads the weight twice and its gradient once, which only many rows repay. On the CPU more than
-// these gain less than faulting in their pages costs.
-int64_t most_rows(const Backend& backend, int64_t row_bytes) {
-  constexpr int64_t kEnoughOnCpu = 512;
-  return clamped(kMostRowBytes / row_bytes, 1, is_cpu(backend) ? kEnoughOnCpu : kMostRows);
+// A GPU needs long chunks to hide its pass over the weight's gradient. One that is given in the type of sums
+// needs no totals, and its caller will soon need room for it in 16 bits, so the chunks may take as much.
+int64_t spare_bytes(const Backend& backend, const LinearLoss& call) {
+  if (backend.is_cpu() || !call.dweight || call.dweight->dtype == call.x.dtype) return 0;
+  return lesser(call.weight.size(0) * call.weight.size(1), int64_t{1} << 40) * size_of(call.x.dtype);
 }
 
-// A slice of a sum should still be in the last cache when it is added to the totals.
-int64_t slice_elements(const Backend& backend) { return is_cpu(backend) ? 4 << 20 : 8 << 20; }
+// Every chunk reads the weight twice and its gradient once, which only many rows repay. On the CPU more than
+// these gain less than faulting in their pages costs. A GPU's tiles divide a power of two best.
+int64_t most_rows(const Backend& backend, int64_t rows_that_fit) {
+  constexpr int64_t kEnoughOnCpu = 512;
+  const int64_t rows = clamped(rows_that_fit, 1, backend.is_cpu() ? kEnoughOnCpu : kMostRows);
+  return rows < kEnoughOnCpu ? rows : static_cast<int64_t>(std::bit_floor<uint64_t>(rows));
+}
 
 // An odd number of steps, so that the rows fall in different sets of a cache.
 int64_t pitch_of(int64_t classes) {
@@ -76,49 +81,43 @@ void copy_rows(const Backend& backend, const RowCopyProblem& problem) {
   if (problem.rows > 0 && problem.channels > 0) backend.select(problem).run(backend, problem, nullptr);
 }
 
-// out = the sum over the chunks of scale * left @ right, in slices of its rows.
+// out = the sum over the chunks of scale * left @ right.
 struct ChunkSum {
   Tensor left;
   Tensor right;
   Tensor out;
-  const void* scale;
-  int64_t slice_rows = 0;
-  Tensor totals = {};  // In the type of sums. They are `out` if that has the type.
+  Tensor scale;
+  std::optional<Tensor> totals = {};  // In the type of sums, if there are several chunks and `out` is not.
 
-  int64_t count_slices() const { return ceil_div(out.size(0), slice_rows); }
-  Range rows_of_slice(int64_t index) const {
-    return {index * slice_rows, lesser((index + 1) * slice_rows, out.size(0))};
-  }
-
-  // Parts and totals lie in memory as `out` does.
+  // The totals lie in memory as `out` does.
   bool is_by_columns() const { return out.size(1) == 1 || (out.strides[0] == 1 && out.size(0) > 1); }
-  Tensor dense(void* data, int64_t rows) const {
-    const DType real = accumulator_of(out.dtype);
-    return is_by_columns() ? transposed(matrix(data, real, out.size(1), rows, rows))
-                           : matrix(data, real, rows, out.size(1), out.size(1));
+  Tensor along_memory(const Tensor& some) const { return is_by_columns() ? transposed(some) : some; }
+
+  // cuBLASLt is fast only where the columns of `left` are whole vectors, so the last few rows go apart.
+  std::array<Range, 2> body_and_tail() const {
+    const int64_t body = round_down(out.size(0), 8);
+    return {{{0, body}, {body, out.size(0)}}};
   }
 
-  MatmulTensors product(int64_t index, void* part) const {
-    const Range rows = rows_of_slice(index);
-    return {slice(left, rows), right, dense(part, rows.size())};
+  std::optional<MatmulProblem> product(Range rows, const Tensor& keeps_out, Device device) const {
+    std::optional<MatmulProblem> problem =
+        plan_matmul({slice(left, rows), right, slice(totals.value_or(out), rows)}, {});
+    if (!problem) return problem;
+    problem->scales = {with_address(scale).data, scale.dtype, device == Device{}, 0};
+    problem->keeps_out = with_address(keeps_out).data;
+    return problem;
   }
 
-  RowCopyProblem addition(int64_t index, void* part, bool is_first, bool is_last) const {
-    const Range rows = rows_of_slice(index);
-    const auto view = [&](const Tensor& some) { return rows_of(is_by_columns() ? transposed(some) : some); };
-    return {.rows = is_by_columns() ? out.size(1) : rows.size(),
-            .channels = is_by_columns() ? rows.size() : out.size(1),
-            .target = view(slice(is_last ? out : totals, rows)),
-            .source = view(dense(part, rows.size())),
-            .scale = scale,
-            .addend = is_first ? RowsView{} : view(slice(totals, rows))};
+  void round_totals(const Backend& backend) const {
+    if (!totals) return;
+    const Tensor lines = along_memory(out);
+    copy_rows(backend, {lines.size(0), lines.size(1), rows_of(lines), rows_of(along_memory(*totals))});
   }
 };
 
 // What the workspace holds, and the steps on it. Without a workspace it is for choosing kernels.
 struct Chunk {
-  Chunk(const Backend& backend, const LinearLoss& given, int64_t row_count, bool is_one_of_several,
-        std::byte* workspace)
+  Chunk(const LinearLoss& given, int64_t row_count, bool is_one_of_several, std::byte* workspace)
       : call(given),
         rows(row_count),
         classes(call.weight.size(0)),
@@ -130,40 +129,36 @@ struct Chunk {
         losses(take(real, rows, 1)),
         loss_scale(take(real, 1, 1)),
         gradient_scale(take(real, 1, 1)),
+        real_zero(take(real, 1, 1)),
         real_ones(take(real, rows, 1)),
         ones(take(call.x.dtype, rows, 1)),
         bias(take(real, call.bias ? 1 : 0, pitch_of(classes))),
         x(take(call.x.dtype, rows, channels)),
-        logits(take(real, rows, pitch_of(classes))) {
+        logits(take(real, rows, pitch_of(classes))),
+        dx(take(real, call.dx ? rows : 0, channels)) {
     logits.shape[1] = classes;
     dlogits =
         matrix(logits.data, x.dtype, rows, classes, logits.strides[0] * size_of(real) / size_of(x.dtype));
-    if (call.dweight) sums[0] = {transposed(dlogits), x, *call.dweight, gradient_scale.data};
-    if (call.dbias) sums[1] = {transposed(dlogits), ones, as_column(*call.dbias), gradient_scale.data};
+    if (call.dweight) sums[0] = {transposed(dlogits), x, *call.dweight, gradient_scale};
+    if (call.dbias) sums[1] = {transposed(dlogits), ones, as_column(*call.dbias), gradient_scale};
     if (call.loss && !has_token_losses())
-      sums[2] = {transposed(losses), real_ones, as_column(*call.loss), loss_scale.data};
+      sums[2] = {transposed(losses), real_ones, as_column(*call.loss), loss_scale};
 
-    int64_t part_elements = call.dx ? rows * channels : 0;
     for (std::optional<ChunkSum>& sum : sums) {
       if (sum && sum->out.empty()) sum.reset();
-      if (!sum) continue;
-      const int64_t height = sum->out.size(0);
-      const int64_t width = sum->out.size(1);
-      // Slices are whole tiles, and so all start as aligned as the first.
-      sum->slice_rows = lesser(round_up(ceil_div(slice_elements(backend), width), 128), height);
-      part_elements = greater(part_elements, sum->slice_rows * width);
-      const bool needs_totals = is_one_of_several && sum->out.dtype != real;
-      sum->totals = needs_totals ? sum->dense(take(real, height, width).data, height) : sum->out;
-      if (needs_totals) totals_size += height * width * size_of(real);
+      if (!sum || !is_one_of_several || sum->out.dtype == real) continue;
+      const Tensor lines = sum->along_memory(sum->out);
+      sum->totals = sum->along_memory(take(real, lines.size(0), lines.size(1)));
+      totals_size += lines.size(0) * lines.size(1) * size_of(real);
     }
-    part = take(real, 1, part_elements).data;
   }
 
   bool has_token_losses() const { return call.loss && call.options.reduction == Reduction::kNone; }
 
-  MatmulTensors logits_product() const { return {x, call.weight.permute({1, 0}), logits}; }
-  Tensor dx_part() const { return matrix(part, real, call.dx ? rows : 0, channels, channels); }
-  MatmulTensors dx_product() const { return {dlogits, call.weight, dx_part()}; }
+  std::optional<MatmulProblem> logits_product() const {
+    return plan_matmul({x, call.weight.permute({1, 0}), logits}, {});
+  }
+  std::optional<MatmulProblem> dx_product() const { return plan_matmul({dlogits, call.weight, dx}, {}); }
 
   LossWeightsProblem weighing(Device device, int64_t tokens) const {
     const LossLabels labels = labels_of(call);
@@ -216,7 +211,8 @@ struct Chunk {
       if (sum && tokens == 0) backend.fill(sum->out, 0);
     }
     if (sums[1]) backend.fill(ones, 1);
-    if (sums[2]) backend.fill(real_ones, 1);
+    backend.fill(real_zero, 0);
+    backend.fill(real_ones, 1);
     if (call.bias) copy_rows(backend, {1, classes, rows_of(bias), rows_of(*call.bias)});
   }
 
@@ -241,15 +237,16 @@ struct Chunk {
   Tensor losses;
   Tensor loss_scale;
   Tensor gradient_scale;
+  Tensor real_zero;
   Tensor real_ones;
   Tensor ones;
   Tensor bias;
   Tensor x;
   Tensor logits;
+  Tensor dx;
   Tensor dlogits;
   std::array<std::optional<ChunkSum>, 3> sums;  // dweight, dbias and the loss.
   size_t totals_size = 0;
-  void* part;  // Takes the result of each product but the logits'.
 };
 
 // Lists the next tokens that are not ignored, and returns the one after them.
@@ -277,31 +274,33 @@ LossKernels::LossKernels(const Backend& backend, const LinearLoss& call, int64_t
   const int64_t row_bytes =
       lesser(pitch_of(call.weight.size(0)) + 2 * call.weight.size(1), kMostRowBytes) * real_size;
   const int64_t tokens = greater(most_tokens, 1);
+  const int64_t spare = spare_bytes(backend, call);
   // The products' own needs are known only once they are chosen.
-  for (int64_t most = most_rows(backend, row_bytes);; most = rows_ * 3 / 4) {
+  for (int64_t most = most_rows(backend, (kMostRowBytes + spare) / row_bytes);; most = rows_ * 3 / 4) {
     rows_ = ceil_div(tokens, ceil_div(tokens, most));
     has_several_chunks_ = rows_ < tokens;
-    if (choose(backend, call) <= kMostWorkspace || rows_ == 1) return;
+    if (std::cmp_less_equal(choose(backend, call), kMostWorkspace + spare) || rows_ == 1) return;
   }
 }
 
 size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
-  const Chunk chunk(backend, call, rows_, has_several_chunks_, nullptr);
+  const Chunk chunk(call, rows_, has_several_chunks_, nullptr);
   name_ = backend.select(chunk.row_losses()).name;
   size_t most = 0;
-  const auto kernels_of = [&](const MatmulTensors& tensors, ProductRole role) {
-    const std::optional<MatmulProblem> product = plan_matmul(tensors, {});
+  const auto kernels_of = [&](const std::optional<MatmulProblem>& product, ProductRole role) {
     MatmulKernels kernels = product ? MatmulKernels(backend, *product, role) : MatmulKernels();
     most = std::max(most, kernels.workspace_size());
     return kernels;
   };
   logits_ = kernels_of(chunk.logits_product(), ProductRole::kResult);
-  dx_ = kernels_of(chunk.dx_product(), ProductRole::kGradient);
+  dx_ = kernels_of(chunk.dx_product(), ProductRole::kWideGradient);
   for (size_t index = 0; index < sums_.size(); ++index) {
     const std::optional<ChunkSum>& sum = chunk.sums[index];
-    if (!sum) continue;
-    sums_[index] = {kernels_of(sum->product(0, nullptr), ProductRole::kGradient),
-                    kernels_of(sum->product(sum->count_slices() - 1, nullptr), ProductRole::kGradient)};
+    for (size_t part = 0; sum && part < 2; ++part) {
+      sums_[index][part] =
+          kernels_of(sum->product(sum->body_and_tail()[part], chunk.real_ones, backend.device()),
+                     ProductRole::kWideGradient);
+    }
   }
   workspace_size_ = chunk.carver.size() + most;
   return workspace_size_ - chunk.totals_size;
@@ -309,9 +308,8 @@ size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
 
 void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t tokens,
                       std::byte* workspace) const {
-  const Chunk chunk(backend, call, rows_, has_several_chunks_, workspace);
-  const auto multiply = [&](const MatmulKernels& kernels, const MatmulTensors& tensors) {
-    const std::optional<MatmulProblem> product = plan_matmul(tensors, {});
+  const Chunk chunk(call, rows_, has_several_chunks_, workspace);
+  const auto multiply = [&](const MatmulKernels& kernels, const std::optional<MatmulProblem>& product) {
     if (product) kernels.run(backend, *product, workspace + chunk.carver.size());
   };
   const auto step = [&](const auto& problem) { backend.select(problem).run(backend, problem, nullptr); };
@@ -332,16 +330,18 @@ void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t to
       copy_rows(backend, {rows_, 1, column_of(*call.loss, chunk.table), column_of(chunk.losses)});
     if (call.dx) {
       multiply(dx_, chunk.dx_product());
-      copy_rows(backend, {rows_, chunk.channels, rows_of(*call.dx, chunk.table), rows_of(chunk.dx_part()),
+      copy_rows(backend, {rows_, chunk.channels, rows_of(*call.dx, chunk.table), rows_of(chunk.dx),
                           chunk.gradient_scale.data});
     }
+    const Tensor& keeps_out = first == 0 ? chunk.real_zero : chunk.real_ones;
     for (size_t index = 0; index < sums_.size(); ++index) {
       const std::optional<ChunkSum>& sum = chunk.sums[index];
-      for (int64_t piece = 0; sum && piece < sum->count_slices(); ++piece) {
-        multiply(sums_[index][piece + 1 < sum->count_slices() ? 0 : 1], sum->product(piece, chunk.part));
-        step(sum->addition(piece, chunk.part, first == 0, first + rows_ >= tokens));
-      }
+      for (size_t part = 0; sum && part < 2; ++part)
+        multiply(sums_[index][part], sum->product(sum->body_and_tail()[part], keeps_out, backend.device()));
     }
+  }
+  for (const std::optional<ChunkSum>& sum : chunk.sums) {
+    if (sum && tokens > 0) sum->round_totals(backend);
   }
 }
 

@@ -44,7 +44,7 @@ class LossKernels {
   void run(const Backend& backend, const LinearLoss& call, int64_t tokens, std::byte* workspace) const;
 
  private:
-  // Returns the bytes of the workspace that are not the weight's gradient.
+  // Returns the bytes of the workspace that are not the totals of a gradient.
   size_t choose(const Backend& backend, const LinearLoss& call);
 
   int64_t rows_ = 0;  // Of every chunk.
@@ -53,7 +53,7 @@ class LossKernels {
   size_t workspace_size_ = 0;
   MatmulKernels logits_;
   MatmulKernels dx_;
-  std::array<std::array<MatmulKernels, 2>, 3> sums_;  // For a whole slice of each, and for its last one.
+  std::array<std::array<MatmulKernels, 2>, 3> sums_;  // For the body and the tail of each.
 };
 
 }  // namespace seqkern

@@ -186,7 +186,8 @@ struct MatmulOperator : OperatorDefaults<Products> {
         continue;
       }
       MatmulProblem summing = *product;
-      summing.x = fill_on_device(backend, workspace, summing.x_dtype, 1, 1);
+      summing.x = workspace;
+      backend.fill({workspace, summing.x_dtype, {1}}, 1);
       kernel.parts[part].run(backend, summing, workspace + kWorkspaceAlignment);
     }
   }

@@ -6,43 +6,16 @@
 
 #include "backend/workspace.h"
 #include "core/integers.h"
+#include "ops/matmul_cuts.h"
 #include "ops/matmul_planner.h"
 
 namespace seqkern {
 namespace {
 
-// With totals of 8 bytes each, a piece takes 64 MiB at most.
-constexpr int64_t kMostResults = 2 << 20;
-constexpr int64_t kMostPartBytes = 16 << 20;
-constexpr int64_t kMostExtraWords = 8 << 20;
+using namespace matmul_places;
 
 // The sums of usual layers stay in one run, as they do in BLAS.
 constexpr int64_t kLongestUsualSum = 1 << 14;
-
-// The places of a product's axes: first those of its results, and then those of its terms.
-constexpr int kM = MatmulAxes::kMost;
-constexpr int kN = kM + 1;
-constexpr int kFirstSum = kN + 1;
-constexpr int kK = kFirstSum + MatmulAxes::kMost;
-constexpr int kPlaces = kK + 1;
-
-template <class Problem>
-auto& axis_at(Problem& problem, int place) {
-  if (place < kM) return problem.batches.axes[place];
-  if (place < kFirstSum) return place == kM ? problem.m : problem.n;
-  return place < kK ? problem.sums.axes[place - kFirstSum] : problem.k;
-}
-
-int place_of(ScaledAxis axis) { return axis == ScaledAxis::kM ? kM : axis == ScaledAxis::kN ? kN : kK; }
-
-bool is_scaled_at(const MatmulProblem& problem, int place) {
-  return problem.scales && place == place_of(problem.scaled_axis);
-}
-
-// Long axes keep whole tiles, and pieces that start aligned.
-void halve(MatmulAxis& axis) { axis.size = round_up(ceil_div(axis.size, 2), axis.size > 256 ? 128 : 1); }
-
-bool is_cpu(const Backend& backend) { return backend.device() == Device{}; }
 
 bool needs_corrections(const MatmulProblem& problem) {
   return problem.zero_points.has_operands() || problem.y_dtype == DType::kU8;
@@ -55,9 +28,9 @@ int64_t longest_part(const Backend& backend, const MatmulProblem& problem, Produ
   if (!is_floating(problem.x_dtype)) return 1 << (needs_corrections(problem) ? 15 : 16);
   if (problem.bias && problem.k.size <= kLongestUsualSum) return kLongestUsualSum;
   // The CPU's kernels sum in blocks, and then add those. AMX adds to its sum after every 32 terms.
-  const int block_bits = !is_cpu(backend) ? 0 : problem.x_dtype == DType::kBF16 ? 5 : 7;
-  const bool is_gradient = role == ProductRole::kGradient;
-  switch (problem.out_dtype) {
+  const int block_bits = !backend.is_cpu() ? 0 : problem.x_dtype == DType::kBF16 ? 5 : 7;
+  const bool is_gradient = role != ProductRole::kResult;
+  switch (role == ProductRole::kWideGradient ? problem.x_dtype : problem.out_dtype) {
     case DType::kF64: return 1 << (14 + block_bits);
     case DType::kF32: return 1 << ((is_gradient ? 12 : 9) + block_bits);
     case DType::kF16: return 1 << ((is_gradient ? 17 : 16) + block_bits);
@@ -67,7 +40,7 @@ int64_t longest_part(const Backend& backend, const MatmulProblem& problem, Produ
 
 bool needs_copies(const Backend& backend, const MatmulProblem& problem) {
   const bool is_mixed = is_floating(problem.x_dtype) && problem.x_dtype != problem.y_dtype;
-  return (is_mixed || (problem.x_dtype == DType::kF16 && is_scaled_at(problem, kK))) && !is_cpu(backend);
+  return (is_mixed || (problem.x_dtype == DType::kF16 && is_scaled_at(problem, kK))) && !backend.is_cpu();
 }
 
 // With a y of u8, one operand may have to become i8.
@@ -81,6 +54,11 @@ Flipped operand_to_flip(const MatmulProblem& problem) {
   return problem.x_dtype == DType::kU8 ? Flipped::kX : Flipped::kNeither;
 }
 
+ZeroPoints after_flip(ZeroPoints zero_points, Flipped flipped) {
+  if (flipped != Flipped::kNeither) (flipped == Flipped::kX ? zero_points.x : zero_points.y) -= 128;
+  return zero_points;
+}
+
 bool has_tiny_scale(const MatmulProblem& problem) {
   return problem.scale != 0 && std::abs(problem.scale) < FLT_MIN && problem.out_dtype != DType::kF64 &&
          is_floating(problem.out_dtype);
@@ -89,7 +67,7 @@ bool has_tiny_scale(const MatmulProblem& problem) {
 bool needs_pieces(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
   const int64_t terms = problem.sums.count() * problem.k.size;
   return (terms > kLongestUsualSum && terms > longest_part(backend, problem, role)) ||
-         needs_corrections(problem) || (is_shifted(problem) && !is_cpu(backend)) ||
+         needs_corrections(problem) || (is_shifted(problem) && !backend.shifts_results(problem)) ||
          (terms > 0 && (needs_copies(backend, problem) || has_tiny_scale(problem)));
 }
 
@@ -147,172 +125,74 @@ MatmulProblem copying_of_x(const MatmulProblem& source, const MatmulProblem& tar
   return with_fewest_loops(copy);
 }
 
-// How a product is cut, and the steps that follow from it.
+// The workspace of a product in pieces, and the steps that each piece takes.
 class Pieces {
  public:
-  // Without a workspace it is for choosing kernels, and the steps' addresses tell only the least alignment.
+  // Without a workspace it is for choosing kernels.
   Pieces(const Backend& backend, const MatmulProblem& problem, ProductRole role, std::byte* workspace)
       : problem_(problem),
-        part_(problem),
         makes_copies_(needs_copies(backend, problem)),
         flipped_(operand_to_flip(problem)),
-        zero_points_(problem.zero_points),
-        is_choosing_(workspace == nullptr),
+        zero_points_(after_flip(problem.zero_points, flipped_)),
         scales_sums_(has_tiny_scale(problem) && !needs_corrections(problem)),
         sum_type_(is_floating(problem.x_dtype) ? accumulator_of(problem.x_dtype)
                   : scales_sums_               ? DType::kF32
-                                               : DType::kI32) {
-    if (flipped_ != Flipped::kNeither) (flipped_ == Flipped::kX ? zero_points_.x : zero_points_.y) -= 128;
-    // A batch of parts, and a copy, each have one more batch axis than the product.
-    const bool has_room = problem.batches.rank + problem.sums.rank < MatmulAxes::kMost;
-    if (!has_room) axis_at(part_, problem.batches.rank > 0 ? 0 : kFirstSum).size = 1;
-    cut_results();
-    cut_terms(longest_part(backend, problem, role));
-    while (count_extra_words() > kMostExtraWords) halve(axis_at(part_, longest_axis()));
-    if (has_room) batch_parts();
-
+                                               : DType::kI32),
+        cuts_(problem, {longest_part(backend, problem, role), size_of(sum_type_), makes_copies_,
+                        [this](const MatmulProblem& part) {
+                          return count_copied(part) + count_x_sums(part) + count_y_sums(part);
+                        }}) {
+    const MatmulProblem& part = cuts_.largest_part();
+    const int64_t at_once = cuts_.parts_at_once();
     WorkspaceCarver carver(workspace);
-    const int64_t words_of_ones = zero_points_.has_operands() ? ceil_div(part_.k.size, 4)
+    const int64_t words_of_ones = zero_points_.has_operands() ? ceil_div(part.k.size, 4)
                                   : makes_copies_             ? 1
                                                               : 0;
     ones_ = carver.take<std::byte>(words_of_ones, 4);
-    copies_ = carver.take<float>(count_copied(), parts_at_once_);
-    x_sums_ = carver.take<uint32_t>(count_x_sums(), parts_at_once_);
-    y_sums_ = carver.take<uint32_t>(count_y_sums(), parts_at_once_);
-    sums_ = carver.take<std::byte>(count_results(part_) * size_of(sum_type_), parts_at_once_);
-    totals_ = carver.take<int64_t>(count_results(part_));
+    copies_ = carver.take<float>(count_copied(part), at_once);
+    x_sums_ = carver.take<uint32_t>(count_x_sums(part), at_once);
+    y_sums_ = carver.take<uint32_t>(count_y_sums(part), at_once);
+    sums_ = carver.take<std::byte>(count_results(part) * size_of(sum_type_), at_once);
+    totals_ = carver.take<int64_t>(count_results(part));
     size_ = carver.size();
-    if (is_choosing_ || words_of_ones == 0) return;
+    if (!workspace || words_of_ones == 0) return;
     if (makes_copies_) {
-      fill_on_device(backend, ones_, problem.x_dtype == DType::kF32 ? problem.y_dtype : problem.x_dtype, 1,
-                     1);
+      backend.fill({ones_, problem.x_dtype == DType::kF32 ? problem.y_dtype : problem.x_dtype, {1}}, 1);
     } else {
-      fill_on_device(backend, ones_, DType::kF32, words_of_ones, bits_as<float>(0x01010101));  // Four bytes.
+      backend.fill({ones_, DType::kF32, {words_of_ones}}, bits_as<float>(0x01010101));  // Four bytes.
     }
   }
+
+  const MatmulCuts& cuts() const { return cuts_; }
 
   // The kernels' own workspace follows.
   size_t workspace_size() const { return size_; }
 
   // Calls multiply(MatmulProblem), and otherwise(a problem of another type), for all steps in order.
-  void for_each_step(auto multiply, auto otherwise) const {
-    for_each_piece({problem_}, 0, [&](const Piece& piece) {
-      MatmulProblem product = piece.product;
-      if (makes_copies_) product = on_copies(product, multiply);
-      if (flipped_ == Flipped::kX) product = on_flipped_x(product, otherwise);
-      if (flipped_ == Flipped::kY) product = on_flipped_x(product.transposed(), otherwise).transposed();
-      if (zero_points_.has_y()) multiply(summing_of_x(product, x_sums_));
-      if (zero_points_.x != 0) multiply(summing_of_x(product.transposed(), y_sums_));
-      product = with_fewest_loops(into_sums(product, sums_));
-      multiply(product.y_dtype == DType::kU8 ? product.transposed() : product);
-      otherwise(addition(piece));
-    });
+  void for_each_step(const MatmulPiece& piece, auto multiply, auto otherwise) const {
+    MatmulProblem product = piece.product;
+    if (makes_copies_) product = on_copies(product, multiply);
+    if (flipped_ == Flipped::kX) product = on_flipped_x(product, otherwise);
+    if (flipped_ == Flipped::kY) product = on_flipped_x(product.transposed(), otherwise).transposed();
+    if (zero_points_.has_y()) multiply(summing_of_x(product, x_sums_));
+    if (zero_points_.x != 0) multiply(summing_of_x(product.transposed(), y_sums_));
+    product = with_fewest_loops(into_sums(product, sums_));
+    multiply(product.y_dtype == DType::kU8 ? product.transposed() : product);
+    otherwise(addition(piece));
   }
 
  private:
-  // Some results, and one or more parts of their sums.
-  struct Piece {
-    MatmulProblem product;
-    bool is_first = true;
-    bool is_last = true;
-  };
-
-  // Batch axes go first, because cutting m or n makes each piece read all of the other operand.
-  void cut_results() {
-    const auto is_large = [&] { return count_results(part_) > kMostResults; };
-    for (MatmulAxis& axis : part_.batches.axes) {
-      while (axis.size > 1 && is_large()) halve(axis);
-    }
-    // GCC 12 makes an endless loop of halving through a conditional reference.
-    while (is_large()) {
-      if (part_.m.size > part_.n.size) {
-        halve(part_.m);
-      } else {
-        halve(part_.n);
-      }
-    }
+  int64_t count_copied(MatmulProblem part) const {
+    const int64_t of_x = makes_copies_ || flipped_ == Flipped::kX ? lay_out_copy_of_x(part) : 0;
+    part = part.transposed();  // The first copy has taken the scales, which changes how y's lies.
+    return of_x + (makes_copies_ || flipped_ == Flipped::kY ? lay_out_copy_of_x(part) : 0);
   }
 
-  void cut_terms(int64_t terms) {
-    for (int place = kK; place >= kFirstSum; --place) {
-      int64_t& size = axis_at(part_, place).size;
-      size = clamped(size, 1, terms);
-      terms /= size;
-    }
+  int64_t count_x_sums(const MatmulProblem& part) const {
+    return zero_points_.has_y() ? part.batches.count() * part.m.size : 0;
   }
-
-  int64_t count_copied() const {
-    MatmulProblem product = part_;
-    const int64_t of_x = makes_copies_ || flipped_ == Flipped::kX ? lay_out_copy_of_x(product) : 0;
-    product = product.transposed();  // The first copy has taken the scales, which changes how y's lies.
-    return of_x + (makes_copies_ || flipped_ == Flipped::kY ? lay_out_copy_of_x(product) : 0);
-  }
-
-  int64_t count_x_sums() const { return zero_points_.has_y() ? part_.batches.count() * part_.m.size : 0; }
-  int64_t count_y_sums() const { return zero_points_.x != 0 ? part_.batches.count() * part_.n.size : 0; }
-  int64_t count_extra_words() const { return count_copied() + count_x_sums() + count_y_sums(); }
-
-  int longest_axis() const {
-    int longest = 0;
-    for (int place = 1; place < kPlaces; ++place) {
-      if (axis_at(part_, place).size > axis_at(part_, longest).size) longest = place;
-    }
-    return longest;
-  }
-
-  // Along the axis that has the most parts. Scales cannot change from one batch item to the next.
-  void batch_parts() {
-    for (int place = kFirstSum; place < kPlaces; ++place) {
-      const int64_t parts = axis_at(problem_, place).size / axis_at(part_, place).size;
-      if (parts <= parts_at_once_ || (is_scaled_at(problem_, place) && !makes_copies_)) continue;
-      parts_at_once_ = parts;
-      batched_place_ = place;
-    }
-    parts_at_once_ = std::min({parts_at_once_, kMostPartBytes / size_of(sum_type_) / count_results(part_),
-                               kMostExtraWords / greater(count_extra_words(), 1)});
-  }
-
-  template <class Void>
-  void advance(Void*& address, int64_t elements, DType dtype) const {
-    const auto start = reinterpret_cast<uintptr_t>(address);
-    const auto bytes = static_cast<uintptr_t>(elements * size_of(dtype));
-    // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    address = reinterpret_cast<Void*>(is_choosing_ ? start | bytes : start + bytes);
-  }
-
-  void advance(VectorView& vector, int64_t values) const {
-    if (vector) advance(vector.data, values * vector.stride, vector.dtype);
-  }
-
-  // Cuts along the axes from `place` on. A sum without terms is one piece.
-  template <class Visit>
-  // NOLINTNEXTLINE(misc-no-recursion): one level for each axis.
-  void for_each_piece(const Piece& uncut, int place, const Visit& visit) const {
-    if (place == kPlaces) return visit(uncut);
-    const auto [size, stride] = axis_at(problem_, place);
-    const int64_t length = axis_at(part_, place).size;
-    const int64_t at_once = place == batched_place_ ? parts_at_once_ : 1;
-    for (int64_t start = 0, left = size;; left = size - start) {
-      Piece piece = uncut;
-      MatmulProblem& product = piece.product;
-      advance(product.x, start * stride.x, product.x_dtype);
-      advance(product.y, start * stride.y, product.y_dtype);
-      advance(product.out, start * stride.out, product.out_dtype);
-      if (place == place_of(product.scaled_axis)) {
-        advance(product.scales, start);
-        advance(product.bias, start);
-      }
-      if (place == kN) advance(product.zero_points.of_columns, start);
-      const int64_t taken = left < length ? left : lesser(left / length, at_once) * length;
-      axis_at(product, place).size = taken;
-      if (place >= kFirstSum) {
-        piece.is_first &= start == 0;
-        piece.is_last &= taken == left;
-      }
-      for_each_piece(piece, place + 1, visit);
-      if (taken == left) return;
-      start += taken;
-    }
+  int64_t count_y_sums(const MatmulProblem& part) const {
+    return zero_points_.x != 0 ? part.batches.count() * part.n.size : 0;
   }
 
   MatmulProblem on_copies(MatmulProblem product, auto& multiply) const {
@@ -320,8 +200,8 @@ class Pieces {
     for (int operand = 0; operand < 2; ++operand, product = product.transposed()) {
       if (product.x_dtype == DType::kF32) continue;
       const MatmulProblem source = product;
-      product.x = copies_;
-      advance(product.x, used, DType::kF32);
+      // NOLINTNEXTLINE(performance-no-int-to-ptr): copies_ may be null.
+      product.x = reinterpret_cast<void*>(reinterpret_cast<uintptr_t>(copies_) + used * sizeof(float));
       used += lay_out_copy_of_x(product);
       multiply(copying_of_x(source, product, ones_));
     }
@@ -348,10 +228,6 @@ class Pieces {
     return with_fewest_loops(product);
   }
 
-  int64_t count_parts(const MatmulProblem& product) const {
-    return ceil_div(axis_at(product, batched_place_).size, axis_at(part_, batched_place_).size);
-  }
-
   // The product that leaves its parts' sums in the workspace.
   MatmulProblem into_sums(MatmulProblem product, void* sums) const {
     product.out = sums;
@@ -359,6 +235,7 @@ class Pieces {
     product.scale = scales_sums_ ? FLT_MIN : 1;
     product.bias = {};
     product.zero_points = {};
+    product.keeps_out = nullptr;
     if (!is_scaled_at(product, kK)) product.scales = {};
     int64_t results = 1;
     for (int place = kN; place >= 0; --place) {
@@ -366,8 +243,8 @@ class Pieces {
       axis.stride.out = results;
       results *= axis.size;
     }
-    if (const int64_t parts = count_parts(product); parts > 1) {
-      MatmulAxis& axis = axis_at(product, batched_place_);
+    if (const int64_t parts = cuts_.count_parts(product); parts > 1) {
+      MatmulAxis& axis = axis_at(product, cuts_.batched_place());
       axis.size /= parts;
       product.batches.axes[product.batches.rank++] = {
           parts, {axis.size * axis.stride.x, axis.size * axis.stride.y, results}};
@@ -375,7 +252,7 @@ class Pieces {
     return product;
   }
 
-  MatmulPartsProblem addition(const Piece& piece) const {
+  MatmulPartsProblem addition(const MatmulPiece& piece) const {
     MatmulProblem product = piece.product;
     product.k = {};
     product.sums = {};
@@ -384,7 +261,7 @@ class Pieces {
     if (!piece.is_last) product.bias = {};
     product.zero_points.x = zero_points_.x;
     product.zero_points.y = zero_points_.y;
-    const int64_t parts = count_parts(piece.product);
+    const int64_t parts = cuts_.count_parts(piece.product);
     return {.product = product,
             .sums = sums_,
             .sum_dtype = sum_type_,
@@ -399,15 +276,12 @@ class Pieces {
   }
 
   const MatmulProblem& problem_;
-  MatmulProblem part_;  // Has the sizes of the largest.
   bool makes_copies_;
   Flipped flipped_;
   ZeroPoints zero_points_;  // After the flip.
-  bool is_choosing_;
-  bool scales_sums_;  // Whether the products take the first step of a tiny scale.
+  bool scales_sums_;        // Whether the products take the first step of a tiny scale.
   DType sum_type_;
-  int batched_place_ = kK;
-  int64_t parts_at_once_ = 1;
+  MatmulCuts cuts_;
   std::byte* ones_;
   float* copies_;
   uint32_t* x_sums_;
@@ -419,14 +293,6 @@ class Pieces {
 
 }  // namespace
 
-const void* fill_on_device(const Backend& backend, std::byte* memory, DType dtype, int64_t count,
-                           float value) {
-  Tensor tensor(memory, dtype, {count});
-  tensor.device = backend.device();
-  backend.fill(tensor, value);
-  return memory;
-}
-
 MatmulKernels::MatmulKernels(const Backend& backend, const MatmulProblem& problem, ProductRole role)
     : role_(role) {
   if (!needs_pieces(backend, problem, role)) {
@@ -435,11 +301,15 @@ MatmulKernels::MatmulKernels(const Backend& backend, const MatmulProblem& proble
   }
   const Pieces pieces(backend, problem, role, nullptr);
   size_t most = 0;
-  pieces.for_each_step(
-      [&](const MatmulProblem& product) {
-        most = std::max(most, of_pieces_.emplace_back(backend.select(product)).workspace_size);
-      },
-      [&](const auto& step) { most = std::max(most, backend.select(step).workspace_size); });
+  pieces.cuts().for_each_kind([&](const MatmulPiece& piece) {
+    auto& kernels = of_pieces_.emplace_back();
+    pieces.for_each_step(
+        piece,
+        [&](const MatmulProblem& product) {
+          most = std::max(most, kernels.emplace_back(backend.select(product)).workspace_size);
+        },
+        [&](const auto& step) { most = std::max(most, backend.select(step).workspace_size); });
+  });
   whole_ = {"pieces", pieces.workspace_size() + most, nullptr};
 }
 
@@ -447,9 +317,13 @@ void MatmulKernels::run(const Backend& backend, const MatmulProblem& problem, st
   if (of_pieces_.empty()) return whole_.run(backend, problem, workspace);
   const Pieces pieces(backend, problem, role_, workspace);
   workspace += pieces.workspace_size();
-  auto next = of_pieces_.begin();
-  pieces.for_each_step([&](const MatmulProblem& product) { (next++)->run(backend, product, workspace); },
-                       [&](const auto& step) { backend.select(step).run(backend, step, workspace); });
+  const auto run_piece = [&](const MatmulPiece& piece) {
+    auto next = of_pieces_[piece.kind].begin();
+    pieces.for_each_step(
+        piece, [&](const MatmulProblem& product) { (next++)->run(backend, product, workspace); },
+        [&](const auto& step) { backend.select(step).run(backend, step, workspace); });
+  };
+  pieces.cuts().for_each_piece(std::cref(run_piece));  // A reference needs no allocation.
 }
 
 }  // namespace seqkern

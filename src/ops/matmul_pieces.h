@@ -7,7 +7,7 @@
 // - A scale below f32's normal numbers is applied in two steps.
 // - Kernels multiply bytes as they are, and one operand at most is u8. Zero points are taken out of the sums
 //   afterwards, by way of each operand's own sums. An operand becomes i8 in a copy, with another zero point.
-// - A GPU adds a bias to the finished sums, before they are rounded.
+// - A GPU adds a bias, or what out held, to the finished sums, before they are rounded.
 #pragma once
 
 #include <vector>
@@ -17,12 +17,9 @@
 
 namespace seqkern {
 
-// Gradients have wider error bounds, and so longer parts.
-enum class ProductRole : uint8_t { kResult, kGradient };
-
-// Makes the memory of a back end hold `count` floating values, and returns it.
-const void* fill_on_device(const Backend& backend, std::byte* memory, DType dtype, int64_t count,
-                           float value);
+// Wider error bounds allow longer parts. A kWideGradient is kept in the type of sums, but has the bound of
+// its operands' type.
+enum class ProductRole : uint8_t { kResult, kGradient, kWideGradient };
 
 // How a product runs, whole or in pieces. As a Kernel, it serves any with the same layouts and alignment.
 class MatmulKernels {
@@ -37,7 +34,8 @@ class MatmulKernels {
  private:
   ProductRole role_ = ProductRole::kResult;
   Kernel<MatmulProblem> whole_{};
-  std::vector<Kernel<MatmulProblem>> of_pieces_;  // In the order of their use. Empty for a whole product.
+  // For each kind of piece, in the order of their use. Empty for a whole product.
+  std::vector<std::vector<Kernel<MatmulProblem>>> of_pieces_;
 };
 
 }  // namespace seqkern

@@ -56,18 +56,15 @@ template <class Real>
 void copy_channels(const RowCopyProblem& problem, int64_t row, int64_t first) {
   const int64_t count = lesser(problem.channels - first, kCopiedAtOnce);
   const int64_t padded = round_up(count, kLanes<Real>);
-  const auto read = [&](const RowsView& view, Real* values) {
-    if (view.has(row)) return read_row(view, address_of(view, row, first), count, values, padded);
-    __builtin_memset(values, 0, padded * sizeof(Real));
-  };
   alignas(kVectorBytes) Real source[kCopiedAtOnce];
-  alignas(kVectorBytes) Real addend[kCopiedAtOnce];
-  read(problem.source, source);
-  read(problem.addend, addend);
+  if (problem.source.has(row)) {
+    read_row(problem.source, address_of(problem.source, row, first), count, source, padded);
+  } else {
+    __builtin_memset(source, 0, padded * sizeof(Real));
+  }
   const Vec<Real> scale = splat(problem.scale ? *static_cast<const Real*>(problem.scale) : 1);
-  write_row<Real>(problem.target, address_of(problem.target, row, first), count, [&](int64_t index) {
-    return multiply_add(load(source + index), scale, load(addend + index));
-  });
+  write_row<Real>(problem.target, address_of(problem.target, row, first), count,
+                  [&](int64_t index) { return load(source + index) * scale; });
 }
 
 template <class Real>

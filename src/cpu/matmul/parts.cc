@@ -21,6 +21,29 @@ void for_each_run(const Backend& backend, int64_t count, int64_t operations, Bod
   });
 }
 
+// `index` is the result's place among the row-major sums of a part.
+template <class Sum, class Total>
+void finish_result(const MatmulPartsProblem& problem, uint32_t index) {
+  const MatmulProblem& product = problem.product;
+  const auto rows = static_cast<uint32_t>(product.m.size);
+  const auto columns = static_cast<uint32_t>(product.n.size);
+  const uint32_t column = index % columns;
+  const uint32_t row = index / columns % rows;
+  const uint32_t item = index / columns / rows;
+  const int64_t items = product.batches.count();
+  auto* const totals = static_cast<Total*>(problem.totals);
+  Total total = problem.is_first ? 0 : totals[index];
+  for (int64_t part = 0; part < problem.parts; ++part)
+    total += sum_in_part<Sum>(problem, part * items + item, row, column);
+  if (!problem.is_last) {
+    totals[index] = total;
+    return;
+  }
+  store_total(problem,
+              product.batches.offsets(item).out + row * product.m.stride.out + column * product.n.stride.out,
+              product.scaled_axis == ScaledAxis::kM ? row : column, total);
+}
+
 template <class Sum, class Total>
 void add_parts(const Backend& backend, const MatmulPartsProblem& problem, std::byte* /*workspace*/) {
   constexpr int64_t kOperationsPerSum = 16;  // As it takes no vectors.

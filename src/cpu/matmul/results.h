@@ -29,7 +29,7 @@ class ResultWriter {
       : problem_(problem),
         factors_(memory),
         element_size_(size_of(problem.out_dtype)),
-        is_shifted_(problem.bias || problem.zero_points.out != 0) {}
+        is_shifted_(problem.bias || problem.zero_points.out != 0 || problem.keeps_out) {}
 
   ResultWriter(const MatmulProblem& problem, WorkspaceCarver& carver, int64_t most_columns)
       : ResultWriter(problem, carver.take<Real>(room_for(most_columns))) {}
@@ -151,6 +151,9 @@ class ResultWriter {
     const Real* addends = addends_ + place;
     const bool adds_to_rows = kIsShifted && problem_.bias && problem_.scaled_axis == ScaledAxis::kM;
     const bool adds_to_columns = kIsShifted && problem_.bias && !adds_to_rows;
+    constexpr bool kMayAdd = kIsShifted && std::is_same_v<Stored, Sum> && !kIsInteger;
+    const bool adds_to_out =
+        kMayAdd && problem_.keeps_out && *static_cast<const Sum*>(problem_.keeps_out) != 0;
     const int32_t zero_point = problem_.zero_points.out;
     const int64_t row_stride = problem_.m.stride.out;
     const int64_t stride = problem_.n.stride.out;
@@ -174,6 +177,8 @@ class ResultWriter {
         store(to, load(source + index) + static_cast<uint32_t>(kIsShifted ? zero_point : 0));
       } else if constexpr (kIsShifted && sizeof(Stored) == 1) {
         store_rounded(to, with_zero_point(value_at(index, scale), zero_point));
+      } else if constexpr (kMayAdd) {
+        store(to, adds_to_out ? value_at(index, scale) + load(to) : value_at(index, scale));
       } else {
         store_rounded(to, value_at(index, scale));
       }
@@ -196,6 +201,7 @@ class ResultWriter {
       for (; index < whole; index += kWidth) store_result(target + index, index, factor);
       for (; index < count; index += kWidth) {
         Staged<Stored> staged;
+        if (adds_to_out) read_partial(target + index * stride, stride, lesser(count - index, kWidth), staged);
         store_result(staged, index, by_columns ? load(factors + index) : factor);
         write_partial(staged, lesser(count - index, kWidth), target + index * stride, stride);
       }

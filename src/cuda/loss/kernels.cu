@@ -1,4 +1,7 @@
-// The linear cross-entropy's kernels. A block takes a row, which it reads twice and writes once.
+// The linear cross-entropy's kernels. A row waits for its totals in shared memory, on Hopper in that of a
+// cluster of blocks. One that does not fit is read twice.
+#include <cooperative_groups.h>
+
 #include <cfloat>
 
 #include "backend/loss_rules.h"
@@ -8,17 +11,34 @@
 #include "cuda/lanes.cuh"
 #include "cuda/loss/select.h"
 #include "cuda/parcels.h"
+#include "cuda/ptx/mma.cuh"
 #include "gpu/reject_f64.h"
 
 namespace seqkern::cuda {
 namespace {
 
-constexpr int kThreads = 512;
+constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / kWarpSize;
 
 // A thread takes this many neighbours at once: 16 bytes of 16-bit gradients.
 constexpr int kRun = 8;
 static_assert(LossRowsProblem::kPitchStep % kRun == 0);
+
+constexpr int64_t kMostClasses = 1 << 30;  // So that an int counts them.
+constexpr int kMostBlocks = 8;             // That every Hopper device can schedule as a cluster.
+// Three blocks fit on a multiprocessor of Hopper, so that some load while others compute.
+constexpr int64_t kGoodSpan = (72 << 10) / sizeof(float);
+
+// The start of shared memory. A block's logits follow.
+struct alignas(128) Exchange {
+  float of_warps[kWarps];
+  RowTotals<float> of_block;
+};
+
+__device__ __forceinline__ Exchange& shared_exchange() {
+  extern __shared__ Exchange loss_memory[];
+  return *loss_memory;
+}
 
 // The team of backend/loss_rules.h. Its reductions are barriers too.
 struct Block {
@@ -34,7 +54,7 @@ struct Block {
 
   // Gives each kWarps neighbouring lanes the values of all warps.
   __device__ static float exchange(float value) {
-    __shared__ float of_warps[kWarps];
+    float* of_warps = shared_exchange().of_warps;
     __syncthreads();
     if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
     __syncthreads();
@@ -51,98 +71,155 @@ struct alignas(16) Run {
   T values[kRun];
 };
 
-// A row's logits after the bias, the scale and the cap.
+// A block's share of a row's logits, after the bias, the scale and the cap. Columns count from its first.
 struct Logits {
   const float* products;
   const float* bias;
+  int count;
+  int label;  // Perhaps outside.
   float scale;
   float cap;  // 0 for none.
   float inverse_cap;
 
   // The intrinsics are never fused with what follows, so a logit has the same bits wherever it is used.
   __device__ float scaled(float biased) const { return __fmul_rn(biased, scale); }
-  __device__ float capped(float logit) const {
-    return cap > 0 ? __fmul_rn(cap, tanhf(logit * inverse_cap)) : logit;
-  }
-  __device__ float uncapped_at(int64_t column) const {
-    return scaled(products[column] + (bias ? bias[column] : 0));
-  }
+  __device__ float capped(float logit) const { return __fmul_rn(cap, tanhf(logit * inverse_cap)); }
 
-  __device__ Run<float> run_at(int64_t first) const {
+  __device__ Run<float> run_at(int first) const {
     Run<float> run = *reinterpret_cast<const Run<float>*>(products + first);
     const Run<float> added = bias ? *reinterpret_cast<const Run<float>*>(bias + first) : Run<float>{};
 #pragma unroll
     for (int index = 0; index < kRun; ++index)
-      run.values[index] = capped(scaled(run.values[index] + added.values[index]));
+      run.values[index] = scaled(run.values[index] + added.values[index]);
+    if (cap > 0) {
+      for (float& logit : run.values) logit = capped(logit);
+    }
     return run;
   }
 };
 
 __device__ __forceinline__ float power(float logit, float top) { return fast_exp2((logit - top) * kLog2e); }
 
-__device__ __forceinline__ RowTotals<float> add_up(const Logits& logits, int64_t classes, int64_t label) {
-  const float uncapped = label >= 0 ? logits.uncapped_at(label) : NAN;
+__device__ __forceinline__ RowTotals<float> add_up(const Logits& logits) {
   // A finite top keeps runs of -inf from giving NaN.
   RowTotals<float> own{-FLT_MAX, 0, 0};
-  for (int64_t first = threadIdx.x * kRun; first < classes; first += kThreads * kRun) {
+  for (int first = threadIdx.x * kRun; first < logits.count; first += kThreads * kRun) {
     const Run<float> run = logits.run_at(first);
-    const int count = static_cast<int>(lesser(classes - first, kRun));
-    const int labelled = static_cast<int>(clamped(label - first, -1, kRun));
-    float top = own.top;
+    const auto add = [&](int count, int labelled) {
+      float top = own.top;
 #pragma unroll
-    for (int index = 0; index < kRun; ++index) top = index < count ? fmaxf(top, run.values[index]) : top;
-    float rest = 0;
-    float sum = 0;
+      for (int index = 0; index < kRun; ++index) top = index < count ? fmaxf(top, run.values[index]) : top;
+      float rest = 0;
+      float sum = 0;
 #pragma unroll
-    for (int index = 0; index < kRun; ++index) {
-      rest += index < count && index != labelled ? power(run.values[index], top) : 0;
-      sum += index < count ? run.values[index] : 0;
+      for (int index = 0; index < kRun; ++index) {
+        rest += index < count && index != labelled ? power(run.values[index], top) : 0;
+        sum += index < count ? run.values[index] : 0;
+      }
+      own = {top, own.rest * power(own.top, top) + rest, own.sum + sum};
+    };
+    if (first + kRun <= logits.count && (logits.label & -kRun) != first) {
+      add(kRun, -1);
+    } else {
+      add(logits.count - first, logits.label - first);
     }
-    own = {top, own.rest * power(own.top, top) + rest, own.sum + sum};
   }
   const float top = Block::max(own.top);
-  return {top, Block::sum(own.rest * power(own.top, top)), Block::sum(own.sum), logits.capped(uncapped),
-          uncapped};
+  return {top, Block::sum(own.rest * power(own.top, top)), Block::sum(own.sum)};
 }
 
-template <class Stored>
-__global__ void __launch_bounds__(kThreads, 3) rows_kernel(const __grid_constant__ LossRowsProblem problem) {
-  const int64_t row = blockIdx.x;
-  const int64_t classes = problem.classes;
-  const int64_t label = problem.table[row].label;
-  float* products = static_cast<float*>(problem.logits) + row * problem.pitch;
-  auto* gradients = reinterpret_cast<Run<Stored>*>(products);
-  float& loss = static_cast<float*>(problem.losses)[row];
-  if (label == LossRow::kIgnored) {
-    if (threadIdx.x == 0) loss = 0;
-    for (int64_t run = threadIdx.x; problem.wants_gradients && run * kRun < classes; run += kThreads)
-      gradients[run] = Run<Stored>{};
-    return;
-  }
-  const auto cap = static_cast<float>(problem.softcap);
-  const Logits logits{products, static_cast<const float*>(problem.bias),
-                      static_cast<float>(problem.logit_scale), cap, cap > 0 ? 1 / cap : 0};
-  const RowTotals<float> totals = add_up(logits, classes, label);
-  const RowResult<float> result = result_of(problem, totals, static_cast<const float*>(problem.weights)[row]);
-  if (threadIdx.x == 0) loss = result.loss;
-  if (!problem.wants_gradients) return;
+// All blocks have read their logits when this returns. None may end before it has called leave_cluster.
+__device__ __forceinline__ RowTotals<float> merged_over_cluster(RowTotals<float> totals, int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks == 1) return totals;
+  const cooperative_groups::cluster_group cluster = cooperative_groups::this_cluster();
+  RowTotals<float>& posted = shared_exchange().of_block;
+  if (threadIdx.x == 0) posted = totals;
+  cluster.sync();
+  const int block = threadIdx.x % kMostBlocks;
+  const RowTotals<float> other =
+      block < blocks ? *cluster.map_shared_rank(&posted, block) : RowTotals<float>{-FLT_MAX, 0, 0};
+  const float top = maximum_over_lanes(other.top, kMostBlocks);
+  totals = {top, sum_over_lanes(other.rest * power(other.top, top), kMostBlocks),
+            sum_over_lanes(other.sum, kMostBlocks)};
+  cluster.barrier_arrive();
+#endif
+  return totals;
+}
 
-  for (int64_t start = 0; start < classes; start += kThreads * kRun) {
-    const int64_t first = start + threadIdx.x * kRun;
-    const Run<float> run = first < classes ? logits.run_at(first) : Run<float>{};
+__device__ __forceinline__ void leave_cluster([[maybe_unused]] int blocks) {
+#if __CUDA_ARCH__ >= 900
+  if (blocks > 1) cooperative_groups::this_cluster().barrier_wait();
+#endif
+}
+
+template <class Stored, bool kIsStaged>
+__device__ __forceinline__ void write_gradients(const Logits& logits, float top,
+                                                const RowResult<float>& result, Run<Stored>* gradients) {
+  for (int start = 0; start < logits.count; start += kThreads * kRun) {
+    const int first = start + threadIdx.x * kRun;
+    const Run<float> run = first < logits.count ? logits.run_at(first) : Run<float>{};
     // Narrower gradients overwrite logits of other threads, though none beyond this step's.
-    if constexpr (sizeof(Stored) < sizeof(float)) __syncthreads();
-    const int labelled = static_cast<int>(clamped(label - first, -1, kRun));
+    if constexpr (!kIsStaged && sizeof(Stored) < sizeof(float)) __syncthreads();
     Run<Stored> rounded;
 #pragma unroll
     for (int index = 0; index < kRun; ++index) {
       const float logit = run.values[index];
-      const float tanh = cap > 0 ? logit * logits.inverse_cap : 0;
-      const float gradient = (result.factor * power(logit, totals.top) + result.offset) * (1 - tanh * tanh);
-      rounded.values[index] = Stored(index == labelled ? result.at_label : gradient);
+      const float tanh = logits.cap > 0 ? logit * logits.inverse_cap : 0;
+      const float gradient = (result.factor * power(logit, top) + result.offset) * (1 - tanh * tanh);
+      rounded.values[index] = Stored(index == logits.label - first ? result.at_label : gradient);
     }
-    if (first < classes) gradients[first / kRun] = rounded;
+    if (first < logits.count) gradients[first / kRun] = rounded;
   }
+}
+
+// Each of a row's `blocks` takes `span` classes, which are whole runs.
+template <class Stored, bool kIsStaged>
+__global__ void __launch_bounds__(kThreads, 4)
+    rows_kernel(const __grid_constant__ LossRowsProblem problem, int blocks, int span) {
+  const int64_t row = blockIdx.x / blocks;
+  const int begin = blockIdx.x % blocks * span;
+  const int count = min(span, static_cast<int>(problem.classes) - begin);
+  const auto label = static_cast<int>(problem.table[row].label);
+  float* products = static_cast<float*>(problem.logits) + row * problem.pitch;
+  auto* gradients = reinterpret_cast<Run<Stored>*>(products) + begin / kRun;
+  float& loss = static_cast<float*>(problem.losses)[row];
+  const bool is_first_thread = begin == 0 && threadIdx.x == 0;
+  if (label == LossRow::kIgnored) {
+    if (is_first_thread) loss = 0;
+    for (int run = threadIdx.x; problem.wants_gradients && run * kRun < count; run += kThreads)
+      gradients[run] = Run<Stored>{};
+    return;
+  }
+  auto* staged = reinterpret_cast<float*>(&shared_exchange() + 1);
+  if constexpr (kIsStaged) {
+    constexpr int kCopied = 16 / sizeof(float);
+    for (int first = threadIdx.x * kCopied; first < count; first += kThreads * kCopied)
+      ptx::copy_async<16>(staged + first, products + begin + first, true);
+    ptx::commit_copies();
+  }
+  const auto cap = static_cast<float>(problem.softcap);
+  const auto* bias = static_cast<const float*>(problem.bias);
+  const Logits logits{kIsStaged ? staged : products,
+                      bias ? bias + begin : nullptr,
+                      count,
+                      label - begin,
+                      static_cast<float>(problem.logit_scale),
+                      cap,
+                      cap > 0 ? 1 / cap : 0};
+  const float uncapped = label >= 0 ? logits.scaled(products[label] + (bias ? bias[label] : 0)) : NAN;
+  const float weight = static_cast<const float*>(problem.weights)[row];
+  if constexpr (kIsStaged) {
+    ptx::wait_for_copies();
+    __syncthreads();
+  }
+  RowTotals<float> totals = merged_over_cluster(add_up(logits), blocks);
+  totals.uncapped = uncapped;
+  totals.at_label = cap > 0 ? logits.capped(uncapped) : uncapped;
+  const RowResult<float> result = result_of(problem, totals, weight);
+  if (is_first_thread) loss = result.loss;
+  if (problem.wants_gradients) write_gradients<Stored, kIsStaged>(logits, totals.top, result, gradients);
+  leave_cluster(blocks);
 }
 
 // A block takes up to kCopyThreads * kCopiedEach channels of one row.
@@ -164,17 +241,14 @@ __global__ void __launch_bounds__(kCopyThreads)
         if (channel < problem.channels) body(index, start + channel * view.channel_stride);
       }
     };
-    const auto read = [&](const RowsView& view, float(&values)[kCopiedEach]) {
-      if (!view.has(row)) return;
-      for_each_channel(
-          view, [&](int index, int64_t at) { values[index] = load_element(view.data, view.dtype, at); });
-    };
-    float source[kCopiedEach] = {};
-    float addend[kCopiedEach] = {};
-    read(problem.source, source);
-    read(problem.addend, addend);
+    float values[kCopiedEach] = {};
+    if (const RowsView& source = problem.source; source.has(row)) {
+      for_each_channel(source, [&](int index, int64_t at) {
+        values[index] = load_element(source.data, source.dtype, at);
+      });
+    }
     for_each_channel(problem.target, [&](int index, int64_t at) {
-      store_element(problem.target.data, problem.target.dtype, at, scale * source[index] + addend[index]);
+      store_element(problem.target.data, problem.target.dtype, at, scale * values[index]);
     });
   }
 }
@@ -182,14 +256,28 @@ __global__ void __launch_bounds__(kCopyThreads)
 void launch_weighing(const Queue& queue, const LossWeightsProblem& problem, std::byte* /*workspace*/) {
   if (problem.listed)
     send_values(queue, problem.table, problem.rows, [&](int64_t row) { return problem.listed[row]; });
-  launch(queue, weigh_kernel, {1, kThreads}, problem);
+  launch(queue, weigh_kernel, {1, kThreads, sizeof(Exchange)}, problem);
 }
 
+template <bool kIsStaged>
+auto rows_kernel_for(DType dtype) {
+  return dtype == DType::kF32   ? rows_kernel<float, kIsStaged>
+         : dtype == DType::kF16 ? rows_kernel<__half, kIsStaged>
+                                : rows_kernel<__nv_bfloat16, kIsStaged>;
+}
+
+template <bool kHasClusters>
 void launch_rows(const Queue& queue, const LossRowsProblem& problem, std::byte* /*workspace*/) {
-  const auto kernel = problem.dtype == DType::kF32   ? rows_kernel<float>
-                      : problem.dtype == DType::kF16 ? rows_kernel<__half>
-                                                     : rows_kernel<__nv_bfloat16>;
-  launch(queue, kernel, {problem.rows, kThreads}, problem);
+  const int blocks = kHasClusters ? clamped(ceil_div(problem.classes, kGoodSpan), 1, kMostBlocks) : 1;
+  const int span = round_up(ceil_div(problem.classes, blocks), LossRowsProblem::kPitchStep);
+  const size_t bytes = sizeof(Exchange) + span * sizeof(float);
+  if (problem.wants_gradients && bytes <= static_cast<size_t>(queue.device.shared_memory)) {
+    launch(queue, rows_kernel_for<true>(problem.dtype),
+           {problem.rows * blocks, kThreads, bytes, blocks > 1 ? blocks : 0}, problem, blocks, span);
+  } else {
+    launch(queue, rows_kernel_for<false>(problem.dtype), {problem.rows, kThreads, sizeof(Exchange)}, problem,
+           1, static_cast<int>(problem.classes));
+  }
 }
 
 void launch_copy(const Queue& queue, const RowCopyProblem& problem, std::byte* /*workspace*/) {
@@ -203,9 +291,14 @@ Kernel<LossWeightsProblem> select_kernel(const LossWeightsProblem& /*problem*/) 
   return offer<LossWeightsProblem, launch_weighing>("loss_weights");
 }
 
-Kernel<LossRowsProblem> select_kernel(const LossRowsProblem& problem) {
+Kernel<LossRowsProblem> select_kernel(const LossRowsProblem& problem, CudaPath path) {
   gpu::reject_f64("linear_cross_entropy", "cuda", problem.dtype);
-  return offer<LossRowsProblem, launch_rows>("loss_rows");
+  if (problem.classes > kMostClasses) {
+    Checker{"linear_cross_entropy"}.fail<BackendError>(
+        "weight has ", problem.classes, " classes, expected at most ", kMostClasses, " on the cuda back end");
+  }
+  return path == CudaPath::kHopper ? offer<LossRowsProblem, launch_rows<true>>("loss_rows")
+                                   : offer<LossRowsProblem, launch_rows<false>>("loss_rows");
 }
 
 Kernel<RowCopyProblem> select_kernel(const RowCopyProblem& /*problem*/) {

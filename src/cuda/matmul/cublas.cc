@@ -43,6 +43,7 @@ struct Gemm {
   DType operands;
   DType results;
   bool may_use_tf32;
+  bool has_factors_on_device;
   int32_t batches;
   Stored a;
   Stored b;
@@ -59,9 +60,10 @@ struct GemmHash {
 
 std::optional<Gemm> as_gemm(const MatmulProblem& problem, int device) {
   // Under a scale of zero cuBLASLt reads no operand, and would lose their NaN.
-  if (!is_floating(problem.x_dtype) || problem.scales || static_cast<float>(problem.scale) == 0 ||
-      problem.sums.rank > 0 || problem.batches.rank > 1 || problem.batches.count() > INT32_MAX ||
-      !is_aligned(problem.x) || !is_aligned(problem.y) || !is_aligned(problem.out)) {
+  if (!is_floating(problem.x_dtype) || (problem.scales && !problem.keeps_out) ||
+      static_cast<float>(problem.scale) == 0 || problem.sums.rank > 0 || problem.batches.rank > 1 ||
+      problem.batches.count() > INT32_MAX || !is_aligned(problem.x) || !is_aligned(problem.y) ||
+      !is_aligned(problem.out)) {
     return std::nullopt;
   }
   const MatmulAxis batch = problem.batches.rank == 0 ? MatmulAxis{} : problem.batches.axes[0];
@@ -73,6 +75,7 @@ std::optional<Gemm> as_gemm(const MatmulProblem& problem, int device) {
               problem.x_dtype,
               problem.out_dtype,
               problem.may_use_tf32,
+              problem.keeps_out != nullptr,
               static_cast<int32_t>(batch.size),
               *a,
               *b,
@@ -96,6 +99,8 @@ class Call {
         gemm.a.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
     set(cublas.set_operation, operation_, CUBLASLT_MATMUL_DESC_TRANSB,
         gemm.b.is_transposed ? CUBLAS_OP_T : CUBLAS_OP_N);
+    if (gemm.has_factors_on_device)
+      set(cublas.set_operation, operation_, CUBLASLT_MATMUL_DESC_POINTER_MODE, CUBLASLT_POINTER_MODE_DEVICE);
     describe(a_, gemm.a, gemm.operands);
     describe(b_, gemm.b, gemm.operands);
     describe(c_, gemm.c, gemm.results);
@@ -116,8 +121,10 @@ class Call {
   void launch(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
     const auto scale = static_cast<float>(problem.scale);
     const float zero = 0;
+    const void* alpha = problem.keeps_out ? problem.scales.data : &scale;
+    const void* beta = problem.keeps_out ? problem.keeps_out : &zero;
     const cublasLtMatmulHeuristicResult_t choice = algorithm().value();
-    cublas_.check(cublas_.multiply(cublas_.handle, &operation_, &scale, problem.y, &a_, problem.x, &b_, &zero,
+    cublas_.check(cublas_.multiply(cublas_.handle, &operation_, alpha, problem.y, &a_, problem.x, &b_, beta,
                                    problem.out, &c_, problem.out, &c_, &choice.algo, workspace,
                                    choice.workspaceSize, queue.stream));
   }

@@ -1,4 +1,4 @@
-// The elementwise kernels around a product, with a thread for each element.
+// The elementwise kernels around a product.
 #pragma once
 
 #include <cstddef>
@@ -11,7 +11,7 @@ namespace seqkern::cuda::matmul {
 // Holds the bias and the zero points, where they are on the host.
 size_t finishing_workspace(const MatmulProblem& product);
 
-// Adds the parts of a product with a bias or zero points. Its scales are on the device.
+// Its scales are f32 on the device.
 void launch_finishing(const Queue& queue, const MatmulPartsProblem& given, std::byte* workspace);
 
 void launch_flip(const Queue& queue, const MatmulFlipProblem& problem, std::byte* workspace);

@@ -27,12 +27,11 @@ struct Product {
   int64_t part_stride;  // In out.
 };
 
+Results results_of(const MatmulProblem& problem);
+
 // Where a kernel's sums go: to the problem's out, or with a split to the workspace, unscaled.
 Product make_product(const MatmulProblem& problem, const MatmulLoops& loops, const DepthSplit& split,
                      std::byte* workspace);
-
-// The sums lie in the order of the loops' results.
-void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const MatmulLoops& loops);
 
 // Follows the kernel, and does nothing without a split.
 void add_parts(const Queue& queue, const MatmulProblem& problem, const MatmulLoops& loops,

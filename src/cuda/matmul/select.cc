@@ -36,8 +36,7 @@ void pack_and_launch(const Queue& queue, const MatmulProblem& problem, std::byte
 void launch_addition(const Queue& queue, const MatmulPartsProblem& given, std::byte* workspace) {
   MatmulPartsProblem problem = given;
   send_scales(queue, problem.product, workspace);
-  if (given.is_elaborate()) return launch_finishing(queue, problem, workspace + scales_size(given.product));
-  add_parts(queue, problem, MatmulLoops(problem.product, SharedAxes::kBatched));
+  launch_finishing(queue, problem, workspace + scales_size(given.product));
 }
 
 class Chooser {
@@ -45,7 +44,13 @@ class Chooser {
   Chooser(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path)
       : problem_(with_rows_in_order(problem)), loops_(problem_), device_(device), path_(path) {}
 
+  Offer offer_to_keep_out() const {
+    if (!problem_.keeps_out || path_ != device_.best_path() || is_thin(loops_)) return std::nullopt;
+    return offer_if<launch_cublas>("cublas", cublas_workspace(problem_, device_));
+  }
+
   Kernel<MatmulProblem> choose() const {
+    if (const Offer kernel = offer_to_keep_out()) return *kernel;
     const bool is_plain = path_ == CudaPath::kPlain || problem_.k.size == 0;
     if (const Offer kernel = is_plain ? std::nullopt : first_offer()) return *kernel;
     return offer<MatmulProblem, prepare_and_launch<launch_direct>>("direct",
@@ -115,6 +120,11 @@ class Chooser {
 
 }  // namespace
 }  // namespace matmul
+
+bool shifts_results(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path) {
+  return problem.keeps_out && problem.x_dtype != DType::kF64 &&
+         matmul::Chooser(problem, device, path).offer_to_keep_out();
+}
 
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path) {
   matmul::reject_f64("cuda", problem);

@@ -6,6 +6,9 @@
 
 namespace seqkern::cuda {
 
+// Only cuBLASLt does, and only by what out held.
+bool shifts_results(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
+
 // The fastest kernel on `path` or below. cuBLASLt is considered only on the device's best path.
 Kernel<MatmulProblem> select_kernel(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
 Kernel<MatmulPartsProblem> select_kernel(const MatmulPartsProblem& problem);

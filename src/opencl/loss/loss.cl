@@ -170,17 +170,15 @@ INLINE global char* find_row(global char* data, const global LossRow* table, con
 
 // A group takes one of a row's pieces.
 kernel GROUP_OF(GROUP_SIZE) void copy_rows(long channels, long pieces, ROWS(target), ROWS(source),
-                                           ROWS(addend), BUFFER(scale)) {
+                                           BUFFER(scale)) {
   const long row = get_group_id(0) / pieces;
   global char* to = ROW_OF(target, row);
   const global char* from = ROW_OF(source, row);
-  const global char* added = ROW_OF(addend, row);
   const float scale = scale_buffer ? *AS_POINTER(float, scale) : 1;
   const long first = get_group_id(0) % pieces * GROUP_SIZE * COPIED_EACH;
   const long end = to ? min(first + GROUP_SIZE * COPIED_EACH, channels) : 0;
   for (long channel = first + get_local_id(0); channel < end; channel += GROUP_SIZE) {
     const float value = from ? load(from, channel * source.channel_stride, source.dtype) : 0;
-    const float total = added ? load(added, channel * addend.channel_stride, addend.dtype) : 0;
-    store(scale * value + total, to, channel * target.channel_stride, target.dtype);
+    store(scale * value, to, channel * target.channel_stride, target.dtype);
   }
 }

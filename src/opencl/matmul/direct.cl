@@ -157,11 +157,11 @@ INLINE Total added(Total a, Total b) {
 INLINE float value_of(Total total) { return isfinite(total.x) ? total.x + total.y : total.x; }
 #endif
 
-// As finish_result in backend/matmul_finishing.h, with several lanes for a result of many parts.
+// As finish_result in cpu/matmul/parts.cc, with several lanes for a result of many parts.
 kernel GROUP_OF(SMALL_GROUP) void add_parts(READ_ONLY(parts), READ_ONLY(x_sums), READ_ONLY(y_sums),
                                             BUFFER(totals), BUFFER(out), VECTOR(scales), VECTOR(bias),
-                                            VECTOR(y_zero_points), Product product, PartsWork work,
-                                            Shifts shifts) {
+                                            VECTOR(y_zero_points), READ_ONLY(keeps_out), Product product,
+                                            PartsWork work, Shifts shifts) {
   local Total scratch[SMALL_GROUP];
   const Loops* loops = &product.loops;
   const int item = get_local_id(0);
@@ -207,6 +207,7 @@ kernel GROUP_OF(SMALL_GROUP) void add_parts(READ_ONLY(parts), READ_ONLY(x_sums),
   }
   float value = (float)value_of(total) * shifts.unit * scale_of_sum(&product, AS_VECTOR(scales), at);
   if (shifts.has_bias) value += vector_real(AS_VECTOR(bias), shifts.by_rows ? row : column);
+  if (keeps_out_buffer && *AS_POINTER(const float, keeps_out) != 0) value += AS_POINTER(float, out)[at.out];
   if (shifts.out_zero_point != 0) value = (isnan(value) ? 0 : rint(value)) + shifts.out_zero_point;
   store(value, AS_POINTER(void, out), at.out, product.out_dtype);
 }

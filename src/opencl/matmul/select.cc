@@ -72,7 +72,7 @@ void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const Matm
   queue.launch(program_of("matmul/direct.cl", product), "add_parts",
                {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, problem.sums, problem.x_sums,
                problem.y_sums, problem.totals, product.out, product.scales, product.bias, zeros.of_columns,
-               product_of(product, loops, 0), work, shifts);
+               product.keeps_out, product_of(product, loops, 0), work, shifts);
 }
 
 // Calls launch(product, out) for where the sums go: to the problem's out, or with a split to the workspace,

@@ -37,6 +37,8 @@ TEST(LinearCrossEntropy, WorkspaceIsBoundedButForOneCopyOfAWantedGradient) {
         tensors.dweight = weight;
         const size_t copy = dtype == DType::kF32 ? 0 : sizeof(float) * classes * channels;
         EXPECT_LE(LinearCrossEntropyPlan(context, tensors).workspace_size(), kBound + copy);
+        tensors.dweight = dense(DType::kF32, weight.shape);
+        EXPECT_LE(LinearCrossEntropyPlan(context, tensors).workspace_size(), kBound + copy / 2);
       }
     }
   }

@@ -56,16 +56,26 @@ def test_several_chunks(target, dtype, seed):
 
 
 @pytest.mark.parametrize("layout", ["dense", "transposed"])
+@pytest.mark.parametrize("dtype", [F32, BF16], ids=str)
 @one_of_each_backend
-def test_a_weight_of_several_slices(target, layout):
+def test_chunks_add_to_a_gradient_of_whole_tiles_and_a_tail(target, dtype, layout):
     rng = np.random.default_rng(0)
-    tokens, classes, channels = (520, 4200, 1030) if target.backend == "cpu" else (3, 8300, 1030)
-    weight = lay_out((rng.standard_normal((classes, channels), F32) / 32).astype(BF16), layout)
-    check_loss(target, 1.0, normal(rng, (tokens, channels), BF16), weight, rng.integers(classes, size=tokens))
+    tokens, classes, channels = 2100, 131, 72
+    weight = lay_out((rng.standard_normal((classes, channels), F32) / 8).astype(dtype), layout)
+    check_loss(target, 1.0, normal(rng, (tokens, channels), dtype), weight, rng.integers(classes, size=tokens))
 
 
-def test_a_long_row(target, dtype):
-    arguments, options = random_problem(np.random.default_rng(1), (5,), 20_011, 3, dtype)
+@one_of_each_backend
+def test_a_gradient_of_several_pieces(target):
+    rng = np.random.default_rng(0)
+    weight = (rng.standard_normal((2100, 1030), F32) / 32).astype(BF16)
+    check_loss(target, 1.0, normal(rng, (3, 1030), BF16), weight, rng.integers(len(weight), size=3))
+
+
+# On Hopper these take a cluster of two blocks, one of eight, and more than its shared memory.
+@pytest.mark.parametrize("classes", [20_011, 151_937, 470_003])
+def test_a_long_row(target, dtype, classes):
+    arguments, options = random_problem(np.random.default_rng(classes), (5,), classes, 3, dtype)
     check_loss(target, *arguments, **options)
 
 
