@@ -14,6 +14,7 @@ from seqkern import _native
 from seqkern._tables import LINEAR_CROSS_ENTROPY
 from seqkern._torch.dispatch import DIRECT, DISPATCHED, autocast, refuse_tangents, route
 from seqkern._torch.options import OperatorWithOptions, Schema
+from seqkern._torch.private import may_use_up_saved_tensors
 from seqkern._torch.registration import Derivative, record
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like, required_tensor
 from seqkern._types import Options
@@ -73,10 +74,11 @@ def _keep_once(arguments: Sequence[Any], _loss: Tensor) -> tuple[Sequence[Any], 
 
 
 def _scale_in_place(saved: Sequence[Any], others: Any, needed: Sequence[bool], dloss: Tensor) -> Sequence[Any]:
-    """Use up the forward's gradients, which autograd converts to their inputs' types. A second backward has none."""
+    """Scale the forward's gradients, which autograd converts to their inputs' types. The last backward uses them up."""
     (x, weight, *tensors), (unused, rest) = saved, others
     if unused and not torch.is_grad_enabled() and route((dloss,)) == DIRECT:
-        return [None if gradient is None else gradient.mul_(dloss) for gradient in unused.pop()]
+        scale, gradients = (Tensor.mul_, unused.pop()) if may_use_up_saved_tensors(dloss) else (Tensor.mul, unused[0])
+        return [None if gradient is None else scale(gradient, dloss) for gradient in gradients]
     return _gradients(dloss, x, weight, needed, _SCHEMA.restore(tensors, rest))
 
 

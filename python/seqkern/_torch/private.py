@@ -14,7 +14,6 @@ from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_tracing as is_jit_tracing
-from torch._C import _set_throw_on_mutable_data_ptr as forbid_address
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch._functorch import config as functorch_config
@@ -34,7 +33,6 @@ __all__ = [
     "assert_async",
     "correct_aliasing",
     "empty_strided_cpu",
-    "forbid_address",
     "is_any_autocast_enabled",
     "is_jit_tracing",
     "is_transformed",
@@ -108,6 +106,11 @@ def may_use_up_saved_tensors(gradient: torch.Tensor) -> bool:
     """Tell whether the running backward is the graph's last, and for one gradient and not a batch of them."""
     keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
     return not (keeps_graph or torch.is_grad_enabled() or is_legacy_batchedtensor(gradient))
+
+
+def forbid_address(tensor: torch.Tensor, message: str) -> None:
+    """Make all access to a tensor's storage raise this message, also through other tensors that come to share it."""
+    torch._C._set_storage_data_ptr_access_error_msg(tensor.untyped_storage()._cdata, message)
 
 
 def saving_region() -> int:

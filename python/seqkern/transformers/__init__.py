@@ -29,7 +29,7 @@ def patch(model: _Model, *, linear: bool | None = None, loss: bool = True) -> _M
     Args:
         model: A model of transformers, which may be wrapped, as by PEFT.
         linear: Whether linear layers use `seqkern.matmul`. None means on the CPU, where that is faster.
-        loss: Whether, in training on the CPU, a language model's head and loss become `seqkern.linear_cross_entropy`.
+        loss: Whether, in training, a language model's head and loss become `seqkern.linear_cross_entropy`.
             Its logits are then computed only if they are read.
     """
     _check_model("patch", model)

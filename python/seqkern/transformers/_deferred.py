@@ -35,6 +35,10 @@ _DATA = inspect.getattr_static(Tensor, "data")
 _EXPORTERS = {Tensor.numpy, Tensor.tolist, Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.__array__}
 _EXPORTERS |= {Tensor.__dlpack__, Tensor.__reduce_ex__, Tensor.__deepcopy__, Tensor.__repr__, Tensor.share_memory_}
 _EXPORTERS |= {vars(Tensor)["__cuda_array_interface__"].__get__, _DATA.__get__}
+_NO_MEMORY = (
+    "seqkern: the memory of a patched model's training logits is used directly, as after `other.data = logits`, but "
+    "they are computed on demand and have none. Pass `logits + 0`, or patch with loss=False"
+)
 
 
 @dataclass
@@ -87,7 +91,8 @@ class DeferredLogits(Tensor):
             cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
         )
         self._source, self._fate = values, fate
-        forbid_address(self)
+        with DisableTorchFunctionSubclass():
+            forbid_address(self, _NO_MEMORY)
         return self
 
     def _read(self, reader: Any) -> Tensor:

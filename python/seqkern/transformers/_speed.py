@@ -22,6 +22,8 @@ _LARGE_WEIGHT = 2**20
 _LEAST_ROWS_TO_WIDEN = 4
 # Autocast converts a weight once for all of PyTorch's calls, and for each of ours.
 _LEAST_ROWS_TO_CONVERT = 16
+# A GPU passes over fewer logits in less time than the host takes to defer them.
+_LEAST_LOGITS_ON_GPU = 2**26
 
 
 def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype) -> str | None:
@@ -42,12 +44,24 @@ def why_slower_layer(rows: int | None, weight: torch.Tensor, dtype: torch.dtype)
 
 def why_slower_loss(rows: int | None, weight: torch.Tensor, dtype: torch.dtype) -> str | None:
     """Judge a head with its loss. Being level in the products is enough, as the passes over the logits are saved."""
-    if not weight.is_cpu:
-        return "the fused loss is not known to be faster on a GPU"
+    if reason := why_unsupported(weight.device.type, dtype):
+        return reason
     # Against those passes stand the weight's copy and, in 16 bits, its gradient's detour through float32.
-    if rows is not None and weight.numel() >= _LARGE_WEIGHT and rows * dtype.itemsize < weight.size(1):
+    least_rows = weight.size(1) / (dtype.itemsize if weight.is_cpu else 1)
+    if rows is not None and weight.numel() >= _LARGE_WEIGHT and rows < least_rows:
         return "too few tokens to pay for a copy of the weight"
-    return why_unsupported("cpu", dtype) or _why_behind(dtype)
+    if weight.is_cpu:
+        return _why_behind(dtype)
+    if rows is not None and rows * weight.size(0) < _LEAST_LOGITS_ON_GPU:
+        return "too few logits to gain on a GPU"
+    return _why_behind_on_gpu(dtype)
+
+
+@fixed_when_traced
+def _why_behind_on_gpu(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32":
+        return "PyTorch is allowed to multiply float32 as TF32"
+    return None
 
 
 @fixed_when_traced

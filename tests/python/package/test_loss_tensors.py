@@ -70,12 +70,20 @@ def test_a_mean_makes_the_wanted_gradients_in_the_forward(device, native_calls, 
     assert " dx=" not in native_calls()[0]
 
 
-def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(device):
+def test_a_second_backward_gives_the_same_and_leaves_the_first_alone(device, native_calls):
     inputs = layer(device)
     loss = ours(*inputs)
-    first, second = (gradients_of(loss, inputs, retain_graph=True) for _ in range(2))
+    first, second = (gradients_of(loss, inputs, retain_graph=keeps) for keeps in (True, False))
+    assert len(native_calls()) == 1
     for *found, expected in zip(first, second, gradients_of(plain(*inputs), inputs), strict=True):
         assert_within(torch.stack(found), torch.stack([expected] * 2), 1e-5)
+
+
+def test_a_batch_of_incoming_gradients(device):
+    inputs, dlosses = layer(device), torch.tensor([2.0, -3.0], device=device)
+    found, expected = (torch.autograd.grad(f(*inputs), inputs, dlosses, is_grads_batched=True) for f in (ours, plain))
+    for pair in zip(found, expected, strict=True):
+        assert_within(*pair, 1e-5)
 
 
 def test_a_second_derivative_is_refused(device):

@@ -273,3 +273,21 @@ def test_data_may_be_assigned_to_and_from_the_logits():
 
     ours, theirs = pair()
     assert_same(step(patch(ours), loss_of), step(theirs, loss_of))
+
+
+def test_a_tensor_that_took_the_logits_as_its_data_says_what_to_do():
+    ours, kept = pair()[0], torch.empty(0)
+    kept.data = ours(**labelled(ours)).logits
+    for use in (torch.sum, torch.clone, torch.Tensor.tolist, torch.Tensor.zero_):
+        with pytest.raises(RuntimeError, match=r"Pass `logits \+ 0`"):
+            use(kept)
+
+
+@pytest.mark.parametrize(("dtype", "bound"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)], ids=str)
+def test_on_a_gpu_only_many_logits_are_fused(cuda, dtype, bound):
+    ours, theirs = (model.to(dtype) for model in pair(device="cuda", vocab_size=2**15))
+    for batch, should_fuse in [(2, False), (16, True)]:
+        ids = torch.arange(batch * 128, device="cuda").view(batch, 128)
+        inputs = {"input_ids": ids, "labels": ids, "attention_mask": None}
+        assert_same(step(ours, **inputs), step(theirs, **inputs), bound)
+        assert is_fused(ours) == should_fuse
