@@ -53,6 +53,7 @@ add_executable(seqkern_tests
   ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/schedule.cc
   manual_test.cc
   ops/linear_cross_entropy_test.cc
+  ops/matmul_pieces_test.cc
   ops/matmul_planner_test.cc
   ops/plan_test.cc
   support/attention_case.cc

@@ -5,19 +5,12 @@
 #include <gtest/gtest.h>
 
 #include "seqkern/error.h"
-#include "seqkern/opencl.h"
 #include "support/array.h"
+#include "support/contexts.h"
 #include "support/workspace.h"
 
 namespace seqkern::test {
 namespace {
-
-std::vector<Context> all_contexts() {
-  std::vector<Context> contexts{Context::cpu()};
-  if (!cuda_devices().empty()) contexts.push_back(Context::cuda(cuda_devices()[0].index));
-  if (!opencl_devices().empty()) contexts.push_back(Context::opencl(opencl_queue()));
-  return contexts;
-}
 
 TEST(LinearCrossEntropy, WorkspaceIsBoundedButForOneCopyOfAWantedGradient) {
   constexpr size_t kBound = 256 << 20;
