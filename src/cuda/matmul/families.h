@@ -29,6 +29,7 @@ void launch_tiled(const Queue& queue, const MatmulProblem& problem, std::byte* w
 // TMA and wgmma, for operands of 8 and 16 bits that it can read.
 bool suits_hopper(const MatmulProblem& problem);
 bool hopper_reads_x(const MatmulProblem& problem);
+bool hopper_keeps_out(const MatmulProblem& problem, const DeviceInfo& device);
 size_t hopper_workspace(const MatmulProblem& problem, const DeviceInfo& device);
 void launch_hopper(const Queue& queue, const MatmulProblem& problem, std::byte* workspace);
 

@@ -44,8 +44,11 @@ class Chooser {
   Chooser(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path)
       : problem_(with_rows_in_order(problem)), loops_(problem_), device_(device), path_(path) {}
 
+  // cuBLASLt's kernels stop multiplying while they read out, and Hopper's does not.
   Offer offer_to_keep_out() const {
     if (!problem_.keeps_out || path_ != device_.best_path() || is_thin(loops_)) return std::nullopt;
+    if (path_ == CudaPath::kHopper && hopper_keeps_out(problem_, device_))
+      return offer_if<launch_hopper>("hopper", hopper_workspace(problem_, device_));
     return offer_if<launch_cublas>("cublas", cublas_workspace(problem_, device_));
   }
 

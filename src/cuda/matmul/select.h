@@ -6,7 +6,7 @@
 
 namespace seqkern::cuda {
 
-// Only cuBLASLt does, and only by what out held.
+// Only cuBLASLt and Hopper's kernel do, and only by what out held.
 bool shifts_results(const MatmulProblem& problem, const DeviceInfo& device, CudaPath path);
 
 // The fastest kernel on `path` or below. cuBLASLt is considered only on the device's best path.

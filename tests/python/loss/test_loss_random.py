@@ -72,6 +72,13 @@ def test_a_gradient_of_several_pieces(target):
     check_loss(target, 1.0, normal(rng, (3, 1030), BF16), weight, rng.integers(len(weight), size=3))
 
 
+@pytest.mark.targets("cuda")
+def test_chunks_add_to_a_gradient_that_fills_a_gpu(target):
+    rng = np.random.default_rng(0)
+    weight = (rng.standard_normal((9001, 136), F32) / 12).astype(BF16)
+    check_loss(target, 1.0, normal(rng, (2100, 136), BF16), weight, rng.integers(len(weight), size=2100))
+
+
 # On Hopper these take a cluster of two blocks, one of eight, and more than its shared memory.
 @pytest.mark.parametrize("classes", [20_011, 151_937, 470_003])
 def test_a_long_row(target, dtype, classes):

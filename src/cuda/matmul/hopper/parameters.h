@@ -56,7 +56,8 @@ struct Parameters {
   TensorBoxes x;
   TensorBoxes y;
   TensorBoxes out;
-  bool stores_boxes;  // Or else single elements.
+  bool stores_boxes;       // Or else single elements.
+  const float* keeps_out;  // As in MatmulProblem. Only with boxes.
   OuterAxis outer[kOuterAxes];
   Schedule schedule;
   Product product;

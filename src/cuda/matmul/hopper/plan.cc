@@ -109,6 +109,12 @@ struct HopperPlan {
         split(loops, tiles_of(loops.depth, step_terms), device.multiprocessors / count_tiles(loops, width),
               8) {}
 
+  bool stores_boxes(const MatmulProblem& problem) const {
+    return split.parts == 1 && is_aligned(problem.out) &&
+           problem.n.size * size_of(problem.out_dtype) % kVectorBytes == 0 &&
+           tma_can_address(problem, &MatmulOffsets::out, problem.out_dtype, {problem.n, problem.m});
+  }
+
   Schedule schedule() const {
     // The tiles that are in work at one time then make a square, which reads the least from memory.
     constexpr int kBandTiles = 16;
@@ -157,6 +163,11 @@ bool hopper_reads_x(const MatmulProblem& problem) {
            hopper::tma_can_address(problem, &MatmulOffsets::x, problem.x_dtype, {problem.m, problem.k})));
 }
 
+bool hopper_keeps_out(const MatmulProblem& problem, const DeviceInfo& device) {
+  return suits_hopper(problem) && hopper_reads_x(problem) && hopper_reads_x(problem.transposed()) &&
+         hopper::HopperPlan(problem, device).stores_boxes(problem);
+}
+
 size_t hopper_workspace(const MatmulProblem& problem, const DeviceInfo& device) {
   const hopper::HopperPlan plan(problem, device);
   return plan.split.workspace_size(plan.loops);
@@ -177,10 +188,7 @@ void launch_hopper(const Queue& queue, const MatmulProblem& problem, std::byte* 
     boxes.along_depth = along_depth;
     return boxes;
   };
-  const bool stores_boxes =
-      plan.split.parts == 1 && is_aligned(problem.out) &&
-      problem.n.size * size_of(problem.out_dtype) % kVectorBytes == 0 &&
-      tma_can_address(problem, &MatmulOffsets::out, problem.out_dtype, {problem.n, problem.m});
+  const bool stores_boxes = plan.stores_boxes(problem);
   const Parameters parameters{.x = operand(problem, loops.rows.inner, &LoopOffsets::x),
                               .y = operand(problem.transposed(), loops.columns.inner, &LoopOffsets::y),
                               .out = stores_boxes
@@ -188,6 +196,7 @@ void launch_hopper(const Queue& queue, const MatmulProblem& problem, std::byte* 
                                                     loops.rows.inner, outer, &LoopOffsets::out, kWarpRows)
                                          : TensorBoxes{},
                               .stores_boxes = stores_boxes,
+                              .keeps_out = static_cast<const float*>(problem.keeps_out),
                               .outer = {outer.axes[0], outer.axes[1], outer.axes[2]},
                               .schedule = plan.schedule(),
                               .product = make_product(problem, loops, plan.split, workspace)};

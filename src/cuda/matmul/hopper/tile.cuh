@@ -95,13 +95,18 @@ __device__ __forceinline__ void load_box(uint32_t to, const TensorBoxes& tensor,
   }
 }
 
+// An addition happens in the level 2 cache, so that no thread waits for the old values.
 __device__ __forceinline__ void store_box(const TensorBoxes& tensor, int row, int column,
-                                          const Coordinates& at, uint32_t from) {
-  asm volatile(
-      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::SEQKERN_BOX(
-          column, row),
-      "r"(from)
-      : "memory");
+                                          const Coordinates& at, uint32_t from, bool adds) {
+#define SEQKERN_STORE(copy)                                                                               \
+  asm volatile(copy ".bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::SEQKERN_BOX(column, row), "r"(from) \
+               : "memory")
+  if (adds) {
+    SEQKERN_STORE("cp.reduce.async.bulk.tensor.5d.global.shared::cta.add");
+  } else {
+    SEQKERN_STORE("cp.async.bulk.tensor.5d.global.shared::cta");
+  }
+#undef SEQKERN_STORE
 }
 
 #undef SEQKERN_BOX

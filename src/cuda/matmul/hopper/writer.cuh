@@ -81,6 +81,8 @@ class Writer {
   __device__ __forceinline__ void write_as(const Sum (&sums)[kWidth / 2], const Tile& tile, Convert convert) {
     constexpr int kColumns = ptx::kSwizzleBytes / sizeof(Bits);
     const Coordinates at = tile.coordinates(parameters_, 0);
+    constexpr bool kMayAdd = std::is_floating_point_v<Sum> && sizeof(Bits) == sizeof(Sum);
+    const bool adds = kMayAdd && parameters_.keeps_out && __ldg(parameters_.keeps_out) != 0;
 #pragma unroll
     for (int first = 0; first < kWidth; first += kColumns) {
       if (first >= columns_left(tile)) break;
@@ -101,7 +103,7 @@ class Writer {
       if (!parameters_.stores_boxes) {
         store_elements<Bits>(panel, tile, first);
       } else if (lane() == 0) {
-        store_box(parameters_.out, tile.m + first_row_, tile.n + first, at, panel.address());
+        store_box(parameters_.out, tile.m + first_row_, tile.n + first, at, panel.address(), adds);
         ptx::bulk_commit();
       }
     }
