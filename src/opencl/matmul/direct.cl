@@ -1,9 +1,6 @@
 // The direct kernel of gpu/matmul/plans.h, and the elementwise ones around a product.
 #include "matmul/product.cl"
 
-// Steps are counted in runs along k that 32 bits can hold.
-#define LONGEST_RUN (1L << 30)
-
 typedef struct {
   long lane_bits;
   LoopSize column_quads, row_quads, batches, k_steps;
@@ -91,7 +88,8 @@ INLINE void multiply_directly(int most_rows, const global Bits* x, const global 
     long outer = step;
     const long first = take_place(&outer, work->k_steps) * 4;
     Offsets at = moved_in(origin, loops, &loops->depth, outer * k.size.value + first);
-    int terms = min(min(k.size.value - first, (end - step) * 4), LONGEST_RUN);
+    int terms = min(min(k.size.value - first, (end - step) * 4), (long)RUN_TERMS * lanes);
+    Sum4 run[4] = {(Sum4)(0), (Sum4)(0), (Sum4)(0), (Sum4)(0)};
     step += ((terms + 3) / 4 + lanes - 1) & -lanes;
     NO_UNROLL for (; terms > 0; terms -= lanes * 4, at = moved(at, k.stride, lanes * 4)) {
       Bits4 x_quads[4], y_quads[4];
@@ -107,9 +105,10 @@ INLINE void multiply_directly(int most_rows, const global Bits* x, const global 
       }
 #endif
       UNROLL for (int row = 0; row < most_rows; ++row) {
-        sums[row] = with_row_added(sums[row], left[row], right);
+        run[row] = with_row_added(run[row], left[row], right);
       }
     }
+    UNROLL for (int row = 0; row < most_rows; ++row) sums[row] += run[row];
   }
 
   if (lanes > 1) {

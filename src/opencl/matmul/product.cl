@@ -4,6 +4,9 @@
 // The size of work-group that every device has.
 #define SMALL_GROUP 64
 
+// A floating sum starts from zero again after so many terms. Even equal ones then stay within f32's bound.
+#define RUN_TERMS 512
+
 // As in gpu/matmul/loops.h and plans.h.
 #define OUTER_LOOPS 6
 

@@ -38,6 +38,8 @@ INLINE void add_step(RowSums* sums, const local Sum4* x, const local Sum4* y, in
   }
 }
 
+INLINE RowSums both(RowSums a, RowSums b) { return (RowSums){a.left + b.left, a.right + b.right}; }
+
 // The scales by k of a work-item's quads.
 INLINE float4 term_scales(const Loops* loops, Vector scales, const Loader* loader, long term) {
   const long stride = loops->depth.inner.stride.scale;
@@ -93,9 +95,13 @@ kernel GROUP_OF(GROUP_SIZE) void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), 
   const long first_step = part * product.steps_per_part;
   const int steps = min(work.steps - first_step, product.steps_per_part);
   const Loop k = loops->depth.inner;
-  int steps_in_run = 0;  // Of k, that follow the last one fetched.
+  // The sums of earlier runs. An index that the compiler cannot know to be 0 keeps them out of the registers.
+  RowSums room[9];
+  RowSums* earlier = room + (work.steps < 0);
+  const int run_steps = RUN_TERMS / DEPTH;
+  int steps_along_k = 0;  // That follow the last one fetched.
   for (int step = 0; step <= steps; ++step) {
-    if (steps_in_run-- > 0) {
+    if (steps_along_k-- > 0) {
       advance(&x, k.stride.x * DEPTH);
       advance(&y, k.stride.y * DEPTH);
     } else {
@@ -103,7 +109,7 @@ kernel GROUP_OF(GROUP_SIZE) void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), 
       const int terms = step < steps ? min(loops->depth.count - term, (long)DEPTH) : 0;
       seek(&x, moved_in(no_offsets(), loops, &loops->depth, term + x.term).x, terms);
       seek(&y, moved_in(no_offsets(), loops, &loops->depth, term + y.term).y, terms);
-      steps_in_run = min((k.size.value - take_place(&term, k.size)) / DEPTH, (long)steps - step) - 1;
+      steps_along_k = min((k.size.value - take_place(&term, k.size)) / DEPTH, (long)steps - step) - 1;
     }
     const Quads of_x = fetch(&x);
     const Quads of_y = fetch(&y);
@@ -124,6 +130,15 @@ kernel GROUP_OF(GROUP_SIZE) void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), 
     put(steps_of[step & 1][1], &y, first, second);
     if (step > 0) add_step(sums, own_x, own_y, EARLY_TERMS, DEPTH);
     sync_group();
+    if (OPERAND_SIZE > 1 && step % run_steps == 0 && step > 0 && step < steps) {
+      UNROLL for (int row = 0; row < 8; ++row) {
+        earlier[row] = step > run_steps ? both(earlier[row], sums[row]) : sums[row];
+        sums[row].left = sums[row].right = 0;
+      }
+    }
+  }
+  if (OPERAND_SIZE > 1 && steps > run_steps) {
+    UNROLL for (int row = 0; row < 8; ++row) sums[row] = both(earlier[row], sums[row]);
   }
 
   if (access.stores_vectors && product.out_dtype == DTYPE_F32 && !product.scales_sums) {

@@ -15,6 +15,7 @@ from support.accuracy import (
     U8,
     assert_all,
     assert_close,
+    normal,
 )
 from support.matmul_problem import QUANTISED_RESULTS, Problem
 from support.targets import BEST_CPU
@@ -78,6 +79,27 @@ def test_equal_terms_in_too_many_results_to_split_the_sum(target):
     x = x * np.arange(1, 41, dtype=F32)[:, None, None]
     expected = x[..., :32].astype(F64) * float(y[0, 0, 0]) * 60_000
     assert_close("out", target.matmul(x, y) / expected.astype(F32), np.ones(expected.shape), RESULT_TOLERANCE[F32])
+
+
+@pytest.mark.targets(BEST_CPU, "opencl")
+@pytest.mark.parametrize(
+    "sizes", [(256, 16_384, 256), (256, 513, 256), (1, 16_384, 20_000), (3, 16_000, 20_000)], ids=str
+)
+def test_equal_terms_of_a_sum_that_is_not_cut(target, sizes):
+    rows, depth, columns = sizes
+    x, y = repeated(0.7, (rows, depth), F32), repeated(0.9, (depth, columns), F32)
+    expected = np.full((rows, columns), float(x[0, 0]) * float(y[0, 0]) * depth)
+    assert_close("out", target.matmul(x, y), expected, RESULT_TOLERANCE[F32])
+
+
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("operands", [F32, F16, BF16], ids=str)
+def test_the_longest_sum_that_cuda_takes_in_one_run(target, operands):
+    """There are too many results to split it."""
+    rng = np.random.default_rng(0)
+    x, y = (normal(rng, (8, 16_384), operands) for _ in range(2))
+    found = target.matmul(np.tile(x, (256, 1)), np.tile(y, (256, 1)), trans_y=True, dtype=F32)
+    assert_close("out", found[:8, :8], x.astype(F64) @ y.astype(F64).T, RESULT_TOLERANCE[F32])
 
 
 @pytest.mark.parametrize("rows", [1, 3])
