@@ -8,7 +8,9 @@ import torch
 from seqkern import _native
 from seqkern._tables import ATTENTION
 from seqkern._torch.attention_like import AttentionLike
-from seqkern._torch.tensors import accumulator_of
+from seqkern._torch.axes import ATTENTION_AXES
+from seqkern._torch.formulas import attention as formula
+from seqkern._torch.tensors import accumulator_of, products
 from seqkern._types import Options
 
 
@@ -20,16 +22,19 @@ class _Attention(AttentionLike):
         # two from each such scale into q, which leaves the scores as they were.
         (dout, q, *other_tensors), scales = tensors, ATTENTION.get(options, "scale")
         wide = scales.to(q.device, accumulator_of(q.dtype))
-        moved = wide.abs().log2().floor().add(4).clamp(max=0).exp2()
-        kept = torch.where(moved > 0, wide / moved, 1 / 16)
+        power = wide.detach().abs().log2().floor().add(4).clamp(max=0).exp2()
+        kept = torch.where(power > 0, wide.detach() / power, 1 / 16)
+        moved = wide / kept  # That power, with the derivative that a second backward needs.
         dq, dk, dv, dmask = self.gradients(
             (dout, (q * moved).to(q.dtype), *other_tensors),
             ATTENTION.replace(options, scale=kept),
             (True, *needed[1:4]),
         )
-        terms = torch.where(dq == 0, 0, dq.to(wide.dtype) * q)  # A query that sees nothing may hold NaN.
+        terms = products(dq.to(wide.dtype), q)  # A query that sees nothing may hold NaN.
         dscales = (terms.sum((0, 1, 2)) / kept).sum_to_size(scales.shape).to(scales)
         return [(dq * moved).to(q.dtype), dk, dv, dmask, dscales]
 
 
-OPERATOR = _Attention(ATTENTION, _native.attention, _native.attention_with_remainder, _native.attention_backward)
+OPERATOR = _Attention(
+    ATTENTION_AXES, formula, _native.attention, _native.attention_with_remainder, _native.attention_backward
+)

@@ -1,18 +1,31 @@
 """What the operators that make (out, lse) from q, k, v and options have in common on PyTorch tensors."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from seqkern._options import Table
-from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, refuse_tangents, route
+from seqkern._torch import vmap
+from seqkern._torch.arguments import is_dtensor
+from seqkern._torch.axes import Axes
+from seqkern._torch.dispatch import (
+    DIRECT,
+    DISPATCHED,
+    RECORDED,
+    autocast,
+    copy_into,
+    note_write,
+    refuse_tangents,
+    route,
+)
+from seqkern._torch.formulas.pieces import Piece, pulled_back
 from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.private import is_any_autocast_enabled
-from seqkern._torch.registration import Derivative
+from seqkern._torch.registration import Derivative, Rules
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, ForwardWithRemainder, Options
 
@@ -27,9 +40,14 @@ class AttentionLike(ABC):
     """
 
     def __init__(
-        self, table: Table, forward: Forward, with_remainder: ForwardWithRemainder, backward: Backward
+        self,
+        axes: Axes,
+        formula: ModuleType,
+        forward: Forward,
+        with_remainder: ForwardWithRemainder,
+        backward: Backward,
     ) -> None:
-        self.name, self.schema = table.operator, Schema(table)
+        self.name, self.schema, self.axes, self.formula = axes.table.operator, Schema(axes.table), axes, formula
         self.native_forward, self.native_with_remainder, self.native_backward = forward, with_remainder, backward
         self.forward_op, self.backward_op = self._register(
             self.name, lambda q, k, v, options: forward(q, k, v, options, True, None), has_remainder=False
@@ -47,6 +65,7 @@ class AttentionLike(ABC):
             options=self.schema,
             results=f"(Tensor, Tensor{', Tensor' * has_remainder})",
             derivative=Derivative(self._keep, self._find, takes_none=True),
+            rules=Rules(self.formula.pieces, self.formula.whole, partial(vmap.attention, self.axes)),
         )
         return forward, OperatorWithOptions(
             f"{name}_backward",
@@ -56,6 +75,7 @@ class AttentionLike(ABC):
             f"Tensor lse, Tensor? dlse{', Tensor remainder' * has_remainder}",
             options=self.schema,
             results="Tensor[]",
+            rules=Rules(self._backward_pieces, fold=partial(vmap.attention_backward, self.axes)),
         )
 
     @abstractmethod
@@ -72,6 +92,8 @@ class AttentionLike(ABC):
             if out is not None:
                 note_write(out)
             return results
+        if way == DISPATCHED and any(map(is_dtensor, (q, k, v, *options))):
+            return self._on_shards(q, k, v, options, return_lse, out)
         is_half = q.dtype in _HALVES
         widens = is_half and getattr(out, "dtype", None) == torch.float32
         if widens and q.dtype == torch.float16:  # Neither the result nor its gradient need fit that range.
@@ -84,7 +106,6 @@ class AttentionLike(ABC):
                 results = self.native_forward(q, k, v, options, True, None)
             results = self.forward_op.record(results, (q, as_tensor(k), as_tensor(v)), options)
         else:
-            refuse_tangents(self.name, (q, k, v, *options))
             has_remainder = widens or (is_half and _is_training((q, k, v, *options)))
             operator = self.forward_with_remainder_op if has_remainder else self.forward_op
             results = operator(q, as_tensor(k), as_tensor(v), options)
@@ -98,6 +119,7 @@ class AttentionLike(ABC):
     def backward(self, *arguments: Any) -> list[Any]:
         """Stand in for the native backward. The gradients are not differentiable in turn."""
         *arrays, options, wanted, deterministic = arguments
+        refuse_tangents(f"{self.name}_backward", (*arrays, *options))
         with torch.no_grad():
             return self.gradients(arrays, options, wanted, deterministic)
 
@@ -113,6 +135,24 @@ class AttentionLike(ABC):
         else:
             results = iter(self.backward_with_remainder_op(list(wanted), deterministic, *tensors, remainder, options))
         return [next(results) if flag else None for flag in wanted]
+
+    def _on_shards(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
+        from seqkern._torch import dtensor
+
+        call = partial(self.forward, return_lse=True, out=None)
+        result, lse = dtensor.attention(self.axes, call, q, k, v, self.schema.as_tensors(options))
+        result = result if out is None else copy_into(self.name, out, result)
+        return (result, lse) if return_lse else result
+
+    def _backward_pieces(self, wanted: list[bool], _deterministic: bool, *arguments: Any) -> Iterator[Piece]:
+        """Take out and lse for the results of the other arguments, which so account for all change in them."""
+        dout, q, k, v, _out, _lse, dlse, *_, options = arguments
+        inputs = self._wanted_inputs(wanted, q, k, v, options)
+        return pulled_back(self.formula.pieces(q, k, v, options), inputs, (dout, dlse))
+
+    def _wanted_inputs(self, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
+        inputs = (q, k, v, *(options[place] for place in self.schema.table.differentiable))
+        return [value for flag, value in zip(wanted, inputs, strict=False) if flag]
 
     def _keep(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[Sequence[Any], Any]:
         q, k, v, options = arguments
@@ -146,8 +186,7 @@ class AttentionLike(ABC):
 
     def _fake_backward(self, wanted: list[bool], _deterministic: bool, *arguments: Any) -> list[Tensor]:
         _dout, q, k, v, *_, options = arguments
-        inputs = (q, k, v, *(options[place] for place in self.schema.table.differentiable))
-        return [empty_dense_like(like, like.shape) for flag, like in zip(wanted, inputs, strict=False) if flag]
+        return [empty_dense_like(like, like.shape) for like in self._wanted_inputs(wanted, q, k, v, options)]
 
 
 def _is_training(arguments: Sequence[Any]) -> bool:

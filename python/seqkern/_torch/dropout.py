@@ -5,6 +5,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from seqkern._dropout import Dropout
+from seqkern._torch.arguments import is_dtensor
 from seqkern._torch.private import compiler_keeps_nothing
 
 
@@ -22,4 +23,9 @@ def draw_dropout(p: float, like: Tensor) -> Dropout | None:
 
 
 def _draw_seed(like: Tensor) -> Tensor:
-    return torch.randint(2**63 - 1, (), device=like.device)
+    seed = torch.randint(2**63 - 1, (), device=like.device)
+    if not is_dtensor(like):
+        return seed
+    from seqkern._torch.dtensor import agreed
+
+    return agreed(seed, like)

@@ -8,6 +8,8 @@ import torch
 from seqkern import _native
 from seqkern._tables import LONGFORMER
 from seqkern._torch.attention_like import AttentionLike
+from seqkern._torch.axes import LONGFORMER_AXES
+from seqkern._torch.formulas import longformer as formula
 from seqkern._types import Options
 
 
@@ -19,7 +21,8 @@ class _Longformer(AttentionLike):
 
 
 OPERATOR = _Longformer(
-    LONGFORMER,
+    LONGFORMER_AXES,
+    formula,
     _native.longformer_attention,
     _native.longformer_attention_with_remainder,
     _native.longformer_attention_backward,

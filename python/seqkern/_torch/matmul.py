@@ -1,6 +1,7 @@
 """matmul on PyTorch tensors, and torch.ops.seqkern.matmul and matmul_backward."""
 
 from collections.abc import Sequence
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -9,10 +10,13 @@ from torch import Tensor
 
 from seqkern import _native
 from seqkern._tables import MATMUL, MATMUL_BACKWARD
-from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, refuse_tangents, route
+from seqkern._torch import vmap
+from seqkern._torch.arguments import is_dtensor
+from seqkern._torch.dispatch import DIRECT, RECORDED, autocast, copy_into, note_write, route
+from seqkern._torch.formulas import matmul as formula
 from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.private import is_any_autocast_enabled
-from seqkern._torch.registration import Derivative
+from seqkern._torch.registration import Derivative, Rules
 from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, required_tensor, result_type
 from seqkern._types import Options
 
@@ -35,8 +39,13 @@ def matmul(x: Any, y: Any, options: Options, out: Any) -> Any:
         options = MATMUL.replace(options, dtype=DTYPES.index(out.dtype))
     if way == RECORDED:
         result = _forward_op.record(_native.matmul(x, y, options, None), (x, as_tensor(y)), options)
+    elif any(map(is_dtensor, (x, y, *options))):
+        from seqkern._torch import dtensor
+
+        result = dtensor.matmul(
+            partial(matmul, out=None), x, required_tensor("matmul", "y", y), _SCHEMA.as_tensors(options)
+        )
     else:
-        refuse_tangents("matmul", (x, y, *options))
         result = _forward_op(x, required_tensor("matmul", "y", y), options)
     return result if out is None else copy_into("matmul", out, result)
 
@@ -159,6 +168,7 @@ _forward_op = OperatorWithOptions(
     options=_SCHEMA,
     results="Tensor",
     derivative=Derivative(_keep, _differentiate),
+    rules=Rules(formula.pieces, formula.whole, vmap.matmul),
 )
 _backward_op = OperatorWithOptions(
     "matmul_backward",
@@ -169,4 +179,5 @@ _backward_op = OperatorWithOptions(
     extras="Tensor dout, bool[] wanted",
     results="Tensor[]",
     derivative=Derivative(_keep_backward, _differentiate_backward),
+    rules=Rules(formula.backward_pieces, fold=vmap.matmul_backward),
 )

@@ -2,14 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from seqkern import _native
-from seqkern._torch.dispatch import DIRECT, refuse_tangents, route
-from seqkern._torch.registration import Derivative, Operator
+from seqkern._torch import vmap
+from seqkern._torch.dispatch import DIRECT, route
+from seqkern._torch.formulas.attend import merged
+from seqkern._torch.formulas.pieces import one_piece
+from seqkern._torch.registration import Derivative, Operator, Rules
 from seqkern._torch.tensors import accumulator_of, empty_dense_like, required_tensor
 
 
@@ -17,7 +21,6 @@ def merge_attention(outs: tuple[Any, ...], lses: tuple[Any, ...], backend: str |
     """Stand in for the native function of this name."""
     if route(outs + lses) == DIRECT:
         return _native.merge_attention(outs, lses, backend)
-    refuse_tangents("merge_attention", outs + lses)
     out, lse = _operator(
         [required_tensor("merge_attention", "a part of outs", part) for part in outs],
         [required_tensor("merge_attention", "a part of lses", part) for part in lses],
@@ -54,4 +57,5 @@ _operator = Operator(
     _fake,
     schema="(Tensor[] outs, Tensor[] lses, str? backend) -> (Tensor, Tensor)",
     derivative=Derivative(_keep, _differentiate),
+    rules=Rules(partial(one_piece, merged, results=2), merged, vmap.merge_attention),
 )

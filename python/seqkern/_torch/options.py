@@ -6,9 +6,12 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from seqkern._options import Table
+from seqkern._torch.arguments import join_tensors, split_tensors
 from seqkern._torch.dispatch import autocast
+from seqkern._torch.flops import FLOPS
 from seqkern._torch.forms import FORMS
-from seqkern._torch.registration import Derivative, Operator, join_tensors, record, split_tensors
+from seqkern._torch.private import teach_flop_counters
+from seqkern._torch.registration import NO_RULES, Derivative, Operator, Rules, record
 from seqkern._types import Options
 
 _IMMUTABLE = frozenset({bool, int, float, str})
@@ -60,6 +63,13 @@ class Schema:
             options[place] = join(*slots[span])
         return tuple(options)
 
+    def as_tensors(self, options: Options) -> Options:
+        """Turn the lists and the other libraries' arrays among the options into tensors."""
+        pairs = (
+            (form, form.split(subject, value)) for (form, subject), value in zip(self._forms, options, strict=True)
+        )
+        return tuple(form.join(*slots) if form.join else slots[0] for form, slots in pairs)
+
     def autocast(self, options: Options) -> Options:
         """Convert the tensors among the options as autocast asks."""
         converted = list(options)
@@ -109,8 +119,9 @@ class OperatorWithOptions:
         extras: str = "",
         results: str,
         derivative: Derivative | None = None,
+        rules: Rules = NO_RULES,
     ) -> None:
-        self._options, self._derivative = options, derivative
+        self._options, self._derivative, self._flops = options, derivative, FLOPS.get(name)
         leading = [_Slot(declaration, _INPUT, has_gradient=True) for declaration in _items(inputs)]
         leading += [_Slot(extra, _EXTRA, has_gradient=extra.startswith("Tensor")) for extra in _items(extras)]
         slots = [*leading, *options.slots]
@@ -125,10 +136,13 @@ class OperatorWithOptions:
             lambda *flat: fake(*self._unflatten(flat)),
             schema=f"({', '.join(slots[index].declaration for index in self._order)}) -> {results}",
             derivative=derivative and self._flattened(derivative),
+            rules=self._flattened_rules(rules),
         )
 
     def __call__(self, *arguments: Any) -> Any:
         """Run through the dispatcher."""
+        if self._flops:
+            teach_flop_counters(self._flat.name, self._count_flops)
         return self._flat(*self.flatten(*arguments))
 
     def record(self, results: Any, inputs: tuple[Any, ...], options: Options) -> Any:
@@ -147,6 +161,17 @@ class OperatorWithOptions:
         # The dispatcher leaves out last arguments that have their defaults.
         slots = self._unordered(tuple(flat) + self._defaults[len(flat) :])
         return *slots[: self._leading], self._options.join(slots[self._leading :])
+
+    def _count_flops(self, *flat: Any, out_val: Any) -> int:
+        return self._flops(out_val, *self._unflatten(flat)) if self._flops else 0
+
+    def _flattened_rules(self, rules: Rules) -> Rules:
+        pieces, whole, fold = rules
+        return Rules(
+            pieces and (lambda *flat: pieces(*self._unflatten(flat))),
+            whole and (lambda *flat: whole(*self._unflatten(flat))),
+            fold and (lambda _, samples, *flat: fold(self, samples, *self._unflatten(flat))),
+        )
 
     def _flattened(self, derivative: Derivative) -> Derivative:
         def keep(flat: Sequence[Any], results: Any) -> Any:

@@ -16,13 +16,16 @@ from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
+from torch._compile import _disable_dynamo as never_compiled  # The public one would import the compiler at once.
 from torch._functorch import config as functorch_config
 from torch._functorch.utils import unwrap_dead_wrappers
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.fx.experimental.proxy_tensor import ProxyTorchDispatchMode
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import return_and_correct_aliasing as correct_aliasing
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import CheckpointPolicy
@@ -34,8 +37,10 @@ __all__ = [
     "correct_aliasing",
     "empty_strided_cpu",
     "is_any_autocast_enabled",
+    "is_fake",
     "is_jit_tracing",
     "is_transformed",
+    "never_compiled",
     "tree_map",
     "unwrap_dead_wrappers",
 ]
@@ -70,6 +75,16 @@ def is_under_func_grad() -> bool:
         return False
     kinds = [level.key() for level in get_interpreter_stack() or ()]
     return TransformType.Grad in kinds and TransformType.Functionalize not in kinds
+
+
+def teach_flop_counters(name: str, count: Callable[..., int]) -> None:
+    """Tell each active `FlopCounterMode` of an operator.
+
+    `register_flop_formula` would not do: a counter copies the formulas when it is made, which may be before our import.
+    """
+    for mode in () if is_dynamo_compiling() else _get_current_dispatch_mode_stack():
+        if type(mode).__name__ == "_FlopCounterMode":
+            mode.counter.flop_registry.setdefault(getattr(torch.ops.seqkern, name), count)  # type: ignore[attr-defined]
 
 
 def onednn_multiplies(dtype: torch.dtype) -> bool:
@@ -143,4 +158,9 @@ def never_recompute(operator: Any) -> None:
             node.meta.setdefault("recompute", CheckpointPolicy.MUST_SAVE)
         return result
 
+    trace_with(operator, trace)
+
+
+def trace_with(operator: Any, trace: Callable[..., Any]) -> None:
+    """Give a custom operator its own way into the graph that a tracer records."""
     torch.library.register_torch_dispatch(operator, ProxyTorchDispatchMode, trace)

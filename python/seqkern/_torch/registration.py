@@ -1,18 +1,30 @@
 """An operator under torch.ops.seqkern, and the three ways in which autograd hears of it.
 
 PyTorch's own way serves tracing and tensor subclasses. It costs ten times as much as a small call, so eager calls are
-only recorded after the native module has run. And it cannot take part in `torch.func.grad`, which gets a third.
+only recorded after the native module has run. And it cannot take part in `torch.func.grad` or forward mode, which get
+a third.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from seqkern._torch.private import DisableAutocast, is_under_func_grad, tree_map, unwrap_dead_wrappers
+from seqkern._torch.arguments import join_tensors, leaves_of, split_tensors, with_leaves
+from seqkern._torch.formulas import pieces
+from seqkern._torch.onnx import export_as
+from seqkern._torch.private import (
+    DisableAutocast,
+    is_in_forward_mode,
+    is_under_func_grad,
+    never_compiled,
+    tree_map,
+    unwrap_dead_wrappers,
+)
+from seqkern._torch.vmap import Samples
 
 
 class Derivative(NamedTuple):
@@ -28,6 +40,22 @@ class Derivative(NamedTuple):
     """Whether the gradient of an unused result may be None in place of zeros."""
 
 
+class Rules(NamedTuple):
+    """What else PyTorch can do with an operator. Each takes its arguments last."""
+
+    pieces: Callable[..., Any] | None = None
+    """Lists the pieces of its formula. They give forward mode, and gradients if it has no `Derivative`."""
+
+    whole: Callable[..., Any] | None = None
+    """Computes its formula for ONNX."""
+
+    fold: Callable[..., Any] | None = None
+    """Serves `torch.vmap` in one call: see vmap.py."""
+
+
+NO_RULES = Rules()
+
+
 class Operator:
     """Registers `run`, and `fake` for tensors without values. Without a schema, `run`'s annotations give it."""
 
@@ -39,34 +67,49 @@ class Operator:
         *,
         schema: str | None = None,
         derivative: Derivative | None = None,
+        rules: Rules = NO_RULES,
     ) -> None:
-        self.name, self.derivative = name, derivative
+        derivative = derivative or (_from_formula(rules.pieces) if rules.pieces else None)
+        self.name, self.derivative, self.rules = name, derivative, rules
         self.registered = torch.library.custom_op(f"seqkern::{name}", run, mutates_args=(), schema=schema)
         self.registered.register_fake(fake)
         self.registered.register_vmap(self._map)
+        if rules.whole:
+            export_as(self.registered, rules.whole)
         if derivative:
             self.registered.register_autograd(
-                lambda ctx, *gradients: _differentiate(ctx, *_leaves(gradients)),
+                lambda ctx, *gradients: _differentiate(ctx, *leaves_of(gradients)),
                 setup_context=lambda ctx, inputs, output: _save(ctx, derivative, derivative.keep(inputs, output)),
             )
 
     def __call__(self, *arguments: Any) -> Any:
         """Run through the dispatcher."""
-        if not is_under_func_grad():
-            return self.registered(*arguments)
-        return _Transformed.apply(*_leaves(arguments), _Call(self, tree_map(lambda _: None, arguments)))
+        if is_in_forward_mode() or is_under_func_grad():
+            return self._through_function(*arguments)
+        return self.registered(*arguments)
+
+    @never_compiled
+    def _through_function(self, *arguments: Any) -> Any:
+        return _Transformed.apply(*leaves_of(arguments), _Call(self, tree_map(lambda _: None, arguments)))
 
     def record(self, results: Any, *arguments: Any) -> Any:
         """Give a gradient to results that the native module has made. Only what `keep` reads need be passed."""
         return record(self.derivative, results, arguments, arguments)
 
     def _map(self, info: Any, dims: Any, *arguments: Any) -> tuple[Any, int]:
-        """Serve `torch.vmap` by a loop. PyTorch's own takes no lists of tensors, which the backwards return."""
+        """Serve `torch.vmap` by one call, or else by a loop. PyTorch's own takes no lists of tensors."""
         if info.batch_size == 0:
             raise RuntimeError(f"{self.name}: vmap runs over a dimension of size 0, expected 1 or more")
+        leaves, dims = leaves_of(arguments), leaves_of(dims)
+        leaves = [x if dim is None else x.movedim(dim, 0) for x, dim in zip(leaves, dims, strict=True)]
+        samples = Samples(info.batch_size, [x for x, dim in zip(leaves, dims, strict=True) if dim is not None])
+        arguments = with_leaves(arguments, leaves)
+        with DisableAutocast():
+            if self.rules.fold and (results := self.rules.fold(self, samples, *arguments)) is not None:
+                return results, 0
 
         def run(index: int) -> Any:
-            return self(*tree_map(lambda x, dim: x if dim is None else x.select(dim, index), arguments, tuple(dims)))
+            return self(*tree_map(lambda x: x[index] if samples.are_in(x) else x, arguments))
 
         results = [run(index) for index in range(info.batch_size)]
         with DisableAutocast():
@@ -78,15 +121,13 @@ def record(derivative: Any, results: Any, arguments: Sequence[Any], differentiab
     return _Recorded.apply(*differentiable, (derivative, derivative.keep(arguments, results), results))
 
 
-def split_tensors(values: Sequence[Any]) -> tuple[list[Tensor | None], list[Any]]:
-    """Make two lists as long as `values`, with None in place of the others and of the tensors."""
-    tensors = [value if value is not None and isinstance(value, Tensor) else None for value in values]
-    return tensors, [value if tensor is None else None for value, tensor in zip(values, tensors, strict=True)]
+def _from_formula(list_pieces: Callable[..., Any]) -> Derivative:
+    """Differentiate an operator that takes no lists of tensors."""
 
+    def find(saved: Sequence[Any], others: Sequence[Any], needed: Sequence[Any], *seeds: Any) -> list[Any]:
+        return pieces.gradients(lambda *tensors: list_pieces(*join_tensors(tensors, others)), saved, needed, seeds)
 
-def join_tensors(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> list[Any]:
-    """Undo `split_tensors`."""
-    return [other if tensor is None else tensor for tensor, other in zip(tensors, others, strict=True)]
+    return Derivative(lambda arguments, _results: split_tensors(arguments), find, takes_none=True)
 
 
 def _save(ctx: Any, derivative: Derivative, kept: tuple[Any, Any]) -> None:
@@ -123,14 +164,7 @@ class _Call:
     outline: Any
 
     def arguments(self, leaves: Sequence[Any]) -> Any:
-        remaining = iter(leaves)
-        return tree_map(lambda _: next(remaining), self.outline)
-
-
-def _leaves(values: Any) -> list[Any]:
-    leaves: list[Any] = []
-    tree_map(leaves.append, values)
-    return leaves
+        return with_leaves(self.outline, leaves)
 
 
 def _as_outputs(results: Any) -> Any:
@@ -150,6 +184,10 @@ class _Transformed(torch.autograd.Function):
         ctx.call = call = inputs[-1]
         if derivative := call.operator.derivative:
             _save(ctx, derivative, derivative.keep(call.arguments(inputs), output))
+        if is_in_forward_mode():
+            tensors, ctx.others = split_tensors(inputs[:-1])
+            ctx.save_for_forward(*tensors)
+            ctx.likes, ctx.has_one_result = pieces.likes_of(leaves_of(output)), isinstance(output, Tensor)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Any) -> Any:
@@ -160,13 +198,21 @@ class _Transformed(torch.autograd.Function):
         # the wrappers that this has left.
         found = find(unwrap_dead_wrappers(ctx.saved_tensors), others, needed, *gradients)
         whole = [tree_map(lambda _: None, need) if part is None else part for need, part in zip_longest(needed, found)]
-        return *_leaves(whole), None
+        return *leaves_of(whole), None
 
     @staticmethod
-    def jvp(ctx: Any, *_tangents: Any) -> NoReturn:
-        raise NotImplementedError(
-            f"{ctx.call.operator.name}: an input has a forward-mode tangent, expected reverse mode only"
-        )
+    def jvp(ctx: Any, *given: Any) -> Any:
+        call, others = ctx.call, ctx.others
+        if not (list_pieces := call.operator.rules.pieces):
+            raise NotImplementedError(
+                f"{call.operator.name}: an input has a forward-mode tangent, expected reverse mode only"
+            )
+
+        def listed(*tensors: Any) -> Any:
+            return list_pieces(*call.arguments(join_tensors(tensors, others)))
+
+        found = pieces.tangents(listed, ctx.saved_tensors, given, ctx.likes)
+        return found[0] if ctx.has_one_result else found
 
     @staticmethod
     def vmap(info: Any, in_dims: Any, *leaves: Any) -> tuple[Any, int]:

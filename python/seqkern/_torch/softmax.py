@@ -1,7 +1,8 @@
 """Softmax on PyTorch tensors, and torch.ops.seqkern.softmax, softmax_post_ops and softmax_backward."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -11,12 +12,16 @@ from torch import Tensor
 from seqkern import _native
 from seqkern._softmax_options import Sum
 from seqkern._tables import SOFTMAX
-from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, refuse_tangents, route
+from seqkern._torch import vmap
+from seqkern._torch.arguments import is_dtensor
+from seqkern._torch.dispatch import DIRECT, RECORDED, check_fits, copy_into, note_write, route
+from seqkern._torch.formulas import softmax as formula
+from seqkern._torch.formulas.pieces import one_piece
 from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.post_ops import POST_OPS_SCHEMA, flatten_post_ops, operands_of, unflatten_post_ops
 from seqkern._torch.private import is_any_autocast_enabled
-from seqkern._torch.registration import Derivative
-from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, result_type
+from seqkern._torch.registration import Derivative, Rules
+from seqkern._torch.tensors import DTYPES, accumulator_of, as_tensor, empty_dense_like, products, result_type
 from seqkern._types import Options
 
 _SCHEMA = Schema(SOFTMAX)
@@ -54,7 +59,11 @@ def softmax(x: Any, options: Options, out: Any) -> Any:
         if mask is not None:
             note_write(mask)
         return result if out is None else copy_into("softmax", out, result)
-    refuse_tangents("softmax", values)
+    if any(map(is_dtensor, values)):
+        from seqkern._torch import dtensor
+
+        result = dtensor.softmax(partial(softmax, out=None), x, options)
+        return result if out is None else copy_into("softmax", out, result)
     return _dispatch(x, options, out, mask)
 
 
@@ -159,9 +168,10 @@ def _differentiate(saved: Any, others: Any, needed: Sequence[bool], dy: Tensor, 
     if needs_dx:
         dx = _backward(dy, y, SOFTMAX.replace(options, dtype=DTYPES.index(x_dtype)))
     if needs_dlogit:
-        dlogit = _dot(_backward(dy, y, SOFTMAX.replace(options, logit_scale=1.0, dtype=wide)), _centred(x, unscaled))
+        dlogits = _backward(dy, y, SOFTMAX.replace(options, logit_scale=1.0, dtype=wide))
+        dlogit = products(dlogits, _centred(x, unscaled)).sum()
     if needs_dsrc or needs_ddst:
-        total = _dot(softmax(x, unscaled, None), dy)
+        total = products(softmax(x, unscaled, None), dy).sum()
         src, dst = (_like(total, scale) for scale in scales[1:])
         dsrc, ddst = total / dst, -total * src / dst / dst
     dscales = [
@@ -186,9 +196,8 @@ def _like(number: Tensor, scale: Any) -> Any:
     return scale.to(number).reshape(()) if isinstance(scale, Tensor) else scale
 
 
-def _dot(a: Tensor, b: Tensor) -> Tensor:
-    """Sum the products, of which one with a zero is zero: the other side may be a masked -inf, or padding."""
-    return torch.where((a == 0) | (b == 0), 0, a * b).sum()
+def _rules(compute: Callable[..., Any], fold: Callable[..., Any] | None = None) -> Rules:
+    return Rules(partial(one_piece, compute), partial(compute, is_export=True), fold)
 
 
 _forward_op = OperatorWithOptions(
@@ -200,6 +209,7 @@ _forward_op = OperatorWithOptions(
     extras="bool wants_mask",
     results="(Tensor, Tensor)",
     derivative=Derivative(_keep, _differentiate),
+    rules=_rules(formula.forward, vmap.softmax),
 )
 _post_ops_op = OperatorWithOptions(
     "softmax_post_ops",
@@ -209,6 +219,7 @@ _post_ops_op = OperatorWithOptions(
     options=_SCHEMA,
     extras="bool wants_mask",
     results="(Tensor, Tensor)",
+    rules=Rules(whole=formula.refuse_post_ops),
 )
 _backward_op = OperatorWithOptions(
     "softmax_backward",
@@ -217,4 +228,5 @@ _backward_op = OperatorWithOptions(
     inputs="Tensor dy, Tensor y",
     options=_SCHEMA,
     results="Tensor",
+    rules=_rules(formula.backward, vmap.softmax_backward),
 )

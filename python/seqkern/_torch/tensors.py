@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils.dlpack import from_dlpack
 
 from seqkern._libraries import builtin_library_of
+from seqkern._torch.arguments import dense_order
 from seqkern._torch.dispatch import snapshot
 from seqkern._types import DTYPE_NAMES
 
@@ -17,11 +18,8 @@ DTYPES = tuple(getattr(torch, name) for name in DTYPE_NAMES)
 
 
 def empty_dense_like(like: Tensor, shape: Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-    """Make a tensor with the strides that the C++ Layout::dense_like gives, from sizes that may be symbolic."""
-    places = [axis for axis in range(like.dim()) if like.size(axis) > 1 and like.stride(axis) != 0]
-    by_stride = iter(sorted(places, key=lambda axis: -like.stride()[axis]))
-    order = [next(by_stride) if axis in places else axis for axis in range(like.dim())]
-    return torch.empty_permuted(shape, order, dtype=dtype or like.dtype, device=like.device)
+    """Make a tensor that lies in memory as a native result would."""
+    return torch.empty_permuted(shape, dense_order(like), dtype=dtype or like.dtype, device=like.device)
 
 
 def result_type(like: Tensor, dtype_index: int | None) -> torch.dtype:
@@ -30,9 +28,22 @@ def result_type(like: Tensor, dtype_index: int | None) -> torch.dtype:
     return usual if dtype_index is None else DTYPES[dtype_index]
 
 
+def converted(values: Tensor, dtype: torch.dtype, zero_point: int = 0) -> Tensor:
+    """Round and saturate as the kernels do for an 8-bit result. Values for a floating one stay as they are."""
+    if dtype.is_floating_point:
+        return values
+    limits = torch.iinfo(dtype)
+    return (values.nan_to_num(0).round() + zero_point).clamp(limits.min, limits.max).to(dtype)
+
+
 def accumulator_of(dtype: torch.dtype) -> torch.dtype:
     """Return the type of sums over `dtype`."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def products(a: Tensor, b: Tensor) -> Tensor:
+    """Multiply, where 0 times anything is 0: the other side may be a masked -inf, or padding."""
+    return a.where(a.isfinite() | (b != 0), 0) * b.where(b.isfinite() | (a != 0), 0)
 
 
 def as_tensor(value: Any) -> Any:

@@ -16,7 +16,7 @@ def numbers_from_positions(position_ids: Tensor, is_real: Tensor | None) -> Tens
     image, start none, and neither do the positions of padding.
     """
     is_real = torch.ones_like(position_ids, dtype=torch.bool) if is_real is None else is_real
-    lowest = torch.where(is_real, position_ids, position_ids.amax()).amin(1, keepdim=True)
+    lowest = torch.where(is_real, position_ids, position_ids.max()).amin(1, keepdim=True)
     return (is_real & (position_ids == lowest) & (is_real.cumsum(1) > 1)).cumsum(1)
 
 

@@ -38,7 +38,8 @@ def _self_attention(
         return torch.unflatten(projection(states), 2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
     options: dict[str, Any] = {}
-    if is_global_attn and is_index_global_attn is not None:
+    # An export cannot learn whether there are global tokens.
+    if (torch.compiler.is_exporting() or is_global_attn) and is_index_global_attn is not None:
         # A compiled layer cannot learn the number of global tokens, and projects a query for every token.
         is_compact = not torch.compiler.is_compiling()
         states = hidden_states[_global_rows(is_index_global_attn)] if is_compact else hidden_states
@@ -98,6 +99,14 @@ class LEDEncoderSelfAttention(modeling_led.LEDEncoderSelfAttention):
 # These two make a square mask only to take its first row, which would cost more memory than all else in a long text.
 class LongformerModel(modeling_longformer.LongformerModel):
     forward = _with_globals(modeling_longformer.LongformerModel.forward, create_bidirectional_mask=_first_row_of_mask)
+
+    def _pad_to_window_size(self, pad_token_id: int, **inputs: Any) -> Any:  # type: ignore[override]
+        """Leave out the padding where it would tie an export to some lengths. Our attention needs none."""
+        if torch.compiler.is_exporting():
+            return 0, *map(
+                inputs.get, ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
+            )
+        return super()._pad_to_window_size(pad_token_id=pad_token_id, **inputs)
 
 
 class LEDEncoder(modeling_led.LEDEncoder):

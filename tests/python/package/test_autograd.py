@@ -5,7 +5,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import seqkern as sk
@@ -156,15 +155,6 @@ def test_inference_mode(device):
     with torch.inference_mode():
         out = sk.attention(*inputs, out=torch.zeros(2, 4, 5, 8, device=device))
     assert torch.equal(out, sk.attention(*inputs))
-
-
-def test_derivatives_that_we_lack_are_errors():
-    q, k, v = qkv(grad=True)
-    (dq,) = torch.autograd.grad(sk.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match=r"seqkern\.attention_backward"):
-        dq.sum().backward()
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        sk.attention(forward_ad.make_dual(q.detach(), q.detach()), k.detach(), v.detach())
 
 
 def test_the_backward_keeps_a_list_as_it_was_and_refuses_a_changed_tensor():

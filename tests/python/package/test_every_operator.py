@@ -114,9 +114,7 @@ def test_jacrev(inputs, function):
     assert_all_within(func.jacrev(function, (0, 1))(*inputs), torch.autograd.functional.jacobian(function, inputs))
 
 
-@pytest.mark.parametrize(
-    "function", [attention, longformer, softmax, linear_cross_entropy, ctc], ids=lambda function: function.__name__
-)
+@pytest.mark.parametrize("function", [linear_cross_entropy, ctc], ids=lambda function: function.__name__)
 def test_transforms_refuse_the_derivatives_that_we_lack(inputs, function):
     gradient = func.grad(loss_of(function))
     with pytest.raises(NotImplementedError, match="derivative"):

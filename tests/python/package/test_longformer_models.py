@@ -6,11 +6,9 @@ import warnings
 import pytest
 import torch
 import transformers as hf
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from seqkern.transformers import patch
-from support.tensors import assert_within
+from support.tensors import LargestTensor, assert_within
 
 SHARED = {"vocab_size": 50, "attention_window": [8, 16]}
 
@@ -103,17 +101,8 @@ def test_a_bare_model_can_be_patched():
 
 
 def test_no_tensor_is_square_in_the_length(name):
-    class Largest(TorchDispatchMode):
-        elements = 0
-
-        def __torch_dispatch__(self, func, _types, args=(), kwargs=None):
-            results = func(*args, **(kwargs or {}))
-            sizes = [leaf.numel() for leaf in tree_leaves(results) if torch.is_tensor(leaf)]
-            self.elements = max([self.elements, *sizes])
-            return results
-
     model = patch(build(name))
-    with Largest() as largest:
+    with LargestTensor() as largest:
         model(**batch(name, tokens=1024))
     assert 1024 < largest.elements < 1024**2
 

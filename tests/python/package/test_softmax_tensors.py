@@ -165,13 +165,6 @@ def test_post_ops_refuse_a_tensor_that_requires_a_gradient(device):
         assert_within(sk.softmax(leaf, post_ops=[sk.Binary("add", leaf)]), leaf.softmax(-1) + leaf, 1e-6)
 
 
-def test_a_second_derivative_is_refused(device):
-    x = randn(3, 4, device=device, grad=True)
-    (dx,) = torch.autograd.grad(sk.softmax(x)[:, 0].sum(), x, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        dx.square().sum().backward()
-
-
 def test_autocast_gives_the_type_that_pytorchs_softmax_has(device):
     for dtype in (torch.bfloat16, torch.float32, torch.float64):
         x = randn(3, 8, device=device, dtype=dtype, grad=True)

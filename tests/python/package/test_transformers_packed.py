@@ -7,14 +7,13 @@ import itertools
 import pytest
 import torch
 import transformers as hf
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from seqkern._packed import substitute
 from seqkern.transformers import patch
 from seqkern.transformers._packing import find_documents
 from support.architectures import inputs_for, tiny_model
 from support.checkout import load_script
-from support.tensors import assert_within
+from support.tensors import LargestTensor, assert_within
 
 ROWS = [[9, 1, 3], [2, 11], [13]]
 TOKENS = 13
@@ -241,16 +240,6 @@ def test_tokens_after_a_cache_continue_its_text(static):
         model(torch.arange(5, 9)[None], None, None, cache)
         outs.append(run(model, torch.arange(9, 13)[None], None, torch.tensor([[4, 5, 4, 5]]), cache))
     assert_within(*outs, 2e-4)
-
-
-class LargestTensor(TorchDispatchMode):
-    elements = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        results = function(*arguments, **keywords or {})
-        sizes = [x.numel() for x in torch.utils._pytree.tree_leaves(results) if type(x) is torch.Tensor]
-        self.elements = max([self.elements, *sizes])
-        return results
 
 
 @pytest.mark.parametrize("use_cache", [False, True])

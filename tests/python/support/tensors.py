@@ -3,6 +3,7 @@
 import math
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from support.accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE
 
@@ -39,3 +40,13 @@ def assert_within(found, expected, bound):
     found, expected = found.detach().double().cpu(), expected.detach().double().cpu()
     assert found.shape == expected.shape
     assert (found - expected).abs().max() <= bound * expected.abs().max()
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
+        results = function(*arguments, **keywords or {})
+        sizes = [x.numel() for x in torch.utils._pytree.tree_leaves(results) if type(x) is torch.Tensor]
+        self.elements = max([self.elements, *sizes])
+        return results

@@ -1,0 +1,1 @@
+"""The operators in PyTorch's own, for what has no kernel: forward mode, higher derivatives and ONNX."""
