@@ -11,11 +11,21 @@ export CMAKE_EXPORT_COMPILE_COMMANDS := ON
 export CMAKE_BUILD_PARALLEL_LEVEL ?= $(JOBS)
 export CTEST_PARALLEL_LEVEL ?= $(JOBS)
 
+# The C++ tests and the Python packages are several builds of one library. With ccache, only the first compiles it.
+ifneq ($(shell command -v ccache),)
+export CMAKE_CXX_COMPILER_LAUNCHER ?= ccache
+export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
+export CCACHE_BASEDIR := $(CURDIR)
+# CMake and pip would call the compiler by different names, which ccache tells apart.
+export CXX
+# ccache takes -gencode for a debug flag, and would tell the folders apart.
+export CCACHE_NOHASHDIR := 1
+endif
+
 # Without isolation the build folder stays valid, so that only what has changed is compiled.
 INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.SEQKERN_CUDA=$(CUDA)
 CXX_FILES = $(shell git ls-files '*.h' '*.c' '*.cc' '*.cuh' '*.cu' '*.cl')
 
-.NOTPARALLEL:
 .PHONY: run test test-cpp test-neon test-python test-packages test-sanitized test-large test-architectures fuzz lint develop configure
 
 run: $(VENV)/ready
@@ -25,7 +35,8 @@ run: $(VENV)/ready
 test: test-cpp test-neon test-python test-packages
 
 test-cpp: configure
-	cmake --workflow --preset test
+	cmake --build --preset test
+	ctest --preset test
 
 test-neon: $(VENV)/ready
 ifeq ($(and $(shell command -v aarch64-linux-gnu-g++),$(shell command -v qemu-aarch64),$(wildcard /usr/src/googletest)),)
@@ -62,8 +73,8 @@ lint: develop configure
 	$(VENV)/bin/ruff format --check
 	$(VENV)/bin/ruff check
 	$(VENV)/bin/mypy
-	run-clang-tidy -quiet -p build/test '^$(CURDIR)/(src|tests)/.*\.cc$$'
-	run-clang-tidy -quiet -p build/python '^$(CURDIR)/python/.*\.cc$$'
+	$(VENV)/bin/python .ci/tidy.py --jobs $(JOBS) build/test src tests
+	$(VENV)/bin/python .ci/tidy.py --jobs $(JOBS) build/python python
 
 develop: $(VENV)/ready
 	$(INSTALL) -Ccmake.define.SEQKERN_WARNINGS_AS_ERRORS=ON '.[test,lint]'
