@@ -1,6 +1,7 @@
 # Everything is installed into .venv and built under build/. `make test CUDA=ON` insists on the CUDA back end.
 PYTHON ?= python3
 CUDA ?= AUTO
+OPENCL ?= AUTO
 FUZZ_SECONDS ?= 300
 JOBS ?= $(shell nproc)
 
@@ -23,14 +24,23 @@ export CCACHE_NOHASHDIR := 1
 endif
 
 # Without isolation the build folder stays valid, so that only what has changed is compiled.
-INSTALL := $(PIP) install --no-build-isolation -Cbuild-dir=build/python -Ccmake.define.SEQKERN_CUDA=$(CUDA)
+SETTINGS = --no-build-isolation -Ccmake.define.SEQKERN_CUDA=$(CUDA) -Ccmake.define.SEQKERN_OPENCL=$(OPENCL)
+INSTALL = $(PIP) install $(SETTINGS) -Cbuild-dir=build/python
 CXX_FILES = $(shell git ls-files '*.h' '*.c' '*.cc' '*.cuh' '*.cu' '*.cl')
 
-.PHONY: run test test-cpp test-neon test-python test-packages test-sanitized test-large test-architectures fuzz lint develop configure
+.PHONY: run wheel test test-cpp test-neon test-python test-packages test-sanitized test-large test-architectures fuzz lint develop configure
 
 run: $(VENV)/ready
 	$(INSTALL) .
 	$(VENV)/bin/seqkern demo
+
+wheel: CUDA = ON
+wheel: OPENCL = ON
+wheel: $(VENV)/ready
+	$(PIP) install 'auditwheel>=6.4' patchelf
+	rm -f build/seqkern-*.whl
+	SEQKERN_PORTABLE_WHEEL=1 $(PIP) wheel $(SETTINGS) -Cbuild-dir=build/wheel --no-deps --wheel-dir build .
+	$(VENV)/bin/auditwheel repair --exclude libgomp.so.1 --wheel-dir dist build/seqkern-*.whl
 
 test: test-cpp test-neon test-python test-packages
 
@@ -49,8 +59,9 @@ endif
 test-python: develop
 	$(VENV)/bin/pytest --numprocesses $(JOBS) --dist worksteal
 
-test-packages: develop
-	tests/packages/python.sh
+# These builds have CUDA only where it is insisted on: without ccache, each would compile it again.
+test-packages: develop configure
+	tests/packages/python.sh $(if $(filter ON,$(CUDA)),ON,OFF)
 
 test-sanitized: $(VENV)/ready
 	cmake --workflow --preset sanitize
@@ -80,10 +91,10 @@ develop: $(VENV)/ready
 	$(INSTALL) -Ccmake.define.SEQKERN_WARNINGS_AS_ERRORS=ON '.[test,lint]'
 
 configure: $(VENV)/ready
-	cmake --preset test -DSEQKERN_CUDA=$(CUDA)
+	cmake --preset test -DSEQKERN_CUDA=$(CUDA) -DSEQKERN_OPENCL=$(OPENCL)
 
 # pip has -C from 23.1 on, which is newer than Debian 12's.
 $(VENV)/ready: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) install 'pip>=23.1' ninja 'scikit-build-core>=0.11' 'nanobind>=3.1,<4'
+	$(PIP) install 'pip>=23.1' ninja 'scikit-build-core>=0.11.2' 'nanobind>=3.1,<4'
 	touch $@

@@ -7,7 +7,8 @@ set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
 file(CONFIGURE OUTPUT empty.cc CONTENT "")
 add_library(seqkern_shared SHARED ${PROJECT_BINARY_DIR}/empty.cc)
 target_link_libraries(seqkern_shared PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,seqkern>)
-target_link_options(seqkern_shared PRIVATE LINKER:--version-script=${exports})
+# Its calls to its own public functions are direct, as they are in the static library.
+target_link_options(seqkern_shared PRIVATE LINKER:--version-script=${exports},-Bsymbolic-functions)
 target_compile_features(seqkern_shared INTERFACE cxx_std_20)
 target_include_directories(seqkern_shared INTERFACE $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 set_target_properties(seqkern_shared PROPERTIES
@@ -17,8 +18,12 @@ set_target_properties(seqkern_shared PROPERTIES
   SOVERSION 0.1  # Not the version: it changes only when built C programs would stop working.
   LINK_DEPENDS ${exports})
 
+set(links "")
+if(SEQKERN_PORTABLE_WHEEL)
+  set(links NAMELINK_SKIP)  # See wheel.cmake.
+endif()
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/seqkern)
-install(TARGETS seqkern_shared EXPORT seqkern INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(TARGETS seqkern_shared EXPORT seqkern LIBRARY ${links} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/seqkern TYPE INCLUDE)
 install(EXPORT seqkern NAMESPACE seqkern:: FILE seqkernConfig.cmake DESTINATION ${package_dir})
 write_basic_package_version_file(seqkernConfigVersion.cmake COMPATIBILITY SameMajorVersion)

@@ -58,10 +58,11 @@ std::optional<DType> numpy_dtype(nb::handle array, const NumpyInterface& interfa
       [[fallthrough]];
     default: {
       // ml_dtypes' types have no kind of their own.
+      static const nb::handle kBF16 = imported("ml_dtypes", "bfloat16");
+      static const nb::handle kF16 = imported("numpy", "float16");
       const nb::object scalar_type = array.attr("dtype").attr("type");
-      const std::string_view name = reinterpret_cast<PyTypeObject*>(scalar_type.ptr())->tp_name;
-      if (name.ends_with("bfloat16")) return DType::kBF16;
-      return name == "numpy.float16" ? std::optional(DType::kF16) : std::nullopt;
+      if (scalar_type.is(kBF16)) return DType::kBF16;
+      return scalar_type.is(kF16) ? std::optional(DType::kF16) : std::nullopt;
     }
   }
 }
@@ -150,7 +151,12 @@ const dlpack::ExchangeApi* find_exchange(nb::handle type) {
 }  // namespace
 
 void Named::fail_type(const char* expected) const {
-  check.fail<TypeError>(name, " is of type ", Py_TYPE(value.ptr())->tp_name, ", expected ", expected);
+  const nb::str type(value.type().attr("__name__"));
+  check.fail<TypeError>(name, " is of type ", type.c_str(), ", expected ", expected);
+}
+
+nb::handle imported(const char* module, const char* name) {
+  return nb::object(nb::module_::import_(module).attr(name)).release();
 }
 
 std::optional<CudaStream> ArrayType::current_stream(Device device) const {

@@ -25,6 +25,9 @@ struct Named {
 // As in seqkern._types.
 enum class Role : uint8_t { kPlain, kJaxArray, kJaxTracer, kSlot, kOutline };
 
+// A name from a module. The reference is never given up, so that a static variable may keep it.
+nb::handle imported(const char* module, const char* name);
+
 // What all arrays of one Python type have in common.
 struct ArrayType {
   bool is_numpy = false;

@@ -11,12 +11,9 @@ namespace seqkern::python {
 namespace {
 
 nb::tuple to_tuple(const Dims& dims) {
-  auto tuple = nb::steal<nb::tuple>(PyTuple_New(dims.rank()));
-  if (!tuple.is_valid()) throw nb::python_error();
-  for (int axis = 0; axis < dims.rank(); ++axis) {
-    PyTuple_SET_ITEM(tuple.ptr(), axis, nb::int_(dims[axis]).release().ptr());
-  }
-  return tuple;
+  nb::tuple_builder tuple(dims.rank());
+  for (const int64_t size : dims) tuple.put(size);
+  return tuple.commit();
 }
 
 nb::object new_array(const ArrayType& type, nb::handle like, const Layout& layout) {
@@ -48,16 +45,8 @@ void ask_for_huge_pages(const Tensor& dense) {
 }
 
 void require_backend(const Checker& check, std::string_view name) {
-  // Not from backends(): a call on one back end should not load the other's driver.
-  const auto has_cuda = [] {
-    static const bool kFound = !cuda_devices().empty();
-    return kFound;
-  };
-  if (name == "cuda" ? has_cuda() : !opencl_devices().empty()) return;
-  try {  // Asking for the first device tells why there is none.
-    name == "cuda" ? Context::cuda(0) : Context::opencl(opencl_queue(0));
-  } catch (const BackendError& cause) {
-    check.fail<BackendError>("the ", name, " back end is missing (", cause.what(),
+  if (const std::optional<std::string> cause = why_missing(name)) {
+    check.fail<BackendError>("the ", name, " back end is missing (", *cause,
                              "), expected one that seqkern.backends() lists");
   }
 }

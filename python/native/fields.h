@@ -35,7 +35,7 @@ class Fields {
   template <Literal kName>
   nanobind::handle operator[](Field<kName> /*field*/) const {
     static const auto kPlace = nanobind::cast<Py_ssize_t>(names().attr("index")(kName.text));
-    return PyTuple_GET_ITEM(tuple_.ptr(), kPlace);
+    return NB_TUPLE_GET_ITEM(tuple_.ptr(), kPlace);
   }
 
   template <Literal kName>

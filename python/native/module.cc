@@ -7,6 +7,7 @@
 #include "call.h"
 #include "operators.h"
 #include "seqkern/error.h"
+#include "seqkern/seqkern_c.h"
 #include "settings.h"
 
 namespace {
@@ -27,6 +28,7 @@ void translate(const std::exception_ptr& exception, void* /*payload*/) {
 void allocate_thread_local_data() {
   thread_local volatile int exceptions = 0;
   exceptions = exceptions + std::uncaught_exceptions();
+  seqkern_last_error();  // In the portable wheel, the kernels are in a library of their own.
 }
 
 }  // namespace

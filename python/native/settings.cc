@@ -163,10 +163,27 @@ Context opencl_context(OpenClQueue queue) {
   return latest.front().context;
 }
 
+std::optional<std::string> why_missing(std::string_view backend) {
+  // Not from backends(): a call on one back end should not load the other's driver.
+  const auto has_cuda = [] {
+    static const bool kFound = !cuda_devices().empty();
+    return kFound;
+  };
+  if (backend == "cuda" ? has_cuda() : !opencl_devices().empty()) return std::nullopt;
+  try {  // Asking for the first device tells why there is none.
+    backend == "cuda" ? Context::cuda(0) : Context::opencl(opencl_queue(0));
+  } catch (const BackendError& cause) {
+    return cause.what();
+  }
+  return std::nullopt;
+}
+
 int chosen_opencl_device() { return opencl_device; }
 
 void bind_settings(nb::module_& module) {
   module.def("backends", backend_names);
+  module.def("why_missing",
+             [](const nb::str& backend) { return to_str(why_missing(backend.c_str()).value_or("")); });
   module.def("set_num_threads", set_num_threads, nb::arg().none());
   module.def("get_num_threads", get_num_threads);
   module.def("cpu_isas", cpu_isas);

@@ -4,6 +4,9 @@
 
 #include <nanobind/nanobind.h>
 
+#include <optional>
+#include <string>
+
 #include "seqkern/context.h"
 #include "seqkern/opencl.h"
 
@@ -12,6 +15,9 @@ namespace seqkern::python {
 Context cpu_context();
 Context cuda_context(int device, CudaStream stream);
 Context opencl_context(OpenClQueue queue);
+
+// Why "cuda" or "opencl" has no device, or nothing if it has one.
+std::optional<std::string> why_missing(std::string_view backend);
 
 // Where host arrays go under backend="opencl".
 int chosen_opencl_device();

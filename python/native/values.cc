@@ -38,8 +38,7 @@ uint64_t to_bits(const Named& number) {
 }
 
 bool is_dropout(nb::handle value) {
-  static const nb::handle kClass =
-      nb::object(nb::module_::import_("seqkern._dropout").attr("Dropout")).release();
+  static const nb::handle kClass = imported("seqkern._dropout", "Dropout");
   return PyType_IsSubtype(Py_TYPE(value.ptr()), reinterpret_cast<PyTypeObject*>(kClass.ptr())) != 0;
 }
 

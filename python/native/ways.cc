@@ -12,18 +12,12 @@ namespace {
 // As in seqkern._torch.dispatch.
 enum Way : uint8_t { kDirect, kRecorded, kDispatched };
 
-bool holds(PyObject* answer) {
-  if (!answer) throw nb::python_error();
-  return nb::steal(answer).is(Py_True);
-}
-
 Way way_of_tensor(nb::handle tensor, const ArrayType& type) {
-  static PyObject* const kIsNegated = PyUnicode_InternFromString("is_neg");
-  static PyObject* const kRequiresGrad = PyUnicode_InternFromString("requires_grad");
+  static const nb::handle kIsNegated = PyUnicode_InternFromString("is_neg");
+  static const nb::handle kRequiresGrad = PyUnicode_InternFromString("requires_grad");
   // DLPack would hand over a lazily negated tensor without its sign.
-  if (type.is_subclass || holds(call_back(PyObject_CallMethodNoArgs, tensor.ptr(), kIsNegated)))
-    return kDispatched;
-  return holds(PyObject_GetAttr(tensor.ptr(), kRequiresGrad)) ? kRecorded : kDirect;
+  if (type.is_subclass || call_back(tensor.attr(kIsNegated)).is(Py_True)) return kDispatched;
+  return nb::getattr(tensor, kRequiresGrad).is(Py_True) ? kRecorded : kDirect;
 }
 
 // Looks into tuples and dropouts, `depth` levels down.

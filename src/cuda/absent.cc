@@ -6,7 +6,9 @@ namespace seqkern {
 namespace {
 
 [[noreturn]] void refuse() {
-  throw BackendError("cuda: this build of seqkern has no CUDA back end; build it with SEQKERN_CUDA=ON");
+  throw BackendError(
+      "cuda: this build of seqkern has no CUDA back end; to add it, install nvcc 12.5 or newer and run "
+      "`make run CUDA=ON`, or give pip -Ccmake.define.SEQKERN_CUDA=ON");
 }
 
 }  // namespace

@@ -7,7 +7,8 @@ namespace {
 
 [[noreturn]] void refuse() {
   throw BackendError(
-      "opencl: this build of seqkern has no OpenCL back end; build it where CL/cl.h is installed");
+      "opencl: this build of seqkern has no OpenCL back end; to add it, install CL/cl.h and a driver, as "
+      "with `apt install opencl-c-headers pocl-opencl-icd`, and run `make run` or pip again");
 }
 
 }  // namespace

@@ -1,16 +1,20 @@
 #!/bin/bash
-# library.sh BUILD: installs that build, moves the installation, and builds and runs the manual's programs on it.
+# library.sh BUILD [PREFIX]: builds and runs the manual's programs on a moved installation: that of BUILD, or PREFIX.
 set -euo pipefail
 checkout=$(realpath "$(dirname "$0")/../..")
 manual=$(realpath "$1/tests/cpp/manual")  # The code of docs/, as that build extracted it.
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 
-cmake --install "$1" --prefix "$work/first" > /dev/null
-mv "$work/first" "$work/moved"
+if (($# > 1)); then
+  cp -r "$2" "$work/moved"
+else
+  cmake --install "$1" --prefix "$work/first" > /dev/null
+  mv "$work/first" "$work/moved"
+fi
 cd "$work"
 
-library=$(find moved -name libseqkern.so)
+library=$(find moved -name libseqkern.so.0.1)
 readelf --dynamic "$library" | grep -F 'soname: [libseqkern.so.0.1]'
 if nm --dynamic --defined-only --demangle "$library" | grep -v ' seqkern[_:]'; then
   echo "These symbols should be hidden." >&2

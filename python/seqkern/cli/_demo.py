@@ -6,6 +6,7 @@ from functools import partial
 
 import seqkern as sk
 from seqkern.cli._accuracy import relative_error
+from seqkern.cli._info import print_missing_backends
 from seqkern.cli._operators import OPERATORS
 from seqkern.cli._text import duration
 
@@ -28,4 +29,5 @@ def run(_: argparse.Namespace) -> int:
     print(f"\n{failures} results differ from" if failures else "\nAll results agree with", "NumPy in float64.")
     if sk.backends() != ["cpu"]:
         print("The arrays are on the host, so a device's times include the copies there and back.")
+    print_missing_backends()
     return int(failures > 0)

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 import seqkern as sk
+from seqkern import _native
 
 
 def describe_machine() -> dict[str, str]:
@@ -28,8 +29,16 @@ def describe_machine() -> dict[str, str]:
     return facts
 
 
+def print_missing_backends() -> None:
+    """Say why each back end is missing. For one that the build left out, that includes how to add it."""
+    causes = [_native.why_missing(name) for name in ("cuda", "opencl") if name not in sk.backends()]
+    if causes:
+        print("\nMissing back ends:", *causes, sep="\n  ")
+
+
 def run(_: argparse.Namespace) -> int:
     """Print one fact a line."""
     for name, value in describe_machine().items():
         print(f"{name:<17}{value}")
+    print_missing_backends()
     return 0

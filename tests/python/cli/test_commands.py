@@ -36,6 +36,16 @@ def test_info_names_the_back_ends_and_instruction_sets(capsys):
         assert word in printed
 
 
+@pytest.mark.parametrize("command", ["info", "demo"])
+def test_the_last_lines_say_why_a_back_end_is_missing(capsys, monkeypatch, command):
+    monkeypatch.setattr("seqkern.cli._demo.OPERATORS", [])
+    assert main([command]) == 0
+    _, _, ending = capsys.readouterr().out.partition("Missing back ends:\n")
+    causes = dict(line.strip().split(": ", 1) for line in ending.splitlines())
+    assert causes.keys() == {"cuda", "opencl"} - set(sk.backends())
+    assert all("make run" in cause for cause in causes.values() if "this build of seqkern has no" in cause)
+
+
 def test_demo_runs_each_operator_on_each_back_end_without_pytorch():
     lines = run("demo", program=("-c", WITHOUT_PEERS)).stdout.splitlines()
     for operator in (

@@ -78,6 +78,12 @@ def test_the_thread_count_of_pytorch_holds_on_other_threads(tmp_path):
     assert run(THREADS_THAT_CALL, tmp_path) == ["2 2", "1", "1 1", "3 3", "True"]
 
 
+@pytest.mark.parametrize("imports", ["seqkern, torch", "torch, seqkern"])
+def test_there_is_one_openmp_runtime(tmp_path, imports):
+    code = f"import {imports}\nprint(open('/proc/self/maps').read())"
+    assert len({line.split()[-1] for line in run(code, tmp_path) if "libgomp" in line}) == 1
+
+
 def test_our_own_thread_count_overrides_openmp():
     default = sk.get_num_threads()
     sk.set_num_threads(torch.get_num_threads() + 1)

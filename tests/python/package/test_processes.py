@@ -91,16 +91,16 @@ def test_exhausted_memory_is_an_error_that_leaves_the_process_usable(workload, k
 
 
 THREAD_LOCAL_DATA = """
-import ctypes, seqkern
+import ctypes, glob, seqkern
 RTLD_DI_TLS_DATA, address = 10, ctypes.c_void_p()
-for name in (seqkern._native.__file__, "libstdc++.so.6"):
+for name in (seqkern._native.__file__, "libstdc++.so.6", *glob.glob(seqkern.__path__[0] + "/lib/libseqkern.so.*")):
     ctypes.CDLL(None).dlinfo(ctypes.c_void_p(ctypes.CDLL(name)._handle), RTLD_DI_TLS_DATA, ctypes.byref(address))
     print(bool(address))
 """
 
 
 def test_the_first_error_need_not_allocate_thread_local_data():
-    assert output_of(THREAD_LOCAL_DATA).split() == ["True", "True"]
+    assert set(output_of(THREAD_LOCAL_DATA).split()) == {"True"}
 
 
 def all_calls(x):
