@@ -1,5 +1,8 @@
 """Time attention's forward and backward under `jax.jit`, beside `jax.nn.dot_product_attention` on JAX's first device.
 
+    MALLOC_ARENA_MAX=1 MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=2000000000 python bench/jax_training.py
+
+Those settings make glibc keep freed memory, so that neither side is timed on page faults.
 The peer is XLA's own code on a CPU, and cuDNN on a GPU. A ratio is its time over ours: the median over paired turns,
 and then its quartiles. Memory is what XLA sets aside beyond the inputs and the results, ours and then the peer's.
 """
@@ -12,7 +15,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
 from seqkern.jax import dot_product_attention
 
@@ -41,6 +43,12 @@ def compiled_step(attention: Any, arrays: list[jax.Array]) -> Any:
     return jax.jit(step).lower(*arrays).compile()
 
 
+@jax.jit
+def largest_difference(found: list[jax.Array], expected: list[jax.Array]) -> jax.Array:
+    """Compare each pair as a share of its largest value."""
+    return jnp.stack([abs(a - b).max() / abs(b).max() for a, b in zip(found, expected, strict=True)]).max()
+
+
 def seconds_of(step: Any, arrays: list[jax.Array], calls: int) -> float:
     """Time one call among several that are queued together, as in a training loop."""
     start = time.perf_counter()
@@ -53,16 +61,13 @@ def seconds_of(step: Any, arrays: list[jax.Array], calls: int) -> float:
 def race(shape: tuple[int, ...], dtype: str, turns: int, on_gpu: bool) -> tuple[str, ...]:
     """Return the cells of a row."""
     batch, tokens, heads, kv_heads, channels, causal = shape
-    rng = np.random.default_rng(0)
     sizes = [(batch, tokens, count, channels) for count in (heads, kv_heads, kv_heads, heads)]
-    arrays = [jnp.asarray(rng.standard_normal(size, np.float32), dtype) for size in sizes]
+    arrays = [jax.random.normal(jax.random.key(seed), size).astype(dtype) for seed, size in enumerate(sizes)]
     peer = partial(jax.nn.dot_product_attention, implementation="cudnn" if on_gpu else "xla")
     steps = [
         compiled_step(partial(function, is_causal=bool(causal)), arrays) for function in (dot_product_attention, peer)
     ]
-    for found, expected in zip(*(jax.device_get(step(*arrays)) for step in steps), strict=True):
-        found, expected = (x[0].astype(np.float32) for x in (found, expected))
-        assert abs(found - expected).max() < (1e-4 if dtype == "float32" else 4e-2) * abs(expected).max()
+    assert largest_difference(*(step(*arrays) for step in steps)) < (1e-4 if dtype == "float32" else 4e-2)
     _warm_up, *times = [[seconds_of(step, arrays, 10 if on_gpu else 1) for step in steps] for _ in range(turns + 1)]
     low, ratio, high = statistics.quantiles(theirs / ours for ours, theirs in times)
     return (

@@ -1,4 +1,4 @@
-"""Fast sequence-model kernels for NumPy, PyTorch and other DLPack arrays."""
+"""Fast sequence-model kernels for NumPy, PyTorch, JAX and other DLPack arrays."""
 
 from seqkern import _native
 from seqkern._attention import AttentionGradients, attention, attention_backward, merge_attention

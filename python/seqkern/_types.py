@@ -18,7 +18,7 @@ NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name
 class Array(Protocol):
     """A NumPy array, a PyTorch tensor, or any other DLPack producer."""
 
-    def __dlpack_device__(self) -> Any: ...
+    def __dlpack__(self) -> Any: ...
 
 
 ArrayT = TypeVar("ArrayT", bound=Array)

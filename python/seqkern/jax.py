@@ -26,7 +26,7 @@ def dot_product_attention(
     *,
     is_causal: bool = False,
     dropout_rate: float = 0.0,
-    dropout_rng: jax.Array | None = None,
+    dropout_rng: Any = None,
     broadcast_dropout: bool = True,
     deterministic: bool = False,
     dtype: Any = None,
@@ -72,19 +72,15 @@ def dot_product_attention(
     if is_causal:
         options = {"causal": True, "q_offset": 0, **options}
     if dropout_rate and not deterministic:
-        options["dropout"] = _dropout(dropout_rate, dropout_rng, broadcast_dropout)
+        if broadcast_dropout:
+            raise ValueError(f"{_NAME}: broadcast_dropout is True, expected False: each item and head has its own mask")
+        if dropout_rng is None:
+            raise ValueError(f"{_NAME}: dropout_rng is None, expected a random key, or deterministic=True")
+        options["dropout"] = Dropout(dropout_rate, dropout_rng)
     out: jax.Array = _attention(
         q, k, v, ATTENTION.make(mask=_one_mask(bias, mask, batch, q.dtype), **options), False, None
     )
     return out.swapaxes(1, 2).reshape(*query.shape[:-1], value.shape[-1])
-
-
-def _dropout(rate: float, key: Any, is_broadcast: bool) -> Dropout:
-    if is_broadcast:
-        raise ValueError(f"{_NAME}: broadcast_dropout is True, expected False: each item and head has its own mask")
-    if key is None:
-        raise ValueError(f"{_NAME}: dropout_rng is None, expected a random key, or deterministic=True")
-    return Dropout(rate, key if jnp.issubdtype(key.dtype, jax.dtypes.prng_key) else jax.random.wrap_key_data(key))
 
 
 def _one_mask(bias: Any, mask: Any, batch: tuple[int, ...], dtype: Any) -> Any:

@@ -86,6 +86,8 @@ def _with_words(value: Any) -> Any:
 def _as_words(number: Any) -> Any:
     """Leave anything but one integer or one random key for the native module to refuse."""
     if isinstance(number, jax.Array):
+        if number.dtype == jnp.uint32 and number.size > 1:  # As `jax.random.PRNGKey` gives.
+            number = jax.random.wrap_key_data(number)
         if number.size == 1 and jnp.issubdtype(number.dtype, jax.dtypes.prng_key):
             return _Words(jax.random.bits(number.reshape(()), (2,), jnp.uint32))
         if number.size == 1 and jnp.issubdtype(number.dtype, jnp.integer):

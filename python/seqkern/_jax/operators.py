@@ -45,19 +45,15 @@ def _softmax_forward(_needed: Needed, x: Any, out: Any, options: Options) -> tup
 
 
 def _softmax_backward(needed: Needed, y: Any, dy: Any, x: Any, _out: None, options: Options) -> dict[str, Any]:
-    post_ops, dropout, src, dst = (
-        SOFTMAX.get(options, name) for name in ("post_ops", "dropout", "src_scale", "dst_scale")
-    )
-    if post_ops:
+    if SOFTMAX.get(options, "post_ops"):
         raise ValueError("softmax: post_ops are given with an array whose gradient is asked for, expected only one")
     options = SOFTMAX.replace(options, dtype=_wide_index(x, dy))
     unscaled = SOFTMAX.replace(options, src_scale=1.0, dst_scale=1.0)
     bare = SOFTMAX.replace(unscaled, dropout=None)
-    if (
-        dropout
-        or "logit_scale" in needed
-        or not all(isinstance(scale, int | float) and scale == 1 for scale in (src, dst))
-    ):
+    src, dst = SOFTMAX.get(options, "src_scale"), SOFTMAX.get(options, "dst_scale")
+    is_scaled = not all(isinstance(scale, int | float) and scale == 1 for scale in (src, dst))
+    # The result is then not the softmax itself, or too coarse for terms that nearly cancel.
+    if is_scaled or SOFTMAX.get(options, "dropout") or "logit_scale" in needed:
         y = _along_rows("softmax", x, options=bare)
     found = {}
     if "x" in needed:

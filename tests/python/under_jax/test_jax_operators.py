@@ -92,7 +92,11 @@ CASES = {
 PLAIN_CASES = {
     "integers": (
         lambda x, y, zeros: sk.matmul(x, y, x_zero_point=np.array(3), y_zero_point=zeros, dtype="int32"),
-        [np.arange(6, dtype=np.uint8).reshape(2, 3), np.arange(12, dtype=np.int8).reshape(3, 4), ints([0, 1, 2, 3])],
+        [
+            np.arange(6, dtype=np.uint8).reshape(2, 3),
+            np.arange(12, dtype=np.int8).reshape(3, 4),
+            np.arange(4, dtype=np.int8),
+        ],
     ),
     "post-ops": (lambda x, w: sk.softmax(x, post_ops=[sk.Binary("mul", w), sk.Eltwise("tanh")]), arrays((3, 5), (5,))),
     "sparse labels": (

@@ -43,6 +43,13 @@ def test_a_tracer_may_come_after_other_arrays_or_not_at_all():
     assert_near(absent, attend(X))
 
 
+@pytest.mark.parametrize("device", ["cpu"])
+def test_an_option_that_the_jax_layer_never_names():
+    starts = np.array([[0, 5, 12], [0, 1, 9]])
+    found = jax.jit(jax.vmap(lambda own: jax.grad(loss)(X[:1], q_starts=own)))(starts)
+    assert_near(found, np.stack([dloss(X[:1], q_starts=own) for own in starts]))
+
+
 def test_scan_and_checkpoint():
     dropout = sk.Dropout(0.2, 7)
     layer = jax.checkpoint(lambda x, _: (attend(x, dropout=dropout), None))
@@ -52,7 +59,9 @@ def test_scan_and_checkpoint():
 
 
 def test_a_random_key_is_a_seed_with_and_without_jit():
-    dropped = lambda key: attend(jnp.asarray(X), dropout=sk.Dropout(0.5, key))  # noqa: E731
+    def dropped(key):
+        return attend(jnp.asarray(X), dropout=sk.Dropout(0.5, key))
+
     keys = jax.random.split(jax.random.key(0))
     first, second = jax.jit(jax.vmap(dropped))(keys)
     assert_near(dropped(keys[0]), first)
