@@ -118,9 +118,9 @@ class BlockWorker {
 
   Matrix<Word> pack_left(const Group& group, const DepthBlocks::Block& block) {
     const Operand x = left_block(group, block);
-    if (Packer<Encoding>::is_encoded(x) && x.depth_stride == 1 && block.items.size() == 1 &&
-        !scales_by(problem_, ScaledAxis::kK)) {
-      return {Packer<Encoding>::words_of(x.at(problem_.sums.offsets(block.items.begin).x)), x.line_stride};
+    if (Engine::kReadsLeftInPlace && block.items.size() == 1 && !scales_by(problem_, ScaledAxis::kK)) {
+      const Operand item = x.at(problem_.sums.offsets(block.items.begin).x);
+      if (Packer<Encoding>::lies_as_words(item, words_in(block))) return Packer<Encoding>::lines_of(item);
     }
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
       Packer<typename Engine::LeftEncoding>::pack_left(x.at(offsets.x), words, left_.from(0, first));

@@ -42,7 +42,7 @@ class Blocking {
         workers(threads.workers_for(INT64_MAX, multiplications(problem) / (kPack * kPack))),
         sharers(sharers_of_y(problem)),
         strips_per_item(ceil_div(problem.m.size, Engine::kTileRows)),
-        blocks(problem, Engine::kDepthWords * kPack, kPack),
+        blocks(problem, block_terms(), kPack),
         splits(problem, split_count(), round_up(problem.m.size, Engine::kRowStep), carver),
         partition(divided()),
         slices(slice_count()) {}
@@ -87,6 +87,11 @@ class Blocking {
   const int64_t slices;  // Of each task.
 
  private:
+  int64_t block_terms() const {
+    const bool is_whole = problem.sums.rank == 0 && problem.k.size <= Engine::kWholeDepthWords * kPack;
+    return (is_whole ? Engine::kWholeDepthWords : Engine::kDepthWords) * kPack;
+  }
+
   // Up to 16 tasks of a good size, each deep enough to repay adding its sums to the others.
   int64_t split_count() const {
     const int64_t pieces =
@@ -98,11 +103,14 @@ class Blocking {
   // of x.
   Partition divided() const {
     const int64_t share = kSharedBytes / workers;
-    const int64_t cached =
-        lesser(greater(l2_cache_bytes() * Engine::kCacheSixteenths / 16, 288 << 10), share);
     const int64_t panel_bytes = (most_words() + 2 * kLanes<Word>)*kPanel * int64_t{sizeof(Word)};
-    const int64_t most_panels = clamped(cached / panel_bytes, 1, kMostColumns / kPanel);
+    const auto panels_in = [&](int64_t sixteenths) {
+      const int64_t cached = lesser(greater(l2_cache_bytes() * sixteenths / 16, 288 << 10), share);
+      return clamped(cached / panel_bytes, 1, kMostColumns / kPanel);
+    };
     const int64_t panels = ceil_div(problem.n.size, kPanel);
+    const bool is_whole = blocks.count() == 1 && panels <= panels_in(Engine::kWholeCacheSixteenths);
+    const int64_t most_panels = is_whole ? panels : panels_in(Engine::kCacheSixteenths);
     const int64_t most_sums = keeps_sums() ? lesser(kMostSumBytes, share) / int64_t{sizeof(Sum)} : INT64_MAX;
     const Partition coarsest{problem.batches.count() / sharers * splits.count(),
                              {sharers * strips_per_item, Engine::kTileRows, 1},

@@ -89,9 +89,7 @@ class FewRowsProduct {
 
     // Some lines as words: where they lie if they can, and otherwise in `staged_`.
     Matrix<const Word> as_words(const Operand& lines, int64_t words) const {
-      if (lines.element_size * kPack == sizeof(Word) && lines.depth_stride == 1 &&
-          lines.depth == words * kPack && lines.line_stride % kPack == 0 &&
-          reinterpret_cast<uintptr_t>(lines.data) % sizeof(Word) == 0)
+      if (Packer<Encoding>::lies_as_words(lines, words))
         return {Packer<Encoding>::words_of(lines), lines.line_stride / kPack};
       Packer<Encoding>::pack_left(lines, words, staged_);
       return {staged_.data, staged_.pitch};

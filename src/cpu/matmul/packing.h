@@ -42,6 +42,17 @@ class Packer {
     return kPack == 1 && operand.element_size == sizeof(Word);
   }
 
+  // Whether its lines lie in memory as so many words each.
+  static bool lies_as_words(const Operand& operand, int64_t words) {
+    return operand.element_size * kPack == sizeof(Word) && operand.depth_stride == 1 &&
+           operand.depth == words * kPack && operand.line_stride % kPack == 0 &&
+           reinterpret_cast<uintptr_t>(operand.data) % sizeof(Word) == 0;
+  }
+
+  static Matrix<Word> lines_of(const Operand& operand) {
+    return {words_of(operand), operand.line_stride / kPack};
+  }
+
   static Word* words_of(const Operand& operand) {
     return const_cast<Word*>(reinterpret_cast<const Word*>(operand.data));
   }
@@ -89,8 +100,8 @@ class Packer {
     const Matrix<Word> staged{memory, round_up(lesser(words, kStagedWords), kWidth)};
     for (int64_t line = 0; line < source.lines; line += kWidth) {
       const Operand lines = source.slice({line, lesser(line + kWidth, source.lines)}, {0, source.depth});
-      if (is_in_squares(lines, words)) {
-        transpose(Matrix<Word>{words_of(lines), source.line_stride}, kWidth, words, target.at(0, line));
+      if (lies_as_words(lines, words) && lines.lines == kWidth && words % kWidth == 0) {
+        transpose(lines_of(lines), kWidth, words, target.at(0, line));
         continue;
       }
       for (int64_t word = 0; word < words; word += kStagedWords) {

@@ -133,7 +133,10 @@ class ThinProduct {
         pieces_(problem_.batches.count() * column_blocks_ * splits_.count()) {
     // Reading y takes as long as several multiplications by each element.
     const int workers = threads.workers_for(pieces_, 4 * multiplications(problem_));
-    pieces_per_task_ = ceil_div(pieces_, int64_t{16} * workers);
+    // Short tasks do not repay drawing them, nor moving their part of y to another core's cache.
+    constexpr double kTaskWork = 1 << 17;
+    const double tasks_each = __builtin_fmin(multiplications(problem_) / workers / kTaskWork, 16);
+    pieces_per_task_ = ceil_div(pieces_, greater(static_cast<int64_t>(tasks_each), 1) * workers);
     team_.reserve(*this, workers, ceil_div(pieces_, pieces_per_task_), carver);
   }
 
