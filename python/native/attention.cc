@@ -2,6 +2,7 @@
 
 #include "attention_like.h"
 #include "operators.h"
+#include "ops/attention.h"
 #include "values.h"
 
 namespace seqkern::python {
@@ -51,8 +52,7 @@ struct Attention {
     tensors.q_starts = call.small_input("q_starts", fields["q_starts"_field], DType::kI64);
     tensors.kv_starts = call.small_input("kv_starts", fields["kv_starts"_field], DType::kI64);
     if (is_vector(fields["q_offset"_field])) {
-      const int64_t sequences =
-          tensors.q_starts ? std::max<int64_t>(tensors.q_starts->size(0) - 1, 0) : tensors.q.size(0);
+      const int64_t sequences = std::max<int64_t>(sequence_count(tensors), 0);
       tensors.q_offset =
           repeated(call.small_input("q_offset", fields["q_offset"_field], DType::kI64), sequences);
     } else if (nb::isinstance<nb::str>(fields["q_offset"_field])) {

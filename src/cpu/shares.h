@@ -56,12 +56,12 @@ class StretchCrew {
   }
 
   template <class Job>
-  void run(const Job& job, const Threads& threads, int64_t tasks) const {
-    if (tasks == 0) return;
-    shares_.deal(tasks);
+  void run(const Job& job, const Threads& threads, Range tasks) const {
+    if (tasks.empty()) return;
+    shares_.deal(tasks.size());
     crew_.start(job, threads, 0, [&](Worker& worker, int index, TaskQueue& /*queue*/) {
       worker.prepare();
-      shares_.draw(index, [&](int64_t task) { worker.run(task); });
+      shares_.draw(index, [&](int64_t task) { worker.run(tasks.begin + task); });
     });
   }
 

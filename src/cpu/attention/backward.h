@@ -7,6 +7,7 @@
 #include "cpu/attention/chains.h"
 #include "cpu/attention/mask_gradient.h"
 #include "cpu/attention/refined_rows.h"
+#include "cpu/attention/result_row.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -103,7 +104,9 @@ class TiledBackward {
       const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
       const KeyList band = Pattern::band_of(sequence, link.head);
       pass_over(band, {0, extra_tiles.begin}, link, block.size());
-      if (link.position == 0) write_zeros(band, {extra_tiles.begin * kKeys, band.length});
+      const Range unseen{extra_tiles.begin * kKeys, link.position == 0 ? band.length : 0};
+      write_zeros<Real>(problem_.dk, band.origin, band.head, unseen, problem_.head_dim);
+      write_zeros<Real>(problem_.dv, band.origin, band.head, unseen, problem_.value_dim);
       pass_over(job_.pattern_.extra_keys_of(sequence, link.head), extra_tiles, link, block.size());
       for (int64_t index = 0; problem_.dq && index < block.size(); ++index) write_dq(panels_[index]);
     }
@@ -194,17 +197,6 @@ class TiledBackward {
       }
     }
 
-    void write_zeros(const KeyList& list, Range keys) const {
-      const auto clear_rows = [&](const HeadsView& view, int64_t channels) {
-        for (int64_t key = keys.begin; view && key < keys.end; ++key) {
-          write_row<Real>(view, view.at(list.origin, list.head, key), channels,
-                          [](int64_t /*channel*/) { return Vec<Real>{}; });
-        }
-      };
-      clear_rows(problem_.dk, problem_.head_dim);
-      clear_rows(problem_.dv, problem_.value_dim);
-    }
-
     void write_dq(const Panel& panel) const {
       for (int64_t first = 0; first < panel.count; first += kWidth) {
         transpose(panel.dq_by_channel.from(0, first), problem_.head_dim, kWidth, dq_rows_);
@@ -260,7 +252,8 @@ class TiledBackward {
   // Keys without queries still need a task, which writes their zeros.
   ChainSize chain_of(const Sequence& sequence) const {
     if (!pattern_.serves(sequence)) return {0, 0};
-    const int64_t blocks = ceil_div(pattern_.most_rows(sequence), blocking_.panels_per_block * kRows);
+    const int64_t rows = problem_.packing ? pattern_.rows(sequence) : pattern_.rows_per_unit();
+    const int64_t blocks = ceil_div(rows, blocking_.panels_per_block * kRows);
     // Every task passes all tiles of the longest chain, so unused tokens must not count.
     const int64_t keys = problem_.packing ? greater(sequence.key_count, 0) : sequence.k_len;
     return {sharers() * greater(blocks, sequence.k_len > 0 ? 1 : 0), tiles_for(keys)};

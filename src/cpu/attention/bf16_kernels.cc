@@ -24,8 +24,8 @@ using LongBackwardTiles = Tiling<PairProducts, 8, 192>;
 #endif
 
 // With few keys they would only take memory, and with wide heads they would leave the level 2 cache.
-bool suits_long_tiles(const AttentionInputs& inputs) {
-  return inputs.k_len >= 192 && greater(inputs.head_dim, inputs.value_dim) <= 256;
+bool suits_long_tiles(const AttentionInputs& inputs, int64_t fewest_keys) {
+  return inputs.k_len >= fewest_keys && greater(inputs.head_dim, inputs.value_dim) <= 256;
 }
 
 }  // namespace
@@ -34,7 +34,9 @@ template <>
 Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& threads) {
   if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
   constexpr const char* kName = SEQKERN_ISA_NAME "_forward";
-  if (suits_long_tiles(problem)) return kernel_of<TiledForward<LongForwardTiles>>(kName, problem, threads);
+  // The batch sets k_len, which may therefore choose only where both sizes make one tile and round alike.
+  if (suits_long_tiles(problem, ForwardTiles::kTileKeys + 1))
+    return kernel_of<TiledForward<LongForwardTiles>>(kName, problem, threads);
   return kernel_of<TiledForward<ForwardTiles>>(kName, problem, threads);
 }
 
@@ -42,7 +44,8 @@ template <>
 Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem, const Threads& threads) {
   if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
   constexpr const char* kName = SEQKERN_ISA_NAME "_backward";
-  if (suits_long_tiles(problem)) return kernel_of<TiledBackward<LongBackwardTiles>>(kName, problem, threads);
+  if (suits_long_tiles(problem, 192))
+    return kernel_of<TiledBackward<LongBackwardTiles>>(kName, problem, threads);
   return kernel_of<TiledBackward<BackwardTiles>>(kName, problem, threads);
 }
 

@@ -50,12 +50,12 @@ class Chains {
   // Returns the number of tasks.
   template <class SizeOf>
   int64_t deal(SizeOf size_of) {
-    tasks_.count([&](int64_t group) { return heads_ * size_of(group).tasks; });
-    costs_.count([&](int64_t group) {
+    for (int64_t group = 0; group < tasks_.distinct_groups(); ++group) {
       const ChainSize size = size_of(group);
       tiles_ = greater(tiles_, size.tiles);
-      return heads_ * size.tasks * (size.tiles + 1);
-    });
+      tasks_.set(group, heads_ * size.tasks);
+      costs_.set(group, heads_ * size.tasks * (size.tiles + 1));
+    }
     if (tasks_.total() == 0) return 0;
     slots_ = lesser(slots_, room_ / tiles_);
     for (int64_t slot = 0; slot < slots_; ++slot) {

@@ -30,9 +30,7 @@ class Decode {
   }
 
   void run() {
-    splits_.deal();
-    crew_.run(*this, threads_,
-              schedule_.deal([&](const Sequence& sequence) { return splits_.count(sequence); }));
+    splits_.run(schedule_, [&](Range tasks) { crew_.run(*this, threads_, tasks); });
   }
 
  private:
@@ -92,7 +90,7 @@ class Decode {
 
     void run(int64_t task) {
       const Work work = job_.schedule_.work(task);
-      for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
+      for (damping_ = 1;; damping_ = damping_for<Real>(work.sequence)) {
         start(job_.pattern_.rows_of(work.sequence, work.kv_head));
         pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys));
         if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
@@ -101,15 +99,19 @@ class Decode {
         const Real sum = sum_of_lanes(sums_[row]);
         job_.splits_.put(rows_, row, work.split, outputs_[row], {references_[row], sum, sum, damping_});
       }
+      job_.splits_.hand_in(rows_, work.split);
     }
 
    private:
     void pass_over(const KeyList& list, Range share) {
       const Matrix<Real> scores{scores_[0], kKeys};
-      const Range keys = list.keys_of_any(rows_.queries()).intersect(share);
+      const Range all = list.keys_of_any(rows_.queries());
+      const Range keys = all.intersect(share);
+      // Unless other heads come first, this thread is likely to go on with the next split.
+      const int64_t end_of_reading = job_.pattern_.has_heads_side_by_side() ? keys.end : all.end;
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
-        const bool is_last = tile.end == keys.end;
+        const bool is_last = tile.end == end_of_reading;
         keys_.with_tile(list, tile, is_last, rows_.count, nullptr,
                         [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
         if (problem_.mask) fill(is_seen_, kKeys, Real{});

@@ -23,16 +23,14 @@ class TiledForward {
         pattern_(problem, gathering),
         splits_(problem, pattern_, kRows, carver),
         workers_(threads.workers_for(pattern_.most_tasks(kRows) * splits_.most(), pattern_.operations(2))),
-        blocking_(pattern_.units() * (pattern_.is_even() ? splits_.most() : 1),
-                  ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(), kPackingCost<Tiles>),
+        blocking_(splits_.parts_at_once(), ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(),
+                  kPackingCost<Tiles>),
         schedule_(pattern_, blocking_.panels_per_block * kRows, carver) {
     crew_.reserve(*this, workers_, carver);
   }
 
   void run() {
-    splits_.deal();
-    crew_.run(*this, threads_,
-              schedule_.deal([&](const Sequence& sequence) { return splits_.count(sequence); }));
+    splits_.run(schedule_, [&](Range tasks) { crew_.run(*this, threads_, tasks); });
   }
 
  private:
@@ -68,34 +66,39 @@ class TiledForward {
 
     void run(int64_t task) {
       const Work work = job_.schedule_.work(task);
-      const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
-      const Range block = job_.blocking_.panels_of(work.block, ceil_div(rows.count, kRows));
-      if (block.empty()) return;
-
-      for (damping_ = 1;; damping_ = damping_for<Real>(problem_)) {
-        for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
-        pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys),
-                  block.size());
-        if (work.split.index == 0)
-          pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head), {0, INT64_MAX}, block.size());
-        if (problem_.has_dropout) scale_kept_values(block.size());
-        if (!has_overflowed(block.size())) break;
+      const Range block =
+          job_.blocking_.panels_of(work.block, ceil_div(job_.pattern_.rows(work.sequence), kRows));
+      compute(work, block, 1);
+      for (int64_t number = block.begin; number < block.end; ++number) {
+        // A panel is repeated alone, in the place of the first, so that its block cannot change its result.
+        const Panel* panel = panels_ + (number - block.begin);
+        const auto repeat_if_not_finite = [&](Real damping) {
+          if (!panel->softmax.has_overflowed()) return;
+          compute(work, {number, number + 1}, damping);
+          panel = panels_;
+        };
+        if (problem_.mask) repeat_if_not_finite(1);  // It may hide a NaN that another panel sees.
+        repeat_if_not_finite(damping_for<Real>(work.sequence));
+        finish(*panel, work.split);
       }
-      for (int64_t index = 0; index < block.size(); ++index) finish(panels_[index], work.split);
     }
 
    private:
+    void compute(const Work& work, Range block, Real damping) {
+      damping_ = damping;
+      const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
+      for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
+      pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys),
+                block.size());
+      if (work.split.index == 0)
+        pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head), {0, INT64_MAX}, block.size());
+      if (problem_.has_dropout) scale_kept_values(block.size());
+    }
+
     // This factor comes last, since it would give every weight that is rounded to bf16 the same error.
     void scale_kept_values(int64_t panels) const {
       const auto factor = static_cast<Real>(DropoutRule(problem_.dropout).kept_scale());
       for (int64_t index = 0; index < panels; ++index) panels_[index].softmax.scale_values(factor);
-    }
-
-    bool has_overflowed(int64_t panels) const {
-      for (int64_t index = 0; index < panels; ++index) {
-        if (panels_[index].softmax.has_overflowed()) return true;
-      }
-      return false;
     }
 
     void pass_over(const KeyList& list, Range share, int64_t panels) {
@@ -156,6 +159,7 @@ class TiledForward {
           job_.splits_.put(panel, row, split, output_rows_[row - first], normaliser);
         }
       }
+      job_.splits_.hand_in(panel, split);
     }
 
     const TiledForward& job_;

@@ -1,5 +1,5 @@
-// With few queries and many keys, the keys are split so that every core has work. The number of splits
-// follows from the lengths alone, and not from the threads, since it changes the rounding.
+// With few queries and many keys, the keys are split so that every core has work. Splits change the rounding,
+// so their number follows from a sequence's own lengths, and not from the threads or from other sequences.
 #pragma once
 
 #include "cpu/attention/result_row.h"
@@ -8,12 +8,12 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// A row that is split has a slot for each of its parts, and two for their merge.
+// A row that is split has a slot for each of its parts, and two for their merge. Where the slots do not
+// suffice for all sequences, these go in waves.
 template <class Real>
 class KeySplits {
-  static constexpr int64_t kEnoughTasks = 64;
-  static constexpr int64_t kFewestKeys = 512;  // In a split, for its merge to cost little.
   static constexpr int64_t kMergeSlots = 2;
+  static constexpr int64_t kMostBytes = 8 << 20;
 
  public:
   KeySplits(const AttentionProblem& problem, const Pattern& pattern, int64_t panel_rows,
@@ -22,46 +22,38 @@ class KeySplits {
         pattern_(pattern),
         panel_rows_(panel_rows),
         padded_(round_up(problem.value_dim, kLanes<Real>)),
-        most_(lesser(kEnoughTasks / (pattern.is_even() ? pattern.most_tasks(panel_rows) : pattern.kv_heads()),
-                     pattern.keys_per_query() / kFewestKeys)),
-        capacity_(most_ > 1 ? slots_wanted() : 0),
+        most_slots_(kMostBytes / ((padded_ + 4) * static_cast<int64_t>(sizeof(Real)))),
+        most_(count_for(pattern.has_even_rows() ? pattern.rows_per_unit() : 1, pattern.keys_per_query())),
+        capacity_(most_ > 1 ? lesser(pattern.total_rows() * (most_ + kMergeSlots), most_slots_) : 0),
         slots_(pattern.sequences(), pattern.is_even() || capacity_ == 0, carver),
         arrivals_(carver.take<int>(capacity_)),
         normalisers_(carver.take<Normaliser<Real>>(capacity_)),
         values_(take_dense<Real>(carver, capacity_, padded_)) {}
 
-  int64_t most() const { return greater(most_, 1); }
+  int64_t most() const { return most_; }
 
-  // Call before the functions below. Each sequence gets a share of enough tasks, by the keys that it has.
-  void deal() {
-    if (capacity_ == 0) return;
-    const int64_t counted = pattern_.is_even() ? 1 : pattern_.sequences();
-    const int64_t alike = pattern_.sequences() / counted;
-    double all_keys = 0;  // Once for each panel.
-    for (int64_t index = 0; index < counted; ++index) {
-      const Sequence sequence = pattern_.sequence(index);
-      const int64_t panels =
-          alike * pattern_.kv_heads() * ceil_div(pattern_.most_rows(sequence), panel_rows_);
-      all_keys += static_cast<double>(panels) * static_cast<double>(pattern_.keys_per_query(sequence));
-    }
-    int64_t room = capacity_ / alike;
-    slots_.count([&](int64_t index) -> int64_t {
-      const Sequence sequence = pattern_.sequence(index);
-      const int64_t rows = rows_of(sequence);
-      const int64_t keys = pattern_.keys_per_query(sequence);
-      if (rows == 0 || keys == 0) return 0;
-      const auto share = static_cast<int64_t>(static_cast<double>(kEnoughTasks * keys) / all_keys);
-      const int64_t count = lesser(lesser(share, keys / kFewestKeys), room / rows - kMergeSlots);
-      const int64_t slots = count > 1 ? rows * (count + kMergeSlots) : 0;
-      room -= slots;
-      return slots;
-    });
-    __builtin_memset(arrivals_, 0, slots_.total() * sizeof(int));
+  // The splits of the units in a wave, or fewer.
+  int64_t parts_at_once() const {
+    if (most_ == 1 || !pattern_.has_even_rows()) return pattern_.units();
+    return capacity_ / (pattern_.rows_per_unit() * (most_ + kMergeSlots)) * (pattern_.is_even() ? most_ : 1);
   }
 
-  int64_t count(const Sequence& sequence) const {
-    const int64_t slots = slots_.size(sequence.index);
-    return slots == 0 ? 1 : slots / rows_of(sequence) - kMergeSlots;
+  // Deals the tasks, and calls run_tasks(a Range of them) for each wave.
+  template <class RunTasks>
+  void run(Schedule& schedule, RunTasks run_tasks) {
+    schedule.deal([&](const Sequence& sequence) {
+      const int64_t rows = pattern_.rows(sequence);
+      const int64_t count = most_ > 1 && rows > 0 ? count_for(rows, pattern_.keys_per_query(sequence)) : 1;
+      slots_.set(sequence.index, count > 1 ? pattern_.kv_heads() * rows * (count + kMergeSlots) : 0);
+      return count;
+    });
+    for (Range wave; wave.end < pattern_.sequences();) {
+      first_slot_ = slots_.first(wave.end);
+      const int64_t limit = first_slot_ + capacity_;
+      wave = {wave.end, limit < slots_.total() ? slots_.group_of(limit) : pattern_.sequences()};
+      __builtin_memset(arrivals_, 0, (slots_.first(wave.end) - first_slot_) * sizeof(int));
+      run_tasks(schedule.tasks_of(wave));
+    }
   }
 
   // A sequence's visible keys are dealt out in whole tiles.
@@ -73,47 +65,65 @@ class KeySplits {
     return {edge(work.split.index), edge(work.split.index + 1)};
   }
 
-  // Takes a row's result over one split. Whoever brings a row's last part merges them, in their own order.
+  // Takes a row's result over one split.
   template <class Rows>
-  void put(const Rows& set, int64_t index, Split split, const Real* values,
-           Normaliser<Real> normaliser) const {
-    if (split.count > 1) {
-      const int64_t slot =
-          slots_.first(set.sequence.index) + (set.first_id + index) * (split.count + kMergeSlots);
-      Normaliser<Real>* normalisers = normalisers_ + slot;
+  void put(const Rows& set, int64_t row, Split split, const Real* values, Normaliser<Real> normaliser) const {
+    if (split.count == 1) return write(set, row, values, normaliser);
+    const int64_t slot = slot_of(set, row, split) + split.index;
+    normalisers_[slot] = normaliser;
+    __builtin_memcpy(values_[slot], values, padded_ * sizeof(Real));
+  }
+
+  // Call after putting all rows of a set. Whoever brings their last parts merges them, in their own order.
+  template <class Rows>
+  void hand_in(const Rows& set, Split split) const {
+    if (split.count == 1) return;
+    if (__atomic_add_fetch(arrivals_ + slot_of(set, 0, split), 1, __ATOMIC_ACQ_REL) < split.count) return;
+    for (int64_t row = 0; row < set.count; ++row) {
+      const int64_t slot = slot_of(set, row, split);
       const Matrix<Real> parts = values_.from(slot);
-      normalisers[split.index] = normaliser;
-      __builtin_memcpy(parts[split.index], values, padded_ * sizeof(Real));
-      if (__atomic_add_fetch(arrivals_ + slot, 1, __ATOMIC_ACQ_REL) < split.count) return;
-      normaliser = merge_parts(
-          split.count, [&](int64_t part) { return normalisers[part]; },
+      const Normaliser<Real> total = merge_parts(
+          split.count, [&](int64_t part) { return normalisers_[slot + part]; },
           [&](int64_t part) { return parts[part]; }, parts.from(split.count), padded_);
-      values = parts[split.count];
+      write(set, row, parts[split.count], total);
     }
-    write_result(problem_, set.sequence.q_origin, set.head[index], set.query[index], values, normaliser);
   }
 
  private:
-  int64_t rows_of(const Sequence& sequence) const {
-    return pattern_.kv_heads() * pattern_.most_rows(sequence);
+  template <class Rows>
+  int64_t slot_of(const Rows& set, int64_t row, Split split) const {
+    return slots_.first(set.sequence.index) - first_slot_ +
+           (set.first_id + row) * (split.count + kMergeSlots);
   }
 
-  int64_t slots_wanted() const {
-    constexpr int64_t kMostBytes = 8 << 20;
-    const int64_t slot_bytes = (padded_ + 4) * static_cast<int64_t>(sizeof(Real));
-    // The parts of all split rows fill no more than enough panels, and outnumber the slots for merging.
-    return lesser(lesser(pattern_.total_rows() * (most_ + kMergeSlots), 2 * kEnoughTasks * panel_rows_),
-                  kMostBytes / slot_bytes);
+  template <class Rows>
+  void write(const Rows& set, int64_t row, const Real* values, Normaliser<Real> normaliser) const {
+    write_result(problem_, set.sequence.q_origin, set.head[row], set.query[row], values, normaliser);
+  }
+
+  // For the rows of one key head. It never falls with more keys or fewer rows.
+  //
+  // A large batch pays for splits that it does not need, and pays by the row. So they are short only for few
+  // rows and to reach the first 32 tasks, and never shorter than the rows are many.
+  int64_t count_for(int64_t rows, int64_t keys) const {
+    const auto to_reach = [&](int64_t tasks, int64_t fewest_keys) {
+      return lesser(tasks / (pattern_.kv_heads() * ceil_div(rows, panel_rows_)),
+                    keys / greater(fewest_keys, rows));
+    };
+    const int64_t wanted = greater(to_reach(32, rows > 32 ? 1024 : 512), to_reach(64, 2048));
+    return greater(lesser(wanted, most_slots_ / (pattern_.kv_heads() * rows) - kMergeSlots), 1);
   }
 
   const AttentionProblem& problem_;
   const Pattern& pattern_;
   int64_t panel_rows_;
   int64_t padded_;
+  int64_t most_slots_;
   int64_t most_;
   int64_t capacity_;
   Numbering slots_;
-  int* arrivals_;  // At a row's first slot, the parts that it has.
+  int64_t first_slot_ = 0;  // Of the wave.
+  int* arrivals_;           // At a set's first slot, the parts that it has.
   Normaliser<Real>* normalisers_;
   Matrix<Real> values_;
 };

@@ -12,15 +12,16 @@ class Numbering {
   Numbering(int64_t groups, bool is_even, WorkspaceCarver& carver)
       : groups_(groups), firsts_(is_even ? nullptr : carver.take<int64_t>(groups + 1)) {}
 
-  // Call before the functions below. size_of(group) is asked in rising order, and only once if they are even.
-  template <class SizeOf>
-  void count(SizeOf size_of) {
+  // Call `set` for each group below this number, in rising order, before the other functions.
+  int64_t distinct_groups() const { return firsts_ ? groups_ : 1; }
+
+  void set(int64_t group, int64_t size) {
     if (!firsts_) {
-      even_size_ = size_of(0);
+      even_size_ = size;
       return;
     }
     firsts_[0] = 0;
-    for (int64_t group = 0; group < groups_; ++group) firsts_[group + 1] = firsts_[group] + size_of(group);
+    firsts_[group + 1] = firsts_[group] + size;
   }
 
   int64_t first(int64_t group) const { return firsts_ ? firsts_[group] : group * even_size_; }

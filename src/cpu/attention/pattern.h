@@ -103,13 +103,19 @@ class Pattern {
     return gathering_.queries.capacity == 0 && gathering_.extra_keys.capacity == 0 && suits_decode(inputs_);
   }
 
+  bool has_heads_side_by_side() const {
+    return inputs_.kv_heads > 1 &&
+           __builtin_labs(inputs_.k.head_stride) < __builtin_labs(inputs_.k.token_stride);
+  }
+
   bool serves(const Sequence& sequence) const {
     return inputs_.packing.served.contains({sequence.q_len, sequence.q_len + 1});
   }
 
-  // For each key head. A gathered list may have fewer.
-  int64_t most_rows(const Sequence& sequence) const {
-    return serves(sequence) ? rows_for(sequence.q_len) : 0;
+  // For each key head.
+  int64_t rows(const Sequence& sequence) const {
+    const int64_t* counts = gathering_.queries.counts;
+    return serves(sequence) ? inputs_.group_size() * (counts ? counts[sequence.index] : sequence.q_len) : 0;
   }
 
   QueryRows rows_of(const Sequence& sequence, int64_t kv_head) const {
@@ -119,8 +125,8 @@ class Pattern {
     return {.sequence = sequence,
             .first_head = kv_head * heads,
             .heads = heads,
-            .count = heads * (lists.tokens ? lists.counts[item] : sequence.q_len),
-            .first_id = kv_head * most_rows(sequence),
+            .count = rows(sequence),
+            .first_id = kv_head * rows(sequence),
             .tokens = lists.tokens ? lists.tokens + item * lists.pitch : nullptr,
             .is_compact = gathering_.compact_queries,
             .is_live = gathering_.is_live ? gathering_.is_live + sequence.first_query : nullptr};
@@ -144,13 +150,17 @@ class Pattern {
 
   // The rest serves to plan a kernel, and so reads no lengths. Packed sequences count as one long one.
 
+  bool has_even_rows() const { return !inputs_.packing && gathering_.queries.capacity == 0; }
   bool is_even() const {
-    return !inputs_.packing && !inputs_.visibility.kv_lengths && !inputs_.visibility.q_offsets;
+    return has_even_rows() && !inputs_.visibility.kv_lengths && !inputs_.visibility.q_offsets;
   }
 
   // A unit is a key head of a sequence.
   int64_t units() const { return (inputs_.packing ? 1 : inputs_.batch) * inputs_.kv_heads; }
-  int64_t rows_per_unit() const { return rows_for(inputs_.q_len); }
+  int64_t rows_per_unit() const {
+    return inputs_.group_size() *
+           (gathering_.queries.capacity > 0 ? gathering_.queries.capacity : inputs_.q_len);
+  }
   int64_t total_rows() const { return units() * rows_per_unit(); }
 
   int64_t most_tasks(int64_t rows_per_task) const {
@@ -175,10 +185,6 @@ class Pattern {
   }
 
  private:
-  int64_t rows_for(int64_t queries) const {
-    return inputs_.group_size() * (gathering_.queries.capacity > 0 ? gathering_.queries.capacity : queries);
-  }
-
   const AttentionInputs& inputs_;
   Gathering gathering_;
 };

@@ -1,4 +1,4 @@
-// A row of the forward's result: how it is merged from parts, normalised and written.
+// A row of a result: how it is merged from parts, normalised and written.
 #pragma once
 
 #include "cpu/attention/score_rules.h"
@@ -25,9 +25,9 @@ struct Normaliser {
 // Values near the largest number overflow in a weighted sum that is not normalised yet. A kernel that finds
 // this sums them again, with weights that are smaller by this factor.
 template <class Real>
-Real damping_for(const AttentionInputs& inputs) {
-  return static_cast<Real>(
-      __builtin_ldexp(1, __builtin_clzll(inputs.k_len) - 65 - static_cast<int>(kReferenceSlack)));
+Real damping_for(const Sequence& sequence) {
+  const int key_bits = 64 - __builtin_clzll(greater(sequence.key_count, 1));
+  return static_cast<Real>(__builtin_ldexp(1, -key_bits - 1 - static_cast<int>(kReferenceSlack)));
 }
 
 template <class Real>
@@ -38,6 +38,14 @@ bool is_finite(Matrix<Real> matrix, int64_t rows, int64_t columns) {
       is_not |= load(&matrix(row, column)) * 0 != 0;
   }
   return !any(is_not);
+}
+
+// `view` may be absent.
+template <class Real>
+void write_zeros(const HeadsView& view, int64_t origin, int64_t head, Range tokens, int64_t channels) {
+  for (int64_t token = tokens.begin; view && token < tokens.end; ++token)
+    write_row<Real>(view, view.at(origin, head, token), channels,
+                    [](int64_t /*channel*/) { return Vec<Real>{}; });
 }
 
 // Divides a row's weighted sum of values by its normaliser, and writes it and its log-sum-exp.

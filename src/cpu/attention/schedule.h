@@ -25,34 +25,37 @@ class Schedule {
   Schedule(const Pattern& pattern, int64_t block_rows, WorkspaceCarver& carver)
       : pattern_(pattern), block_rows_(block_rows), tasks_(pattern.sequences(), pattern.is_even(), carver) {}
 
-  // Call before `work`. Returns the number of tasks.
+  // Call before the functions below. Returns the number of tasks.
   template <class SplitsOf>
   int64_t deal(SplitsOf splits_of) {
-    tasks_.count([&](int64_t index) {
+    for (int64_t index = 0; index < tasks_.distinct_groups(); ++index) {
       const Sequence sequence = pattern_.sequence(index);
-      return pattern_.kv_heads() * blocks_of(sequence) * splits_of(sequence);
-    });
+      tasks_.set(index, pattern_.kv_heads() * blocks_of(sequence) * splits_of(sequence));
+    }
     return tasks_.total();
   }
 
-  // Later blocks go first: under a causal mask they take longest. The heads of a split go together: a cache
-  // that holds them side by side is then read in order.
+  Range tasks_of(Range sequences) const {
+    return {tasks_.first(sequences.begin), tasks_.first(sequences.end)};
+  }
+
+  // Later blocks go first: under a causal mask they take longest. Heads and splits follow the keys' order in
+  // memory.
   Work work(int64_t task) const {
     const int64_t index = tasks_.group_of(task);
     const Sequence sequence = pattern_.sequence(index);
     const int64_t blocks = blocks_of(sequence);
-    const int64_t per_split = blocks * pattern_.kv_heads();
+    const int64_t heads = pattern_.kv_heads();
+    const int64_t splits = tasks_.size(index) / (blocks * heads);
     const int64_t place = task - tasks_.first(index);
-    return {sequence,
-            place % per_split / blocks,
-            blocks - 1 - place % blocks,
-            {place / per_split, tasks_.size(index) / per_split}};
+    const int64_t part = place / blocks;
+    const int64_t block = blocks - 1 - place % blocks;
+    if (pattern_.has_heads_side_by_side()) return {sequence, part % heads, block, {part / heads, splits}};
+    return {sequence, part / splits, block, {part % splits, splits}};
   }
 
  private:
-  int64_t blocks_of(const Sequence& sequence) const {
-    return ceil_div(pattern_.most_rows(sequence), block_rows_);
-  }
+  int64_t blocks_of(const Sequence& sequence) const { return ceil_div(pattern_.rows(sequence), block_rows_); }
 
   const Pattern& pattern_;
   int64_t block_rows_;

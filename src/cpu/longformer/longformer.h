@@ -5,9 +5,9 @@
 // keys.
 #pragma once
 
+#include "cpu/attention/result_row.h"
 #include "cpu/job.h"
 #include "cpu/longformer/token_index.h"
-#include "cpu/simd/convert.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -70,18 +70,14 @@ class Longformer {
 
   // The second pass writes only the rows of global tokens.
   void clear_global_dq() const {
-    using Real = typename Pass::Real;
     const auto& part = problem_.global;
     const int64_t heads = part.batch * part.q_heads;
     const int64_t rows = problem_.roles.global_q_rows;
     const int workers = threads_.workers_for(heads, 4 * static_cast<double>(heads * rows * part.head_dim));
     threads_.run(workers, heads, [&](int /*worker*/, TaskQueue& queue) {
-      for (int64_t task = 0; queue.pop(task);) {
-        for (int64_t row = 0; row < rows; ++row) {
-          write_row<Real>(part.dq, part.dq.at(task / part.q_heads, task % part.q_heads, row), part.head_dim,
-                          [](int64_t /*channel*/) { return Vec<Real>{}; });
-        }
-      }
+      for (int64_t task = 0; queue.pop(task);)
+        write_zeros<typename Pass::Real>(part.dq, task / part.q_heads, task % part.q_heads, {0, rows},
+                                         part.head_dim);
     });
   }
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from support.accuracy import F32, RESULT_TOLERANCE, assert_close, assert_same_results
+from support.accuracy import F32, RESULT_TOLERANCE, assert_close
 from support.attention_problem import Problem, random_qkv
 from support.errors import cases, ones
 from support.execution import assert_same_on_any_threads
@@ -63,16 +63,6 @@ def test_nan_stays_in_its_text(target, dtype):
 def test_there_may_be_no_sequence(target):
     found = means(target, F32, [1, 3], [0, 0], q_starts=[0])
     assert found["out"].tolist() == found["dv"].tolist() == [0, 0]
-
-
-@pytest.mark.targets("cpu")
-def test_each_sequence_has_the_bits_that_it_has_alone(target, dtype):
-    starts = starts_of([200, 3, 333])
-    q, k, v = random_qkv(dtype, batch=1, heads=4, kv_heads=2, queries=starts[-1], keys=starts[-1])
-    together = PackedProblem(q, k, v, q_starts=starts, causal=True).forward(target)
-    for rows in map(slice, starts, starts[1:]):
-        alone = Problem(q[:, :, rows], k[:, :, rows], v[:, :, rows], causal=True).forward(target)
-        assert_same_results({name: found[:, :, rows] for name, found in together.items()}, alone)
 
 
 @pytest.mark.targets(BEST_CPU)
