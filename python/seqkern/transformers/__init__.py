@@ -12,6 +12,7 @@ from seqkern.transformers._longformer import has_longformer, patch_longformer
 from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
 from seqkern.transformers._registration import NAME, register
 from seqkern.transformers._report import Layer, Report, layers_of
+from seqkern.transformers._stacks import watch_stacks
 from seqkern.transformers._vision import pack_images
 
 __all__ = ["Layer", "Report", "patch", "report"]
@@ -56,6 +57,7 @@ def patch(model: _Model, *, linear: bool | None = None, loss: bool = True) -> _M
             config._attn_implementation_internal = NAME
     _patch_linear_layers(model, linear, language_heads(model) if loss else set())
     pack_images(model, NAME)
+    watch_stacks(model, NAME)
     return model
 
 

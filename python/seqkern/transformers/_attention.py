@@ -13,7 +13,7 @@ from seqkern._packed.attention import packed_attention
 from seqkern._torch.dropout import draw_dropout
 from seqkern.transformers._band_mask import mask_options
 from seqkern.transformers._documents import same_document
-from seqkern.transformers._packing import is_in_decoder, with_documents
+from seqkern.transformers._packing import with_documents
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
@@ -50,9 +50,7 @@ def attention_forward(
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
         options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
     _check_keywords(others)
-    if others.get("position_ids") is not None and is_in_decoder(module):
-        others["position_ids"] = None
-    options = with_documents(options, attention_mask, others, query.size(0), query.size(2), key.size(2))
+    options = with_documents(module, options, attention_mask, others, query.size(0), query.size(2), key.size(2))
     mask = options["mask"]
     if indices is not None:
         mask = _combined(mask, _selection(indices, key.size(2)))

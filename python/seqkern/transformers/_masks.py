@@ -74,6 +74,8 @@ def _band_mask(
         if visible is not None:
             visible = visible if known == kv_length else torch.nn.functional.pad(visible, (0, kv_length - known))
             shape, visible = tuple(visible.shape), visible.bool()
+        if numbers is not None and q_length == kv_length > 1:  # So that no layer makes a mask of its own for them.
+            starts = starts_from_numbers(numbers, None)
     elif starts is not None and substitute.is_needed(starts):
         # Otherwise each layer would make a square mask of its own, and keep it for its backward.
         visible = same_document(starts, starts, batch_size, q_length, kv_length)

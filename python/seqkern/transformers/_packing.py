@@ -11,7 +11,9 @@ from seqkern.transformers._band_mask import BandMask
 from seqkern.transformers._documents import numbers_from_positions, starts_from_numbers, starts_of_last_rows
 
 # Inductor pastes an assertion's message into C++ as it is, so the name has no quotes here.
-_PREFIX = "attn_implementation=seqkern"
+PREFIX = "attn_implementation=seqkern"
+# The keyword by which a stack tells its layers each token's document.
+NUMBERS = "seqkern_document_numbers"
 
 
 def find_documents(
@@ -33,20 +35,30 @@ def find_documents(
     # These documents may need a square mask, and every such call would pay for it, packed or not.
     assert_async(
         ((numbers == 0) | (q_offset != 0)).all(),
-        f"{_PREFIX}: position_ids restart in compiled code, expected no attention_mask and no static cache with them",
+        f"{PREFIX}: position_ids restart in compiled code, expected no attention_mask and no static cache with them",
     )
     return None
 
 
-def is_in_decoder(layer: torch.nn.Module) -> bool:
-    """Tell a layer whose keys may be another text's, which the queries' positions say nothing about."""
+def _may_see_another_text(layer: torch.nn.Module, options: dict[str, Any], queries: int, keys: int) -> bool:
+    """Tell a layer whose keys the queries' positions may say nothing about."""
+    if options.get("causal") or options.get("window", (None, None))[1] == 0:
+        return False
     owners = layer, getattr(layer, "config", None)
     is_marked = any(getattr(owner, "is_decoder", False) for owner in owners)
-    return is_marked or getattr(layer, "is_cross_attention", False) or "Cross" in type(layer).__name__
+    return (
+        queries != keys or is_marked or getattr(layer, "is_cross_attention", False) or "Cross" in type(layer).__name__
+    )
 
 
 def with_documents(
-    options: dict[str, Any], mask: Tensor | None, keywords: dict[str, Any], batch: int, queries: int, keys: int
+    layer: torch.nn.Module,
+    options: dict[str, Any],
+    mask: Tensor | None,
+    keywords: dict[str, Any],
+    batch: int,
+    queries: int,
+    keys: int,
 ) -> dict[str, Any]:
     """Give a layer's options `q_starts` and `kv_starts`, if its mask or its keywords mark documents."""
     q_starts: Any = keywords.get("cu_seq_lens_q")
@@ -59,20 +71,31 @@ def with_documents(
             return {**options, "kv_starts": None}  # The mask that all layers share has the documents.
         if has_boundaries:
             starts = torch.cat([starts, kv_starts.to(starts)]).sort().values
-        return _instead_of_padding(options, starts_of_last_rows(starts, queries, keys), starts)
+        q_starts = starts_of_last_rows(starts, queries, keys)
+        if _is_square(options["mask"]):
+            return {**options, "q_starts": q_starts, "kv_starts": starts}
+        return _instead_of_padding(options, q_starts, starts)
     if has_boundaries:
         # Boundaries that stop short may be another layer's, or skip the padding. One row's mask leaves no such doubt.
         if not (batch == 1 and mask is not None and (queries == keys or _is_square(options["mask"]))):
             _require_end("cu_seq_lens_q", q_starts, batch * queries)
             _require_end("cu_seq_lens_k", kv_starts, batch * keys)
         return {**options, "q_starts": q_starts, "kv_starts": kv_starts}
-    if queries != keys or keywords.get("position_ids") is None or not _may_lack_documents(mask, options):
+    numbers, positions = keywords.get(NUMBERS), keywords.get("position_ids")
+    if (numbers is None and positions is None) or _may_see_another_text(layer, options, queries, keys):
         return options
-    is_real = _real_tokens(options, keys)
-    numbers = find_documents(keywords["position_ids"], is_real, batch, queries, keys, 0)
-    if numbers is None:
+    if numbers is None and queries == keys and _may_lack_documents(mask, options):
+        numbers = find_documents(positions, _real_tokens(options, keys), batch, queries, keys, 0)
+    if numbers is None or (queries != keys and _is_square(options["mask"])):  # Such a mask was made for the documents.
         return options
-    if not _is_square(options["mask"]) and (starts := starts_from_numbers(numbers, is_real)) is not None:
+    if queries != keys or numbers.shape != (batch, keys):
+        assert_async(
+            (numbers == 0).all(),
+            f"{PREFIX}: position_ids restart, expected a layer with one key for each, and so no static cache",
+        )
+        return options
+    is_only_padding = options["mask"] is None or ("window" in options and not _is_square(options["mask"]))
+    if is_only_padding and (starts := starts_from_numbers(numbers, _real_tokens(options, keys))) is not None:
         return _instead_of_padding(options, starts, starts)
     starts = starts_from_numbers(numbers, None)
     return {**options, "q_starts": starts, "kv_starts": starts}
@@ -83,7 +106,7 @@ def _instead_of_padding(options: dict[str, Any], q_starts: Tensor, kv_starts: Te
 
 
 def _require_end(name: str, starts: Any, tokens: int) -> None:
-    message = f"{_PREFIX}: {name} does not end with the layer's last token, expected boundaries that cover the batch"
+    message = f"{PREFIX}: {name} does not end with the layer's last token, expected boundaries that cover the batch"
     assert_async(starts[-1] == tokens, message)
 
 
@@ -96,7 +119,7 @@ def _is_square(mask: Tensor | None) -> bool:
 
 
 def _may_lack_documents(mask: Tensor | None, options: dict[str, Any]) -> bool:
-    """Decoders make their masks from the positions, but most encoders only pass them on. A caller's mask is final."""
+    """Decoders make their masks from the positions, but image encoders only pass them on. A caller's mask is final."""
     if not isinstance(mask, BandMask):
         return mask is None
     if mask.window is None:  # A checkpoint has offloaded it.

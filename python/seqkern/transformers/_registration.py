@@ -16,6 +16,7 @@ from seqkern.transformers._attention import attention_forward
 from seqkern.transformers._masks import make_mask
 from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
 from seqkern.transformers._packing import find_documents
+from seqkern.transformers._stacks import watch_stacks
 from seqkern.transformers._vision import pack_images
 
 NAME = "seqkern"
@@ -44,6 +45,10 @@ def _prepare_mask(*arguments: Any, **keywords: Any) -> Any:
     if config._attn_implementation != NAME or (cache is None and (is_real is None or keys != queries)):
         return results
     numbers = find_documents(position_ids, is_real, inputs_embeds.size(0), queries, keys, q_offset)
+    if numbers is not None and is_real is not None:
+        # Leading padding becomes a document. Chunks, which count from each document's start, would be moved by it.
+        has_begun = is_real.cumsum(1) > 0
+        numbers, is_real = numbers + (has_begun[:, :queries] & ~is_real[:, :1]), is_real | ~has_begun
     return is_ready, is_real, numbers, *results[3:]
 
 
@@ -90,6 +95,7 @@ def _check(model: PreTrainedModel, named: list[PreTrainedModel]) -> None:
         )
     warn_of_own_attention(model)
     pack_images(model, NAME)
+    watch_stacks(model, NAME)
 
 
 def _is_being_built_as_a_part(model: PreTrainedModel) -> bool:

@@ -65,8 +65,8 @@ def are_packed(calls):
     return {"q_starts=" in call and "mask=" not in call for call in calls} == {True}
 
 
-# Causal; a window and a cap; sinks; positions that reach only the mask; an encoder; positions that reach only layers.
-@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "persimmon", "bert", "eurobert"])
+# Causal; a window and a cap; sinks; positions that reach only the mask; an encoder; only layers; and neither.
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "persimmon", "bert", "eurobert", "modernbert"])
 @pytest.mark.parametrize(
     ("rows", "form"), [(1, "cache"), (3, "cache"), (3, "no cache"), (3, "ones"), (1, "boundaries"), (3, "boundaries")]
 )
@@ -131,7 +131,7 @@ def test_patterns_that_take_a_square_mask_keep_documents_apart(architecture, row
     assert_within(run(model, **inputs, use_cache=True), expected, 2e-4)
 
 
-@pytest.mark.parametrize("architecture", ["llama", "eurobert"])
+@pytest.mark.parametrize("architecture", ["llama", "eurobert", "distilbert"])
 @pytest.mark.parametrize("places", [[13, 13], [0, 0], [0, 13], [4, 9]], ids=["right", "left", "both", "inside"])
 def test_packed_rows_with_padding(device, architecture, places, native_calls):
     is_real = torch.ones(3, TOKENS + 2, dtype=torch.bool, device=device)
@@ -142,6 +142,73 @@ def test_packed_rows_with_padding(device, architecture, places, native_calls):
     model = model_of(architecture, device=device)
     assert_apart(architecture, model, run(model, **inputs, attention_mask=is_real.long())[is_real.flatten()], 3)
     assert device == "cuda" or are_packed(native_calls()) == (places[0] != 4)
+
+
+@torch.no_grad()
+def test_padding_does_not_move_the_chunks_of_documents():
+    model, inputs = model_of("llama4_text"), packed(ROWS)
+    padded = {name: torch.nn.functional.pad(x, (2, 0)) for name, x in inputs.items()}
+    found = model(**padded, attention_mask=(torch.arange(TOKENS + 2) >= 2).expand(3, -1)).logits
+    assert_within(found[:, 2:], model(**inputs).logits, 2e-4)
+
+
+# Learned positions; a mask of its own making; positions that become three.
+@pytest.mark.parametrize("architecture", ["distilbert", "layoutlm", "qwen2_vl"])
+@pytest.mark.parametrize("patched", [False, True])
+def test_models_that_keep_the_positions_to_themselves(architecture, patched):
+    model = patch(model_of(architecture, "eager"), linear=False) if patched else model_of(architecture)
+    assert_apart(architecture, model, run(model, **packed(ROWS)), 3)
+
+
+@torch.no_grad()
+def test_an_indexer_learns_of_the_documents_in_one_row():
+    model, inputs = model_of("deepseek_v32"), packed(ROWS[:1])
+    expected = run(model_of("deepseek_v32", "eager"), **packed(ROWS[:1], boundaries=True))
+    assert_within(run(model, **inputs), expected, 2e-4)
+    with pytest.raises(RuntimeError, match="padding inside one"):
+        model(**inputs, attention_mask=(torch.arange(TOKENS) != 4)[None])
+    with pytest.raises(RuntimeError, match="expected a batch of 1"):
+        model(**packed(ROWS))
+
+
+# A convolution; a recurrence without one; neighbours in the embedding; pooled keys; a model around the stack.
+@pytest.mark.parametrize("architecture", ["jamba", "minimax", "mobilebert", "deepseek_v4", "inkling_mm_model"])
+@pytest.mark.parametrize("marker", ["position_ids", "cu_seq_lens_q"])
+@torch.no_grad()
+def test_models_that_mix_tokens_outside_attention_refuse_documents(architecture, marker):
+    model, inputs = model_of(architecture), packed(ROWS, boundaries=True)
+    with pytest.raises(RuntimeError, match=f"{marker} .*packed documents, which .* would let see each other"):
+        model(input_ids=inputs["input_ids"], **{marker: inputs[marker]})
+
+
+@torch.no_grad()
+def test_a_hybrid_refuses_only_documents_and_only_on_seqkern():
+    model, (ids, positions) = model_of("qwen3_5_text"), packed(ROWS).values()
+    with pytest.raises(RuntimeError, match="position_ids restart"):
+        model(ids, position_ids=positions.expand(4, -1, -1))
+    model(**packed([[TOKENS]] * 3) | {"position_ids": torch.arange(TOKENS).expand(4, 3, -1)})
+    options = inputs_for(model, "left") | {"max_new_tokens": 3, "do_sample": False}
+    found = model.generate(**options)
+    model.set_attn_implementation("eager")
+    assert torch.equal(found, model.generate(**options))
+    model(ids, position_ids=positions)
+
+
+@torch.no_grad()
+def test_a_compiled_hybrid_refuses_documents():
+    model = model_of("lfm2_moe")
+    model.compile(backend="aot_eager")
+    inputs = packed([[TOKENS]]) | {"use_cache": False}
+    assert_within(run(model, **inputs), run(model_of("lfm2_moe", "eager"), **inputs), 2e-4)
+    with pytest.raises(RuntimeError, match="position_ids restart"):
+        model(**inputs | packed(ROWS[:1]))
+
+
+@torch.no_grad()
+def test_a_static_cache_refuses_documents_that_its_mask_lacks():
+    model, (ids, positions) = model_of("qwen2_vl"), packed(ROWS).values()
+    with pytest.raises(RuntimeError, match=r"position_ids restart, expected .* no static cache"):
+        model(ids, None, positions, hf.StaticCache(model.config, 20))
 
 
 def test_an_empty_static_cache():
@@ -157,7 +224,7 @@ def test_layers_that_keep_only_the_last_queries(packed_route, boundaries):
     assert_within(found, each_alone("gemma4_text", 3)[0].view(3, TOKENS, -1)[:, -5:], 2e-4)
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "eurobert"])
+@pytest.mark.parametrize("architecture", ["gemma2", "eurobert", "modernbert"])
 @pytest.mark.parametrize("way", ["reentrant", "plain", "offloaded"])
 def test_checkpointing(device, architecture, way):
     model = model_of(architecture, device=device).train()
@@ -174,6 +241,7 @@ def test_checkpointing(device, architecture, way):
         ("gemma2", "model", {"use_cache": True}),
         ("llama", "layers", {"use_cache": False}),
         ("eurobert", "model", {}),
+        ("modernbert", "model", {}),
     ],
 )
 def test_compiled(device, architecture, part, keywords, native_calls):
@@ -219,6 +287,9 @@ def test_boundaries_that_do_not_cover_the_batch_are_refused(starts):
         ("llama", [0, 1, 2, 2, 2, 7], [1] * 6),
         ("eurobert", [0, 0, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
         ("eurobert", [0, 1, 2, 3, 0, 0], [1, 1, 1, 1, 0, 0]),
+        ("modernbert", [0, 0, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ("jamba", [1, 1, 0, 1, 2, 3], [0, 0, 1, 1, 1, 1]),
+        ("qwen3_5_text", [[[0] * 6], [[0, 0, 0, 1, 1, 1]], [[0, 1, 2, 0, 1, 2]]], [1] * 6),
         ("qwen2_vl", [[[0] * 6], [[0, 0, 0, 1, 1, 1]], [[0, 1, 2, 0, 1, 2]]], [1] * 6),
     ],
 )
