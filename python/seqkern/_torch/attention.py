@@ -8,8 +8,8 @@ import torch
 from seqkern import _native
 from seqkern._tables import ATTENTION
 from seqkern._torch.attention_like import AttentionLike
-from seqkern._torch.axes import ATTENTION_AXES
 from seqkern._torch.formulas import attention as formula
+from seqkern._torch.known import ATTENTION_AXES
 from seqkern._torch.tensors import accumulator_of, products
 from seqkern._types import Options
 

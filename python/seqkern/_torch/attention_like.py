@@ -11,7 +11,6 @@ from torch import Tensor
 
 from seqkern._torch import vmap
 from seqkern._torch.arguments import is_dtensor
-from seqkern._torch.axes import Axes
 from seqkern._torch.dispatch import (
     DIRECT,
     DISPATCHED,
@@ -23,6 +22,7 @@ from seqkern._torch.dispatch import (
     route,
 )
 from seqkern._torch.formulas.pieces import Piece, pulled_back
+from seqkern._torch.known import Axes
 from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.private import is_any_autocast_enabled
 from seqkern._torch.registration import Derivative, Rules

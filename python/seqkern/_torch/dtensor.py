@@ -1,7 +1,7 @@
-"""Operators on DTensors: each rank computes its shard with the ordinary call. No rank needs another's tokens."""
+"""Operators on DTensors: each rank computes its shard with the ordinary call."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from seqkern._options import Table
 from seqkern._tables import MATMUL, SOFTMAX
 from seqkern._torch.arguments import dense_order, named
-from seqkern._torch.axes import Axes
+from seqkern._torch.known import MATMUL_OPTIONS, SOFTMAX_OPTIONS, Axes
 from seqkern._torch.tensors import as_tensor
 from seqkern._types import Options
 
+_PURPOSE = "DTensors"
 _DIGITS = "01234567"
 _SHARD_BIT = 40  # A shard's number goes into dropout's offset from here up, above any count of steps.
 
@@ -85,10 +85,6 @@ def _axes_of(tensor: Tensor, letters: str) -> dict[str, int]:
     return {letter: dim for letter, dim in pairs if letter != "."}
 
 
-def _named(table: Table, options: Options, known: Collection[str]) -> dict[str, Any]:
-    return named(table, options, known, "DTensors")
-
-
 def _run(call: Callable[..., Any], layout: _Layout, values: dict[str, Any], inputs: int) -> Any:
     local = [layout.local(name, value) for name, value in values.items()]
     return call(*local[:inputs], tuple(local[inputs:]))
@@ -96,9 +92,9 @@ def _run(call: Callable[..., Any], layout: _Layout, values: dict[str, Any], inpu
 
 def attention(axes: Axes, call: Callable[..., Any], q: Any, k: Any, v: Any, options: Options) -> Sequence[Tensor]:
     """Return the (out, lse) of attention or Longformer."""
-    operator, letters = axes.table.operator, dict.fromkeys("qkv", "bh..") | axes.letters
-    values = {"q": q, "k": as_tensor(k), "v": as_tensor(v)} | _named(axes.table, options, (*axes.letters, "dropout"))
-    layout = _Layout(operator, values, letters)
+    operator, known = axes.table.operator, (*axes.letters, "dropout")
+    values = {"q": q, "k": as_tensor(k), "v": as_tensor(v)} | named(axes.table, options, known, _PURPOSE)
+    layout = _Layout(operator, values, dict.fromkeys("qkv", "bh..") | axes.letters)
     for name, own in layout.axes.items():  # A shard's own check could pass on some ranks, and leave them waiting.
         for letter, dim in own.items():
             size, whole = values[name].size(dim), layout.sizes[letter]
@@ -121,8 +117,7 @@ def _with_whole_heads(tensor: Tensor) -> Tensor:
 
 def softmax(call: Callable[..., Any], x: Tensor, options: Options) -> Tensor:
     """Return a softmax, which may be sharded along any axis but its own."""
-    known = ("logit_scale", "src_scale", "dst_scale", "axis", "log", "inf_as_zero", "dtype", "backend", "dropout")
-    values = {"x": x} | _named(SOFTMAX, options, known)
+    values = {"x": x} | named(SOFTMAX, options, (*SOFTMAX_OPTIONS, "dropout"), _PURPOSE)
     if getattr(values["dropout"], "mask", None) is not None:
         raise NotImplementedError("softmax: dropout has a mask, expected none for DTensors")
     letters = "".join("." if values["axis"] in (dim, dim - x.dim()) else _DIGITS[dim] for dim in range(x.dim()))
@@ -132,18 +127,7 @@ def softmax(call: Callable[..., Any], x: Tensor, options: Options) -> Tensor:
 
 def matmul(call: Callable[..., Any], x: Tensor, y: Tensor, options: Options) -> Tensor:
     """Return a product, which may be sharded along any of its own axes."""
-    known = (
-        "scale",
-        "trans_x",
-        "trans_y",
-        "backend",
-        "dtype",
-        "bias",
-        "x_zero_point",
-        "y_zero_point",
-        "out_zero_point",
-    )
-    values = {"x": x, "y": y} | _named(MATMUL, options, known)
+    values = {"x": x, "y": y} | named(MATMUL, options, MATMUL_OPTIONS, _PURPOSE)
     rows, columns = "m" * (x.dim() > 1), "n" * (y.dim() > 1)
     batch = _DIGITS[: max(x.dim(), y.dim(), 2) - 2]
     result = batch + rows + columns

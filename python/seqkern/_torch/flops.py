@@ -7,7 +7,7 @@ from torch import Tensor
 
 from seqkern._tables import ATTENTION, LONGFORMER, MATMUL, MATMUL_BACKWARD
 from seqkern._torch.arguments import named
-from seqkern._torch.axes import ATTENTION_AXES, LONGFORMER_AXES
+from seqkern._torch.known import ATTENTION_AXES, LONGFORMER_AXES
 from seqkern._torch.private import is_fake
 from seqkern._types import Options
 

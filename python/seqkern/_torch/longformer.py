@@ -8,8 +8,8 @@ import torch
 from seqkern import _native
 from seqkern._tables import LONGFORMER
 from seqkern._torch.attention_like import AttentionLike
-from seqkern._torch.axes import LONGFORMER_AXES
 from seqkern._torch.formulas import longformer as formula
+from seqkern._torch.known import LONGFORMER_AXES
 from seqkern._types import Options
 
 

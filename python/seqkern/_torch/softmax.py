@@ -196,7 +196,7 @@ def _like(number: Tensor, scale: Any) -> Any:
     return scale.to(number).reshape(()) if isinstance(scale, Tensor) else scale
 
 
-def _rules(compute: Callable[..., Any], fold: Callable[..., Any] | None = None) -> Rules:
+def _rules(compute: Callable[..., Any], fold: Callable[..., Any]) -> Rules:
     return Rules(partial(one_piece, compute), partial(compute, is_export=True), fold)
 
 

@@ -12,14 +12,12 @@ from torch import Tensor
 from seqkern._options import Table
 from seqkern._tables import MATMUL, MATMUL_BACKWARD, SOFTMAX
 from seqkern._torch.arguments import unknown_option
-from seqkern._torch.axes import Axes
+from seqkern._torch.known import MATMUL_OPTIONS, SOFTMAX_OPTIONS, Axes
 from seqkern._types import Options
 
 _MAX_RANK = 8
 # Bytes. Where repeating the shared inputs would take more, each sample's call is long enough to stand alone.
 _MOST_REPEATED = 2**28
-_SOFTMAX_OPTIONS = ("logit_scale", "src_scale", "dst_scale", "axis", "log", "inf_as_zero", "dtype", "backend")
-_MATMUL_OPTIONS = (*MATMUL_BACKWARD.names, "dtype", "bias", "x_zero_point", "y_zero_point", "out_zero_point")
 
 _Call = Callable[..., Any]
 
@@ -124,7 +122,7 @@ def softmax_backward(call: _Call, samples: Samples, dy: Tensor, y: Tensor, optio
 
 def _with_axis_behind(samples: Samples, x: Tensor, options: Options) -> Options | None:
     rank, axis = len(samples.shape_of(x)), SOFTMAX.get(options, "axis")
-    if not (-rank <= axis < rank < _MAX_RANK and samples.share(SOFTMAX, options, _SOFTMAX_OPTIONS)):
+    if not (-rank <= axis < rank < _MAX_RANK and samples.share(SOFTMAX, options, SOFTMAX_OPTIONS)):
         return None
     return SOFTMAX.replace(options, axis=axis % rank + 1)
 
@@ -133,9 +131,10 @@ def matmul(call: _Call, samples: Samples, x: Tensor, y: Tensor, options: Options
     """Fold a product. What the samples share is not repeated."""
     if (matrices := _as_matrices(MATMUL, samples, x, y, options)) is None:
         return None
-    *folded, vectors = matrices
-    operands = (own if samples.are_in(given) else own[0] for own, given in zip(folded, (x, y), strict=False))
-    result = call(*operands, folded[2])
+    *spread, options, vectors = matrices
+    result = call(
+        *(own if samples.are_in(given) else own[0] for own, given in zip(spread, (x, y), strict=True)), options
+    )
     return result.squeeze(vectors) if vectors else result
 
 
@@ -158,7 +157,7 @@ def _as_matrices(table: Table, samples: Samples, x: Tensor, y: Tensor, options: 
     """Return x and y with samples and one rank, their options, and the result's axes that a vector leaves out."""
     x_rank, y_rank = len(samples.shape_of(x)), len(samples.shape_of(y))
     rank = max(x_rank, y_rank, 2)
-    if not (x_rank and y_rank and rank < _MAX_RANK and samples.share(table, options, _MATMUL_OPTIONS)):
+    if not (x_rank and y_rank and rank < _MAX_RANK and samples.share(table, options, MATMUL_OPTIONS)):
         return None
     if y_rank == 1 and any(isinstance(value, Tensor) for value in options):  # They run along x's rows then.
         return None

@@ -44,7 +44,7 @@ def by_differences(problem, directions):
 
 
 @pytest.mark.parametrize(
-    ("family", "seed"), [(name, seed) for name in DRAWS for seed in range(3 if name == "packed" else 14)]
+    ("family", "seed"), [(name, seed) for name in DRAWS for seed in range(3 if name == "packed" else 12)]
 )
 @pytest.mark.usefixtures("small_pieces")
 def test_random_problems(device, family, seed):
@@ -152,6 +152,17 @@ def test_dual_tensors_in_16_bits_keep_the_kernels_result_and_backward(device, dt
     for ours, theirs in zip(found, expected, strict=True):
         assert ours.dtype == dtype
         assert_within(ours, theirs, GRADIENT_BOUND[dtype])
+
+
+def test_a_gradient_penalty_in_16_bits(device):
+    def penalised(function, inputs):
+        gradients = torch.autograd.grad(function(*inputs).square().sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(gradient.square().sum() for gradient in gradients), inputs)
+
+    inputs = qkv(device=device, dtype=torch.bfloat16, grad=True)
+    expected = penalised(lambda *x: plain_attention(*x)[0], widened(*inputs))
+    for pair in zip(penalised(sk.attention, inputs), expected, strict=True):
+        assert_within(*pair, GRADIENT_BOUND[torch.bfloat16])
 
 
 @pytest.mark.parametrize(

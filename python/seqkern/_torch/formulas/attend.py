@@ -30,7 +30,7 @@ def attend(
 ) -> tuple[Tensor, Tensor]:
     """Return (out, lse). `visible` and `bias` broadcast to the scores, and `factors` are dropout's.
 
-    `whole` takes one operator for the softmax, which runs faster in ONNX but costs more to differentiate.
+    `whole` is for ONNX, which has one operator for the softmax. A derivative needs lse's terms anyway, and reuses them.
     """
     if visible is not None:
         # What no score uses may be NaN. A row that sees nothing gets scores of 0, and is cleared at the end.

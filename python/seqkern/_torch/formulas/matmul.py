@@ -10,10 +10,9 @@ from torch import Tensor
 from seqkern._tables import MATMUL, MATMUL_BACKWARD
 from seqkern._torch.arguments import named
 from seqkern._torch.formulas.pieces import Piece, one_piece, pulled_back
+from seqkern._torch.known import MATMUL_OPTIONS
 from seqkern._torch.tensors import accumulator_of, converted, result_type
 from seqkern._types import Options
-
-_KNOWN = ("scale", "trans_x", "trans_y", "backend", "dtype", "bias", "x_zero_point", "y_zero_point", "out_zero_point")
 
 
 def pieces(x: Tensor, y: Tensor, given: Options) -> list[Piece]:
@@ -30,7 +29,7 @@ def backward_pieces(x: Tensor, y: Tensor, dout: Tensor, wanted: list[bool], give
 
 def whole(x: Tensor, y: Tensor, given: Options, purpose: str = "ONNX") -> tuple[Tensor]:
     """Return the result."""
-    options = named(MATMUL, given, _KNOWN, purpose)
+    options = named(MATMUL, given, MATMUL_OPTIONS, purpose)
     dtype, scale, bias = result_type(x, options["dtype"]), options["scale"], options["bias"]
     x, y = (
         value.transpose(-1, -2) if options[flag] and value.dim() > 1 else value

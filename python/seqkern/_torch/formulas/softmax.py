@@ -9,16 +9,15 @@ from torch import Tensor
 from seqkern._tables import SOFTMAX
 from seqkern._torch.arguments import named
 from seqkern._torch.formulas.philox import dropout_factors
+from seqkern._torch.known import SOFTMAX_OPTIONS
 from seqkern._torch.tensors import accumulator_of, converted, result_type
 from seqkern._types import Options
-
-_EXPORTED = ("logit_scale", "src_scale", "dst_scale", "axis", "log", "inf_as_zero", "dtype", "backend")
 
 
 def _named(given: Options, is_export: bool) -> dict[str, Any]:
     if is_export:
-        return named(SOFTMAX, given, _EXPORTED, "ONNX")
-    return named(SOFTMAX, given, (*_EXPORTED, "dropout"), "forward mode or a second derivative")
+        return named(SOFTMAX, given, SOFTMAX_OPTIONS, "ONNX")
+    return named(SOFTMAX, given, (*SOFTMAX_OPTIONS, "dropout"), "forward mode or a second derivative")
 
 
 def forward(x: Tensor, _wants_mask: bool, given: Options, *, is_export: bool = False) -> tuple[Tensor]:

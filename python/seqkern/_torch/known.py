@@ -1,13 +1,20 @@
-"""Which options of attention and Longformer run along the batch or the heads, for vmap and for DTensors."""
+"""The options that vmap.py, dtensor.py and flops.py know, and for softmax and matmul the formulas too.
+
+An option that a table gains belongs here only once they are right for it. Until then it is looped over or refused.
+"""
 
 from typing import NamedTuple
 
 from seqkern._options import Table
 from seqkern._tables import ATTENTION, LONGFORMER
 
+SOFTMAX_OPTIONS = ("logit_scale", "src_scale", "dst_scale", "axis", "log", "inf_as_zero", "dtype", "backend")
+_ZERO_POINTS = ("x_zero_point", "y_zero_point", "out_zero_point")
+MATMUL_OPTIONS = ("scale", "trans_x", "trans_y", "backend", "dtype", "bias", *_ZERO_POINTS)
+
 
 class Axes(NamedTuple):
-    """The options with which a call can be joined or divided along those two."""
+    """The options with which a call can be joined or divided along its batch and its heads."""
 
     table: Table
 
