@@ -52,12 +52,11 @@ def join_tensors(tensors: Sequence[Tensor | None], others: Sequence[Any]) -> lis
 
 
 def unknown_option(table: Table, options: Options, known: Collection[str]) -> str | None:
-    """Name an option that is given and not among `known`."""
+    """Name an option that is given and not among `known`. A mask is known as a tensor only."""
     for row, value in zip(table.rows, options, strict=True):
+        is_known = row.name in known and (row.name != "mask" or isinstance(value, Tensor))
         is_unset = value is row.default or (value is False and row.default is None)
-        if not (
-            row.name in known or is_unset or (isinstance(value, int | float | str | tuple) and value == row.default)
-        ):
+        if not (is_known or is_unset or (isinstance(value, int | float | str | tuple) and value == row.default)):
             return row.name
     return None
 
