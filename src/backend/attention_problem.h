@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backend/attention/key_store.h"
 #include "backend/attention/sequence.h"
 #include "core/inline.h"
 #include "core/views.h"
@@ -44,6 +45,8 @@ struct AttentionInputs {
   const uint32_t* spoiled_keys = nullptr;
 
   Packing packing = {};  // Never with a mask.
+  KeyStore store = {};   // Has pages only in a forward with kv_lengths. kv_batch is then batch.
+  bool batch_invariant = false;
 
   SEQKERN_INLINE int64_t group_size() const { return q_heads / kv_heads; }
   SEQKERN_INLINE KeyPattern pattern(int64_t item) const { return visibility.pattern(item, q_len, k_len); }
@@ -88,10 +91,6 @@ struct AttentionBackwardProblem : AttentionInputs {
 
   // The back end leaves its refined rows here: (B, Hq, Tq) of the QueryTerms of attention/query_terms.h.
   void* refined_terms = nullptr;
-
-  SEQKERN_INLINE int64_t row_index(int64_t item, int64_t head, int64_t query) const {
-    return (item * q_heads + head) * q_len + query;
-  }
 };
 
 struct MergeAttentionProblem {

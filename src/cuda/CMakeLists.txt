@@ -78,6 +78,8 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/forward_plain.cu
   attention/mma/operands.cc
   attention/mma/query_terms.cu
+  attention/mma/split_plan.cc
+  attention/scheduler.cc
   attention/select.cc
   attention/small_inputs.cc
   backend.cc
@@ -126,9 +128,11 @@ foreach(code ${codes})
 endforeach()
 seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   attention/key_gaps.cu
+  attention/listing.cu
   attention/mma/decode.cu
   attention/mma/refine.cu
   attention/mma/split_merge.cu
+  attention/page_table.cu
   attention/round_gradient.cu
   longformer/gathered_rows.cu
   longformer/refine.cu
@@ -147,10 +151,8 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/backward/f16_64.cu
   attention/hopper/backward/f16_128.cu
   attention/hopper/backward/f16_256.cu
-  attention/hopper/backward/longformer_bf16.cu
-  attention/hopper/backward/longformer_f16.cu
+  attention/hopper/backward/jobs.cc
   attention/hopper/backward/row_statistics.cu
-  attention/hopper/backward/schedule.cc
   attention/hopper/forward.cc
   attention/hopper/forward/bf16_64.cu
   attention/hopper/forward/bf16_128.cu
@@ -158,7 +160,14 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/f16_64.cu
   attention/hopper/forward/f16_128.cu
   attention/hopper/forward/f16_256.cu
+  attention/hopper/forward/paged_bf16.cu
+  attention/hopper/forward/paged_f16.cu
   attention/hopper/narrow/decode.cu
+  longformer/hopper/backward_bf16.cu
+  longformer/hopper/backward_f16.cu
+  longformer/hopper/forward_bf16.cu
+  longformer/hopper/forward_f16.cu
+  longformer/hopper/ordinary_rows.cc
   longformer/narrow/backward_rows.cu
   longformer/narrow/forward_rows.cu
   longformer/narrow/global_keys.cu

@@ -6,6 +6,7 @@
 
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/key_gaps.h"
+#include "cuda/attention/page_table.h"
 #include "cuda/attention/select.h"
 #include "cuda/attention/small_inputs.h"
 #include "cuda/candidate.h"
@@ -60,6 +61,7 @@ class CudaBackend final : public Backend {
   }
 
   Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
+    if (const auto both = select_by_length(*this, problem)) return *both;
     return select_kernel(problem, queue_.device, path_);
   }
 
@@ -143,6 +145,8 @@ void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Pro
     Problem on_device = problem;
     send_small_inputs(queue, on_device, workspace);
     workspace += small_inputs_size(problem);
+    narrow_pages(queue, on_device, workspace);
+    workspace += narrow_pages_size(problem);
     find_spoiled_keys(queue, on_device, workspace);
     workspace += spoiled_keys_size(problem);
     if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {

@@ -50,7 +50,9 @@ add_executable(seqkern_tests
   cpu/softmax_test.cc
   cuda/hopper_backward_schedule_test.cc
   cuda/hopper_longformer_schedule_test.cc
-  ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/schedule.cc
+  cuda/schedule_test.cc
+  ${PROJECT_SOURCE_DIR}/src/cuda/attention/hopper/backward/jobs.cc
+  ${PROJECT_SOURCE_DIR}/src/cuda/attention/scheduler.cc
   manual_test.cc
   ops/linear_cross_entropy_test.cc
   ops/matmul_pieces_test.cc

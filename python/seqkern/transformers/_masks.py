@@ -9,9 +9,8 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
-from seqkern._packed import substitute
 from seqkern.transformers._band_mask import BandMask, Sides
-from seqkern.transformers._documents import same_document, starts_from_numbers
+from seqkern.transformers._documents import starts_from_numbers
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 _OPEN: Sides = (None, None)
@@ -76,9 +75,6 @@ def _band_mask(
             shape, visible = tuple(visible.shape), visible.bool()
         if numbers is not None and q_length == kv_length > 1:  # So that no layer makes a mask of its own for them.
             starts = starts_from_numbers(numbers, None)
-    elif starts is not None and substitute.is_needed(starts):
-        # Otherwise each layer would make a square mask of its own, and keep it for its backward.
-        visible = same_document(starts, starts, batch_size, q_length, kv_length)
     elif is_real is not None:
         kv_lengths, visible = _lengths_or_mask(is_real, q_length)
     is_unpadded = kv_lengths is None and visible is None

@@ -13,16 +13,12 @@ from typing import Any
 import torch
 from transformers.utils.generic import is_flash_attention_requested
 
-from seqkern._packed import substitute
-
 _QUESTION = is_flash_attention_requested.__name__
 _packing_configs: set[tuple[type, str]] = set()
 
 
 def pack_images(model: torch.nn.Module, implementation: str) -> None:
     """Answer yes for the layers of a model that then pass `cu_seq_lens_q`, while they have that implementation."""
-    if substitute.may_be_needed():  # One call for each image is far cheaper than a mask over all of them.
-        return
     for layer in model.modules():
         if type(layer) in _packing_layers(type(layer).__module__):
             _packing_configs.add((type(layer.config), implementation))

@@ -22,8 +22,8 @@ struct Sequence : KeyPattern {
 
 // The starts of sequences that lie end to end.
 struct Packing {
-  VectorView q_starts;  // Both are present, or neither.
-  VectorView kv_starts;
+  VectorView q_starts;
+  VectorView kv_starts;      // Present with q_starts, unless the keys lie in pages.
   bool aligns_last = false;  // Each sequence's last query stands at its last valid key.
   // A back end may give the sequences of some lengths to one kernel and the rest to another. A kernel leaves
   // out those whose number of queries is not in this range.
@@ -41,7 +41,8 @@ struct Packing {
                                    int64_t all_queries, int64_t all_keys) const {
     bool is_in_order = true;
     const Range queries = stretch(q_starts, index, count, all_queries, is_in_order);
-    const Range keys = stretch(kv_starts, index, count, all_keys, is_in_order);
+    const Range keys = kv_starts ? stretch(kv_starts, index, count, all_keys, is_in_order)
+                                 : Range{0, index < count ? all_keys : 0};
     if (aligns_last) {
       visibility.q_offsets = visibility.kv_lengths;
       visibility.q_offset = (visibility.kv_lengths ? 0 : keys.size()) - queries.size();

@@ -10,14 +10,13 @@ std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, Works
   const bool has_own_rows =
       problem.dout.channel_stride == 1 && (problem.dout.token_stride != 0 || problem.q_len == 1);
   if (has_own_rows || problem.v.channel_stride != 1) return std::nullopt;
-  const DenseCopy copy(carver, problem.dout,
-                       {problem.batch, problem.q_heads, problem.q_len, problem.value_dim}, problem.dtype);
+  const DenseCopy copy(carver, problem, problem.dout, problem.value_dim, problem.dtype);
   problem.dout = copy.view();
   return copy;
 }
 
 QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs) {
-  return carver.take<QueryTerms<float>>(inputs.batch * inputs.q_heads, inputs.q_len);
+  return carver.take<QueryTerms<float>>(inputs.total_queries(), inputs.q_heads);
 }
 
 BackwardStages::BackwardStages(const AttentionBackwardProblem& problem, std::byte* workspace)

@@ -37,14 +37,15 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-DenseCopy::DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape, DType dtype)
+DenseCopy::DenseCopy(WorkspaceCarver& carver, const AttentionInputs& inputs, const ConstHeadsView& source,
+                     int64_t channels, DType dtype)
     : source_(source),
-      shape_(shape),
-      memory_(
-          carver.take<std::byte>(shape.batch * shape.heads * shape.tokens, shape.channels * size_of(dtype))) {
+      shape_{stored_items(inputs), inputs.q_heads, inputs.q_len, channels},
+      memory_(carver.take<std::byte>(inputs.total_queries() * inputs.q_heads, channels * size_of(dtype))) {
   alignas(kWorkspaceAlignment) static constexpr std::byte kPlaceholder{};
-  const Dims sizes{shape.batch, shape.heads, shape.tokens, shape.channels};
+  const Dims sizes{shape_.batch, shape_.heads, shape_.tokens, channels};
   copy_ = heads_view(ConstTensor(memory_ ? memory_ : &kPlaceholder, dtype, sizes));
+  if (inputs.packing) copy_.batch_stride = copy_.token_stride;
 }
 
 void DenseCopy::write(const Queue& queue, const VectorView& channel_scale) const {

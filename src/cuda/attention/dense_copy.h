@@ -4,12 +4,13 @@
 #include <cstdint>
 
 #include "backend/workspace.h"
-#include "core/views.h"
+#include "cuda/attention/span.h"
 #include "cuda/device.h"
 
 namespace seqkern::cuda {
 
-// A row-major copy, in a workspace, of an f32, f16 or bf16 tensor, in one of those types.
+// A row-major copy, in a workspace, of an f32, f16 or bf16 tensor that has a row for each query, in one of
+// those types.
 class DenseCopy {
  public:
   struct Shape {
@@ -19,7 +20,8 @@ class DenseCopy {
     int64_t channels;
   };
 
-  DenseCopy(WorkspaceCarver& carver, const ConstHeadsView& source, const Shape& shape, DType dtype);
+  DenseCopy(WorkspaceCarver& carver, const AttentionInputs& inputs, const ConstHeadsView& source,
+            int64_t channels, DType dtype);
 
   // The copy. Where the carver only counts, this has the copy's strides and alignment but no memory.
   const ConstHeadsView& view() const { return copy_; }

@@ -4,7 +4,7 @@
 #include <cstdint>
 
 #include "backend/workspace.h"
-#include "core/integers.h"
+#include "cuda/attention/span.h"
 
 namespace seqkern::cuda {
 
@@ -14,33 +14,27 @@ namespace seqkern::cuda {
 struct GradientSums {
   static constexpr int kStripRows = 16;
   static constexpr int kFragmentChannels = 8;
-  static constexpr int kRowPadding = 64;
+  using Strips = RowRuns<kStripRows>;
 
   float* data = nullptr;
-  uint32_t batch = 0;
-  uint32_t heads = 0;
-  uint32_t rows = 0;
+  Strips strips;
   uint32_t channels = 0;  // A multiple of kFragmentChannels.
-  uint32_t strips_per_head = 0;
   // A fragment then holds 32 lanes for each register instead, which suits additions of one number per lane.
   bool by_register = false;
 
-  static int64_t strips_for(int64_t rows) { return round_up(rows, kRowPadding) / kStripRows; }
+  static GradientSums take(WorkspaceCarver& workspace, const Strips& strips, int64_t channels) {
+    return {workspace.take<float>(strips.count, kStripRows * channels), strips,
+            static_cast<uint32_t>(channels)};
+  }
 
-  // The number of strips must fit 32 bits.
-  static GradientSums take(WorkspaceCarver& workspace, int64_t batch, int64_t heads, int64_t rows,
-                           int64_t channels) {
-    const auto narrow = [](int64_t size) { return static_cast<uint32_t>(size); };
-    const int64_t strips_per_head = strips_for(rows);
-    float* data = workspace.take<float>(batch * heads * strips_per_head, kStripRows * channels);
-    return {data, narrow(batch), narrow(heads), narrow(rows), narrow(channels), narrow(strips_per_head)};
+  static Strips strips_of_queries(const AttentionInputs& inputs) {
+    return Strips::of(inputs, inputs.batch, inputs.q_heads, inputs.q_len);
   }
 
   SEQKERN_INLINE explicit operator bool() const { return data != nullptr; }
-  SEQKERN_INLINE uint32_t strips() const { return batch * heads * strips_per_head; }
 
-  SEQKERN_INLINE uint32_t strip_of(uint32_t item, uint32_t head, uint32_t row) const {
-    return (item * heads + head) * strips_per_head + row / kStripRows;
+  SEQKERN_INLINE uint32_t strip_of(int index, int origin, uint32_t head, uint32_t row) const {
+    return strips.at(strips.first(index, origin), head, row);
   }
 
   SEQKERN_INLINE float* fragment(uint32_t strip, uint32_t channel) const {

@@ -24,8 +24,10 @@ __device__ bool is_spoiled(const AttentionInputs& inputs, bool in_pieces, int it
     };
     const int64_t own = clamped(key + inputs.q_len - inputs.k_len, queries.begin, queries.end - 1);
     if (shows(queries.begin) | shows(queries.end - 1) | shows(own)) return false;
-    if (!(is_wild(inputs.k, inputs.k.at(item, kv_head, key), inputs.head_dim, in_pieces) |
-          is_wild(inputs.v, inputs.v.at(item, kv_head, key), inputs.value_dim, in_pieces)))
+    const KeyPlace place = inputs.store.place(item, item, key);
+    if (place.exists() &&
+        !(is_wild(inputs.k, inputs.k.at(place.origin, kv_head, place.token), inputs.head_dim, in_pieces) |
+          is_wild(inputs.v, inputs.v.at(place.origin, kv_head, place.token), inputs.value_dim, in_pieces)))
       return false;
   }
   return !mask_shows_key(inputs, item, kv_head, queries, key);

@@ -3,6 +3,7 @@
 
 #include "backend/attention/query_terms.h"
 #include "cuda/attention/pieces.h"
+#include "cuda/attention/span.h"
 #include "cuda/element.cuh"
 #include "cuda/exponential.cuh"
 #include "cuda/lanes.cuh"
@@ -32,11 +33,11 @@ __device__ __forceinline__ float dot(uint32_t dout, uint32_t out, uint32_t remai
 
 // The same for the 8 channels from `channel` on, of 16-bit rows in whole pieces.
 template <class T>
-__device__ __forceinline__ float dot_of_piece(const AttentionBackwardProblem& problem, int item, int head,
+__device__ __forceinline__ float dot_of_piece(const AttentionBackwardProblem& problem, int origin, int head,
                                               int query, int channel) {
   const auto piece_of = [&](const ConstHeadsView& view) {
     return reinterpret_cast<const uint4*>(static_cast<const uint16_t*>(view.data) +
-                                          view.offset(item, head, query) + channel);
+                                          view.offset(origin, head, query) + channel);
   };
   const uint4 dout = *piece_of(problem.dout);
   const uint4 out = __ldcs(piece_of(problem.out));
@@ -54,19 +55,19 @@ inline bool has_terms_in_pieces(const AttentionBackwardProblem& problem) {
 // For any type and strides. kLanes neighbouring lanes share a query, and whole warps call this.
 template <int kLanes>
 __device__ __forceinline__ float dout_dot_out(const AttentionBackwardProblem& problem, bool in_pieces,
-                                              int item, int head, int query) {
+                                              int origin, int head, int query) {
   float sum = 0;
   if (in_pieces) {
 #pragma unroll 2
     for (int channel = threadIdx.x % kLanes * 8; channel < problem.value_dim; channel += kLanes * 8) {
-      sum += problem.dtype == DType::kF16 ? dot_of_piece<Float16>(problem, item, head, query, channel)
-                                          : dot_of_piece<BFloat16>(problem, item, head, query, channel);
+      sum += problem.dtype == DType::kF16 ? dot_of_piece<Float16>(problem, origin, head, query, channel)
+                                          : dot_of_piece<BFloat16>(problem, origin, head, query, channel);
     }
   } else {
 #pragma unroll 4
     for (int channel = threadIdx.x % kLanes; channel < problem.value_dim; channel += kLanes) {
       const auto element_of = [&](const ConstHeadsView& view) {
-        return load(view, view.offset(item, head, query, channel));
+        return load(view, view.offset(origin, head, query, channel));
       };
       sum += element_of(problem.dout) *
              (element_of(problem.out) + (problem.out_remainder ? element_of(problem.out_remainder) : 0));
@@ -81,38 +82,40 @@ struct RowLse {
   float gradient = 0;
 
   RowLse() = default;
-  __device__ __forceinline__ RowLse(const AttentionBackwardProblem& problem, int item, int head, int query)
-      : value(*static_cast<const float*>(problem.lse.at(item, head, query))),
-        gradient(problem.dlse ? *static_cast<const float*>(problem.dlse.at(item, head, query)) : 0) {}
+  __device__ __forceinline__ RowLse(const AttentionBackwardProblem& problem, int origin, int head, int query)
+      : value(*static_cast<const float*>(problem.lse.at(origin, head, query))),
+        gradient(problem.dlse ? *static_cast<const float*>(problem.dlse.at(origin, head, query)) : 0) {}
 };
 
 // After the refining pass. Beside 16-bit inputs only a coarse row needs a shift, and no other has one.
-__device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& problem, float late, int item,
+__device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& problem, float late, int origin,
                                           int head, int query, RowLse lse, float dout_dot_out) {
   const Refinement refinement(problem);
-  Terms terms = refinement.terms(lse.value, late, dout_dot_out, lse.gradient, [&] {
-    return static_cast<const Terms*>(problem.refined_terms)[problem.row_index(item, head, query)];
+  const bool needs_no_shift = problem.q.element_size == 2 && !refinement.is_coarse(lse.value);
+  const float log_sum = lse.value * kLog2e;
+  if (needs_no_shift && !refinement.refines(lse.value))
+    return lse.value == -INFINITY ? Terms::of_empty_row() : Terms{log_sum, dout_dot_out - lse.gradient, 0};
+  const Terms terms = refinement.terms(lse.value, late, dout_dot_out, lse.gradient, [&] {
+    return static_cast<const Terms*>(problem.refined_terms)[row_index(problem, origin, head, query)];
   });
-  if (problem.q.element_size == 2 && !refinement.is_coarse(lse.value))
-    terms = {lse.value == -INFINITY ? INFINITY : lse.value * kLog2e, terms.delta, 0};
-  return terms;
+  return needs_no_shift ? Terms{log_sum, terms.delta, 0} : terms;
 }
 
 inline constexpr int kLanesPerQuery = 8;
 
 __device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& problem, float late, bool in_pieces,
-                                          int item, int head, int query) {
-  const RowLse lse(problem, item, head, query);
-  return terms_of(problem, late, item, head, query, lse,
-                  dout_dot_out<kLanesPerQuery>(problem, in_pieces, item, head, query));
+                                          int origin, int head, int query) {
+  const RowLse lse(problem, origin, head, query);
+  return terms_of(problem, late, origin, head, query, lse,
+                  dout_dot_out<kLanesPerQuery>(problem, in_pieces, origin, head, query));
 }
 
 // Several groups of lanes may take the same query.
 __device__ __forceinline__ void write_query_terms(const AttentionBackwardProblem& problem, float late,
-                                                  bool in_pieces, Terms* terms, int item, int head,
+                                                  bool in_pieces, Terms* terms, int origin, int head,
                                                   int query) {
-  const Terms own = terms_of(problem, late, in_pieces, item, head, query);
-  if (threadIdx.x % kLanesPerQuery == 0) terms[problem.row_index(item, head, query)] = own;
+  const Terms own = terms_of(problem, late, in_pieces, origin, head, query);
+  if (threadIdx.x % kLanesPerQuery == 0) terms[row_index(problem, origin, head, query)] = own;
 }
 
 }  // namespace seqkern::cuda

@@ -3,68 +3,42 @@
 #include "cuda/attention/round_strip.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/launch_following.cuh"
-#include "cuda/longformer/gathered_tile.h"
 
 namespace seqkern::cuda {
 namespace {
 
-constexpr int kWarps = GradientSums::kRowPadding / GradientSums::kStripRows;
-constexpr int kThreads = kWarps * kWarpSize;
+constexpr int kThreads = kRoundedRows / GradientSums::kStripRows * kWarpSize;
 
-struct Unscaled : InOrder {
-  __device__ float operator()(int64_t /*item*/) const { return 1; }
-};
-
-struct QueryScale : InOrder {
-  AttentionInputs inputs;
-
-  __device__ float operator()(int64_t item) const {
-    return static_cast<float>(inputs.scale) * validity(inputs, inputs.pattern(item));
-  }
-};
-
-struct Gathered : Unscaled {
-  TokenIndex tokens;
-
-  __device__ bool has_row(int64_t item, uint32_t row) const {
-    return GatheredTile::key_in(row) < tokens.global_count(item);
-  }
-  __device__ uint32_t token(int64_t item, uint32_t row) const {
-    return tokens.positions(item)[GatheredTile::key_in(row)];
-  }
-};
-
-template <class T, class Scale>
+template <class T>
 __global__ void __launch_bounds__(kThreads)
-    round_kernel(const GradientSums sums, const HeadsView gradient, const __grid_constant__ Scale scale) {
+    round_kernel(const __grid_constant__ AttentionInputs inputs, bool has_queries,
+                 const __grid_constant__ Schedule schedule, const GradientSums sums,
+                 const HeadsView gradient) {
   ptx::follow_previous_kernel();
   // Backwards, since the last sums are the ones still in L2.
-  const uint32_t strip = sums.strips() - 1 - (blockIdx.x * kWarps + threadIdx.x / kWarpSize);
-  round_strip<T>(sums, strip, gradient, scale);
-}
-
-template <class Scale>
-void round_scaled(const Queue& queue, const GradientSums& sums, const HeadsView& gradient,
-                  const Scale& scale) {
-  const auto kernel =
-      gradient.dtype == DType::kF16 ? round_kernel<Float16, Scale> : round_kernel<BFloat16, Scale>;
-  launch_following(queue, kernel, {sums.strips() / kWarps, kThreads}, sums, gradient, scale);
+  const Work work = schedule.work(gridDim.x - 1 - blockIdx.x);
+  if (!work.exists()) return;
+  const Span sequence = schedule.sequence(work.item, inputs);
+  const int origin = has_queries ? sequence.q_origin : sequence.k_origin;
+  const int row = work.tile * kRoundedRows + threadIdx.x / kWarpSize * GradientSums::kStripRows;
+  round_strip<T>(sums, sums.strip_of(sequence.index, origin, work.head, row),
+                 has_queries ? static_cast<float>(inputs.scale) * validity(inputs, sequence.valid) : 1,
+                 gradient, origin, work.head, InOrder{row, has_queries ? sequence.q_len : sequence.k_len});
 }
 
 }  // namespace
 
-void round_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient) {
-  round_scaled(queue, sums, gradient, Unscaled{});
+Schedule rounding_schedule(Scheduler& scheduler, const AttentionInputs& inputs, Side side) {
+  return scheduler.add({.side = side,
+                        .tile_rows = kRoundedRows,
+                        .heads = side == Side::kKeys ? inputs.kv_heads : inputs.q_heads,
+                        .has_shared_keys_once = side == Side::kKeys});
 }
 
-void round_query_gradient(const Queue& queue, const GradientSums& sums,
-                          const AttentionBackwardProblem& problem) {
-  round_scaled(queue, sums, problem.dq, QueryScale{{}, problem});
-}
-
-void round_gathered_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient,
-                             const TokenIndex& tokens) {
-  round_scaled(queue, sums, gradient, Gathered{{}, tokens});
+void round_gradient(const Queue& queue, const AttentionInputs& inputs, Side side, const Schedule& schedule,
+                    const GradientSums& sums, const HeadsView& gradient) {
+  launch_following(queue, gradient.dtype == DType::kF16 ? round_kernel<Float16> : round_kernel<BFloat16>,
+                   {schedule.tickets(), kThreads}, inputs, side == Side::kQueries, schedule, sums, gradient);
 }
 
 }  // namespace seqkern::cuda

@@ -1,22 +1,19 @@
 // From the sums of a gradient to its tensor.
 #pragma once
 
-#include "backend/attention_problem.h"
 #include "cuda/attention/gradient_sums.h"
-#include "cuda/device.h"
-#include "cuda/longformer/token_index.h"
+#include "cuda/attention/scheduler.h"
 
 namespace seqkern::cuda {
 
-// All write f16 or bf16 rows that start on 16 bytes and have adjacent channels.
-void round_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient);
+inline constexpr int kRoundedRows = 64;
 
-// Also applies the scale, unless it is one per channel, and makes invalid items NaN.
-void round_query_gradient(const Queue& queue, const GradientSums& sums,
-                          const AttentionBackwardProblem& problem);
+// The works of round_gradient.
+Schedule rounding_schedule(Scheduler& scheduler, const AttentionInputs& inputs, Side side);
 
-// For Longformer's global keys, whose sums lie in GatheredTile's order.
-void round_gathered_gradient(const Queue& queue, const GradientSums& sums, const HeadsView& gradient,
-                             const TokenIndex& tokens);
+// Writes f16 or bf16 rows that start on 16 bytes and have adjacent channels. Those of queries also take the
+// scale, and are NaN for a sequence that is not valid.
+void round_gradient(const Queue& queue, const AttentionInputs& inputs, Side side, const Schedule& schedule,
+                    const GradientSums& sums, const HeadsView& gradient);
 
 }  // namespace seqkern::cuda

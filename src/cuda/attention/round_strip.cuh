@@ -8,30 +8,20 @@
 
 namespace seqkern::cuda {
 
-// A Scale says where the rows of an item's sums go, and its call gives their factor.
-struct InOrder {
-  __device__ static bool has_row(int64_t /*item*/, uint32_t /*row*/) { return true; }
-  __device__ static uint32_t token(int64_t /*item*/, uint32_t row) { return row; }
-};
-
-// A warp calls it. Of four fragments, a lane reads what it would hold, and writes two rows of one.
-template <class T, class Scale>
-__device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t strip,
-                                            const HeadsView& gradient, const Scale& scale) {
+// A warp calls it. token_of(row of the strip) says where that goes, or is negative for nowhere; then so is
+// the row 8 below. Of four fragments, a lane reads what it would hold, and writes two rows of one.
+template <class T, class TokenOf>
+__device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t strip, float factor,
+                                            const HeadsView& gradient, int origin, int head,
+                                            TokenOf token_of) {
   constexpr int kChannels = GradientSums::kFragmentChannels;
-  const uint32_t item = strip / sums.strips_per_head / sums.heads;
-  const uint32_t head = strip / sums.strips_per_head % sums.heads;
   const int lane = threadIdx.x % kWarpSize;
-  const uint32_t row = strip % sums.strips_per_head * GradientSums::kStripRows + lane / 4;
-  const float factor = scale(item);
-
 #pragma unroll 1
   for (int first = 0; first < sums.channels; first += 4 * kChannels) {
     float4 held[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i * kChannels >= sums.channels || !scale.has_row(item, row))
-        continue;  // Nor then the one 8 below.
+      if (first + i * kChannels >= sums.channels || token_of(lane / 4) < 0) continue;
       const float* from = sums.fragment(strip, first) + i * kChannels * GradientSums::kStripRows;
       held[i] = sums.by_register ? float4{from[lane], from[lane + 32], from[lane + 64], from[lane + 96]}
                                  : reinterpret_cast<const float4*>(from)[lane];
@@ -44,13 +34,22 @@ __device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t s
       lower[i] = pack<T>(held[i].z * factor, held[i].w * factor);
     }
     const int channel = first + lane % 4 * kChannels;
-    const auto write = [&](uint32_t to_row, const uint4& eight) {
-      if (channel >= sums.channels || to_row >= sums.rows || !scale.has_row(item, to_row)) return;
-      *static_cast<uint4*>(gradient.at(item, head, scale.token(item, to_row), channel)) = eight;
+    const auto write = [&](int token, const uint4& eight) {
+      if (channel >= sums.channels || token < 0) return;
+      *reinterpret_cast<uint4*>(static_cast<T*>(gradient.data) + gradient.offset(origin, head, token) +
+                                channel) = eight;
     };
-    write(row, transpose_among_four(upper));
-    write(row + 8, transpose_among_four(lower));
+    write(token_of(lane / 4), transpose_among_four(upper));
+    write(token_of(lane / 4 + 8), transpose_among_four(lower));
   }
 }
+
+// The rows of a sequence of `length` tokens, from `first` on.
+struct InOrder {
+  int first;
+  int length;
+
+  __device__ __forceinline__ int operator()(int row) const { return first + row < length ? first + row : -1; }
+};
 
 }  // namespace seqkern::cuda

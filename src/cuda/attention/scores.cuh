@@ -10,6 +10,7 @@
 
 #include "backend/attention_problem.h"
 #include "core/philox.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/element.cuh"
 #include "cuda/exponential.cuh"
 #include "cuda/lanes.cuh"
@@ -34,6 +35,12 @@ __device__ __forceinline__ float tanh_for(float x) {
   }
 }
 
+// The score is `cap` times this, and its slope is 1 less the square of it.
+template <class T>
+__device__ __forceinline__ float bounded(const ScoreRule& rule, float product) {
+  return tanh_for<T>(product * rule.early);
+}
+
 // What a mask adds to a score.
 __device__ __forceinline__ float mask_bias(const ConstHeadsView& mask, int64_t offset) {
   if (mask.dtype == DType::kBool) return static_cast<const uint8_t*>(mask.data)[offset] ? 0.F : -INFINITY;
@@ -51,9 +58,9 @@ __device__ __forceinline__ float row_lse(float reference, float sum, float late,
   return fmaf(reference, late, __logf(sum * fast_exp2(damping)));
 }
 
-// 1, or NaN for an item whose length or dropout probability, read on the device, is out of range.
-__device__ __forceinline__ float validity(const AttentionInputs& inputs, const KeyPattern& pattern) {
-  return pattern.valid && (!inputs.has_dropout || DropoutRule({inputs.dropout.p}).valid()) ? 1.F : NAN;
+// 1, or NaN where a sequence's lengths or the dropout probability, read on the device, are out of range.
+__device__ __forceinline__ float validity(const AttentionInputs& inputs, bool has_valid_lengths = true) {
+  return has_valid_lengths && (!inputs.has_dropout || DropoutRule({inputs.dropout.p}).valid()) ? 1.F : NAN;
 }
 
 // What dropout multiplies the weights by that it keeps.

@@ -2,6 +2,7 @@
 
 #include <initializer_list>
 
+#include "backend/attention/by_length.h"
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/hopper/forward.h"
@@ -10,6 +11,7 @@
 #include "cuda/attention/merge.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
+#include "cuda/attention/page_table.h"
 #include "cuda/attention/small_inputs.h"
 #include "gpu/reject_f64.h"
 
@@ -33,19 +35,28 @@ Kernel<Problem> first_offer(std::initializer_list<Family<Problem>> families, con
   return kernel.value();
 }
 
+Range few_queries(const AttentionInputs& inputs) {
+  return {0, greater(kFewPackedRows / inputs.group_size(), 1) + 1};
+}
+
 }  // namespace
 
 void check_support(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "cuda", inputs.dtype);
-  if (inputs.packing) {
-    Checker{operator_name}.fail<BackendError>(
-        "the cuda back end has no kernel for q_starts, expected a padded batch with kv_lengths, or a mask");
-  }
   if (mma::fits_indices(inputs)) return;
   Checker{operator_name}.fail<BackendError>(
       "the cuda back end has no kernel for ", inputs.batch, " items of ", inputs.q_heads, " heads, ",
       inputs.q_len, " queries and ", inputs.k_len,
       " keys, expected fewer than 2^29 keys, 2^29 queries per key head, and 2^31 tiles in all");
+}
+
+// Among long sequences that attend to themselves, the short ones take no time to speak of.
+Candidate<AttentionProblem> select_by_length(const Backend& backend, const AttentionProblem& problem) {
+  if (!ByLength<few_queries>::may_need_both(problem) || has_few_rows(problem, kFewPackedRows) ||
+      (attends_to_itself(problem) && !problem.batch_invariant &&
+       typical_queries(problem) >= few_queries(problem).end))
+    return std::nullopt;
+  return ByLength<few_queries>::kernel(backend, problem);
 }
 
 Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const DeviceInfo& device,
@@ -60,7 +71,8 @@ Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const De
           {CudaPath::kPlain, plain_attention},
       },
       problem, device, path);
-  kernel.workspace_size += small_inputs_size(problem) + spoiled_keys_size(problem);
+  kernel.workspace_size +=
+      small_inputs_size(problem) + narrow_pages_size(problem) + spoiled_keys_size(problem);
   return kernel;
 }
 

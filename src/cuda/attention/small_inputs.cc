@@ -26,6 +26,8 @@ void for_each_on_host(Inputs& inputs, Visit visit) {
   visit_if_on_host(inputs.channel_scale, inputs.head_dim);
   visit_if_on_host(inputs.visibility.q_offsets, inputs.batch);
   visit_if_on_host(inputs.visibility.kv_lengths, inputs.batch);
+  visit_if_on_host(inputs.packing.q_starts, inputs.batch + 1);
+  visit_if_on_host(inputs.packing.kv_starts, inputs.batch + 1);
 }
 
 }  // namespace

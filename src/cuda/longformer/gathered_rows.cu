@@ -1,8 +1,10 @@
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/splits.cuh"
 #include "cuda/attention/query_terms.cuh"
+#include "cuda/attention/round_strip.cuh"
 #include "cuda/launch_following.cuh"
 #include "cuda/longformer/gathered_rows.h"
+#include "cuda/longformer/gathered_tile.h"
 
 namespace seqkern::cuda::longformer {
 namespace {
@@ -34,7 +36,7 @@ void launch_per_head(const Queue& queue, Kernel kernel, const AttentionInputs& i
 
 __global__ void __launch_bounds__(kThreads)
     merge_kernel(HeadBlocks blocks, TokenPass pass, const __grid_constant__ GatheredMerge merge,
-                 Scaling scaling, int lanes, int channels) {
+                 ScoreRule score_rule, int lanes, int channels) {
   ptx::follow_previous_kernel();
   const int item = blocks.item();
   const int rows = pass.row_count(item);
@@ -47,7 +49,7 @@ __global__ void __launch_bounds__(kThreads)
     const int row = piece / pieces;
     const int token = merge.is_compact || row >= rows ? row : pass.index.positions(item)[row];
     const mma::MergedRow merged(merge.splits, first_slot + row * count, row < rows ? count : 0,
-                                piece % pieces * mma::MergedRow::kChannels, lanes, scaling);
+                                piece % pieces * mma::MergedRow::kChannels, lanes, score_rule);
     merged.write(merge.to, item, blocks.head(), token, channels);
   }
 }
@@ -67,6 +69,24 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// A head has a block for dk and one for dv.
+template <class T>
+__global__ void __launch_bounds__(kThreads)
+    round_kernel(HeadBlocks blocks, TokenIndex index, GradientSums dk_sums, GradientSums dv_sums,
+                 HeadsView dk, HeadsView dv) {
+  static_assert(kThreads == GatheredTile::kWarps * kWarpSize);
+  ptx::follow_previous_kernel();
+  const GradientSums sums = blocks.own() == 0 ? dk_sums : dv_sums;
+  if (!sums) return;
+  const int item = blocks.item();
+  const int first_row = threadIdx.x / kWarpSize * GatheredTile::kWarpRows;
+  round_strip<T>(sums, sums.strip_of(item, item, blocks.head(), first_row), 1, blocks.own() == 0 ? dk : dv,
+                 item, blocks.head(), [&](int row) {
+                   const int key = GatheredTile::key_in(first_row + row);
+                   return key < index.global_count(item) ? index.positions(item)[key] : -1;
+                 });
+}
+
 constexpr int kLanesPerClearedRow = 8;
 constexpr int kClearedRowsPerPass = kThreads / kLanesPerClearedRow;
 
@@ -75,7 +95,7 @@ __global__ void __launch_bounds__(kThreads)
                  const __grid_constant__ AttentionBackwardProblem problem, int rows, bool in_pieces) {
   ptx::follow_previous_kernel();
   const HeadsView& dq = problem.dq;
-  const float value = 0 * validity(problem, {.valid = index.is_valid(blocks.item())});
+  const float value = 0 * validity(problem, index.is_valid(blocks.item()));
   const int lane = threadIdx.x % kLanesPerClearedRow;
   for (int row = blocks.own() * kClearedRowsPerPass + threadIdx.x / kLanesPerClearedRow; row < rows;
        row += blocks.count * kClearedRowsPerPass) {
@@ -98,14 +118,20 @@ void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, cons
     return;
   const int lanes = mma::MergedRow::lanes_for(merge.splits.count);
   const int64_t threads = int64_t{kUsualRows} * (merge.splits.width / mma::MergedRow::kChannels) * lanes;
-  launch_per_head(queue, merge_kernel, inputs, ceil_div(threads, kThreads), pass, merge, scaling_of(inputs),
-                  lanes, static_cast<int>(inputs.head_dim));
+  launch_per_head(queue, merge_kernel, inputs, ceil_div(threads, kThreads), pass, merge,
+                  score_rule_of(inputs), lanes, static_cast<int>(inputs.head_dim));
 }
 
 void launch_global_terms(const Queue& queue, const AttentionBackwardProblem& problem, const TokenIndex& index,
                          Terms* terms) {
   launch_per_head(queue, terms_kernel, problem, kUsualRows / kQueriesPerBlock, index, problem,
-                  scaling_of(problem).late, has_terms_in_pieces(problem), terms);
+                  score_rule_of(problem).late, has_terms_in_pieces(problem), terms);
+}
+
+void round_gathered_gradients(const Queue& queue, const AttentionBackwardProblem& problem,
+                              const TokenIndex& index, const GradientSums& dk, const GradientSums& dv) {
+  launch_per_head(queue, problem.dtype == DType::kF16 ? round_kernel<Float16> : round_kernel<BFloat16>,
+                  problem, 2, index, dk, dv, problem.dk, problem.dv);
 }
 
 void clear_query_gradient(const Queue& queue, const AttentionBackwardProblem& problem,

@@ -21,6 +21,10 @@ void merge_gathered_rows(const Queue& queue, const AttentionInputs& inputs, cons
 void launch_global_terms(const Queue& queue, const AttentionBackwardProblem& problem, const TokenIndex& index,
                          QueryTerms<float>* terms);
 
+// From sums that lie in GatheredTile's order to the global keys' rows of dk and dv, where those are wanted.
+void round_gathered_gradients(const Queue& queue, const AttentionBackwardProblem& problem,
+                              const TokenIndex& index, const GradientSums& dk, const GradientSums& dv);
+
 // Sets the first `rows` of dq to zero, or to NaN for an item that is not valid.
 void clear_query_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
                           const TokenIndex& index, int64_t rows);

@@ -92,7 +92,7 @@ void launch_global_rows(const Queue& queue, CudaPath path, const LongformerProbl
                         const TokenIndex& index, std::byte* workspace) {
   if (!problem.roles.is_global) return;
   const int fewest = finish_narrow_rows(queue, path, problem, index, workspace);
-  const mma::ForwardParameters parameters{problem.global, scaling_of(problem.global), {}, {}};
+  const mma::ForwardParameters parameters{problem.global, score_rule_of(problem.global), {}, {}};
   kGlobalForward.run(queue, mma_path_for(problem.global, path), parameters, problem.roles, index, fewest,
                      workspace);
 }

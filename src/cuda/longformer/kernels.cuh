@@ -9,13 +9,12 @@ namespace seqkern::cuda::longformer {
 template <class Shape, class Parameters>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     longformer_kernel(const __grid_constant__ Parameters parameters, const __grid_constant__ TokenPass pass) {
-  const mma::Job job(parameters.work);
+  const mma::Job job(parameters.blocks);
   const int first_channel = job.first_channel<Shape>();
-  const int blocks = parameters.work.tiles.value();
   const int rows = pass.row_count(job.item);
-  const int splits = pass.gathers_rows ? split_count(blocks, rows, Shape::kRows) : 1;
-  for (int tile = job.tile / splits; tile * Shape::kRows < rows; tile += blocks) {
-    const TokenWalk<Shape> walk(parameters.problem, pass, parameters.work, job, tile, splits);
+  const int splits = pass.gathers_rows ? split_count(job.tiles, rows, Shape::kRows) : 1;
+  for (int tile = job.tile / splits; tile * Shape::kRows < rows; tile += job.tiles) {
+    const TokenWalk<Shape> walk(parameters.problem, pass, job, tile, splits);
     if constexpr (Shape::kPass == mma::Pass::kQueryGradient || Shape::kPass == mma::Pass::kDecodeGradient) {
       mma::differentiate_queries<Shape>(parameters, walk, first_channel);
     } else if constexpr (Shape::kPass == mma::Pass::kKeyGradient) {

@@ -23,13 +23,14 @@ void launch(const Queue& queue, const mma::Variant& variant, const mma::Backward
 GatheredPass::GatheredPass(Pass kind, CudaPath path, const AttentionInputs& inputs, const DeviceInfo& device,
                            std::byte* workspace)
     : variant_(mma::variant_of(kind, path, inputs)),
-      work_(mma::work_of(variant_, inputs, inputs.batch, 1, inputs.head_dim)) {
+      blocks_(mma::blocks_of(variant_, inputs, Schedule::dense(inputs.batch, inputs.q_heads, 1),
+                             inputs.head_dim)) {
   const mma::Tiling tiling = variant_.tiling();
-  const int64_t blocks = mma::resident_blocks(variant_, device) * device.multiprocessors / work_.blocks();
+  const int64_t blocks = mma::resident_blocks(variant_, device) * device.multiprocessors / blocks_.count();
   const int64_t most = lesser(ceil_div(inputs.k_len, tiling.columns), mma::SplitResults::kMaxCount);
   splits_.count = static_cast<int>(clamped(blocks, 1, most));
   splits_.width = mma::SplitResults::width_for(inputs.head_dim);
-  work_.tiles = Divisor(splits_.count);
+  blocks_.schedule = Schedule::dense(inputs.batch, inputs.q_heads, splits_.count);
   if (splits_.count == 1) return;
   WorkspaceCarver carver(workspace);
   const int64_t slots = inputs.batch * inputs.q_heads * splits_.count * tiling.rows();
@@ -41,7 +42,7 @@ GatheredPass::GatheredPass(Pass kind, CudaPath path, const AttentionInputs& inpu
 }
 
 void GatheredPass::run(const Queue& queue, mma::ForwardParameters parameters, const TokenPass& pass) const {
-  parameters.work = work_;
+  parameters.blocks = blocks_;
   parameters.splits = splits_;
   launch(queue, variant_, parameters, pass);
   const AttentionProblem& problem = parameters.problem;
@@ -50,7 +51,7 @@ void GatheredPass::run(const Queue& queue, mma::ForwardParameters parameters, co
 }
 
 void GatheredPass::run(const Queue& queue, mma::BackwardParameters parameters, const TokenPass& pass) const {
-  parameters.work = work_;
+  parameters.blocks = blocks_;
   parameters.splits = splits_;
   parameters.dv_slots = dv_slots_;
   launch(queue, variant_, parameters, pass);

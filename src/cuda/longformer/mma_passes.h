@@ -44,7 +44,11 @@ void launch(const Queue& queue, const mma::Variant& variant, const mma::Backward
 
 // Fills in problem.refined_terms for the pass's rows, for a backward on `path`.
 void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
-                  const TokenPass& pass);
+                  const TokenPass& pass, int64_t most_rows);
+
+inline Schedule token_schedule(const AttentionInputs& inputs, const mma::Variant& variant, int64_t rows) {
+  return Schedule::dense(inputs.batch, inputs.q_heads, ceil_div(rows, variant.tiling().rows()));
+}
 
 // Runs a pass whose rows are all tokens.
 template <class Parameters>
@@ -52,7 +56,8 @@ void launch_over_tokens(const Queue& queue, mma::Pass kind, CudaPath path, Param
                         const TokenPass& pass) {
   const AttentionInputs& inputs = parameters.problem;
   const mma::Variant variant = mma::variant_of(kind, path, inputs);
-  parameters.work = mma::work_of(variant, inputs, inputs.batch, inputs.k_len, inputs.head_dim);
+  parameters.blocks =
+      mma::blocks_of(variant, inputs, token_schedule(inputs, variant, inputs.k_len), inputs.head_dim);
   launch(queue, variant, parameters, pass);
 }
 
@@ -69,7 +74,7 @@ class GatheredPass {
 
  private:
   mma::Variant variant_;
-  mma::Work work_;
+  mma::Blocks blocks_;
   mma::SplitResults splits_{};
   float* dv_slots_ = nullptr;
   size_t workspace_size_ = 0;
@@ -82,7 +87,7 @@ struct BackwardPlan {
   mma::BackwardParameters parameters;
 
   explicit BackwardPlan(const AttentionBackwardProblem& problem, std::byte* workspace = nullptr)
-      : carver(workspace), terms(take_terms(carver, problem)), parameters{problem, scaling_of(problem),
+      : carver(workspace), terms(take_terms(carver, problem)), parameters{problem, score_rule_of(problem),
                                                                           {},      terms,
                                                                           {},      {},
                                                                           {}} {}

@@ -12,7 +12,7 @@ template <CudaPath kPath>
 void run_ordinary_forward(const Queue& queue, const AttentionProblem& problem, const TokenIndex& index,
                           const Companion& /*companion*/, std::byte* /*workspace*/) {
   launch_over_tokens(queue, Pass::kForward, kPath,
-                     mma::ForwardParameters{problem, scaling_of(problem), {}, {}},
+                     mma::ForwardParameters{problem, score_rule_of(problem), {}, {}},
                      band_pass(problem, index, true));
 }
 

@@ -1,9 +1,15 @@
-// Longformer's ordinary rows on the Ampere and plain paths.
+// Longformer's ordinary rows on each path.
 #pragma once
 
 #include "cuda/longformer/family.h"
 
 namespace seqkern::cuda {
+
+// These two take what attention's kernels do. The backward needs a head size up to 128, and is not
+// deterministic.
+RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordinary, const DeviceInfo& device);
+RowsCandidate<AttentionBackwardProblem> hopper_longformer_backward(const AttentionBackwardProblem& ordinary,
+                                                                   const DeviceInfo& device);
 
 RowsCandidate<AttentionProblem> ampere_longformer(const AttentionProblem& ordinary, const DeviceInfo& device);
 RowsCandidate<AttentionProblem> plain_longformer(const AttentionProblem& ordinary, const DeviceInfo& device);

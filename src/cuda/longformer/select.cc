@@ -3,8 +3,6 @@
 #include <type_traits>
 
 #include "cuda/attention/backward_stages.h"
-#include "cuda/attention/hopper/backward.h"
-#include "cuda/attention/hopper/forward.h"
 #include "cuda/attention/select.h"
 #include "cuda/longformer/global_rows.h"
 #include "cuda/longformer/mma_passes.h"
@@ -51,10 +49,11 @@ class Stages {
   // The first pass takes the global rows for empty, and so the second comes after it.
   void refine(const Queue& queue, CudaPath path) const {
     using namespace longformer;
-    refine_terms(queue, path, problem_.ordinary, band_pass(problem_.ordinary, index_, true));
+    refine_terms(queue, path, problem_.ordinary, band_pass(problem_.ordinary, index_, true), index_.length);
     if (!problem_.roles.is_global) return;
     refine_terms(queue, mma_path_for(problem_.global, path), problem_.global,
-                 gathered_pass(index_, false, problem_.roles.compact_global_q));
+                 gathered_pass(index_, false, problem_.roles.compact_global_q),
+                 clamped(problem_.roles.global_q_rows, 1, index_.length));
   }
 
   Problem problem_;

@@ -53,7 +53,7 @@ struct TokenWalk {
   unsigned first_slot;
 
   __device__ __forceinline__ TokenWalk(const AttentionInputs& problem, const TokenPass& of_pass,
-                                       const mma::Work& work, const mma::Job& job, int tile, int splits)
+                                       const Work& job, int tile, int splits)
       : inputs(problem),
         pass(of_pass),
         first_item(job.item),
@@ -66,7 +66,8 @@ struct TokenWalk {
         step(splits * Shape::kColumns),
         split_index(job.tile % splits),
         split_count(splits),
-        first_slot((job.item * work.heads.value() + job.head) * work.tiles.value() * unsigned{Shape::kRows}) {
+        first_slot((job.item * static_cast<int>(problem.q_heads) + job.head) * job.tiles *
+                   unsigned{Shape::kRows}) {
     const int length = pass.index.length;
     const int globals = pass.index.global_count(first_item);
     row_count = min((pass.gathers_rows ? globals : length) - first_row, Shape::kRows);
@@ -89,7 +90,7 @@ struct TokenWalk {
   }
 
   __device__ __forceinline__ float validity() const {
-    return cuda::validity(inputs, {.valid = pass.index.is_valid(first_item)});
+    return cuda::validity(inputs, pass.index.is_valid(first_item));
   }
 
   template <class View>

@@ -53,7 +53,8 @@ bool tma_can_address(const ConstHeadsView& view, const HeadsShape& shape) {
          reinterpret_cast<uintptr_t>(view.data) % kAlignment == 0;
 }
 
-TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, int box_tokens) {
+TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, int box_tokens,
+                          int64_t items_before) {
   // A broadcast dimension is described as one of size 1, whose stride is never used.
   const auto size = [](int64_t count, int64_t stride) {
     return static_cast<cuuint64_t>(stride != 0 ? count : 1);
@@ -61,11 +62,19 @@ TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, i
   const auto bytes = [&](int64_t stride) {
     return static_cast<cuuint64_t>(stride != 0 ? stride * view.element_size : kAlignment);
   };
+  // A box that lies wholly outside still touches the map's address, which must therefore be the view's. So a
+  // fifth dimension leads back instead, by 2^30 batch strides: its own times 2^30 wraps around to minus
+  // those.
+  constexpr uint64_t kWrappingStride = uint64_t{1} << 34;
+  const int lap = items_before > 0 && view.batch_stride != 0 ? 1 << 30 : 0;
+  const int batch_shift = lap > 0 ? lap - static_cast<int>(items_before) : 0;
   const std::array sizes{size(shape.channels, 1), size(shape.tokens, view.token_stride),
-                         size(shape.heads, view.head_stride), size(shape.batch, view.batch_stride)};
-  const std::array strides{bytes(view.token_stride), bytes(view.head_stride), bytes(view.batch_stride)};
+                         size(shape.heads, view.head_stride),
+                         size(shape.batch + batch_shift, view.batch_stride), size(lap + 1, 1)};
+  const std::array strides{bytes(view.token_stride), bytes(view.head_stride), bytes(view.batch_stride),
+                           kWrappingStride - bytes(view.batch_stride) % kWrappingStride};
   return {encode_tensor_map(view.data, view.dtype, sizes, strides, box_tokens),
-          view.batch_stride != 0 ? 1 : 0, view.head_stride != 0 ? 1 : 0};
+          view.batch_stride != 0 ? 1 : 0, view.head_stride != 0 ? 1 : 0, batch_shift, lap};
 }
 
 CUtensorMap encode_tensor_map(const void* data, DType dtype, std::span<const cuuint64_t> sizes,

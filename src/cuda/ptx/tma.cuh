@@ -25,25 +25,26 @@ __device__ __forceinline__ void prefetch_map(const TensorMap& map) {
 __device__ __forceinline__ void tma_load(uint32_t to, const TensorMap& map, BoxOrigin from,
                                          Mbarrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(to),
       "l"(&map.descriptor), "r"(from.channel), "r"(from.token), "r"(from.head * map.head_step),
-      "r"(from.batch * map.batch_step), "r"(barrier.address())
+      "r"(from.batch * map.batch_step + map.batch_shift), "r"(map.lap), "r"(barrier.address())
       : "memory");
 }
 
 __device__ __forceinline__ void tma_store(const TensorMap& map, BoxOrigin to, uint32_t from) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-                   &map.descriptor),
-               "r"(to.channel), "r"(to.token), "r"(to.head), "r"(to.batch), "r"(from)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::"l"(
+          &map.descriptor),
+      "r"(to.channel), "r"(to.token), "r"(to.head), "r"(to.batch + map.batch_shift), "r"(map.lap), "r"(from)
+      : "memory");
 }
 
 __device__ __forceinline__ void tma_add(const TensorMap& map, BoxOrigin to, uint32_t from) {
   asm volatile(
-      "cp.reduce.async.bulk.tensor.4d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map.descriptor),
-      "r"(to.channel), "r"(to.token), "r"(to.head), "r"(to.batch), "r"(from)
+      "cp.reduce.async.bulk.tensor.5d.global.shared::cta.add.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          "l"(&map.descriptor),
+      "r"(to.channel), "r"(to.token), "r"(to.head), "r"(to.batch + map.batch_shift), "r"(map.lap), "r"(from)
       : "memory");
 }
 

@@ -156,19 +156,27 @@ class SharedTile {
   template <int kM, int kN, class Destination>
   __device__ __forceinline__ void store(Fragments<kM, kN>& sums, const Destination& to, int first,
                                         bool adds) {
+    store_pairs<kM, kN>(to, first, adds, [&](int row, int column) {
+      const float2 values{sums.at(row, column), sums.at(row, column + 1)};
+      if constexpr (sizeof(T) == 2) {
+        return pack<T>(values.x, values.y);
+      } else {
+        return values;
+      }
+    });
+  }
+
+  // The same for what pair_at(row, column) gives: two elements of T's size.
+  template <int kM, int kN, class Destination, class PairAt>
+  __device__ __forceinline__ void store_pairs(const Destination& to, int first, bool adds, PairAt pair_at) {
+    using Sums = Fragments<kM, kN>;
     await_tiles();
 #pragma unroll
-    for (int row = 0; row < sums.kLaneRows; ++row) {
+    for (int row = 0; row < Sums::kLaneRows; ++row) {
 #pragma unroll
-      for (int column = 0; column < sums.kLaneColumns; column += 2) {
-        T* pair = &at(sums.block_row(row), sums.block_column(column));
-        const float2 values{sums.at(row, column), sums.at(row, column + 1)};
-        if constexpr (sizeof(T) == 2) {
-          *reinterpret_cast<uint32_t*>(pair) = pack<T>(values.x, values.y);
-        } else {
-          *reinterpret_cast<float2*>(pair) = values;
-        }
-      }
+      for (int column = 0; column < Sums::kLaneColumns; column += 2)
+        reinterpret_cast<decltype(pair_at(0, 0))&>(at(Sums::block_row(row), Sums::block_column(column))) =
+            pair_at(row, column);
     }
     __syncthreads();
     const int channels = min(to.channels - first, 8 * kN);

@@ -7,14 +7,14 @@
 #include <set>
 #include <tuple>
 
-#include "cuda/attention/hopper/backward/schedule.h"
+#include "cuda/attention/hopper/backward/jobs.h"
 
 namespace seqkern::cuda::hopper::backward {
 namespace {
 
 struct Case {
   AttentionBackwardProblem problem{};
-  Schedule schedule{};
+  Jobs jobs{};
 
   explicit Case(int seed, int most_heads = 3) {
     std::mt19937 random(seed);
@@ -32,8 +32,12 @@ struct Case {
     problem.deterministic = between(0, 1) == 0;
     DeviceInfo device{};
     device.multiprocessors = between(1, 132);
-    schedule = Schedule::plan(problem, 64 * between(1, 2), device);
+    WorkspaceCarver carver;
+    Scheduler scheduler(problem, carver);
+    jobs = Jobs::plan(problem, 64 * between(1, 2), device, scheduler);
   }
+
+  Job job(int ticket) const { return jobs.job(jobs.schedule.work(ticket), problem); }
 };
 
 constexpr int kCases = 200;
@@ -42,25 +46,24 @@ TEST(HopperBackwardSchedule, VisitsEachTileWithAVisibleScoreOnceAndNoOther) {
   for (int seed = 0; seed < kCases; ++seed) {
     const Case drawn(seed);
     const AttentionBackwardProblem& problem = drawn.problem;
-    const Schedule& schedule = drawn.schedule;
+    const Jobs& jobs = drawn.jobs;
     using Tile = std::tuple<int64_t, int64_t, int64_t, int64_t>;
     std::set<Tile> expected;
     for (int64_t query = 0; query < problem.q_len; ++query) {
       const Range keys = problem.pattern(0).keys_of(query);
       if (keys.empty()) continue;
-      for (int64_t key = round_down(keys.begin, schedule.job_keys); key < keys.end;
-           key += schedule.job_keys) {
+      for (int64_t key = round_down(keys.begin, jobs.job_keys); key < keys.end; key += jobs.job_keys) {
         expected.emplace(0, 0, round_down(query, kStepQueries), key);
       }
     }
     std::set<Tile> visited;
-    for (int ticket = 0; ticket < schedule.jobs(); ++ticket) {
-      const Job job = schedule.job(ticket, problem);
+    for (int ticket = 0; ticket < jobs.schedule.tickets(); ++ticket) {
+      const Job job = drawn.job(ticket);
       job.steps.for_each([&](int head, int query) {
         EXPECT_EQ(head / problem.group_size(), job.kv_head) << seed;
-        EXPECT_TRUE(job.item < problem.batch && head < problem.q_heads) << seed;
+        EXPECT_TRUE(job.index < problem.batch && head < problem.q_heads) << seed;
         EXPECT_TRUE(expected.contains({0, 0, query, job.first_key})) << seed;
-        EXPECT_TRUE(visited.emplace(job.item, head, query, job.first_key).second) << seed;
+        EXPECT_TRUE(visited.emplace(job.index, head, query, job.first_key).second) << seed;
       });
     }
     ASSERT_EQ(std::ssize(visited), std::ssize(expected) * problem.batch * problem.q_heads) << seed;
@@ -70,14 +73,14 @@ TEST(HopperBackwardSchedule, VisitsEachTileWithAVisibleScoreOnceAndNoOther) {
 TEST(HopperBackwardSchedule, ClearsSumsWithLowerTicketsThanAddToThem) {
   for (int seed = 0; seed < kCases; ++seed) {
     const Case drawn(seed, 40);
-    const Schedule& schedule = drawn.schedule;
-    const size_t jobs_of_each = schedule.jobs() / (drawn.problem.batch * drawn.problem.kv_heads);
+    const Jobs& jobs = drawn.jobs;
+    const size_t jobs_of_each = jobs.schedule.tickets() / jobs.key_heads;
     std::map<int64_t, std::set<int>> places;
-    for (int ticket = 0; ticket < schedule.jobs(); ++ticket) {
-      const Job job = schedule.job(ticket, drawn.problem);
-      const int64_t head = job.item * drawn.problem.kv_heads + job.kv_head;
-      ASSERT_TRUE(head < schedule.heads_ahead || places[head - schedule.heads_ahead].size() == jobs_of_each)
-          << seed;
+    for (int ticket = 0; ticket < jobs.schedule.tickets(); ++ticket) {
+      const Job job = drawn.job(ticket);
+      const int64_t head = job.key_head;
+      ASSERT_EQ(jobs.of_each_key_head(job, jobs.job_keys), jobs_of_each) << seed;
+      ASSERT_TRUE(head < jobs.heads_ahead || places[head - jobs.heads_ahead].size() == jobs_of_each) << seed;
       ASSERT_LT(job.place, jobs_of_each) << seed;
       places[head].insert(job.place);
     }
@@ -87,16 +90,16 @@ TEST(HopperBackwardSchedule, ClearsSumsWithLowerTicketsThanAddToThem) {
 TEST(HopperBackwardSchedule, GivesTurnsInTheOrderOfTickets) {
   for (int seed = 0; seed < kCases; ++seed) {
     const Case drawn(seed);
-    const Schedule& schedule = drawn.schedule;
+    const Jobs& jobs = drawn.jobs;
     std::map<std::tuple<int, int, int>, int> query_turns;
     std::map<std::tuple<int, int, int>, int> key_turns;
-    for (int ticket = 0; ticket < schedule.jobs(); ++ticket) {
-      const Job job = schedule.job(ticket, drawn.problem);
-      const int kv_item = drawn.problem.kv_batch == 1 ? 0 : job.item;
+    for (int ticket = 0; ticket < jobs.schedule.tickets(); ++ticket) {
+      const Job job = drawn.job(ticket);
+      const int kv_item = drawn.problem.kv_batch == 1 ? 0 : job.index;
       ASSERT_EQ(job.turn, (key_turns[{kv_item, job.kv_head, job.first_key}]++)) << seed;
-      ASSERT_TRUE(job.turn == 0 || schedule.shared_keys(drawn.problem) > 0) << seed;
+      ASSERT_TRUE(job.turn == 0 || jobs.share_keys(drawn.problem)) << seed;
       job.steps.for_each([&](int head, int query) {
-        EXPECT_EQ(job.turn_at(query, schedule.job_keys), (query_turns[{job.item, head, query}]++)) << seed;
+        EXPECT_EQ(job.turn_at(query, jobs.job_keys), (query_turns[{job.index, head, query}]++)) << seed;
       });
     }
   }

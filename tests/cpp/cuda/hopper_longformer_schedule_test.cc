@@ -6,7 +6,7 @@
 #include <random>
 #include <vector>
 
-#include "cuda/attention/hopper/backward/longformer_schedule.h"
+#include "cuda/longformer/hopper/backward_jobs.h"
 
 namespace seqkern::cuda::hopper::backward {
 namespace {
@@ -42,7 +42,7 @@ struct Item {
 // Counts the job's scores in a matrix of keys by queries.
 void count_scores(const Job& job, const Item& item, std::vector<std::vector<int>>& visits) {
   const auto length = static_cast<int>(visits.size());
-  for (int row = 0; row < kLongformerJobKeys; ++row) {
+  for (int row = 0; row < kMostJobKeys; ++row) {
     if (job.hides(row)) continue;
     const int key = job.first_key + row;
     auto& of_key =
@@ -62,15 +62,16 @@ TEST(HopperLongformerSchedule, MeetsEachKeyOfTheBandAndEachOfManyGlobalKeysOnce)
     tokens.length = length;
     tokens.special_bits = item.special.data();
     tokens.counts = &item.count;
-    Schedule band{};
-    band.lanes = 1;
-    band.key_tiles = static_cast<int>(ceil_div(length, kLongformerJobKeys));
+    Jobs band{};
+    band.key_heads = 1;
+    band.schedule = Schedule::dense(1, 1, ceil_div(length, kMostJobKeys));
     // Another item may have more global tokens.
-    const LongformerSchedule schedule{band, item.inputs, tokens,
-                                      LongformerSchedule::tiles_needed(tokens, 0) + seed % 2};
+    const LongformerJobs schedule{band, item.inputs, tokens,
+                                  LongformerJobs::tiles_needed(tokens, 0) + seed % 2};
 
     std::vector visits(length, std::vector<int>(length));
-    for (int ticket = 0; ticket < schedule.jobs(); ++ticket) count_scores(schedule.job(ticket), item, visits);
+    for (int ticket = 0; ticket < schedule.count(); ++ticket)
+      count_scores(schedule.job(ticket), item, visits);
     for (int key = 0; key < length; ++key) {
       for (int query = 0; query < length; ++query) {
         const bool is_seen = item.is_global[key] ? tokens.has_many_globals(0)

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from support.accuracy import F32, RESULT_TOLERANCE, assert_close
+import seqkern as sk
+from support.accuracy import BF16, F32, RESULT_TOLERANCE, assert_close
 from support.attention_problem import Problem, random_qkv
 from support.errors import cases, ones
 from support.execution import assert_same_on_any_threads
@@ -11,7 +12,6 @@ from support.layouts import blank
 from support.packed import FAMILIES, PackedProblem, random_packed_problem, starts_of
 from support.targets import BEST_CPU, on_host
 
-pytestmark = pytest.mark.targets("cpu", "opencl")
 NAN, INF = np.nan, np.inf
 
 
@@ -73,7 +73,7 @@ def test_any_number_of_threads_gives_the_same_bits(target, family, seed):
     assert_same_on_any_threads(lambda: problem.run(target), (2, 3, 7))
 
 
-@pytest.mark.targets(BEST_CPU)
+@pytest.mark.targets(BEST_CPU, "cuda")
 def test_time_and_memory_follow_the_real_lengths(target):
     starts = np.arange(0, 400_001, 20)
     q = k = v = np.ones((1, 1, starts[-1], 16), F32)
@@ -87,20 +87,52 @@ def test_time_and_memory_follow_the_real_lengths(target):
     assert grown < 16 * q.nbytes
 
 
-@pytest.mark.targets("opencl")
+@pytest.mark.targets("cuda")
+@pytest.mark.parametrize("options", [{}, {"causal": True}, {"causal": True, "deterministic": True}], ids=str)
+@pytest.mark.parametrize(("channels", "heads"), [(64, 2), (128, 4), (256, 2)])
+@pytest.mark.parametrize("lengths", [(0, 1, 17, 64, 129, 300), (3, 9, 16, 0, 30, 33)], ids=["mixed", "short"])
+def test_many_more_sequences_than_processors(target, lengths, channels, heads, options):
+    # Persistent kernels carry their state from one sequence to the next. The batch repeats a few.
+    starts = starts_of(lengths)
+    copies, deterministic = 20_000 // starts[-1], options.get("deterministic", False)
+    qkv = random_qkv(BF16, batch=1, heads=heads, kv_heads=2, queries=starts[-1], keys=starts[-1], channels=channels)
+    few = PackedProblem(*qkv, q_starts=starts, **options)
+    q, k, v, dout = (np.concatenate([array] * copies, 2) for array in (*qkv, few.dout))
+    options = few.options | {"q_starts": starts_of(lengths * copies)}
+    out, lse = target.run(sk.attention, q, k, v, return_lse=True, **options)
+    gradients = target.run(sk.attention_backward, dout, q, k, v, out, lse, deterministic=deterministic, **options)
+    for name, found in {"out": out, "lse": lse, "dq": gradients.q, "dk": gradients.k, "dv": gradients.v}.items():
+        by_copy = np.stack(np.split(found.astype(F32), copies, 2))
+        few.compare({name: by_copy.min(0)})
+        few.compare({name: by_copy.max(0)})
+
+
+@pytest.mark.targets(BEST_CPU, "cuda", "opencl-full")
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("channels", [64, 128, 256])
+def test_one_long_cache_among_short_ones(target, channels, queries):
+    lengths = [300, 0, 9000, 1, 2100, 64]
+    q, k, v = random_qkv(BF16, batch=6, heads=4, kv_heads=1, queries=queries, keys=9000, channels=channels)
+    problem = Problem(q, k, v, kv_lengths=np.array(lengths), causal=True, q_offset="last", wanted=("q",))
+    problem.compare(problem.forward(target))
+
+
+@pytest.mark.targets("cuda", "opencl")
 @pytest.mark.parametrize("bad", [[2**40, 150], [100, 151], [100, 2**63 - 1], [151, 70]])
-def test_bad_starts_on_a_device_spoil_only_their_sequences(target, bad):
-    q, k, v = random_qkv(F32, batch=1, queries=150)
+def test_bad_starts_on_a_device_spare_the_sequences_before_them(target, dtype, bad):
+    q, k, v = random_qkv(dtype, batch=1, queries=150)
     found = PackedProblem(q, k, v, q_starts=np.array([0, 50, *bad])).forward(target)["out"]
-    assert_close("out", found[:, :, :50], Problem(*(x[:, :, :50] for x in (q, k, v))).expected["out"], 2e-5)
+    assert_close(
+        "out", found[:, :, :50], Problem(*(x[:, :, :50] for x in (q, k, v))).expected["out"], RESULT_TOLERANCE[dtype]
+    )
     assert np.isnan(found[:, :, 50:]).any()
 
 
-@pytest.mark.targets("opencl")
+@pytest.mark.targets("cuda", "opencl")
 @pytest.mark.parametrize("seed", range(8))
-def test_any_starts_on_a_device_stay_in_bounds(target, seed):
+def test_any_starts_on_a_device_stay_in_bounds(target, dtype, seed):
     starts = np.random.default_rng(seed).choice([-(2**63), -7, 0, 20, 149, 150, 900, 901, 2**40], (2, 6))
-    problem = PackedProblem(*random_qkv(F32, batch=1, queries=150, keys=900), q_starts=starts[0], kv_starts=starts[1])
+    problem = PackedProblem(*random_qkv(dtype, batch=1, queries=150, keys=900), q_starts=starts[0], kv_starts=starts[1])
     assert problem.run(target)["dk"].shape == problem.k.shape  # The target checks for stray writes.
 
 
@@ -126,9 +158,3 @@ def test_bad_arguments(target, bad, error, pattern):
     good = {"q": ones(1, 2, 6, 8), "k": ones(1, 2, 5, 8), "v": ones(1, 2, 5, 8), "q_starts": [0, 2, 5]}
     with pytest.raises(error, match=f"^attention: .*{pattern}"):
         target.attention(**good | bad, out=blank((1, 2, 6, 8), F32, "dense"))
-
-
-@pytest.mark.targets("cuda")
-def test_cuda_says_what_it_lacks(target):
-    with pytest.raises(RuntimeError, match="no kernel for q_starts"):
-        means(target, F32, [1, 3], [0, 0], q_starts=[0, 2])

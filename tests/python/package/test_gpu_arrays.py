@@ -187,3 +187,21 @@ def test_only_small_arguments_may_be_on_another_device():
         sk.attention(q.cuda(), k, v)
     with pytest.raises(ValueError, match="q is on cuda:0, expected cpu"):
         sk.attention(q.cuda(), k.cuda(), v.cuda(), backend="cpu")
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 4e-2)], ids=str)
+def test_a_graph_replays_with_new_starts(dtype, tolerance):
+    tensors = qkv(700, 700, 64, batch=1, device="cuda", dtype=dtype, grad=True)
+    starts = torch.tensor([0, 100, 350, 700, 700], device="cuda")
+
+    def step(starts, *qkv):
+        leaves = [tensor.detach().requires_grad_() for tensor in qkv]
+        out = sk.attention(*leaves, q_starts=starts, causal=True)
+        return out, *torch.autograd.grad(out.square().sum(), leaves)
+
+    graph, results = captured(lambda: step(starts, *tensors))
+    for new in ([0, 1, 2, 3, 700], [5, 5, 300, 431, 560], [0, 175, 350, 525, 700]):
+        starts.copy_(torch.tensor(new))
+        graph.replay()
+        for found, expected in zip(results, step(new, *(tensor.cpu().double() for tensor in tensors)), strict=True):
+            assert_within(found, expected, tolerance)

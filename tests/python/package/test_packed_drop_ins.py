@@ -52,7 +52,7 @@ def test_varlen_attn_has_pytorchs_signature():
 @pytest.mark.parametrize(
     ("used", "kind"), [(None, torch.float32), ([4, 2, 0, 12, 0], torch.float32), (None, torch.bfloat16)]
 )
-def test_varlen_attn(device, packed_route, window, used, kind):
+def test_varlen_attn(device, window, used, kind):
     tensors = inputs(device=device, dtype=kind)
     options = {"scale": 0.3, "window_size": window, "enable_gqa": True, "return_aux": varlen.AuxRequest(lse=True)}
     options["seqused_k"] = used and starts(device, used)[0]
@@ -67,7 +67,7 @@ def test_varlen_attn(device, packed_route, window, used, kind):
     torch.testing.assert_close(lse.cpu().double(), torch.cat(lses).T, atol=RESULT_BOUND[kind], rtol=RESULT_BOUND[kind])
 
 
-def test_rows_outside_the_sequences_are_zero(device, packed_route):
+def test_rows_outside_the_sequences_are_zero(device):
     tensors = inputs(12, 12, device=device)
     out = varlen_attn(*tensors, *starts(device, [2, 6, 9]), None, 4, 4, window_size=(-1, 0), enable_gqa=True)
     wide = widened(*tensors)
@@ -76,7 +76,7 @@ def test_rows_outside_the_sequences_are_zero(device, packed_route):
     assert_all_within(with_gradients(out, tensors), with_gradients(expected, wide))
 
 
-def test_varlen_attn_compiles_once_for_all_lengths(device, packed_route):
+def test_varlen_attn_compiles_once_for_all_lengths(device):
     compiled = torch.compile(varlen_attn, fullgraph=True, dynamic=True, backend="aot_eager")
     for index, bounds in enumerate([[0, 3, 9, 9, 20], [0, 1, 2, 5, 11, 12, 17]]):
         tensors = inputs(bounds[-1], bounds[-1], device=device)
@@ -129,7 +129,7 @@ def spans(offsets, lengths):
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("q_lengths", [None, [3, 0, 1, 17, 2]])
 @pytest.mark.parametrize("kv_lengths", [None, [9, 1, 4, 12, 0]])
-def test_jagged(device, packed_route, is_causal, q_lengths, kv_lengths):
+def test_jagged(device, is_causal, q_lengths, kv_lengths):
     nestings = [(Q_STARTS, q_lengths), *[(KV_STARTS, kv_lengths)] * 2]
     tensors = inputs(device=device)
     for tensor, nesting in zip(tensors, nestings, strict=True):

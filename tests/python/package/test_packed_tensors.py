@@ -17,15 +17,16 @@ def one_by_one(qkv, starts):
     return torch.cat([torch.nn.functional.scaled_dot_product_attention(*part, is_causal=True) for part in parts], 2)
 
 
-def batch(*starts):
+def batch(*starts, device="cpu"):
     generator = torch.Generator().manual_seed(len(starts))
-    return torch.randn(3, 1, 2, starts[-1], 16, generator=generator, requires_grad=True), torch.tensor(starts)
+    qkv = torch.randn(3, 1, 2, starts[-1], 16, generator=generator)
+    return qkv.to(device).requires_grad_(), torch.tensor(starts, device=device)
 
 
-def test_one_compiled_graph_serves_any_lengths():
+def test_one_compiled_graph_serves_any_lengths(device):
     compiled = torch.compile(Packed(), fullgraph=True, dynamic=True, backend="aot_eager")
-    compiled(*batch(0, 9, 20, 33, 50))
-    for qkv, starts in (batch(0, 5, 40, 41, 70), batch(0, 1, 2, 30, 31, 64, 90)):
+    compiled(*batch(0, 9, 20, 33, 50, device=device))
+    for qkv, starts in (batch(0, 5, 40, 41, 70, device=device), batch(0, 1, 2, 30, 31, 64, 90, device=device)):
         with torch.compiler.set_stance("fail_on_recompile"):
             found = compiled(qkv, starts)
         expected = one_by_one(qkv, starts)

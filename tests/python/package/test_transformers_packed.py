@@ -8,7 +8,6 @@ import pytest
 import torch
 import transformers as hf
 
-from seqkern._packed import substitute
 from seqkern.transformers import patch
 from seqkern.transformers._packing import find_documents
 from support.architectures import inputs_for, tiny_model
@@ -75,29 +74,10 @@ def test_documents_stay_apart(device, architecture, rows, form, native_calls):
     if form == "ones":
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     assert_apart(architecture, model, run(model, **inputs, use_cache=form != "no cache"), rows)
-    assert device == "cuda" or are_packed(native_calls())
+    assert are_packed(native_calls())
 
 
-@pytest.mark.parametrize("architecture", ["gemma2", "gpt_oss", "bert"])
-def test_the_mask_that_stands_in_on_cuda(architecture, monkeypatch, native_calls):
-    monkeypatch.setattr(substitute, "is_needed", lambda _: True)
-    model = model_of(architecture)
-    assert_apart(architecture, model, run(model, **packed(ROWS)), 3)
-    assert {"mask=bool(3, 1, 13, 13)" in call and "q_starts" not in call for call in native_calls()} == {True}
-
-
-@pytest.mark.parametrize("boundaries", [False, True])
-def test_layers_share_the_mask_that_stands_in(boundaries, monkeypatch):
-    monkeypatch.setattr(substitute, "is_needed", lambda _: True)
-    model, saved = model_of("llama"), []
-    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x):
-        out = run(model, **packed(ROWS, boundaries=boundaries))
-    masks = [x.data_ptr() for x in saved if x.dtype == torch.bool]
-    assert len(masks) > len(set(masks)) == 1
-    assert_apart("llama", model, out, 3)
-
-
-def test_boundaries_may_divide_what_the_positions_join(packed_route):
+def test_boundaries_may_divide_what_the_positions_join():
     model, inputs = model_of("llama"), packed(ROWS, boundaries=True)
     inputs["position_ids"][1] = torch.arange(TOKENS)
     assert_apart("llama", model, run(model, **inputs), 3)
@@ -115,7 +95,7 @@ def test_a_decoders_positions_do_not_divide_an_encoders_text_of_the_same_length(
 
 @pytest.mark.parametrize("rows", [1, 3])
 @pytest.mark.parametrize("architecture", ["mistral", "modernbert"])
-def test_boundaries_need_no_positions(device, packed_route, architecture, rows):
+def test_boundaries_need_no_positions(device, architecture, rows):
     """Rotary positions count only by their differences."""
     model, inputs = model_of(architecture, device=device), packed(ROWS[:rows], device, boundaries=True)
     del inputs["position_ids"]
@@ -141,7 +121,7 @@ def test_packed_rows_with_padding(device, architecture, places, native_calls):
     }
     model = model_of(architecture, device=device)
     assert_apart(architecture, model, run(model, **inputs, attention_mask=is_real.long())[is_real.flatten()], 3)
-    assert device == "cuda" or are_packed(native_calls()) == (places[0] != 4)
+    assert are_packed(native_calls()) == (places[0] != 4)
 
 
 @torch.no_grad()
@@ -219,7 +199,7 @@ def test_an_empty_static_cache():
 
 
 @pytest.mark.parametrize("boundaries", [False, True])
-def test_layers_that_keep_only_the_last_queries(packed_route, boundaries):
+def test_layers_that_keep_only_the_last_queries(boundaries):
     found = model_of("gemma4_text")(**packed(ROWS, boundaries=boundaries), logits_to_keep=5).logits
     assert_within(found, each_alone("gemma4_text", 3)[0].view(3, TOKENS, -1)[:, -5:], 2e-4)
 
@@ -250,7 +230,7 @@ def test_compiled(device, architecture, part, keywords, native_calls):
         module.compile(fullgraph=True, backend="aot_eager")
     inputs = packed(ROWS, device, boundaries=keywords.get("use_cache", False))
     assert_apart(architecture, model, run(model, **inputs, **keywords), 3)
-    assert device == "cuda" or are_packed(native_calls())
+    assert are_packed(native_calls())
 
 
 @torch.no_grad()
@@ -330,7 +310,7 @@ def test_vision_encoders_pack_their_images(architecture, patched, native_calls):
     runs = [with_gradients(model, model(**inputs).last_hidden_state.flatten(0, -2)) for model in (ours, theirs)]
     for pair in zip(*runs, strict=True):
         assert_within(*pair, 2e-4)
-    assert substitute.may_be_needed() or are_packed(native_calls())
+    assert are_packed(native_calls())
 
 
 example = load_script("examples/packed_finetuning.py")
@@ -349,7 +329,7 @@ def test_the_example_trains_and_saves(tmp_path, monkeypatch, capfd):
     printed, traced = capfd.readouterr()
     words = printed.splitlines()[-1].split()
     assert float(words[6]) < 0.8 * float(words[1])
-    assert substitute.may_be_needed() or traced.count("q_starts=") == 20
+    assert traced.count("q_starts=") == 20
     before, after = (hf.AutoModel.from_pretrained(folder).norm.weight for folder in (tmp_path, tmp_path / "tuned"))
     assert not torch.equal(before, after)
 

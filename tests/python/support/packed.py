@@ -119,6 +119,7 @@ def random_packed_problem(family, seed, dtypes):
         with_dlse=draw.random() < 0.3,
         wanted=tuple("qkv" if draw.random() < 0.75 else draw.sample("qkv", draw.randint(1, 2))),
         layout=draw.choice(ASCENDING),
+        deterministic=seed % 4 == 1,
         route=ROUTES[seed % len(ROUTES)],
         **options,
     )

@@ -2,16 +2,13 @@
 #include "cuda/attention/hopper/backward.h"
 
 #include <algorithm>
-#include <span>
 
 #include "backend/workspace.h"
 #include "cuda/attention/hopper/backward/arguments.h"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/round_gradient.h"
-#include "cuda/longformer/narrow/global_keys.h"
-#include "cuda/runtime.h"
 #include "gpu/as_const.h"
 
 namespace seqkern::cuda {
@@ -23,8 +20,66 @@ using Problem = AttentionBackwardProblem;
 // Jobs and strips are counted in 32 bits.
 constexpr int64_t kMaxTiles = int64_t{1} << 28;
 
-int head_size_of(const Problem& problem) {
-  const int64_t widest = std::max(problem.head_dim, problem.value_dim);
+bool stages_mask(const Problem& problem) {
+  return problem.mask.token_stride != 0 &&
+         can_stage_mask(head_size_of(problem), static_cast<bool>(problem.channel_scale)) &&
+         ptx::tma_can_address(problem.mask, query_shape(problem, problem.k_len));
+}
+
+template <class T>
+auto launcher_of(int head_size) {
+  if (head_size == 64) return launch_backward<T, 64>;
+  return head_size == 128 ? launch_backward<T, 128> : launch_backward<T, 256>;
+}
+
+struct Plan {
+  CudaPath refining_path;
+  WorkspaceCarver carver;
+  Scheduler scheduler;
+  Jobs jobs;
+  Schedule rows;
+  Schedule refining;
+  Schedule rounding;  // Of shared keys.
+  Workspace workspace;
+
+  Plan(const Problem& problem, const DeviceInfo& device, std::byte* memory = nullptr)
+      : refining_path(problem.channel_scale ? CudaPath::kPlain : CudaPath::kHopper),
+        carver(memory),
+        scheduler(problem, carver),
+        jobs(Jobs::plan(problem, job_keys_of(head_size_of(problem)), device, scheduler)),
+        rows(scheduler.add({Side::kQueries, kStepQueries, problem.q_heads})),
+        refining(refining_schedule(scheduler, refining_path, problem)),
+        rounding(jobs.share_keys(problem) ? rounding_schedule(scheduler, problem, Side::kKeys) : Schedule{}),
+        workspace(Workspace::take(carver, problem, jobs.share_keys(problem) ? problem.k_len : 0)) {}
+};
+
+void run(const Queue& queue, const Problem& problem, std::byte* memory) {
+  if (!problem.dq && !problem.dk && !problem.dv) return;
+  const Plan plan(problem, queue.device, memory);
+  const Workspace& workspace = plan.workspace;
+  const Arguments arguments = make_arguments(problem, plan.jobs, plan.rows, workspace);
+  const int head_size = head_size_of(problem);
+  const auto launch_main =
+      problem.dtype == DType::kF16 ? launcher_of<Float16>(head_size) : launcher_of<BFloat16>(head_size);
+
+  plan.scheduler.launch(queue);
+  refine_terms(queue, plan.refining_path, problem, plan.refining, workspace.statistics.findings);
+  compute_row_statistics(queue, arguments);
+  launch_main(queue, features_of(problem, problem.mask.token_stride != 0 && !stages_mask(problem)),
+              arguments);
+  if (workspace.dk.sums)
+    round_gradient(queue, problem, Side::kKeys, plan.rounding, workspace.dk.sums, problem.dk);
+  if (workspace.dv.sums)
+    round_gradient(queue, problem, Side::kKeys, plan.rounding, workspace.dv.sums, problem.dv);
+  // No other kernel splits scaled keys as this one does, so none can refine the weights for it.
+  if (problem.channel_scale)
+    redo_coarse_backward(queue, problem, workspace.statistics.findings, memory + plan.carver.size());
+}
+
+}  // namespace
+
+int head_size_of(const AttentionInputs& inputs) {
+  const int64_t widest = std::max(inputs.head_dim, inputs.value_dim);
   if (widest <= 64) return 64;
   return widest <= 128 ? 128 : 256;
 }
@@ -41,175 +96,66 @@ bool can_serve(const Problem& problem) {
          ptx::tma_can_address(problem.q, q) && ptx::tma_can_address(problem.k, k) &&
          ptx::tma_can_address(problem.v, v) && ptx::tma_can_address(problem.dout, out) &&
          is_valid_output(problem.dq, q) && is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
-         problem.batch * problem.q_heads <=
-             kMaxTiles / ceil_div(std::max(problem.q_len, problem.k_len), kStepQueries);
+         RowRuns<kStepQueries>::of(problem, problem.batch, problem.q_heads,
+                                   std::max(problem.q_len, problem.k_len))
+                 .count <= kMaxTiles;
 }
 
-bool stages_mask(const Problem& problem) {
-  return problem.mask.token_stride != 0 &&
-         can_stage_mask(head_size_of(problem), static_cast<bool>(problem.channel_scale)) &&
-         ptx::tma_can_address(problem.mask, query_shape(problem, problem.k_len));
+Workspace Workspace::take(WorkspaceCarver& carver, const Problem& problem, int64_t shared_keys) {
+  const auto take_turns = [&](const GradientSums::Strips& strips) {
+    return problem.deterministic ? carver.take<int>(strips.count, kTurnsPerStrip) : nullptr;
+  };
+  const auto of_queries = GradientSums::strips_of_queries(problem);
+  const auto of_keys = GradientSums::Strips::of(problem, problem.kv_batch, problem.kv_heads, shared_keys);
+  Workspace taken{};
+  taken.statistics = RowStatistics::take(carver, problem);
+  if (problem.dq) taken.dq.sums = GradientSums::take(carver, of_queries, problem.head_dim);
+
+  const size_t before_zeros = carver.size();
+  taken.tickets = carver.take<int>(1);
+  taken.zeros = reinterpret_cast<std::byte*>(taken.tickets);
+  taken.finished_jobs = carver.take<int>(problem.sequences(), problem.kv_heads);
+  taken.cleared_strips = carver.take<int>(problem.sequences(), problem.kv_heads);
+  if (problem.dq) taken.dq.turns = take_turns(of_queries);
+  if (problem.dk && shared_keys > 0)
+    taken.dk = {GradientSums::take(carver, of_keys, problem.head_dim), take_turns(of_keys)};
+  if (problem.dv && shared_keys > 0)
+    taken.dv = {GradientSums::take(carver, of_keys, problem.value_dim), take_turns(of_keys)};
+  taken.zero_count = carver.size() - before_zeros;
+  return taken;
 }
 
-Variant variant_of(const Problem& problem) {
-  if (problem.channel_scale) return Variant::kChannelScale;
-  if (problem.has_dropout || (problem.mask.token_stride != 0 && !stages_mask(problem)))
-    return Variant::kGeneral;
-  if (problem.mask) return problem.softcap != 0 ? Variant::kCapAndMask : Variant::kMask;
-  return problem.softcap != 0 ? Variant::kCap : Variant::kPlain;
-}
-
-struct Workspace {
-  RowStatistics statistics;
-  OrderedSums dq;
-  OrderedSums dk;
-  OrderedSums dv;
-  int* tickets;
-  int* finished_jobs;
-  size_t zeros_begin;  // All from here starts as zeros, but for the sums of dq, which come last.
-  size_t dq_begin;
-  size_t size;
-
-  // The first `shared_keys` of a head get their gradients from several jobs.
-  Workspace(const Problem& problem, int64_t shared_keys, std::byte* memory) {
-    WorkspaceCarver carver(memory);
-    const auto take_sums = [&](const ptx::HeadsShape& shape) -> OrderedSums {
-      const int64_t strips = shape.batch * shape.heads * GradientSums::strips_for(shape.tokens);
-      int* turns = problem.deterministic ? carver.take<int>(strips, kTurnsPerStrip) : nullptr;
-      dq_begin = carver.size();
-      return {GradientSums::take(carver, shape.batch, shape.heads, shape.tokens, shape.channels), turns};
-    };
-    statistics = RowStatistics::take(carver, problem);
-    zeros_begin = carver.size();
-    tickets = carver.take<int>(1);
-    finished_jobs = carver.take<int>(problem.batch, problem.kv_heads);
-    if (problem.dk && shared_keys > 0)
-      dk = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.head_dim});
-    if (problem.dv && shared_keys > 0)
-      dv = take_sums({problem.kv_batch, problem.kv_heads, shared_keys, problem.value_dim});
-    dq_begin = carver.size();
-    if (problem.dq) dq = take_sums(query_shape(problem, problem.head_dim));
-    size = carver.size();
-  }
-};
-
-Schedule schedule_of(const Problem& problem, const DeviceInfo& device) {
-  return Schedule::plan(problem, job_keys_of(head_size_of(problem)), device);
-}
-
-Arguments make_arguments(const Problem& problem, const Schedule& schedule, const Workspace& workspace) {
+Arguments make_arguments(const Problem& problem, const Jobs& jobs, const Schedule& rows,
+                         const Workspace& workspace) {
   const bool is_mask_staged = stages_mask(problem);
-  const auto scale = static_cast<float>(problem.scale);
-  const auto softcap = static_cast<float>(problem.softcap);
+  const ScoreRule rule = score_rule_of(problem);
   return {
-      .q = ptx::make_tensor_map(problem.q, query_shape(problem, problem.head_dim), kStepQueries),
-      .k = ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), schedule.job_keys),
-      .v = ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), schedule.job_keys),
-      .dout = ptx::make_tensor_map(problem.dout, query_shape(problem, problem.value_dim), kStepQueries),
-      .mask = is_mask_staged
-                  ? ptx::make_tensor_map(problem.mask, query_shape(problem, problem.k_len), kStepQueries)
-                  : ptx::TensorMap{},
+      .q = query_map(problem, problem.q, problem.head_dim, kStepQueries),
+      .k = key_map(problem, problem.k, problem.head_dim, jobs.job_keys),
+      .v = key_map(problem, problem.v, problem.value_dim, jobs.job_keys),
+      .dout = query_map(problem, problem.dout, problem.value_dim, kStepQueries),
+      .mask =
+          is_mask_staged ? query_map(problem, problem.mask, problem.k_len, kStepQueries) : ptx::TensorMap{},
       .is_mask_staged = is_mask_staged,
       .problem = problem,
-      .schedule = schedule,
-      .statistics = workspace.statistics,
-      .dq = workspace.dq,
-      .dk = workspace.dk,
-      .dv = workspace.dv,
-      .tickets = workspace.tickets,
-      .finished_jobs = workspace.finished_jobs,
-      .scale = scale,
-      .softcap = softcap,
-      .product_factor = product_factor(scale, softcap),
-      .scaling = scaling_of(problem),
-      .tokens = {},
-      .division = {},
-      .flags = getenv("SKF") ? atoi(getenv("SKF")) : 0,
+      .score_rule = rule,
+      .product_factor = rule.product_factor(),
+      .scale = static_cast<float>(problem.scale),
+      .jobs = jobs,
+      .rows = rows,
+      .workspace = workspace,
   };
 }
 
-template <class T>
-auto launcher_of(int head_size) {
-  if (head_size == 64) return launch_kernel<T, 64>;
-  return head_size == 128 ? launch_kernel<T, 128> : launch_kernel<T, 256>;
-}
-
-void run(const Queue& queue, const Problem& problem, std::byte* memory) {
-  if (!problem.dq && !problem.dk && !problem.dv) return;
-  const Schedule schedule = schedule_of(problem, queue.device);
-  const Workspace workspace(problem, schedule.shared_keys(problem), memory);
-  const Arguments arguments = make_arguments(problem, schedule, workspace);
-  const Variant variant = variant_of(problem);
-  const int head_size = head_size_of(problem);
-  const auto launch_main =
-      problem.dtype == DType::kF16 ? launcher_of<Float16>(head_size) : launcher_of<BFloat16>(head_size);
-
-  refine_terms(queue, problem.channel_scale ? CudaPath::kPlain : CudaPath::kHopper, problem,
-               workspace.statistics.findings);
-  const size_t first_sums =
-      (workspace.dq.sums.strips_per_head * problem.group_size() * schedule.heads_ahead) *
-      GradientSums::kStripRows * problem.head_dim * sizeof(float);
-  compute_row_statistics(queue, problem, workspace.statistics,
-                         {memory + workspace.zeros_begin, memory + workspace.dq_begin + first_sums});
-  launch_main(queue, variant, arguments);
-  if (workspace.dk.sums) round_gradient(queue, workspace.dk.sums, problem.dk);
-  if (workspace.dv.sums) round_gradient(queue, workspace.dv.sums, problem.dv);
-  // No other kernel splits scaled keys as this one does, so none can refine the weights for it.
-  if (problem.channel_scale)
-    redo_coarse_backward(queue, problem, workspace.statistics.findings, memory + workspace.size);
-}
-
-template <class T>
-auto longformer_launcher_of(int head_size) {
-  return head_size == 64 ? launch_longformer_kernel<T, 64> : launch_longformer_kernel<T, 128>;
-}
-
-void run_longformer(const Queue& queue, const Problem& problem, const TokenIndex& tokens,
-                    const Companion& companion, std::byte* memory) {
-  if (!problem.dq && !problem.dk && !problem.dv) return;
-  Schedule band{};
-  band.job_keys = kLongformerJobKeys;
-  band.key_tiles = static_cast<int>(ceil_div(problem.k_len, kLongformerJobKeys));
-  band.lanes = static_cast<int>(problem.batch * problem.q_heads);
-  const Workspace workspace(problem, kLongformerJobKeys, memory);
-  Arguments arguments = make_arguments(problem, band, workspace);
-  arguments.tokens = tokens;
-  arguments.statistics.findings = reinterpret_cast<int*>(tokens.counter);
-  arguments.division = companion.division;
-  const int head_size = head_size_of(problem);
-  const auto launch_main = problem.dtype == DType::kF16 ? longformer_launcher_of<Float16>(head_size)
-                                                        : longformer_launcher_of<BFloat16>(head_size);
-
-  check(cudaMemsetAsync(memory + workspace.zeros_begin, 0, workspace.dq_begin - workspace.zeros_begin,
-                        queue.stream),
-        "clearing a workspace");
-  narrow::differentiate_global_keys(queue, arguments);
-  launch_main(queue, arguments);
-  companion.launch();
-  if (problem.dk) round_gathered_gradient(queue, workspace.dk.sums, problem.dk, tokens);
-  if (problem.dv) round_gathered_gradient(queue, workspace.dv.sums, problem.dv, tokens);
-}
-
-}  // namespace
 }  // namespace hopper::backward
 
 Candidate<AttentionBackwardProblem> hopper_attention_backward(const AttentionBackwardProblem& problem,
                                                               const DeviceInfo& device) {
   using namespace hopper::backward;
   if (!can_serve(problem)) return std::nullopt;
-  const Workspace workspace(problem, schedule_of(problem, device).shared_keys(problem), nullptr);
   const size_t for_redo =
       problem.channel_scale ? plain_attention_backward(problem, device).value().workspace_size : 0;
-  return offer<AttentionBackwardProblem, run>("hopper", workspace.size + for_redo);
-}
-
-RowsCandidate<AttentionBackwardProblem> hopper_longformer_backward(const AttentionBackwardProblem& ordinary,
-                                                                   const DeviceInfo& /*device*/) {
-  using namespace hopper::backward;
-  if (!can_serve(ordinary) || ordinary.deterministic ||
-      job_keys_of(head_size_of(ordinary)) != kLongformerJobKeys)
-    return std::nullopt;
-  return {{"hopper", Workspace(ordinary, kLongformerJobKeys, nullptr).size, run_longformer}};
+  return offer<AttentionBackwardProblem, run>("hopper", Plan(problem, device).carver.size() + for_redo);
 }
 
 }  // namespace seqkern::cuda

@@ -1,11 +1,11 @@
-// Chooses the forward kernel's variant and schedule.
+// Chooses the forward kernel's features and schedule.
 #include "cuda/attention/hopper/forward.h"
 
 #include <algorithm>
 #include <climits>
 
 #include "cuda/attention/hopper/forward/parameters.h"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/runtime.h"
 #include "gpu/as_const.h"
@@ -15,20 +15,10 @@ namespace hopper::forward {
 namespace {
 
 constexpr int kLargestHead = 256;
-constexpr size_t kCounterBytes = sizeof(*Schedule::taken);
 
 // A mask that is the same for all queries is loaded as a single row.
 ptx::HeadsShape mask_shape(const AttentionProblem& problem) {
   return {problem.batch, problem.q_heads, problem.mask.token_stride != 0 ? problem.q_len : 1, problem.k_len};
-}
-
-bool is_supported(const AttentionProblem& problem) {
-  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
-         ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
-         ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
-         ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
-         ptx::tma_can_address(gpu::as_const(problem.out), query_shape(problem, problem.value_dim)) &&
-         problem.batch * problem.q_heads * ceil_div(problem.q_len, kGroupRows) < INT_MAX / 2;
 }
 
 bool can_stage_mask(const AttentionProblem& problem, const Tiling& tiling) {
@@ -36,147 +26,151 @@ bool can_stage_mask(const AttentionProblem& problem, const Tiling& tiling) {
          ptx::tma_can_address(problem.mask, mask_shape(problem));
 }
 
-int head_size_of(const AttentionProblem& problem, Variant variant) {
-  const int64_t widest = std::max(problem.head_dim, problem.value_dim);
-  for (const int size : {64, 96, 128, 192}) {
-    if (widest <= size && (variant == Variant::kPlain || has_all_variants(size))) return size;
-  }
-  return kLargestHead;
+int64_t typical_tiles(const AttentionInputs& inputs, const Tiling& tiling) {
+  return ceil_div(typical_queries(inputs), tiling.rows());
 }
 
 // A step of three warpgroups takes about a fifth longer than one of two, so they must save more rounds than
 // that.
 bool suits_small_tiles(const AttentionProblem& problem, const DeviceInfo& device) {
-  const auto rounds = [&](Variant variant) {
-    const int64_t tiles =
-        problem.batch * problem.q_heads * ceil_div(problem.q_len, tiling_of(64, variant).rows());
-    return ceil_div(tiles, device.multiprocessors);
+  const auto rounds = [&](Features features) {
+    return ceil_div(problem.batch * problem.q_heads * typical_tiles(problem, tiling_of(64, features)),
+                    device.multiprocessors);
   };
-  return head_size_of(problem, Variant::kPlain) == 64 &&
-         5 * rounds(Variant::kSmallPlain) < 6 * rounds(Variant::kPlain);
+  return head_size_of(problem, false) == 64 && 5 * rounds(kSmallTiles) < 6 * rounds(0);
 }
 
-Variant variant_of(const AttentionProblem& problem, const DeviceInfo& device) {
-  if (problem.channel_scale) return Variant::kChannelScale;
-  if (problem.has_dropout) return Variant::kGeneral;
-  const bool capped = problem.softcap != 0;
-  if (problem.mask) {
-    const Variant masked = capped ? Variant::kCapAndMask : Variant::kMask;
-    return can_stage_mask(problem, tiling_of(head_size_of(problem, masked), masked)) ? masked
-                                                                                     : Variant::kGeneral;
-  }
-  if (capped) return Variant::kCap;
-  if (scaling_of(problem).modifies) return Variant::kGeneral;
-  return suits_small_tiles(problem, device) ? Variant::kSmallPlain : Variant::kPlain;
+Features features_for(const AttentionProblem& problem, const DeviceInfo& device) {
+  const bool has_slow_mask =
+      problem.mask && !can_stage_mask(problem, tiling_of(head_size_of(problem, true), kMask));
+  const bool has_slow_scale = !problem.mask && problem.softcap == 0 && score_rule_of(problem).modifies;
+  const Features features = features_of(problem, has_slow_mask || has_slow_scale);
+  const bool may_be_small = features == 0 && !problem.store.is_paged() && !problem.batch_invariant;
+  return may_be_small && suits_small_tiles(problem, device) ? kSmallTiles : features;
 }
 
-Schedule schedule_of(const AttentionProblem& problem, const Tiling& tiling, const DeviceInfo& device,
-                     unsigned* counter) {
-  const int64_t heads = problem.batch * problem.q_heads;
-  const auto query_tiles = static_cast<int>(ceil_div(problem.q_len, tiling.rows()));
-  const auto tiles = static_cast<int>(heads * query_tiles);
-  const int blocks = std::min(tiles, device.multiprocessors);
-
-  const KeyVisibility& visibility = problem.visibility;
-  const bool banded =
-      visibility.left != KeyVisibility::kUnlimited || visibility.right != KeyVisibility::kUnlimited;
-  if (!banded && !visibility.kv_lengths) return {query_tiles, tiles, 0, 1, blocks, nullptr};
-
-  // Three tiles per block are enough for the short ones at the end of a section to even out the long ones.
-  const int64_t to_balance = ceil_div(int64_t{3} * blocks, query_tiles);
-  const int64_t head_bytes = problem.k_len * (problem.head_dim + problem.value_dim) * problem.k.element_size;
+// Three tiles per block are enough for the short ones at the end of a section to even out the long ones.
+Order order_of_uneven_tiles(const AttentionProblem& problem, const Tiling& tiling, const DeviceInfo& device) {
+  const int64_t to_balance = ceil_div(int64_t{3} * device.multiprocessors, typical_tiles(problem, tiling));
+  const int64_t head_bytes =
+      typical_keys(problem) * (problem.head_dim + problem.value_dim) * problem.k.element_size;
   const int64_t in_cache = std::max<int64_t>(device.l2_bytes / 2 / head_bytes, 1) * problem.group_size();
-  const auto section_heads = static_cast<int>(std::min({to_balance, in_cache, heads}));
-  // Idle warpgroups belong in the first tile, which is the shortest when causal. With an even number of them
-  // that would save no step.
-  const auto idle_rows =
-      static_cast<int>(round_down(int64_t{query_tiles} * tiling.rows() - problem.q_len, kGroupRows));
-  return {.query_tiles = query_tiles,
-          .tiles = tiles,
-          .rows_before_first = tiling.groups % 2 != 0 ? idle_rows : 0,
-          .section_heads = section_heads,
-          .blocks = blocks,
-          .taken = tiles > blocks ? counter : nullptr};
+  return {std::min(to_balance, in_cache)};
 }
 
-Parameters make_parameters(const AttentionProblem& problem, Variant variant, const DeviceInfo& device,
-                           unsigned* counter) {
-  const Tiling tiling = tiling_of(head_size_of(problem, variant), variant);
-  const int box_keys = is_longformer(variant) ? kPieceKeys : tiling.keys;
-  const bool stages_mask = can_stage_mask(problem, tiling);
-  const int mask_rows = problem.mask.token_stride != 0 ? kGroupRows : 1;
-  return {
-      .q = ptx::make_tensor_map(problem.q, query_shape(problem, problem.head_dim), tiling.rows()),
-      .k = ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), box_keys),
-      .v = ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), box_keys),
-      .out = ptx::make_tensor_map(gpu::as_const(problem.out), query_shape(problem, problem.value_dim),
-                                  kWarpRows),
-      .mask =
-          stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
-      .stages_mask = stages_mask,
-      .scale = static_cast<float>(problem.scale),
-      .cap = static_cast<float>(problem.softcap),
-      .damping = scaling_of(problem).damping,
-      .wants_exact_out = problem.wants_exact_out(),
-      .schedule = schedule_of(problem, tiling, device, counter),
-      .problem = problem,
-      .tokens = {},
-      .division = {},
-  };
-}
-
-template <DType kDType>
+template <class T>
 auto launcher_of(int head_size) {
   switch (head_size) {
-    case 64: return launch_forward<kDType, 64>;
-    case 96: return launch_forward<kDType, 96>;
-    case 128: return launch_forward<kDType, 128>;
-    case 192: return launch_forward<kDType, 192>;
-    default: return launch_forward<kDType, kLargestHead>;
+    case 64: return launch_forward<T, 64>;
+    case 96: return launch_forward<T, 96>;
+    case 128: return launch_forward<T, 128>;
+    case 192: return launch_forward<T, 192>;
+    default: return launch_forward<T, kLargestHead>;
   }
 }
 
-void run_variant(const Queue& queue, Variant variant, const Parameters& parameters) {
-  const int head_size = head_size_of(parameters.problem, variant);
-  const auto launcher = parameters.problem.dtype == DType::kF16 ? launcher_of<DType::kF16>(head_size)
-                                                                : launcher_of<DType::kBF16>(head_size);
-  launcher(queue, variant, parameters);
-}
+struct Plan {
+  Features features;
+  int head_size;
+  Tiling tiling;
+  WorkspaceCarver carver;
+  unsigned* counter;
+  Scheduler scheduler;
 
-void run_longformer(const Queue& queue, const AttentionProblem& ordinary, const TokenIndex& tokens,
-                    const Companion& companion, std::byte* /*workspace*/) {
-  const Variant variant = scaling_of(ordinary).modifies ? Variant::kGeneralLongformer : Variant::kLongformer;
-  Parameters parameters = make_parameters(ordinary, variant, queue.device, tokens.counter);
-  parameters.tokens = tokens;
-  parameters.division = companion.division;
-  run_variant(queue, variant, parameters);
-  companion.launch();
-}
+  Plan(const AttentionProblem& problem, const DeviceInfo& device, std::byte* workspace = nullptr)
+      : features(features_for(problem, device)),
+        head_size(head_size_of(problem, (features & ~kSmallTiles) != 0 || problem.store.is_paged())),
+        tiling(tiling_of(head_size, features)),
+        carver(workspace),
+        counter(carver.take<unsigned>(1)),
+        scheduler(problem, carver) {}
+};
 
-void run_attention(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  const Variant variant = variant_of(problem, queue.device);
+void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
+  Plan plan(problem, queue.device, workspace);
+  const int box_keys = box_keys_of(problem.store, plan.tiling.keys);
   const Parameters parameters =
-      make_parameters(problem, variant, queue.device, reinterpret_cast<unsigned*>(workspace));
-  if (parameters.schedule.taken) {
-    check(cudaMemsetAsync(parameters.schedule.taken, 0, kCounterBytes, queue.stream), "clearing a counter");
+      make_parameters(problem, plan.tiling, box_keys, queue.device, plan.scheduler, plan.counter);
+  plan.scheduler.launch(queue, plan.counter);
+  if (parameters.taken && !plan.scheduler.is_listed())
+    check(cudaMemsetAsync(plan.counter, 0, sizeof(*plan.counter), queue.stream), "clearing a counter");
+  if (problem.store.is_paged()) {
+    const auto launch = problem.dtype == DType::kF16 ? launch_paged<Float16> : launch_paged<BFloat16>;
+    return launch(queue, plan.head_size, plan.features, {parameters, PageTable::of(problem.store), box_keys});
   }
-  run_variant(queue, variant, parameters);
+  const auto launcher = problem.dtype == DType::kF16 ? launcher_of<Float16>(plan.head_size)
+                                                     : launcher_of<BFloat16>(plan.head_size);
+  launcher(queue, plan.features, parameters);
+}
+
+Cut cut_of(const AttentionInputs& inputs, const Tiling& tiling, Order order = {}) {
+  return {Side::kQueries, tiling.rows(), inputs.q_heads, order};
 }
 
 }  // namespace
-}  // namespace hopper::forward
 
-Candidate<AttentionProblem> hopper_attention(const AttentionProblem& problem, const DeviceInfo& /*device*/) {
-  using namespace hopper::forward;
-  if (!is_supported(problem)) return std::nullopt;
-  return offer<AttentionProblem, run_attention>("hopper", kCounterBytes);
+bool is_supported(const AttentionProblem& problem) {
+  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
+         ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
+         ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
+         ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
+         ptx::tma_can_address(gpu::as_const(problem.out), query_shape(problem, problem.value_dim)) &&
+         RowRuns<kGroupRows>::of(problem, problem.batch, problem.q_heads, problem.q_len).count < INT_MAX / 2;
 }
 
-RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordinary,
-                                                  const DeviceInfo& /*device*/) {
+int head_size_of(const AttentionInputs& inputs, bool has_options) {
+  const int64_t widest = std::max(inputs.head_dim, inputs.value_dim);
+  for (const int size : {64, 96, 128, 192}) {
+    if (widest <= size && (!has_options || has_all_features(size))) return size;
+  }
+  return kLargestHead;
+}
+
+Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling, int box_keys,
+                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter) {
+  const KeyVisibility& visibility = problem.visibility;
+  const bool is_uneven = visibility.left != KeyVisibility::kUnlimited ||
+                         visibility.right != KeyVisibility::kUnlimited || visibility.kv_lengths;
+  const Schedule schedule = scheduler.add(
+      cut_of(problem, tiling, is_uneven ? order_of_uneven_tiles(problem, tiling, device) : Order{}));
+  const auto blocks = static_cast<int>(lesser(schedule.tickets(), device.multiprocessors));
+  const bool stages_mask = can_stage_mask(problem, tiling);
+  const int mask_rows = problem.mask.token_stride != 0 ? kGroupRows : 1;
+  Parameters parameters{
+      .q = query_map(problem, problem.q, problem.head_dim, tiling.rows()),
+      .k = key_map(problem, problem.k, problem.head_dim, box_keys),
+      .v = key_map(problem, problem.v, problem.value_dim, box_keys),
+      .out = query_map(problem, gpu::as_const(problem.out), problem.value_dim, kWarpRows),
+      .mask =
+          stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
+      .stages_mask = stages_mask,
+      .wants_exact_out = problem.wants_exact_out(),
+      // The first tile is the shortest when causal. With an even number of warpgroups that would save no
+      // step.
+      .idles_first = is_uneven && tiling.groups % 2 != 0 && !problem.batch_invariant,
+      .score_rule = score_rule_of(problem),
+      .schedule = schedule,
+      .blocks = blocks,
+      .taken = (is_uneven || problem.packing) && schedule.tickets() > blocks ? counter : nullptr,
+      .problem = problem,
+  };
+  for (HeadsView* view :
+       {&parameters.problem.out, &parameters.problem.lse, &parameters.problem.out_remainder})
+    if (*view) view->data = view->at(-overhang(problem.packing.q_starts, problem.q_len), 0, 0);
+  return parameters;
+}
+
+}  // namespace hopper::forward
+
+Candidate<AttentionProblem> hopper_attention(const AttentionProblem& problem, const DeviceInfo& device) {
   using namespace hopper::forward;
-  if (!is_supported(ordinary)) return std::nullopt;
-  return {{"hopper", 0, run_longformer}};
+  if (!is_supported(problem)) return std::nullopt;
+  Plan plan(problem, device);
+  if (problem.store.is_paged() && (!hopper::has_large_boxes(problem.store) || problem.wants_exact_out() ||
+                                   (plan.features & ~hopper::kCap) != 0))
+    return std::nullopt;
+  plan.scheduler.add(cut_of(problem, plan.tiling));
+  return offer<AttentionProblem, run>("hopper", plan.carver.size());
 }
 
 }  // namespace seqkern::cuda

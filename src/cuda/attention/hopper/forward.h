@@ -4,12 +4,9 @@
 
 #include "backend/attention_problem.h"
 #include "cuda/candidate.h"
-#include "cuda/longformer/family.h"
 
 namespace seqkern::cuda {
 
 Candidate<AttentionProblem> hopper_attention(const AttentionProblem& problem, const DeviceInfo& device);
-
-RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordinary, const DeviceInfo& device);
 
 }  // namespace seqkern::cuda

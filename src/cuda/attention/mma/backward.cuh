@@ -14,18 +14,18 @@ __device__ __forceinline__ bool is_called_off(const BackwardParameters& paramete
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     query_gradient_kernel(const __grid_constant__ BackwardParameters parameters) {
-  if (is_called_off(parameters)) return;
-  const Job job(parameters.work);
-  differentiate_queries<Shape>(parameters, KeyWalk<Shape>(parameters.problem, parameters.work, job),
+  const Job job(parameters.blocks);
+  if (is_called_off(parameters) || !job.exists()) return;
+  differentiate_queries<Shape>(parameters, KeyWalk<Shape>::of(parameters.problem, parameters.blocks, job),
                                job.first_channel<Shape>());
 }
 
 template <class Shape>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     key_gradient_kernel(const __grid_constant__ BackwardParameters parameters) {
-  if (is_called_off(parameters)) return;
-  const Job job(parameters.work);
-  differentiate_keys<Shape>(parameters, QueryWalk<Shape>(parameters.problem, parameters.work, job),
+  const Job job(parameters.blocks);
+  if (is_called_off(parameters) || !job.exists()) return;
+  differentiate_keys<Shape>(parameters, QueryWalk<Shape>(parameters.problem, parameters.blocks, job),
                             job.first_channel<Shape>());
 }
 

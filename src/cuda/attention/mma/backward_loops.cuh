@@ -45,7 +45,7 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParameters& 
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
     Scores scores;
     queries.dot(keys, scores);
-    differentiate<Shape>(scores, gradients, parameters.scaling, walk, key, terms);
+    differentiate<Shape>(scores, gradients, parameters.score_rule, walk, key, terms);
     keys.add_weighted(as_weights<typename Shape::T>(gradients), first_channel, dq);
   }
 
@@ -128,19 +128,24 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
       Scores scores;
       keys.dot(queries, scores);
       if (!kAll) await_tiles();
+      const bool has_shifts = terms.have_shifts();  // Its loads hide behind the product.
       Scores gradients;
       values.dot(douts, gradients);
 
       walk.enter_head(step.head);
-      differentiate<Shape>(scores, gradients, parameters.scaling, walk, step.query, terms);
-      const auto weights = as_weights<T>(scores);
+      const auto kept =
+          differentiate<Shape>(scores, gradients, parameters.score_rule, walk, step.query, terms, has_shifts);
       const auto score_gradients = as_weights<T>(gradients);
       if constexpr (kAll) dq.share(score_gradients);
       queries.add_weighted(score_gradients, first_channel, dk);
+      if (problem.has_dropout)
+        scores.for_each(
+            [&](float& weight, int row, int column) { weight = kept(row, column) ? weight : 0.F; });
+      const auto weights = as_weights<T>(scores);
       __syncthreads();
       if constexpr (kAll) {
         const GradientSums& sums = parameters.dq_sums;
-        dq.add(keys, sums, sums.strip_of(item, step.head, step.query), walk.end - step.query);
+        dq.add(keys, sums, walk.strip_of(sums, step), walk.end - step.query);
       } else {
         queries.fetch(walk.q_columns(next));
       }

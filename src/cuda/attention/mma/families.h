@@ -6,12 +6,15 @@
 
 #include <cstddef>
 
-#include "backend/attention_problem.h"
+#include "cuda/attention/scheduler.h"
 #include "cuda/candidate.h"
 
 namespace seqkern::cuda {
 
-// The Ampere path, for those problems alone that need packed heads or split keys to keep a device busy.
+// Packed sequences with at most this many queries for a key head have kernels of their own.
+inline constexpr int kFewPackedRows = 64;
+
+// The Ampere path, for those problems alone that need grouped heads or split keys to keep a device busy.
 Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, const DeviceInfo& device);
 Candidate<AttentionProblem> ampere_attention(const AttentionProblem& problem, const DeviceInfo& device);
 Candidate<AttentionProblem> plain_attention(const AttentionProblem& problem, const DeviceInfo& device);
@@ -22,10 +25,12 @@ Candidate<AttentionBackwardProblem> ampere_attention_backward(const AttentionBac
 Candidate<AttentionBackwardProblem> plain_attention_backward(const AttentionBackwardProblem& problem,
                                                              const DeviceInfo& device);
 
+Schedule refining_schedule(Scheduler& scheduler, CudaPath path, const AttentionInputs& inputs);
+
 // Fills in problem.refined_terms for a backward on `path`, and clears `findings` unless that is null. On
 // Hopper a kernel that is launched early after it may touch all but those two without waiting.
 void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
-                  int* findings = nullptr);
+                  const Schedule& schedule, int* findings = nullptr);
 
 // Runs the plain backward if `findings`, on the device, has kHasCoarseRows by then. It needs the workspace
 // that plain_attention_backward asks for.

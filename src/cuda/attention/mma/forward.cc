@@ -1,17 +1,17 @@
-// The choice of the forward's variant and of the number of splits.
-#include "backend/workspace.h"
+// The choice of the forward's variant.
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
-#include "cuda/attention/waves.h"
+#include "cuda/attention/mma/split_plan.h"
 
 namespace seqkern::cuda {
 namespace mma {
 namespace {
 
-// With more rows per matrix, blocks of one warp would read the keys too often.
-constexpr int64_t kMostDecodeRows = 32;
-
-int64_t packed_rows(const AttentionInputs& inputs) { return inputs.group_size() * inputs.q_len; }
+// With more rows for a key head, blocks of one warp would read the keys too often. Packed sequences mostly
+// have fewer than the most.
+bool suits_decoding(const AttentionInputs& inputs) {
+  return has_few_rows(inputs, inputs.packing || inputs.batch_invariant ? kFewPackedRows : 32);
+}
 
 Waves waves_of(const Variant& variant, const DeviceInfo& device) {
   // Fewer bytes in flight leave the memory idle. More do not help, and so more splits only lengthen the
@@ -24,58 +24,44 @@ Waves waves_of(const Variant& variant, const DeviceInfo& device) {
   return {resident * device.multiprocessors, saturating * device.multiprocessors, 1, 1};
 }
 
-struct ForwardPlan {
-  Variant variant;
-  ForwardParameters parameters;
-  size_t workspace_size;
-};
+Variant forward_variant(CudaPath path, const AttentionProblem& problem) {
+  const bool decodes = path != CudaPath::kPlain && suits_decoding(problem);
+  return variant_of(decodes ? Pass::kDecode : Pass::kForward, path, problem);
+}
 
-ForwardPlan plan_forward(CudaPath path, const AttentionProblem& problem, const DeviceInfo& device,
-                         std::byte* workspace = nullptr) {
-  const bool decodes = path != CudaPath::kPlain && packed_rows(problem) <= kMostDecodeRows;
-  const Variant variant = variant_of(decodes ? Pass::kDecode : Pass::kForward, path, problem);
-  Work work = work_of(variant, problem, problem.batch, packed_rows(problem), problem.value_dim);
-
-  SplitResults splits{};
-  splits.width = SplitResults::width_for(problem.value_dim);
-  splits.count = waves_of(variant, device)
-                     .best_split_count(work.blocks(), ceil_div(key_span(problem), variant.tiling().columns),
-                                       most_splits(problem));
-  work.splits = Divisor(splits.count);
-  WorkspaceCarver carver(workspace);
-  if (splits.count > 1) {
-    const int64_t rows = problem.batch * problem.q_heads * problem.q_len * splits.count;
-    splits.rows = carver.take<SplitResults::Row>(rows);
-    splits.values = carver.take<float>(rows, splits.width);
-  }
-  return {variant, {problem, scaling_of(problem), work, splits}, carver.size()};
+BlockShape block_shape_of(const Variant& variant, const AttentionProblem& problem, const DeviceInfo& device) {
+  return {variant.tiling().rows(), variant.tiling().columns,
+          blocks_of(variant, problem, {}, problem.value_dim).slices.value(), variant.pass == Pass::kDecode,
+          waves_of(variant, device)};
 }
 
 template <CudaPath kPath>
 void run_forward(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  const ForwardPlan plan = plan_forward(kPath, problem, queue.device, workspace);
-  if (plan.variant.pass == Pass::kDecode) {
-    launch_decode(queue, plan.variant, plan.parameters);
-  } else {
-    with_format(plan.variant.format, [&](auto format) {
-      launch_forward<decltype(format)::value>(queue, plan.variant, plan.parameters);
+  const Variant variant = forward_variant(kPath, problem);
+  const SplitPlan plan(problem, block_shape_of(variant, problem, queue.device), workspace);
+  plan.run(queue, [&] {
+    if (variant.pass == Pass::kDecode) return launch_decode(queue, variant, plan.parameters());
+    with_format(variant.format, [&](auto format) {
+      launch_forward<decltype(format)::value>(queue, variant, plan.parameters());
     });
-  }
-  if (plan.parameters.splits.count > 1) launch_split_merge(queue, plan.parameters);
+  });
 }
 
 }  // namespace
 }  // namespace mma
 
 Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, const DeviceInfo& device) {
+  if (problem.batch_invariant)
+    return mma::suits_decoding(problem) ? ampere_attention(problem, device) : std::nullopt;
   constexpr int64_t kTileRows = 128;
   const int64_t keys = mma::key_span(problem);
-  const int64_t unpacked_tiles = problem.batch * problem.q_heads * ceil_div(problem.q_len, kTileRows);
-  const bool few_rows = mma::packed_rows(problem) <= mma::kMostDecodeRows ||
-                        (problem.group_size() > 1 && problem.q_len <= kTileRows / 4);
-  const bool few_tiles = 3 * unpacked_tiles <= device.multiprocessors;
-  // Packing a group pays for any number of keys: it fills a tile, and reads them once.
-  const bool is_grouped_step = problem.group_size() > 1 && mma::packed_rows(problem) <= mma::kMostDecodeRows;
+  const int64_t ungrouped_tiles =
+      stored_items(problem) * problem.q_heads * ceil_div(problem.q_len, kTileRows);
+  const bool few_rows =
+      mma::suits_decoding(problem) || (problem.group_size() > 1 && most_queries(problem) <= kTileRows / 4);
+  const bool few_tiles = 3 * ungrouped_tiles <= device.multiprocessors;
+  // Grouping heads pays for any number of keys: it fills a tile, and reads them once.
+  const bool is_grouped_step = (problem.group_size() > 1 || problem.packing) && mma::suits_decoding(problem);
   if (is_grouped_step || (few_rows && keys >= 256) || (few_tiles && keys >= 2048))
     return ampere_attention(problem, device);
   return std::nullopt;
@@ -83,16 +69,19 @@ Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, 
 
 Candidate<AttentionProblem> ampere_attention(const AttentionProblem& problem, const DeviceInfo& device) {
   if (!mma::fits_ampere_tiles(problem)) return std::nullopt;
-  const mma::ForwardPlan plan = mma::plan_forward(CudaPath::kAmpere, problem, device);
-  const char* name = plan.variant.pass == mma::Pass::kDecode ? "ampere_decode"
-                     : plan.parameters.splits.count > 1      ? "ampere_split"
-                                                             : "ampere";
-  return offer<AttentionProblem, mma::run_forward<CudaPath::kAmpere>>(name, plan.workspace_size);
+  const mma::Variant variant = mma::forward_variant(CudaPath::kAmpere, problem);
+  const mma::SplitPlan plan(problem, mma::block_shape_of(variant, problem, device));
+  const char* name = variant.pass == mma::Pass::kDecode ? "ampere_decode"
+                     : plan.may_split()                 ? "ampere_split"
+                                                        : "ampere";
+  return offer<AttentionProblem, mma::run_forward<CudaPath::kAmpere>>(name, plan.workspace_size());
 }
 
 Candidate<AttentionProblem> plain_attention(const AttentionProblem& problem, const DeviceInfo& device) {
+  const mma::BlockShape shape =
+      mma::block_shape_of(mma::forward_variant(CudaPath::kPlain, problem), problem, device);
   return offer<AttentionProblem, mma::run_forward<CudaPath::kPlain>>(
-      "plain", mma::plan_forward(CudaPath::kPlain, problem, device).workspace_size);
+      "plain", mma::SplitPlan(problem, shape).workspace_size());
 }
 
 }  // namespace seqkern::cuda

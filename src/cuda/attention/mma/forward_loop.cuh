@@ -9,12 +9,22 @@
 
 namespace seqkern::cuda::mma {
 
-// Straight from the registers, which hold the weighted values before they are divided by either sum.
-template <class Shape, class Walk, int kRows>
+// The registers hold the weighted values before they are divided by either sum.
+template <class Shape, class Walk, class Tile, int kRows>
 __device__ __forceinline__ void store_exact_rows(typename Shape::Result& result, const float (&plain)[kRows],
                                                  const float (&exact)[kRows], const AttentionProblem& problem,
-                                                 const Walk& walk, int first_channel) {
+                                                 const Walk& walk, Tile& tile, int first_channel) {
+  using T = typename Shape::T;
   const HeadsView& view = exact_view(problem);
+  if constexpr (!Shape::kStrided) {
+    if (problem.out_remainder) {
+      return tile.template store_pairs<Shape::kM, Shape::kSlice / 8>(
+          walk.rows(view, problem.value_dim), first_channel, false, [&](int row, int column) {
+            const float2 pair{result.at(row, column), result.at(row, column + 1)};
+            return remainders_of<T>(pair * exact[row], pack<T>(pair.x * plain[row], pair.y * plain[row]));
+          });
+    }
+  }
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     if (result.block_row(row) >= walk.row_count) continue;
@@ -28,7 +38,7 @@ __device__ __forceinline__ void store_exact_rows(typename Shape::Result& result,
         store_exact(view, start + channel * view.channel_stride, problem.dtype, value, value);
       } else {
         const float2 pair{result.at(row, column), result.at(row, column + 1)};
-        store_exact_pair<typename Shape::T>(view, start + channel, pair * exact[row], pair * plain[row]);
+        *reinterpret_cast<float2*>(static_cast<float*>(view.data) + start + channel) = pair * exact[row];
       }
     }
   }
@@ -40,7 +50,7 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
                                        int first_channel) {
   using T = typename Shape::T;
   using Scores = typename Shape::Scores;
-  const auto& [problem, scaling, work, splits] = parameters;
+  const auto& [problem, score_rule, blocks, splits, pages] = parameters;
 
   SharedMemory memory;
   SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> queries(memory);
@@ -54,7 +64,7 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
   }
 
   typename Shape::Result result;
-  OnlineSoftmax<T, Scores> softmax(scaling);
+  OnlineSoftmax<T, Scores> softmax(score_rule);
   for (int key = walk.begin; key < walk.end; key += walk.step) {
     keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
     values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
@@ -64,7 +74,7 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
     __syncthreads();
     keys.fetch(walk.columns(problem.k, key + walk.step, problem.head_dim));
 
-    modify<Shape>(scores, scaling, walk, key, [](float, int, int) {});
+    modify<Shape>(scores, score_rule, walk, key, [](float, int, int) {});
     softmax.admit(scores, result);
     if (problem.has_dropout) {
       KeptWeights<Scores> kept;
@@ -75,9 +85,9 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
 
     await_tiles<1>();
     const auto weights = as_weights<T>(scores);
+    values.add_weighted(weights, first_channel, result);
     // A branch would cost more than these few products.
     if constexpr (sizeof(T) == 2 && kMayBeExact) softmax.count_rounded(weights);
-    values.add_weighted(weights, first_channel, result);
     __syncthreads();
     values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
   }
@@ -99,12 +109,12 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
       splits.rows[walk.split_slot(block_row)] = {softmax.reference(row), sum, rounded_sum};
     } else if (problem.lse) {
       static_cast<float*>(problem.lse.data)[walk.rows(problem.lse, 1).offset(block_row)] =
-          row_lse(softmax.reference(row), sum, scaling.late, scaling.damping);
+          row_lse(softmax.reference(row), sum, score_rule.late, score_rule.damping);
     }
   }
   if constexpr (kMayBeExact && (sizeof(T) == 2 || Shape::kStrided)) {
     if (problem.wants_exact_out() && walk.split_count == 1) {
-      store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, first_channel);
+      store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, queries, first_channel);
       if (!problem.out_remainder) return ptx::wait_for_copies();
     }
   }

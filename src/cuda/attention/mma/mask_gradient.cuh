@@ -55,7 +55,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   const AttentionBackwardProblem& problem = parameters.problem;
   const HeadsView& dmask = problem.dmask;
 
-  const Job job(parameters.work);  // Its slice is a tile of keys.
+  const Job job(parameters.blocks);  // Its slice is a tile of keys.
   const Visited keys(job.slice, dmask.channel_stride, problem.k_len, Shape::kColumns);
   const Visited queries(job.tile, dmask.token_stride, problem.q_len, Shape::kRows);
   const Visited heads(job.head, dmask.head_stride, problem.q_heads, 1);
@@ -68,12 +68,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
   Scores total;
   float valid = 1;
   for (int item = items.begin; item < items.end; ++item) {
-    const KeyPattern pattern = problem.pattern(item);
-    valid *= validity(problem, pattern);
+    const Span sequence = Span::of_item(problem, item);
+    valid *= validity(problem, sequence.valid);
     for (int head = heads.begin; head < heads.end; ++head) {
       for (int query = queries.begin; query < queries.end; query += Shape::kRows) {
-        const PackedQueries rows{item, head, Divisor(), query, min(queries.end - query, Shape::kRows)};
-        const KeyWalk<Shape> walk(problem, rows, head / parameters.work.group, pattern);
+        const GroupedQueries rows{item, head, Divisor(), query, min(queries.end - query, Shape::kRows)};
+        const KeyWalk<Shape> walk(problem, rows, head / parameters.blocks.group, sequence);
         const RowTerms<Scores> terms(parameters.terms, walk);
         const int first_key = max(keys.begin, walk.begin / Shape::kColumns * Shape::kColumns);
         for (int key = first_key; key < min(keys.end, walk.end); key += Shape::kColumns) {
@@ -87,7 +87,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
           };
           Scores scores = multiply(problem.q, problem.k, problem.head_dim);
           Scores gradients = multiply(problem.dout, problem.v, problem.value_dim);
-          differentiate<Shape>(scores, gradients, parameters.scaling, walk, key, terms);
+          differentiate<Shape>(scores, gradients, parameters.score_rule, walk, key, terms);
           total.for_each([&](float& sum, int row, int column) { sum += gradients.at(row, column); });
         }
       }

@@ -69,24 +69,25 @@ __device__ __forceinline__ void hide_invisible(Scores& scores, const Walk& walk,
   }
 }
 
-// Turns products into scores, but for the factor scaling.late. With a cap it calls on_cap(tanh, row, column).
+// Turns products into scores, but for the factor score_rule.late. With a cap it calls on_cap(tanh, row,
+// column).
 template <class Shape, class Scores, class Walk, class OnCap>
-__device__ __forceinline__ void modify(Scores& scores, const Scaling& scaling, const Walk& walk,
+__device__ __forceinline__ void modify(Scores& scores, const ScoreRule& score_rule, const Walk& walk,
                                        int first_column, OnCap on_cap) {
-  if (scaling.modifies) {
+  if (score_rule.modifies) {
     bool is_masked = false;
     if constexpr (Walk::kHasModifiers) {
-      if (scaling.cap != 0) {
+      if (score_rule.cap != 0) {
         scores.for_each([&](float& score, int row, int column) {
-          score = tanh_for<typename Shape::T>(score * scaling.early);
+          score = bounded<typename Shape::T>(score_rule, score);
           on_cap(score, row, column);
         });
       }
       is_masked = static_cast<bool>(walk.inputs.mask);
-      if (is_masked) apply_mask<Shape>(scores, scaling.factor(), walk, first_column);
+      if (is_masked) apply_mask<Shape>(scores, score_rule.factor(), walk, first_column);
     }
     if (!is_masked)
-      scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, scaling.factor()); });
+      scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, score_rule.factor()); });
   }
   if (walk.is_partial(first_column)) hide_invisible(scores, walk, first_column);
 }

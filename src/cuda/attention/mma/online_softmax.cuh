@@ -1,7 +1,7 @@
 #pragma once
 
 #include "cuda/attention/exact_out.cuh"
-#include "cuda/attention/scaling.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
 
@@ -20,8 +20,8 @@ class OnlineSoftmax {
   static constexpr float kLargestOffset = 1024;
 
  public:
-  __device__ __forceinline__ explicit OnlineSoftmax(const Scaling& scaling)
-      : factor_(scaling.late * kLog2e), damping_(scaling.damping) {
+  __device__ __forceinline__ explicit OnlineSoftmax(const ScoreRule& score_rule)
+      : factor_(score_rule.late * kLog2e), damping_(score_rule.damping) {
 #pragma unroll
     for (float& reference : reference_) reference = -INFINITY;
   }

@@ -10,13 +10,15 @@ bool fits_indices(const AttentionInputs& inputs) {
   constexpr int64_t kFewestRows = 16;
   const int64_t channels = std::max({inputs.head_dim, inputs.value_dim, int64_t{1}});
   const int64_t rows = std::max(inputs.group_size() * inputs.q_len, inputs.k_len);
-  const auto blocks = [&](int64_t matrices, int64_t length) {
-    return static_cast<double>(matrices) * static_cast<double>(ceil_div(length, kFewestRows)) *
+  const auto blocks = [&](int64_t items, int64_t heads, int64_t tokens) {
+    const auto runs = static_cast<double>(ceil_div(tokens, kFewestRows));
+    const auto count = static_cast<double>(inputs.packing ? inputs.sequences() : items);
+    return (inputs.packing ? runs + count : runs * count) * static_cast<double>(heads) *
            static_cast<double>(ceil_div(channels, kChunkChannels));
   };
-  return rows < kLimit && channels < kLimit &&
-         blocks(inputs.batch * inputs.q_heads, inputs.q_len) <= INT32_MAX &&
-         blocks(inputs.kv_batch * inputs.kv_heads, inputs.k_len) <= INT32_MAX;
+  return rows < kLimit && channels < kLimit && inputs.store.pool_pages < INT32_MAX &&
+         blocks(inputs.batch, inputs.q_heads, inputs.q_len) <= INT32_MAX &&
+         blocks(inputs.kv_batch, inputs.kv_heads, inputs.k_len) <= INT32_MAX;
 }
 
 template <class Problem>
@@ -43,15 +45,7 @@ int64_t key_span(const AttentionInputs& inputs) {
   const auto side = [&](int64_t keys) {
     return keys == KeyVisibility::kUnlimited ? inputs.k_len : lesser(keys, inputs.k_len);
   };
-  return lesser(side(visibility.left) + side(visibility.right) + inputs.q_len, inputs.k_len);
-}
-
-int64_t most_splits(const AttentionInputs& inputs) {
-  constexpr int64_t kWorkspaceLimit = int64_t{30} << 20;
-  const auto slot_bytes = static_cast<int64_t>(SplitResults::width_for(inputs.value_dim) * sizeof(float) +
-                                               sizeof(SplitResults::Row));
-  return lesser(kWorkspaceLimit / slot_bytes / (inputs.batch * inputs.q_heads * inputs.q_len),
-                SplitResults::kMaxCount);
+  return lesser(side(visibility.left) + side(visibility.right) + most_queries(inputs), inputs.k_len);
 }
 
 int64_t resident_blocks(const Variant& variant, const DeviceInfo& device) {
@@ -71,16 +65,25 @@ Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
   return {pass, format, channels <= 64 ? 64 : channels <= 128 ? 128 : 256};
 }
 
-Work work_of(const Variant& variant, const AttentionInputs& inputs, int64_t items, int64_t rows,
-             int64_t channels) {
-  const Tiling tiling = variant.tiling();
-  const bool sliced = variant.format == Format::kPlain || tiling.slice < variant.channels;
-  return {.slices = Divisor(sliced ? greater(ceil_div(channels, tiling.slice), 1) : 1),
-          .tiles = Divisor(ceil_div(rows, tiling.rows())),
-          .heads = Divisor(inputs.kv_heads),
-          .splits = Divisor(),
-          .items = items,
-          .group = Divisor(inputs.group_size())};
+Cut cut_of(const AttentionInputs& inputs, Side side, int tile_rows) {
+  return {.side = side,
+          .tile_rows = tile_rows,
+          .heads = inputs.kv_heads,
+          .token_rows = side == Side::kKeys ? 1 : static_cast<int>(inputs.group_size()),
+          .has_shared_keys_once = side == Side::kKeys};
+}
+
+Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, const Schedule& schedule,
+                 int64_t channels) {
+  const int slice = variant.tiling().slice;
+  const bool sliced = variant.format == Format::kPlain || slice < variant.channels;
+  return {schedule, Divisor(sliced ? greater(ceil_div(channels, slice), 1) : 1),
+          Divisor(inputs.group_size())};
+}
+
+Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, Scheduler& scheduler, Side side,
+                 int64_t channels) {
+  return blocks_of(variant, inputs, scheduler.add(cut_of(inputs, side, variant.tiling().rows())), channels);
 }
 
 }  // namespace seqkern::cuda::mma

@@ -27,17 +27,21 @@ bool fits_ampere_tiles(const Problem& problem) {
 // The most keys that a tile of queries can see.
 int64_t key_span(const AttentionInputs& inputs);
 
-// The most splits of the forward's keys whose slots fit its workspace.
-int64_t most_splits(const AttentionInputs& inputs);
-
 // How many of the variant's blocks a multiprocessor holds.
 int64_t resident_blocks(const Variant& variant, const DeviceInfo& device);
 
 Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs);
 
-// The work of a pass whose blocks keep `rows` of each key head and write `channels` of each row.
-Work work_of(const Variant& variant, const AttentionInputs& inputs, int64_t items, int64_t rows,
-             int64_t channels);
+// The cut of a pass whose blocks keep the queries of a group of heads, or the keys of one.
+Cut cut_of(const AttentionInputs& inputs, Side side, int tile_rows);
+
+// The grid of a pass that writes `channels` of each row.
+Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, const Schedule& schedule,
+                 int64_t channels);
+
+// The same, scheduled by the variant's tiles.
+Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, Scheduler& scheduler, Side side,
+                 int64_t channels);
 
 // Calls visit(std::integral_constant<Format, format>).
 template <class Visit>

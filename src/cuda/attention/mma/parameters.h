@@ -6,7 +6,9 @@
 #include "backend/attention/query_terms.h"
 #include "cuda/attention/gradient_sums.h"
 #include "cuda/attention/mma/tiling.h"
-#include "cuda/attention/scaling.h"
+#include "cuda/attention/page_table.h"
+#include "cuda/attention/scheduler.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/device.h"
 #include "cuda/divisor.h"
 
@@ -14,7 +16,7 @@ namespace seqkern::cuda::mma {
 
 // Results over parts of the keys, not yet normalised. A maximum and a sum are finer than an lse.
 struct SplitResults {
-  static constexpr int kMaxCount = 256;
+  static constexpr int kMaxCount = Cut::kMostSplits;
 
   struct alignas(16) Row {
     float maximum;
@@ -24,7 +26,7 @@ struct SplitResults {
 
   static int width_for(int64_t channels) { return static_cast<int>(round_up(greater(channels, 1), 8)); }
 
-  int count;
+  int count;      // The most for any row.
   int width;      // The channels, padded to whole fragments
   Row* rows;      // One for each slot. A row has consecutive slots.
   float* values;  // (slots, width)
@@ -42,23 +44,21 @@ struct MergedViews {
   }
 };
 
-// The grid. Its blocks are numbered by slice of channels first, then tile of rows, head, split and item.
-struct Work {
+// The grid: a block for each slice of the channels of each work. Its heads are key heads.
+struct Blocks {
+  Schedule schedule;
   Divisor slices;
-  Divisor tiles;
-  Divisor heads;
-  Divisor splits;
-  int64_t items;
   Divisor group;  // Query heads per key head.
 
-  int64_t blocks() const { return items * splits.value() * heads.value() * tiles.value() * slices.value(); }
+  int64_t count() const { return int64_t{schedule.tickets()} * slices.value(); }
 };
 
 struct ForwardParameters {
   AttentionProblem problem;
-  Scaling scaling;
-  Work work;
-  SplitResults splits;  // Unused if their count is 1.
+  ScoreRule score_rule;
+  Blocks blocks;
+  SplitResults splits;  // For the works that are split.
+  PageTable pages = {};
 };
 
 // What a backward can learn of its rows only on the device, as bits.
@@ -67,8 +67,8 @@ inline constexpr int kHasWildEmptyRows = 2;
 
 struct BackwardParameters {
   AttentionBackwardProblem problem;  // Its q has the channel scale in it.
-  Scaling scaling;
-  Work work;
+  ScoreRule score_rule;
+  Blocks blocks;
   const QueryTerms<float>* terms;  // (B, Hq, Tq)
   GradientSums dq_sums;            // For kAllGradients.
   SplitResults splits;             // For walks that split. Its values are those of dq or dk.
@@ -78,8 +78,8 @@ struct BackwardParameters {
 
 struct RefineParameters {
   AttentionBackwardProblem problem;
-  Scaling scaling;
-  Work work;
+  ScoreRule score_rule;
+  Blocks blocks;
   Refinement refinement;
   int* findings;  // Cleared for the kernels that follow, unless null.
 };
@@ -87,7 +87,6 @@ struct RefineParameters {
 void launch_query_terms(const Queue& queue, const AttentionBackwardProblem& problem,
                         QueryTerms<float>* terms);
 void launch_decode(const Queue& queue, const Variant& variant, const ForwardParameters& parameters);
-void launch_split_merge(const Queue& queue, const ForwardParameters& parameters);
 
 // Each format has a file of its own for each of the two.
 template <Format kFormat>

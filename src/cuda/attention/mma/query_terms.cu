@@ -22,8 +22,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 void launch_query_terms(const Queue& queue, const AttentionBackwardProblem& problem, Terms* terms) {
-  const int64_t blocks = problem.batch * problem.q_heads * ceil_div(problem.q_len, kRowsPerBlock);
-  launch(queue, query_terms_kernel, {blocks, kThreads}, problem, scaling_of(problem).late,
+  const int64_t blocks = stored_items(problem) * problem.q_heads * ceil_div(problem.q_len, kRowsPerBlock);
+  launch(queue, query_terms_kernel, {blocks, kThreads}, problem, score_rule_of(problem).late,
          has_terms_in_pieces(problem), terms);
 }
 

@@ -5,26 +5,35 @@ namespace seqkern::cuda {
 namespace mma {
 namespace {
 
-struct PackedTiles {
+struct GroupedTiles {
   template <class Shape>
-  __device__ __forceinline__ float lse(const RefineParameters& parameters, const Job& job, int row) const {
-    const AttentionBackwardProblem& problem = parameters.problem;
-    const auto rows = PackedQueries::of(job, parameters.work, problem.q_len, Shape::kRows);
-    row = min(row, rows.count - 1);
-    return *static_cast<const float*>(problem.lse.at(rows.item, rows.head(row), rows.query(row)));
+  __device__ __forceinline__ auto lse_of_rows(const RefineParameters& parameters, const Job& job) const {
+    const Blocks& blocks = parameters.blocks;
+    const auto rows = GroupedQueries::of(job, blocks.schedule.sequence(job.item, parameters.problem),
+                                         blocks.group, Shape::kRows);
+    return [rows, &lse = parameters.problem.lse](int row) {
+      row = min(row, rows.count - 1);
+      return static_cast<const float*>(lse.data)[lse.offset(rows.origin, rows.head(row), rows.query(row))];
+    };
   }
 
   template <class Shape>
   __device__ __forceinline__ KeyWalk<Shape> walk(const RefineParameters& parameters, const Job& job) const {
-    return {parameters.problem, parameters.work, job};
+    return KeyWalk<Shape>::of(parameters.problem, parameters.blocks, job);
   }
 };
 
 }  // namespace
 }  // namespace mma
 
-void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem, int* findings) {
-  mma::launch_refinement<256>(queue, path, problem, mma::PackedTiles{}, findings);
+Schedule refining_schedule(Scheduler& scheduler, CudaPath path, const AttentionInputs& inputs) {
+  const int rows = mma::variant_of(mma::Pass::kRefinement, path, inputs).tiling().rows();
+  return scheduler.add(mma::cut_of(inputs, Side::kQueries, rows));
+}
+
+void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                  const Schedule& schedule, int* findings) {
+  mma::launch_refinement<256>(queue, path, problem, schedule, mma::GroupedTiles{}, findings);
 }
 
 }  // namespace seqkern::cuda

@@ -27,7 +27,7 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
     if (problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
   }
 
-  const float to_log2 = parameters.scaling.late * kLog2e;
+  const float to_log2 = parameters.score_rule.late * kLog2e;
   float maxima[kRows];
   float sums[kRows] = {};
   float weighted_gradients[kRows] = {};
@@ -46,7 +46,7 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
     Scores scores;
     queries.dot(keys, scores);
     undo_dropout(gradients, walk, key);
-    modify<Shape>(scores, parameters.scaling, walk, key, [](float, int, int) {});
+    modify<Shape>(scores, parameters.score_rule, walk, key, [](float, int, int) {});
 #pragma unroll
     for (int row = 0; row < kRows; ++row) {
       float maximum = maxima[row];
@@ -80,55 +80,61 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
     if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0) continue;
     const float lse = load(problem.lse, walk.rows(problem.lse, 1).offset(block_row));
     static_cast<Terms*>(problem.refined_terms)[walk.terms_index(block_row)] =
-        parameters.refinement.refined(lse, totals, parameters.scaling.late);
+        parameters.refinement.refined(lse, totals, parameters.score_rule.late);
   }
 }
 
-// Tiles gives lse<Shape>(parameters, job, row), which past the job's rows is -inf or one of theirs, and
-// walk<Shape>(parameters, job). Usually no row is to be refined. So there are few blocks, which look at all
-// their rows at once, and the next kernel need not wait to start.
+// Tiles gives lse_of_rows<Shape>(parameters, job), whose value past the job's rows is -inf or one of theirs,
+// and walk<Shape>(parameters, job). Usually no row is to be refined. So there are few blocks, which look at
+// all their rows at once, and the next kernel need not wait to start.
 template <class Shape, class Tiles>
 __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
     refine_kernel(const __grid_constant__ RefineParameters parameters, const __grid_constant__ Tiles tiles,
                   unsigned jobs) {
   ptx::follow_previous_kernel();
   if (parameters.findings && blockIdx.x == 0 && threadIdx.x == 0) *parameters.findings = 0;
-  // A warp looks at a job.
+  // A few lanes look at a job.
+  constexpr int kLanes = 8;
   const auto has_rows = [&](unsigned number) {
-    const Job job(parameters.work, number);
+    const Job job(parameters.blocks, number);
+    if (!job.exists()) return false;
+    const auto lse_of = tiles.template lse_of_rows<Shape>(parameters, job);
     bool found = false;
 #pragma unroll
-    for (int row = 0; row < Shape::kRows; row += kWarpSize)
-      found |= parameters.refinement.refines(
-          tiles.template lse<Shape>(parameters, job, row + threadIdx.x % kWarpSize));
+    for (int row = 0; row < Shape::kRows; row += kLanes)
+      found |= parameters.refinement.refines(lse_of(row + threadIdx.x % kLanes));
     return found;
   };
   bool has_any = false;
-  const unsigned stride = Shape::kThreads / kWarpSize * gridDim.x;
-#pragma unroll 4
-  for (unsigned number = threadIdx.x / kWarpSize * gridDim.x + blockIdx.x; number < jobs; number += stride)
+  const unsigned stride = Shape::kThreads / kLanes * gridDim.x;
+#pragma unroll 1
+  for (unsigned number = threadIdx.x / kLanes * gridDim.x + blockIdx.x; number < jobs; number += stride)
     has_any |= has_rows(number);
   if (!__syncthreads_or(has_any)) return;
   for (unsigned number = blockIdx.x; number < jobs; number += gridDim.x) {
     if (__syncthreads_or(has_rows(number)))
-      refine_rows<Shape>(parameters, tiles.template walk<Shape>(parameters, Job(parameters.work, number)));
+      refine_rows<Shape>(parameters, tiles.template walk<Shape>(parameters, Job(parameters.blocks, number)));
   }
 }
 
 // `path` is that of the backward which will use the terms: its scores must have the same bits.
 template <int kMostChannels, class Tiles>
 void launch_refinement(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
-                       const Tiles& tiles, int* findings) {
+                       const Schedule& schedule, const Tiles& tiles, int* findings) {
   const Variant variant = variant_of(Pass::kRefinement, path, problem);
   // The forward of 16-bit inputs may have summed their products in another order, or with a scale per channel
   // have kept only 16 bits of the scaled queries.
   const bool may_differ = variant.format == Format::kPlain && problem.dtype != DType::kF32;
-  const RefineParameters parameters{
-      problem, scaling_of(problem),
-      work_of(variant, problem, problem.batch, problem.group_size() * problem.q_len, 1),
-      Refinement(problem, may_differ ? 0x1p-14F : 0), findings};
-  const int64_t jobs = parameters.work.blocks();
-  const int64_t blocks = lesser(jobs, resident_blocks(variant, queue.device) * queue.device.multiprocessors);
+  const RefineParameters parameters{problem, score_rule_of(problem), blocks_of(variant, problem, schedule, 1),
+                                    Refinement(problem, may_differ ? 0x1p-14F : 0), findings};
+  const int64_t jobs = parameters.blocks.count();
+  // The next kernel can start only on multiprocessors that have none of these blocks. Where it need not wait
+  // for them, and only huge scores would give them work, they leave it most.
+  const bool gives_way = findings && !parameters.refinement.refines(0.F) &&
+                         (!problem.mask || problem.mask.dtype == DType::kBool);
+  const int64_t blocks =
+      lesser(jobs, gives_way ? ceil_div(queue.device.multiprocessors, 4)
+                             : resident_blocks(variant, queue.device) * queue.device.multiprocessors);
   with_format(variant.format, [&](auto format) {
     with_shape<Pass::kRefinement, decltype(format)::value, kMostChannels>(
         variant.channels, [&]<class Shape>(Shape) {

@@ -26,45 +26,58 @@ struct TokenRows {
 };
 
 template <class View>
-__device__ __forceinline__ TokenRows<View> token_rows(const View& view, int item, int head, int first,
+__device__ __forceinline__ TokenRows<View> token_rows(const View& view, int origin, int head, int first,
                                                       int end, int64_t channels, Gaps gaps = {}) {
-  return {&view, view.offset(item, head, first), end - first, static_cast<int>(channels), first, gaps};
+  return {&view, view.offset(origin, head, first), end - first, static_cast<int>(channels), first, gaps};
 }
 
-// The queries of all heads that share their keys, with the head varying fastest. Packed like this, a few
+// The same in pages. One that is not in the pool is read as the first: its keys are gaps, or its sequence is
+// NaN.
+struct PagedRows : TokenRows<> {
+  const PageTable* table;
+  int sequence;
+
+  __device__ __forceinline__ int64_t offset(int row) const {
+    const auto [page, token] = table->place(sequence, first + row, row < count);
+    return first_offset + view->offset(max(page, 0), 0, token);
+  }
+};
+
+// The queries of all heads that share their keys, with the head varying fastest. Grouped like this, a few
 // queries still fill a tile, and the keys are read once for the whole group.
-struct PackedQueries {
-  int item;
+struct GroupedQueries {
+  int origin;
   int first_head;
   Divisor group;
   int first;
   int count;
 
-  // The last tiles go first, since under a causal mask they are the longest.
-  __device__ __forceinline__ static PackedQueries of(const Job& job, const Work& work, int q_len,
-                                                     int tile_rows) {
-    const int group = work.group.value();
-    const int first = (work.tiles.value() - 1 - job.tile) * tile_rows;
-    return {job.item, job.head * group, work.group, first, min(group * q_len - first, tile_rows)};
+  __device__ __forceinline__ static GroupedQueries of(const Work& work, const Span& sequence, Divisor group,
+                                                      int tile_rows) {
+    const int first = work.tile_from_end() * tile_rows;
+    return {sequence.q_origin, work.head * group.value(), group, first,
+            min(group.value() * sequence.q_len - first, tile_rows)};
+  }
+
+  // Where the first split of the first row goes. A row's splits are consecutive, and so are the rows.
+  __device__ __forceinline__ uint32_t first_slot(const Work& work, const Span& sequence,
+                                                 const AttentionInputs& inputs) const {
+    return work.first_slot * static_cast<uint32_t>(inputs.q_heads) +
+           (first_head * sequence.q_len + first) * work.splits;
   }
 
   __device__ __forceinline__ int head(int row) const { return first_head + (first + row) % group; }
   __device__ __forceinline__ int query(int row) const { return (first + row) / group; }
   __device__ __forceinline__ Range queries() const { return {query(0), query(count - 1) + 1}; }
-
-  // The row's index in a dense (B, Hq, Tq) array.
-  __device__ __forceinline__ int64_t index(const AttentionInputs& inputs, int row) const {
-    return (item * inputs.q_heads + head(row)) * inputs.q_len + query(row);
-  }
 };
 
 template <class View = ConstHeadsView>
-struct PackedRows : PackedQueries {
+struct GroupedRows : GroupedQueries {
   const View* view;
   int channels;
 
   __device__ __forceinline__ int64_t offset(int row) const {
-    return view->offset(item, head(row), query(row));
+    return view->offset(origin, head(row), query(row));
   }
   __device__ __forceinline__ bool has(int row) const { return row < count; }
 };

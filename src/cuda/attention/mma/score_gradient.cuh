@@ -20,29 +20,39 @@ __device__ __forceinline__ KeptWeights<Scores> undo_dropout(Scores& gradients, c
   return kept;
 }
 
-// Takes the products q.k and dout.v of a tile. Leaves the weights after dropout, but for its factor, and the
-// gradient of the scores: of those before the cap, or for the mask's pass after it. terms(row, column) gives
-// the Terms of a lane's element, and terms.have_shifts() whether any of the warp's has a shift.
+// Takes the products q.k and dout.v of a tile. Leaves the weights before dropout, and the gradient of the
+// scores: of those before the cap, or for the mask's pass after it. terms(row, column) gives the Terms of a
+// lane's element. Unless `has_shifts`, none of the warp's has a shift.
 template <class Shape, class Scores, class Walk, class TermsOf>
-__device__ __forceinline__ void differentiate(Scores& scores, Scores& gradients, const Scaling& scaling,
-                                              const Walk& walk, int first_column, const TermsOf& terms) {
+__device__ __forceinline__ KeptWeights<Scores> differentiate(Scores& scores, Scores& gradients,
+                                                             const ScoreRule& score_rule, const Walk& walk,
+                                                             int first_column, const TermsOf& terms,
+                                                             bool has_shifts = true) {
   const KeptWeights<Scores> kept = undo_dropout(gradients, walk, first_column);
-  modify<Shape>(scores, scaling, walk, first_column, [&](float bounded, int row, int column) {
+  modify<Shape>(scores, score_rule, walk, first_column, [&](float ratio, int row, int column) {
     if constexpr (Shape::kPass != Pass::kMaskGradient) {
       // Scales the distance from delta by the cap's slope, so that the loop below serves both cases.
       const float delta = terms(row, column).delta;
       float& gradient = gradients.at(row, column);
-      gradient = (gradient - delta) * (1 - bounded * bounded) + delta;
+      gradient = (gradient - delta) * (1 - ratio * ratio) + delta;
     }
   });
-  if (sizeof(typename Shape::T) == 4 || terms.have_shifts())
-    scores.for_each([&](float& score, int row, int column) { score -= terms(row, column).shift; });
+  const float to_log2 = score_rule.late * kLog2e;
+  if (has_shifts) {
+    // No weight passes 1, also where large scores were rounded otherwise by the kernel that gave the terms.
+    scores.for_each([&](float& score, int row, int column) {
+      const Terms& query = terms(row, column);
+      asm("min.NaN.f32 %0, %1, %2;"
+          : "=f"(score)
+          : "f"(score - query.shift), "f"(query.log_sum * __frcp_rn(to_log2)));
+    });
+  }
   scores.for_each([&](float& score, int row, int column) {
     const Terms& query = terms(row, column);
-    score = recomputed_weight(score, query.log_sum, scaling.late * kLog2e);
+    score = fast_exp2(fmaf(score, to_log2, -query.log_sum));
     gradients.at(row, column) = score * (gradients.at(row, column) - query.delta);
-    score = kept(row, column) ? score : 0.F;
   });
+  return kept;
 }
 
 // The terms of a lane's rows, where rows are queries.
@@ -60,7 +70,6 @@ struct RowTerms {
   }
 
   __device__ __forceinline__ const Terms& operator()(int row, int /*column*/) const { return of_row[row]; }
-  __device__ __forceinline__ bool have_shifts() const { return true; }  // From registers they cost little.
 };
 
 // Where columns are queries, their terms lie in the margin of a tile.
@@ -76,6 +85,7 @@ struct ColumnTerms {
   }
 
   __device__ __forceinline__ bool have_shifts() const {
+    if (sizeof(typename Shape::T) == 4) return true;
     bool found = false;
 #pragma unroll
     for (int first = 0; first < Shape::kColumns; first += kWarpSize)

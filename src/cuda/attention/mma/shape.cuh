@@ -5,6 +5,7 @@
 
 #include "cuda/attention/mma/parameters.h"
 #include "cuda/launch.cuh"
+#include "cuda/ptx/dependent_launch.cuh"
 #include "cuda/tile/fragments.cuh"
 
 namespace seqkern::cuda::mma {
@@ -50,28 +51,23 @@ void with_shape(int channels, Visit visit) {
 template <class Kernel, class Parameters, class... More>
 void launch_variant(const Queue& queue, Kernel kernel, const Variant& variant, const Parameters& parameters,
                     const More&... more) {
-  launch(queue, kernel, {parameters.work.blocks(), variant.threads(), variant.shared_memory()}, parameters,
+  launch(queue, kernel, {parameters.blocks.count(), variant.threads(), variant.shared_memory()}, parameters,
          more...);
 }
 
-// What of the work this block does.
-struct Job {
+// What a block does.
+struct Job : Work {
   int slice;
-  int tile;
-  int head;
-  int split;
-  int item;
 
-  __device__ __forceinline__ explicit Job(const Work& work, int number = blockIdx.x) : item(number) {
-    const auto next_digit = [&](const Divisor& base) {
-      const int digit = item % base;
-      item = item / base;
-      return digit;
-    };
-    slice = next_digit(work.slices);
-    tile = next_digit(work.tiles);
-    head = next_digit(work.heads);
-    split = next_digit(work.splits);
+  __device__ __forceinline__ explicit Job(const Blocks& blocks, int number = blockIdx.x)
+      : Work(blocks.schedule.work(number / blocks.slices)), slice(number % blocks.slices) {}
+
+  // For a kernel that is launched early. It does before the wait what it can.
+  __device__ __forceinline__ static Job following(const Blocks& blocks) {
+    if (blocks.schedule.is_listed()) ptx::await_previous_kernel();
+    const Job job(blocks);
+    ptx::follow_previous_kernel();
+    return job;
   }
 
   template <class Shape>

@@ -37,7 +37,7 @@ class MergedRow {
   static constexpr int kChannels = 4;
   static_assert(SplitResults::kMaxCount <= kSplitsPerLane * kWarpSize);
 
-  static int lanes_for(int count) {
+  SEQKERN_INLINE static int lanes_for(int count) {
     int lanes = 1;
     while (lanes * kSplitsPerLane < count) lanes *= 2;
     return lanes;
@@ -45,7 +45,7 @@ class MergedRow {
 
   // The row has `count` slots from `first_slot` on. Without splits.rows, their values are just added.
   __device__ __forceinline__ MergedRow(const SplitResults& splits, unsigned first_slot, int count,
-                                       int channel, int lanes, const Scaling& scaling)
+                                       int channel, int lanes, const ScoreRule& score_rule)
       : channel_(channel), is_leader_(count > 0 && threadIdx.x % lanes == 0) {
     SplitResults::Row totals[kSplitsPerLane];
     float4 values[kSplitsPerLane];
@@ -67,7 +67,8 @@ class MergedRow {
     float rounded_sum = 0;
 #pragma unroll
     for (int index = 0; index < kSplitsPerLane; ++index) {
-      const float weight = fast_exp2((totals[index].maximum - row_shift(maximum)) * (scaling.late * kLog2e));
+      const float weight =
+          fast_exp2((totals[index].maximum - row_shift(maximum)) * (score_rule.late * kLog2e));
       sum += weight * totals[index].sum;
       rounded_sum += weight * totals[index].rounded_sum;
       merged_[0] += weight * values[index].x;
@@ -80,19 +81,19 @@ class MergedRow {
     factor_ = splits.rows ? row_normaliser(sum) : 1;
 #pragma unroll
     for (float& value : merged_) value = sum_over_lanes(value, lanes);
-    lse_ = row_lse(maximum, sum, scaling.late, scaling.damping);
+    lse_ = row_lse(maximum, sum, score_rule.late, score_rule.damping);
   }
 
-  __device__ __forceinline__ void write(const MergedViews& to, int item, int head, int token,
+  __device__ __forceinline__ void write(const MergedViews& to, int origin, int head, int token,
                                         int64_t channels) const {
     if (!is_leader_) return;
-    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(item, head, token)) = lse_;
+    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(origin, head, token)) = lse_;
     const auto for_each_channel = [&](const HeadsView& view, auto visit) {
       if (!view) return;
 #pragma unroll
       for (int index = 0; index < kChannels; ++index) {
         if (channel_ + index < channels)
-          visit(view.offset(item, head, token, channel_ + index), merged_[index]);
+          visit(view.offset(origin, head, token, channel_ + index), merged_[index]);
       }
     };
     for_each_channel(to.plain,

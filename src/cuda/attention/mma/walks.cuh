@@ -20,46 +20,28 @@
 
 namespace seqkern::cuda::mma {
 
-// A KeyPattern in half the registers.
-struct Band {
-  int first_shift = 0;
-  int last_shift = 0;
-  int key_count = 0;
-  bool valid = true;
-
-  Band() = default;
-  __device__ __forceinline__ explicit Band(const KeyPattern& pattern)
-      : first_shift(pattern.first_shift),
-        last_shift(pattern.last_shift),
-        key_count(pattern.key_count),
-        valid(pattern.valid) {}
-
-  __device__ __forceinline__ KeyPattern pattern() const {
-    return {first_shift, last_shift, key_count, valid};
-  }
-};
-
 // Rows are queries, and columns keys.
 template <class Shape>
 struct KeyWalk {
   static constexpr bool kHasModifiers = true;
 
   const AttentionInputs& inputs;
-  PackedQueries queries;
+  GroupedQueries queries;
   int kv_head;
-  Band band;
+  Span sequence;
   int row_count;
   int begin;
   int end;
   int step = Shape::kColumns;
-  int split_index = 0;
+  uint32_t first_slot = 0;
   int split_count = 1;
   int first_whole;
   int last_whole;
 
-  __device__ __forceinline__ KeyWalk(const AttentionInputs& problem, const PackedQueries& tile,
-                                     int of_kv_head, const KeyPattern& pattern)
-      : inputs(problem), queries(tile), kv_head(of_kv_head), band(pattern), row_count(tile.count) {
+  __device__ __forceinline__ KeyWalk(const AttentionInputs& problem, const GroupedQueries& tile,
+                                     int of_kv_head, const Span& of_sequence)
+      : inputs(problem), queries(tile), kv_head(of_kv_head), sequence(of_sequence), row_count(tile.count) {
+    const KeyPattern pattern = sequence.pattern();
     const Range any = pattern.keys_of_any(queries.queries());
     const Range all = pattern.keys_of_all(queries.queries());
     // Dropout draws for aligned groups of keys.
@@ -69,65 +51,87 @@ struct KeyWalk {
     last_whole = all.end - Shape::kColumns;
   }
 
-  __device__ __forceinline__ KeyWalk(const AttentionInputs& problem, const Work& work, const Job& job)
-      : KeyWalk(problem, PackedQueries::of(job, work, problem.q_len, Shape::kRows), job.head,
-                problem.pattern(job.item)) {}
-
-  // Keeps every count-th tile. Splits that run side by side then read neighbouring memory, which is faster.
-  __device__ __forceinline__ void split(int index, int count) {
-    begin += index * Shape::kColumns;
-    step = count * Shape::kColumns;
-    split_index = index;
-    split_count = count;
+  __device__ __forceinline__ static KeyWalk of(const AttentionInputs& inputs, const Blocks& blocks,
+                                               const Work& work) {
+    const Span sequence = blocks.schedule.sequence(work.item, inputs);
+    return {inputs, GroupedQueries::of(work, sequence, blocks.group, Shape::kRows), work.head, sequence};
   }
 
-  __device__ __forceinline__ int64_t split_slot(int row) const {
-    return queries.index(inputs, row) * split_count + split_index;
+  // Takes turns with the other splits. Side by side they then read neighbouring memory, which is faster.
+  __device__ __forceinline__ void split(const Work& work) {
+    begin += work.split * Shape::kColumns;
+    step = work.splits * Shape::kColumns;
+    first_slot = queries.first_slot(work, sequence, inputs) + work.split;
+    split_count = work.splits;
   }
 
-  __device__ __forceinline__ float validity() const { return cuda::validity(inputs, band.pattern()); }
+  __device__ __forceinline__ int64_t split_slot(int row) const { return first_slot + row * split_count; }
+
+  __device__ __forceinline__ float validity() const { return cuda::validity(inputs, sequence.valid); }
 
   template <class View>
-  __device__ __forceinline__ PackedRows<View> rows(const View& view, int64_t channels) const {
+  __device__ __forceinline__ GroupedRows<View> rows(const View& view, int64_t channels) const {
     return {queries, &view, static_cast<int>(channels)};
   }
 
   // Those of q or dq.
   template <class View>
-  __device__ __forceinline__ PackedRows<View> q_rows(const View& view) const {
+  __device__ __forceinline__ GroupedRows<View> q_rows(const View& view) const {
     return rows(view, inputs.head_dim);
   }
 
   __device__ __forceinline__ TokenRows<> columns(const ConstHeadsView& view, int column,
                                                  int64_t channels) const {
-    return token_rows(view, queries.item, kv_head, column, end, channels,
-                      key_gaps(inputs, queries.item, kv_head, band.first_shift));
+    return token_rows(view, sequence.k_origin, kv_head, column, end, channels,
+                      key_gaps(inputs, sequence.index, kv_head, sequence.first_shift));
   }
 
-  __device__ __forceinline__ int64_t terms_index(int row) const { return queries.index(inputs, row); }
+  __device__ __forceinline__ int64_t terms_index(int row) const {
+    return row_index(inputs, queries.origin, queries.head(row), queries.query(row));
+  }
 
   __device__ __forceinline__ bool is_partial(int column) const {
     return column < first_whole || column > last_whole;
   }
 
   __device__ __forceinline__ Range visible(int row, int /*column*/) const {
-    return band.pattern().keys_of(queries.query(row));
+    return sequence.pattern().keys_of(queries.query(row));
   }
 
   __device__ __forceinline__ uint64_t hidden_columns(int /*column*/) const { return 0; }
 
   __device__ __forceinline__ int64_t mask_offset(int row) const {
     row = min(row, row_count - 1);
-    return inputs.mask.offset(queries.item, queries.head(row), queries.query(row));
+    return inputs.mask.offset(sequence.index, queries.head(row), queries.query(row));
   }
 
   __device__ __forceinline__ int64_t mask_stride() const { return inputs.mask.channel_stride; }
 
   __device__ __forceinline__ uint32_t kept(const DropoutRule& rule, int row, int column) const {
     const auto index = [&](int at) {
-      return inputs.dropout_index(queries.item, queries.head(at), queries.query(at)) + column;
+      return inputs.dropout_index(sequence.index, queries.head(at), queries.query(at)) + column;
     };
     return kept_of_fragment(rule, index(row), index(row + 8));
+  }
+};
+
+// The same over keys that lie in pages.
+template <class Shape>
+struct PagedWalk : KeyWalk<Shape> {
+  const PageTable& table;
+  int split_index;
+
+  // The splits share the look at the table, as a NaN in one spoils their merge.
+  __device__ __forceinline__ float validity() const {
+    return table.has_pages_of(this->sequence, split_index, this->split_count) ? KeyWalk<Shape>::validity()
+                                                                              : NAN;
+  }
+
+  __device__ __forceinline__ PagedRows columns(const ConstHeadsView& view, int column,
+                                               int64_t channels) const {
+    PagedRows rows{KeyWalk<Shape>::columns(view, column, channels), &table, this->sequence.index};
+    rows.first_offset = view.offset(0, this->kv_head, 0);
+    return rows;
   }
 };
 
@@ -147,34 +151,35 @@ struct QueryWalk {
   static constexpr bool adds_dv = false;
 
   const AttentionInputs& inputs;
+  const Schedule& schedule;
   int first_item;
   int end_item;
   int kv_head;
   int first_head;
   int end_head;
   int first_key;
-  int row_count;
 
-  int item = 0;
+  Span sequence;
+  int row_count = 0;
   int head = 0;
-  Band band;
   int begin = 0;
   int end = 0;
 
-  __device__ __forceinline__ QueryWalk(const AttentionInputs& problem, const Work& work, const Job& job)
+  __device__ __forceinline__ QueryWalk(const AttentionInputs& problem, const Blocks& blocks, const Work& work)
       : inputs(problem),
-        first_item(job.item),
-        end_item(problem.kv_batch == 1 ? problem.batch : job.item + 1),
-        kv_head(job.head),
-        first_head(job.head * work.group.value()),
-        end_head(first_head + work.group.value()),
-        first_key(job.tile * Shape::kRows),
-        row_count(problem.k_len - first_key) {}
+        schedule(blocks.schedule),
+        first_item(work.item),
+        end_item(items_share_keys(problem) ? problem.batch : work.item + 1),
+        kv_head(work.head),
+        first_head(work.head * blocks.group.value()),
+        end_head(first_head + blocks.group.value()),
+        first_key(work.tile * Shape::kRows) {}
 
-  __device__ __forceinline__ void enter_item(int next) {
-    item = next;
-    band = Band(inputs.pattern(item));
-    const Range any = band.pattern().queries_of_any({first_key, first_key + Shape::kRows}, inputs.q_len);
+  __device__ __forceinline__ void enter_item(int item) {
+    sequence = schedule.sequence(item, inputs);
+    row_count = sequence.k_len - first_key;
+    const Range any =
+        sequence.pattern().queries_of_any({first_key, first_key + Shape::kRows}, sequence.q_len);
     begin = any.empty() ? 0 : round_down(any.begin, GradientSums::kStripRows);
     end = any.empty() ? 0 : any.end;
   }
@@ -183,21 +188,21 @@ struct QueryWalk {
 
   __device__ __forceinline__ int64_t split_slot(int /*row*/) const { return 0; }
 
-  __device__ __forceinline__ float validity() const { return cuda::validity(inputs, band.pattern()); }
+  __device__ __forceinline__ float validity() const { return cuda::validity(inputs, sequence.valid); }
 
-  // Keys beyond the item's length are not read, but their gradients are written.
+  // Keys beyond the sequence's length are not read, but their gradients are written.
   __device__ __forceinline__ TokenRows<> rows(const ConstHeadsView& view, int64_t channels) const {
-    return token_rows(view, item, kv_head, first_key, band.key_count, channels,
-                      key_gaps(inputs, item, kv_head, band.first_shift));
+    return token_rows(view, sequence.k_origin, kv_head, first_key, sequence.key_count, channels,
+                      key_gaps(inputs, sequence.index, kv_head, sequence.first_shift));
   }
 
   __device__ __forceinline__ TokenRows<HeadsView> rows(const HeadsView& view, int64_t channels) const {
-    return token_rows(view, first_item, kv_head, first_key, inputs.k_len, channels);
+    return token_rows(view, sequence.k_origin, kv_head, first_key, sequence.k_len, channels);
   }
 
   __device__ __forceinline__ TokenRows<> columns(const ConstHeadsView& view, Step at,
                                                  int64_t channels) const {
-    return token_rows(view, item, at.head, at.query, at.head < end_head ? end : 0, channels);
+    return token_rows(view, sequence.q_origin, at.head, at.query, at.head < end_head ? end : 0, channels);
   }
 
   __device__ __forceinline__ TokenRows<> q_columns(Step at) const {
@@ -205,30 +210,34 @@ struct QueryWalk {
   }
 
   __device__ __forceinline__ int64_t terms_index(Step at) const {
-    return (item * inputs.q_heads + at.head) * inputs.q_len + at.query;
+    return row_index(inputs, sequence.q_origin, at.head, at.query);
+  }
+
+  __device__ __forceinline__ uint32_t strip_of(const GradientSums& sums, Step at) const {
+    return sums.strip_of(sequence.index, sequence.q_origin, at.head, at.query);
   }
 
   __device__ __forceinline__ bool is_partial(int column) const {
-    return !band.pattern()
+    return !sequence.pattern()
                 .keys_of_all({column, column + Shape::kColumns})
                 .contains({first_key, first_key + Shape::kRows});
   }
 
   __device__ __forceinline__ Range visible(int row, int /*column*/) const {
-    return band.pattern().queries_of_any({first_key + row, first_key + row + 1}, end);
+    return sequence.pattern().queries_of_any({first_key + row, first_key + row + 1}, end);
   }
 
   __device__ __forceinline__ uint64_t hidden_columns(int /*column*/) const { return 0; }
 
   __device__ __forceinline__ int64_t mask_offset(int row) const {
-    return inputs.mask.offset(item, head, 0, min(first_key + row, band.key_count - 1));
+    return inputs.mask.offset(sequence.index, head, 0, min(first_key + row, sequence.key_count - 1));
   }
 
   __device__ __forceinline__ int64_t mask_stride() const { return inputs.mask.token_stride; }
 
   __device__ __forceinline__ uint32_t kept(const DropoutRule& rule, int row, int column) const {
-    return kept_of_transposed_fragment(rule,
-                                       inputs.dropout_index(item, head, column) + first_key + (row & ~15));
+    return kept_of_transposed_fragment(
+        rule, inputs.dropout_index(sequence.index, head, column) + first_key + (row & ~15));
   }
 };
 

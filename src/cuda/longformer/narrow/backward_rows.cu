@@ -1,7 +1,7 @@
 // The backward of the global rows, with all three gradients from one pass over the keys and values.
 #include "cuda/attention/hopper/narrow/products.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/global_rows.h"
 #include "cuda/longformer/narrow/score_gradients.cuh"
@@ -18,7 +18,7 @@ struct Arguments {
   ptx::TensorMap dk;
   ptx::TensorMap dv;
   AttentionBackwardProblem problem;
-  Scaling scaling;
+  ScoreRule score_rule;
   bool has_terms_in_pieces;
   GlobalRows rows;
 };
@@ -40,7 +40,7 @@ __device__ __forceinline__ void find_terms(Terms* terms, const Arguments& argume
 #pragma unroll 1
   for (int first = 0; first < block.globals; first += kThreads / kLanesPerQuery) {
     const int row = first + threadIdx.x / kLanesPerQuery;
-    const Terms own = terms_of(arguments.problem, arguments.scaling.late, arguments.has_terms_in_pieces,
+    const Terms own = terms_of(arguments.problem, arguments.score_rule.late, arguments.has_terms_in_pieces,
                                block.item, block.head, block.position(row));
     if (threadIdx.x % kLanesPerQuery == 0) terms[row] = own;
   }
@@ -93,9 +93,9 @@ __device__ __forceinline__ void differentiate(const Arguments& arguments, const 
   publish_tiles();
 
   const auto scale = static_cast<float>(problem.scale);
-  const float valid = validity(problem, {.valid = rows.tokens.is_valid(block.item)});
+  const float valid = validity(problem, rows.tokens.is_valid(block.item));
   const float dv_factor = kept_scale(problem) * valid;
-  ScoreGradients<T> gradients(problem, arguments.scaling, block.globals);
+  ScoreGradients<T> gradients(problem, arguments.score_rule, block.globals);
   auto& outgoing = shared.outgoing[warp_row() / kWarpRows];
   float dq[kColumns / 2] = {};
   for (int token = block.begin; token < block.end; token += block.step) {
@@ -157,7 +157,7 @@ void launch_global_rows(const Queue& queue, const AttentionBackwardProblem& glob
                             map_of(gpu::as_const(global.dk), kWarpRows),
                             map_of(gpu::as_const(global.dv), kWarpRows),
                             global,
-                            scaling_of(global),
+                            score_rule_of(global),
                             has_terms_in_pieces(global),
                             rows};
   with_tile_type(global, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {

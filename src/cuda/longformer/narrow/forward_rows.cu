@@ -1,7 +1,7 @@
 // The forward of the global rows.
 #include "cuda/attention/hopper/narrow/attender.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/global_rows.h"
 #include "cuda/ptx/dependent_launch.cuh"
@@ -14,7 +14,7 @@ constexpr int kStages = 2;
 struct Arguments {
   ptx::TensorMap streamed[2];  // k and v.
   AttentionInputs inputs;
-  Scaling scaling;
+  ScoreRule score_rule;
   bool wants_exact_out;
   GlobalRows rows;
 };
@@ -52,7 +52,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
   block.gather(shared.q, inputs.q, inputs.head_dim, arguments.rows.compact_q);
   publish_tiles();
 
-  Attender attender(shared.q, block.globals, arguments.scaling, arguments.wants_exact_out);
+  Attender attender(shared.q, block.globals, arguments.score_rule, arguments.wants_exact_out);
   for (int token = block.begin; token < block.end; token += block.step) {
     const uint64_t padding = next_padding;
     next_padding = block.bits(padding_bits, token + block.step);
@@ -68,16 +68,18 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
       continue;
     }
     clear_rows(padding, v);
-    attender.add(k, v, hide, [&](Values& weights, forward::RoundedSums& rounded) {
-      drop(weights, rounded, inputs, block, token);
-    });
+    attender.add(
+        k, v, [](Values&) {}, hide,
+        [&](Values& weights, forward::RoundedSums& rounded) {
+          drop(weights, rounded, inputs, block, token);
+        });
     stream.advance();
   }
 
   const mma::SplitResults& slots = arguments.rows.slots;
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const auto totals = attender.totals(row, validity(inputs, {.valid = true}));
+    const auto totals = attender.totals(row, validity(inputs));
     if (tile_row(row) >= block.globals) continue;
     write_slot(attender.sums, row, kept_scale(inputs), slots, block.slot(tile_row(row)));
     if (first_column() == 0) slots.rows[block.slot(tile_row(row))] = totals;
@@ -100,7 +102,7 @@ void launch_global_rows(const Queue& queue, const AttentionProblem& global, cons
   const Arguments arguments{
       {ptx::make_tensor_map(global.k, shape, kTileRows), ptx::make_tensor_map(global.v, shape, kTileRows)},
       global,
-      scaling_of(global),
+      score_rule_of(global),
       global.wants_exact_out(),
       rows};
   with_tile_type(global, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {

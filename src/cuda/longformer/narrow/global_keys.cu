@@ -2,8 +2,9 @@
 
 #include "cuda/attention/hopper/backward/row_statistics.cuh"
 #include "cuda/attention/hopper/narrow/products.cuh"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/wild_rows.cuh"
+#include "cuda/longformer/gathered_tile.h"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/score_gradients.cuh"
 #include "cuda/longformer/narrow/splits.h"
@@ -18,7 +19,7 @@ constexpr int kBlocksPerMultiprocessor = 4;  // In all, which is whole waves.
 
 struct Arguments {
   ptx::TensorMap streamed[4];  // q, dout, and if it `streams_out` that and its remainder.
-  backward::Arguments main;
+  backward::LongformerArguments main;
   int splits;
   bool streams_out;
   bool has_terms_in_pieces;
@@ -36,22 +37,25 @@ struct Storage {
 // What a tile needs from global memory besides its rows. It is read a tile ahead.
 struct RowInputs {
   uint64_t special;
-  RowLse lse[2];
+  RowLse lse;  // Of the thread's first row if it is even, and else of its second.
 
-  __device__ __forceinline__ RowInputs(const backward::Arguments& main, const Block& block, int token)
-      : special(block.bits(main.tokens.special(block.item), token)) {
-#pragma unroll
-    for (int row = 0; row < 2; ++row)
-      lse[row] = {main.problem, block.item, block.head, min(token + tile_row(row), block.end - 1)};
-  }
+  __device__ __forceinline__ RowInputs(const backward::LongformerArguments& main, const Block& block,
+                                       int token)
+      : special(block.bits(main.tokens.special(block.item), token)),
+        lse(main.problem, block.item, block.head, min(token + tile_row(threadIdx.x % 2), block.end - 1)) {}
 };
+
+// Out of line, since it is long and seldom needed.
+__device__ __noinline__ float unstreamed_product(const Arguments& arguments, int item, int head, int query) {
+  return dout_dot_out<4>(arguments.main.problem, arguments.has_terms_in_pieces, item, head, query);
+}
 
 // The terms of the thread's two rows. They are also written, for the main kernel.
 template <class T, int kColumns>
 __device__ __forceinline__ void find_terms(Terms (&terms)[2], const Arguments& arguments, const Block& block,
                                            int token, const RowInputs& inputs,
                                            const Tile<T, kColumns> (&tiles)[4]) {
-  const backward::Arguments& main = arguments.main;
+  const backward::LongformerArguments& main = arguments.main;
   float sums[2] = {};
   if (arguments.streams_out) {
 #pragma unroll
@@ -66,15 +70,23 @@ __device__ __forceinline__ void find_terms(Terms (&terms)[2], const Arguments& a
   }
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const int query = token + tile_row(row);
-    const float product = arguments.streams_out
-                              ? sum_over_lanes(sums[row], 4)
-                              : dout_dot_out<4>(main.problem, arguments.has_terms_in_pieces, block.item,
-                                                block.head, min(query, block.end - 1));
-    const RowLse lse = inputs.special >> tile_row(row) & 1 ? RowLse{} : inputs.lse[row];
-    terms[row] = terms_of(main.problem, main.scaling.late, block.item, block.head, query, lse, product);
-    if (threadIdx.x % 4 == row)
-      write_statistics(main.statistics, main.problem, block.item, block.head, query, lse.value, terms[row]);
+    sums[row] = arguments.streams_out ? sum_over_lanes(sums[row], 4)
+                                      : unstreamed_product(arguments, block.item, block.head,
+                                                           min(token + tile_row(row), block.end - 1));
+  }
+  // Of a row's four lanes, the even ones take the first and the odd ones the second.
+  const bool is_second = threadIdx.x % 2 != 0;
+  const int query = token + tile_row(is_second);
+  const RowLse lse = inputs.special >> tile_row(is_second) & 1 ? RowLse{} : inputs.lse;
+  const Terms own = terms_of(main.problem, main.score_rule.late, block.item, block.head, query, lse,
+                             is_second ? sums[1] : sums[0]);
+  if (threadIdx.x % 4 < 2)
+    write_statistics(main.workspace.statistics, main.problem, block.item, block.item, block.head, query,
+                     lse.value, own);
+#pragma unroll
+  for (int row = 0; row < 2; ++row) {
+    const auto of_row = [&](float value) { return __shfl_sync(kAllLanes, value, row, 4); };
+    terms[row] = {of_row(own.log_sum), of_row(own.delta), of_row(own.shift)};
   }
 }
 
@@ -116,7 +128,7 @@ __device__ __forceinline__ void add_to_sums(const float (&values)[kCount], float
 #pragma unroll
     for (int i = 2 * r; i < kCount; i += 4) {
       if (column_of(i) >= sums.channels) break;
-      float* fragment = sums.fragment(sums.strip_of(block.item, block.head, row), column_of(i));
+      float* fragment = sums.fragment(sums.strip_of(block.item, block.item, block.head, row), column_of(i));
       atomicAdd(reinterpret_cast<float2*>(fragment + 4 * holder),
                 {values[i] * factor, values[i + 1] * factor});
     }
@@ -126,7 +138,7 @@ __device__ __forceinline__ void add_to_sums(const float (&values)[kCount], float
 template <class T, int kColumns>
 __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
     global_keys_kernel(const __grid_constant__ Arguments arguments) {
-  const backward::Arguments& main = arguments.main;
+  const backward::LongformerArguments& main = arguments.main;
   const AttentionBackwardProblem& problem = main.problem;
   auto& shared = shared_storage<Storage<T, kColumns>>();
   // Backwards, so that what the main kernel reads first is still in L2.
@@ -138,7 +150,7 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
   block.gather(shared.v, problem.v, problem.value_dim);
   publish_tiles();
 
-  ScoreGradients<T> gradients(problem, main.scaling, block.globals);
+  ScoreGradients<T> gradients(problem, main.score_rule, block.globals);
   float dk[kColumns / 2] = {};
   float dv[kColumns / 2] = {};
   for (int token = block.begin; token < block.end; token += block.step) {
@@ -150,7 +162,7 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
     auto& dout = tiles[1];
     if (threadIdx.x < kTileRows && (inputs.special >> threadIdx.x & 1) != 0 &&
         (has_wild_row(q) || has_wild_row(dout)))
-      report(main.statistics, mma::kHasWildEmptyRows);
+      report(main.workspace.statistics, mma::kHasWildEmptyRows);
     clear_rows(inputs.special, q, dout);
     Values products;
     Values dweights;
@@ -167,7 +179,7 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
     start_transposed_sum(dk, shared.dscores, q);
     start_transposed_sum(dv, shared.weights, dout);
 
-    const GradientSums& sums = main.dq.sums;
+    const GradientSums& sums = main.workspace.dq.sums;
 #pragma unroll
     for (int first = 0; first < kColumns; first += kPanelChannels) {
       Values dq;
@@ -175,22 +187,22 @@ __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 2 : 1)
       finish_products(dq, dk, dv, gradients.dscores);
       if (first == 0) stream.advance();
       auto* fragments = reinterpret_cast<float4*>(
-          sums.fragment(sums.strip_of(block.item, block.head, token + warp_row()), first));
+          sums.fragment(sums.strip_of(block.item, block.item, block.head, token + warp_row()), first));
 #pragma unroll
       for (int i = 0; i < kValues; i += 4) {
-        if (first + column_of(i) < sums.channels)
+        if (first + column_of(i) < sums.channels && token + warp_row() < block.end)
           fragments[i / 4 * kWarpSize + threadIdx.x % kWarpSize] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
       }
     }
   }
-  const float valid = validity(problem, {.valid = true});
-  add_to_sums(dk, main.scale * valid, main.dk.sums, block);
-  add_to_sums(dv, kept_scale(problem) * valid, main.dv.sums, block);
+  const float valid = validity(problem);
+  add_to_sums(dk, main.scale * valid, main.workspace.dk.sums, block);
+  add_to_sums(dv, kept_scale(problem) * valid, main.workspace.dv.sums, block);
 }
 
 }  // namespace
 
-void differentiate_global_keys(const Queue& queue, const backward::Arguments& main) {
+void differentiate_global_keys(const Queue& queue, const backward::LongformerArguments& main) {
   const AttentionBackwardProblem& problem = main.problem;
   const ptx::HeadsShape shape = query_shape(problem, problem.value_dim);
   const bool streams_out = problem.out_remainder && ptx::tma_can_address(problem.out, shape) &&

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/longformer/companion.h"
 #include "cuda/longformer/gathered_rows.h"

@@ -4,7 +4,7 @@
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"
 #include "cuda/attention/query_terms.cuh"
-#include "cuda/attention/scaling.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/attention/scores.cuh"
 
 namespace seqkern::cuda::hopper::narrow {
@@ -28,9 +28,9 @@ class ScoreGradients {
   Pairs weights;  // After dropout, but for the factor of the kept ones.
   Pairs dscores;
 
-  __device__ __forceinline__ ScoreGradients(const AttentionInputs& inputs, const Scaling& scaling,
+  __device__ __forceinline__ ScoreGradients(const AttentionInputs& inputs, const ScoreRule& score_rule,
                                             int globals)
-      : scaling_(scaling), kept_scale_(kept_scale(inputs)), globals_(globals) {
+      : score_rule_(score_rule), kept_scale_(kept_scale(inputs)), globals_(globals) {
 #pragma unroll
     for (int i = 0; i < kValues; ++i) present_ |= uint32_t{first_column() + column_of(i) < globals} << i;
   }
@@ -52,8 +52,8 @@ class ScoreGradients {
         for (int j = 0; j < 8; ++j) {
           const int i = first + j;
           const Terms terms = terms_of(i);
-          const float whole = recomputed_weight(__fmul_rn(products[i], scaling_.early) - terms.shift,
-                                                terms.log_sum, scaling_.late * kLog2e);
+          const float whole = recomputed_weight(__fmul_rn(products[i], score_rule_.early) - terms.shift,
+                                                terms.log_sum, score_rule_.late * kLog2e);
           const float dweight = kept >> i & 1 ? dweights[i] * kept_scale_ : 0;
           weight[j] = (visible & kept) >> i & 1 ? whole : 0;
           dscore[j] = visible >> i & 1 ? whole * (dweight - terms.delta) : 0;
@@ -68,7 +68,7 @@ class ScoreGradients {
   }
 
  private:
-  const Scaling& scaling_;
+  const ScoreRule& score_rule_;
   float kept_scale_;
   int globals_;
   uint32_t present_ = 0;  // A bit for each value whose column holds a global token.

@@ -1,18 +1,16 @@
 // What the backward's launcher hands to its main kernel.
 #pragma once
 
-#include <cfloat>
-#include <cmath>
+#include <cstddef>
 #include <cstdint>
-#include <numbers>
 
 #include "backend/attention_problem.h"
 #include "cuda/attention/gradient_sums.h"
+#include "cuda/attention/hopper/backward/jobs.h"
 #include "cuda/attention/hopper/backward/row_statistics.h"
-#include "cuda/attention/hopper/backward/schedule.h"
-#include "cuda/attention/scaling.h"
+#include "cuda/attention/hopper/features.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/device.h"
-#include "cuda/longformer/companion.h"
 #include "cuda/ptx/tensor_map.h"
 
 namespace seqkern::cuda::hopper::backward {
@@ -21,24 +19,9 @@ namespace seqkern::cuda::hopper::backward {
 // job, or with wider heads the channels.
 constexpr int job_keys_of(int head_size) { return head_size <= 128 ? 128 : 64; }
 
-enum class Variant : uint8_t {
-  kPlain,
-  kCap,
-  kMask,  // One that is staged, or the same for all queries.
-  kCapAndMask,
-  kGeneral,       // Any cap, mask and dropout.
-  kChannelScale,  // The same with one scale per channel.
-};
-
 // Beside wider heads, or the keys that a scale per channel splits in two, shared memory has no room for it.
 constexpr bool can_stage_mask(int head_size, bool has_channel_scale) {
   return head_size <= 128 && !has_channel_scale;
-}
-
-// What turns a product into the argument of the cap's tanh, or without a cap into a score in units of log 2.
-SEQKERN_INLINE float product_factor(float scale, float softcap) {
-  const float factor = softcap != 0 ? scale / softcap : scale * std::numbers::log2e_v<float>;
-  return fminf(fmaxf(factor, -FLT_MAX), FLT_MAX);
 }
 
 // One for each warpgroup that may hold some of a strip's channels.
@@ -50,6 +33,22 @@ struct OrderedSums {
   int* turns = nullptr;
 };
 
+struct Workspace {
+  RowStatistics statistics;
+  OrderedSums dq;
+  OrderedSums dk;  // These two only where jobs share their keys.
+  OrderedSums dv;
+  int* tickets;
+  int* finished_jobs;   // For each key head, how many have added to the sums of dq,
+  int* cleared_strips;  // and how many of those have been made ready.
+  std::byte* zeros;     // All but the statistics and the sums of dq starts as zeros.
+  size_t zero_count;
+
+  // The first `shared_keys` of a head get their gradients from several jobs.
+  static Workspace take(WorkspaceCarver& carver, const AttentionBackwardProblem& problem,
+                        int64_t shared_keys);
+};
+
 struct Arguments {
   ptx::TensorMap q;
   ptx::TensorMap k;
@@ -59,30 +58,22 @@ struct Arguments {
   bool is_mask_staged;  // TMA brings it. Otherwise threads read it from global memory.
 
   AttentionBackwardProblem problem;
-  Schedule schedule;
-  RowStatistics statistics;
-  OrderedSums dq;
-  OrderedSums dk;  // These two only where jobs share their keys, which for Longformer are the first gathered.
-  OrderedSums dv;
-  int* tickets;
-  int* finished_jobs;  // For each key head, how many have added to the sums of dq.
-
+  ScoreRule score_rule;
+  float product_factor;  // The rule's.
   float scale;
-  float softcap;
-  float product_factor;
-  Scaling scaling;  // For steps with coarse rows.
-
-  // For Longformer.
-  TokenIndex tokens;
-  Division division;
-  int flags;
+  Jobs jobs;
+  Schedule rows;  // Of tiles of queries, in the order of the jobs' key heads.
+  Workspace workspace;
 };
 
-template <class T, int kHeadSize>
-void launch_kernel(const Queue& queue, Variant variant, const Arguments& arguments);
+bool can_serve(const AttentionBackwardProblem& problem);
 
-// For head sizes whose jobs have kLongformerJobKeys.
+int head_size_of(const AttentionInputs& inputs);
+
+Arguments make_arguments(const AttentionBackwardProblem& problem, const Jobs& jobs, const Schedule& rows,
+                         const Workspace& workspace);
+
 template <class T, int kHeadSize>
-void launch_longformer_kernel(const Queue& queue, const Arguments& arguments);
+void launch_backward(const Queue& queue, Features features, const Arguments& arguments);
 
 }  // namespace seqkern::cuda::hopper::backward

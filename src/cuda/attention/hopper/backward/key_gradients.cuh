@@ -50,7 +50,7 @@ class KeyGradients {
       if (steps.starts_head(query)) mask_.start_head(at);
       // A step that sees none of the keys is two tiles beyond one that sees all.
       constexpr int kRamp = 2 * (kStepQueries - 1);
-      if (Config::kIsLongformer && (query < whole.begin - kRamp || query >= whole.end + kRamp))
+      if (Config::Walk::kHasNarrowBands && (query < whole.begin - kRamp || query >= whole.end + kRamp))
         return skip(at);
       step(at, k, v, dk, dv);
     });
@@ -89,7 +89,7 @@ class KeyGradients {
     scores.differentiate(weights, dweights, dscores);
 
     start_sum(dk, dscores, queries.q);
-    if (arguments_.dq.sums && first_channel() == 0) send(at, dscores);
+    if (arguments_.workspace.dq.sums && first_channel() == 0) send(at, dscores);
     ptx::wgmma_wait<0>();
     ptx::pin(dk);
     ptx::pin(dv);
@@ -120,7 +120,7 @@ class KeyGradients {
   // The first or last step of a band, which only the other warpgroup's keys take part in.
   __device__ __forceinline__ void skip(const WarpStep& at) {
     shared_.step_ring.wait_full(step_position_);
-    if (arguments_.dq.sums) send(at, {});
+    if (arguments_.workspace.dq.sums) send(at, {});
     shared_.step_ring.release(step_position_);
     step_position_.advance();
   }
@@ -158,9 +158,10 @@ class KeyGradients {
     ptx::wgmma_commit();
   }
 
-  // Only dQ mixes keys, so this is the one place in a step where Longformer's hidden ones must be left out.
+  // Only dQ mixes keys, so this is the one place in a step where a gathering walk's hidden ones must be left
+  // out.
   __device__ __forceinline__ void send(const WarpStep& at, const StepPairs& dscores) {
-    const uint32_t hidden = Config::kIsLongformer ? at.hidden_keys() : 0;
+    const uint32_t hidden = Config::kGathers ? at.hidden_keys() : 0;
     shared_.dscore_ring.wait_empty(dscore_position_);
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += 16) {
@@ -188,8 +189,8 @@ class KeyGradients {
     const float dk_factor = shared_.scale;
     const float dv_factor = Config::kIsGeneral ? shared_.kept_scale : 1;
     if constexpr (Config::kScalesChannels) scale_channels(dk);
-    strip.deliver(dk, dk_factor, problem.dk, problem.head_dim, arguments_.dk);
-    strip.deliver(dv, dv_factor, problem.dv, problem.value_dim, arguments_.dv);
+    strip.deliver(dk, dk_factor, problem.dk, problem.head_dim, arguments_.workspace.dk);
+    strip.deliver(dv, dv_factor, problem.dv, problem.value_dim, arguments_.workspace.dv);
   }
 
   __device__ __forceinline__ auto& keys() const { return shared_.keys[key_position_.stage]; }

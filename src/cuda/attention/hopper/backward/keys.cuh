@@ -30,25 +30,14 @@ __device__ __forceinline__ void change_keys(Change change) {
   ptx::named_sync(1, kThreads);
 }
 
-// Fetches Longformer's global keys, or clears the hidden ones of a band.
+// Fetches gathered keys, or clears the hidden ones of a band.
 template <class Config>
 __device__ __forceinline__ void complete_keys(typename Storage<Config>::Keys& keys, const Job& job,
                                               const Arguments& arguments) {
-  const AttentionInputs& inputs = arguments.problem;
-  if (Config::kIsLongformer && uniform(job.is_gathered)) {
-    change_keys<Config>([&](int key, int channel, auto /*piece_of*/) {
-      const int row = GatheredTile::row_of(key);
-      uint4 k{};
-      uint4 v{};
-      if (!job.hides(row) && channel < inputs.head_dim) {
-        const int token = arguments.tokens.positions(job.item)[job.first_key + key];
-        k = __ldg(static_cast<const uint4*>(inputs.k.at(job.item, job.kv_head, token, channel)));
-        v = __ldg(static_cast<const uint4*>(inputs.v.at(job.item, job.kv_head, token, channel)));
-      }
-      piece_at(keys.k, row, channel) = k;
-      piece_at(keys.v, row, channel) = v;
-    });
-  } else if (uniform((job.hidden[0] | job.hidden[1] | job.hidden[2] | job.hidden[3]) != 0)) {
+  if constexpr (Config::kGathers) {
+    if (uniform(job.is_gathered)) return Config::Walk::template gather<Config>(arguments, job, keys);
+  }
+  if (uniform((job.hidden[0] | job.hidden[1] | job.hidden[2] | job.hidden[3]) != 0)) {
     change_keys<Config>([&](int row, int /*channel*/, auto piece_of) {
       if (job.hides(row)) piece_of(keys.k) = piece_of(keys.v) = uint4{};
     });

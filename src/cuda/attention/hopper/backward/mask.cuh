@@ -15,7 +15,7 @@ template <class Config>
 __device__ __forceinline__ void load_masks(const Arguments& arguments, Storage<Config>& shared, int group) {
   ptx::RingPosition<1> position;
   for_each_job(shared, [&](const Job& job) {
-    const int item = uniform(job.item);
+    const int item = uniform(job.index);
     const int key = uniform(job.first_key) + group * ptx::kWgmmaRows;
     uniform(job.steps).for_each([&](int head, int query) {
       ptx::Mbarrier& loaded = shared.mask_rings[group].wait_empty(position);
@@ -117,7 +117,7 @@ class MaskReader {
   // Of a value's key, for query 0. A key past the end takes the last one's.
   __device__ __forceinline__ int64_t offset(const WarpStep& at, int value) const {
     const AttentionInputs& inputs = arguments_.problem;
-    return inputs.mask.offset(at.job.item, at.head, 0,
+    return inputs.mask.offset(at.job.index, at.head, 0,
                               min(at.key(value), static_cast<int>(inputs.k_len) - 1));
   }
 

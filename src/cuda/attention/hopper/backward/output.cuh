@@ -13,19 +13,12 @@ template <class Config>
 class KeyStrip {
  public:
   __device__ __forceinline__ KeyStrip(const Job& job, const Arguments& arguments, int row, int first_channel)
-      : item_(arguments.problem.kv_batch == 1 ? 0 : job.item),
-        head_(job.kv_head),
-        first_key_(job.first_key + row),
-        first_channel_(first_channel),
-        keys_(static_cast<int>(arguments.problem.k_len)),
-        visible_keys_(job.key_count),
-        turn_(job.turn),
-        validity_(job.validity) {
-    if constexpr (Config::kIsLongformer) {
+      : job_(job), first_key_(job.first_key + row), first_channel_(first_channel) {
+    if constexpr (Config::kGathers) {
       goes_to_sums_ = job.is_gathered && job.first_key == 0;
       for (int r = 0; r < 2; ++r) {
         is_hidden_[r] = job.hides(key(r) - job.first_key);
-        tokens_[r] = longformer_token(job, arguments.tokens, key(r) - job.first_key);
+        tokens_[r] = Config::Walk::token_of(arguments, job, key(r) - job.first_key);
       }
     }
   }
@@ -36,13 +29,13 @@ class KeyStrip {
                                           int64_t channels, const OrderedSums& sums) const {
     if (!gradient) return;
     // A key past the length, or a hidden one, has a gradient of 0, even beside a query that holds NaN.
-    if (__any_sync(kAllLanes, is_hidden(1) || (Config::kIsLongformer && is_hidden(0)))) {
+    if (__any_sync(kAllLanes, is_hidden(1) || (Config::kGathers && is_hidden(0)))) {
 #pragma unroll
       for (int i = 0; i < kCount; ++i) values[i] = is_hidden(i / 2 % 2) ? 0 : values[i];
     }
 #pragma unroll
     for (float& value : values) value *= factor * validity_;
-    if (Config::kIsLongformer ? goes_to_sums_ : static_cast<bool>(sums.sums)) {
+    if (Config::kGathers ? goes_to_sums_ : static_cast<bool>(sums.sums)) {
       add(values, sums);
     } else {
       write(values, gradient, static_cast<int>(channels));
@@ -54,29 +47,16 @@ class KeyStrip {
 
   __device__ __forceinline__ int key(int r) const { return first_key_ + threadIdx.x % kWarpSize / 4 + 8 * r; }
   __device__ __forceinline__ bool is_hidden(int r) const {
-    return Config::kIsLongformer ? is_hidden_[r] : key(r) >= visible_keys_;
+    return Config::kGathers ? is_hidden_[r] : key(r) >= visible_keys_;
   }
-  __device__ __forceinline__ int token(int r) const { return Config::kIsLongformer ? tokens_[r] : key(r); }
-
-  // The row that gets a key's gradient, or the length for none. The band leaves global keys to their own
-  // jobs.
-  __device__ __forceinline__ static int longformer_token(const Job& job, const TokenIndex& tokens, int row) {
-    if (job.is_gathered) {
-      return job.hides(row) ? tokens.length
-                            : tokens.positions(job.item)[job.first_key + GatheredTile::key_in(row)];
-    }
-    const int key = job.first_key + row;
-    const bool is_global = job.hides(row) && tokens.is_valid(job.item) &&
-                           (tokens.padding(job.item)[key / 32] >> key % 32 & 1) == 0;
-    return is_global ? tokens.length : key;
-  }
+  __device__ __forceinline__ int token(int r) const { return Config::kGathers ? tokens_[r] : key(r); }
 
   template <int kCount>
   __device__ __forceinline__ void write(const float (&values)[kCount], const HeadsView& gradient,
                                         int channels) const {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      T* row = static_cast<T*>(gradient.data) + gradient.offset(item_, head_, token(r));
+      T* row = static_cast<T*>(gradient.data) + gradient.offset(origin_, head_, token(r));
 #pragma unroll
       for (int first = 0; first < kCount; first += 16) {
         uint32_t pairs[4];
@@ -94,29 +74,29 @@ class KeyStrip {
   __device__ __forceinline__ void add(const float (&values)[kCount], const OrderedSums& to) const {
     const GradientSums& sums = to.sums;
     // A gathered tile fills a thread's first row before its second, and its sums take no turns.
-    if (Config::kIsLongformer ? is_hidden(0) : uniform(first_key_) >= sums.rows) return;
+    if (Config::kGathers ? is_hidden(0) : uniform(first_key_ >= keys_)) return;
     const int lane = threadIdx.x % kWarpSize;
-    const uint32_t strip = sums.strip_of(item_, head_, first_key_);
+    const uint32_t strip = sums.strip_of(job_.index, origin_, head_, first_key_);
     int* counter = to.turns + strip * kTurnsPerStrip + first_channel_ / (2 * kCount);
-    if (!Config::kIsLongformer && to.turns) wait_for_turn(*counter, turn_);
+    if (!Config::kGathers && to.turns) wait_for_turn(*counter, job_.turn);
     auto* fragments = reinterpret_cast<float4*>(sums.fragment(strip, first_channel_)) + lane;
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
       if (first_channel_ + 2 * i >= sums.channels) break;
       atomicAdd(fragments + i / 4 * kWarpSize, {values[i], values[i + 1], values[i + 2], values[i + 3]});
     }
-    if (!Config::kIsLongformer && to.turns) end_turn(*counter, turn_);
+    if (!Config::kGathers && to.turns) end_turn(*counter, job_.turn);
   }
 
-  int item_;
-  int head_;
+  const Job& job_;
   int first_key_;
   int first_channel_;
-  int keys_;
-  int visible_keys_;
-  int turn_;
-  float validity_;
-  bool goes_to_sums_ = false;  // These three for Longformer.
+  int origin_ = job_.k_origin;
+  int head_ = job_.kv_head;
+  int keys_ = job_.k_len;
+  int visible_keys_ = job_.key_count;
+  float validity_ = job_.validity;
+  bool goes_to_sums_ = false;  // These three for a walk that gathers.
   bool is_hidden_[2] = {};
   int tokens_[2] = {};
 };

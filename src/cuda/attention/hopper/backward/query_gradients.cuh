@@ -16,7 +16,7 @@ class QueryGradients {
   __device__ __forceinline__ void run() {
     ptx::RingPosition<Shared::kJobStages> position;
     for_each_job(shared_, [&](const Job& job) {
-      if constexpr (!Config::kIsLongformer) await_zeros(arguments_, job);
+      if constexpr (Config::Walk::kClearsSums) await_zeros(arguments_, job);
       add_job(job);
       ptx::bulk_wait_written();
       if (is_sender()) shared_.added[position.stage].arrive();
@@ -31,18 +31,22 @@ class QueryGradients {
   __device__ __forceinline__ void add_job(const Job& job) {
     const QuerySteps steps = uniform(job.steps);
     if (steps.tiles == 0) return;
-    const int item = uniform(job.item);
+    const uint32_t first_strip =
+        uniform(arguments_.workspace.dq.sums.strips.first(job.index, job.q_origin) + warp_);
+    const int last_query = uniform(job.q_len - 1 - warp_ * GradientSums::kStripRows);
     shared_.key_ring.wait_full(key_position_);
-    steps.for_each([&](int head, int query) { add_step(job, item, head, query); });
+    steps.for_each([&](int head, int query) {
+      add_step(job, arguments_.workspace.dq.sums.strips.at(first_strip, head, query), query,
+               query <= last_query);
+    });
     shared_.key_ring.release(key_position_);
     key_position_.advance();
   }
 
   // Each warp sends its own strip of the sums, so the four never wait for each other.
-  __device__ __forceinline__ void add_step(const Job& job, int item, int head, int query) {
-    const GradientSums& sums = arguments_.dq.sums;
-    int* turns = arguments_.dq.turns;
-    const uint32_t strip = sums.strip_of(item, head, query) + warp_;
+  __device__ __forceinline__ void add_step(const Job& job, uint32_t strip, int query, bool has_rows) {
+    const GradientSums& sums = arguments_.workspace.dq.sums;
+    int* turns = has_rows ? arguments_.workspace.dq.turns : nullptr;
     shared_.dscore_ring.wait_full(dscore_position_);
     const auto channels = static_cast<int>(sums.channels);
 #pragma unroll 1
@@ -52,7 +56,7 @@ class QueryGradients {
       if (channel + kChunkChannels >= channels) shared_.dscore_ring.release(dscore_position_);
       if (turns && channel == 0)
         wait_for_turn(turns[strip * kTurnsPerStrip], job.turn_at(query, Config::kJobKeys));
-      send(dq, sums.fragment(strip, channel), min(kChunkChannels, channels - channel));
+      if (has_rows) send(dq, sums.fragment(strip, channel), min(kChunkChannels, channels - channel));
     }
     dscore_position_.advance();
 

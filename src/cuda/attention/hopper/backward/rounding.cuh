@@ -2,7 +2,7 @@
 // they are in L2. Kernels of their own would add up to a third to the time of short jobs.
 #pragma once
 
-#include "cuda/attention/hopper/backward/longformer_schedule.h"
+#include "cuda/attention/hopper/backward/clearing.cuh"
 #include "cuda/attention/hopper/backward/storage.cuh"
 #include "cuda/attention/hopper/backward/turns.cuh"
 #include "cuda/attention/round_strip.cuh"
@@ -10,35 +10,12 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-__device__ __forceinline__ uint32_t key_head_of(const Arguments& arguments, const Job& job) {
-  return job.item * static_cast<uint32_t>(arguments.problem.kv_heads) + job.kv_head;
-}
-
-__device__ __forceinline__ uint32_t jobs_per_key_head(const Schedule& schedule) {
-  return schedule.key_tiles * schedule.head_shares * schedule.row_shares;
-}
-
-// A job's share of the sums of a later head.
-__device__ __forceinline__ void clear_ahead(const Arguments& arguments, const Job& job) {
-  const Schedule& schedule = arguments.schedule;
-  const GradientSums& sums = arguments.dq.sums;
-  const uint32_t strips = sums.strips_per_head * schedule.head_shares * schedule.share_heads;
-  const uint32_t later = uniform(key_head_of(arguments, job)) + schedule.heads_ahead;
-  if (later >= sums.batch * static_cast<uint32_t>(arguments.problem.kv_heads)) return;
-#pragma unroll 1
-  for (uint32_t strip = uniform(job.place); strip < strips; strip += jobs_per_key_head(schedule)) {
-    auto* zeros =
-        reinterpret_cast<float4*>(sums.fragment(later * strips + strip, 0)) + threadIdx.x % kWarpSize;
-#pragma unroll 4
-    for (uint32_t fragment = 0; fragment < sums.channels / GradientSums::kFragmentChannels; ++fragment)
-      zeros[fragment * kWarpSize] = {};
-  }
-}
-
 // Before a job adds to its sums. It waits only for jobs with lower tickets.
 __device__ __forceinline__ void await_zeros(const Arguments& arguments, const Job& job) {
-  const int clearer = uniform(key_head_of(arguments, job)) - arguments.schedule.heads_ahead;
-  if (clearer >= 0) wait_for_turn(arguments.finished_jobs[clearer], jobs_per_key_head(arguments.schedule));
+  const int key_head = uniform(job.key_head);
+  if (key_head < arguments.jobs.heads_ahead) return;
+  wait_for_turn(arguments.workspace.cleared_strips[key_head],
+                arguments.jobs.group.value() * strips_of_each_head(job));
 }
 
 // A warp of its own, since the fence of a report would hold up those that compute dQ.
@@ -46,44 +23,41 @@ template <class Config>
 __device__ __forceinline__ void report_jobs(const Arguments& arguments, Storage<Config>& shared) {
   ptx::RingPosition<Storage<Config>::kJobStages> position;
   for_each_job(shared, [&](const Job& job) {
-    if constexpr (!Config::kIsLongformer) clear_ahead(arguments, job);
+    const int later = uniform(job.key_head) + arguments.jobs.heads_ahead;
+    if (Config::Walk::kClearsSums && later < arguments.jobs.key_heads) {
+      const int cleared = clear_share(arguments, later, uniform(job.place),
+                                      uniform(arguments.jobs.of_each_key_head(job, Config::kJobKeys)));
+      count_up(arguments.workspace.cleared_strips[later], cleared);
+    }
     shared.added[position.stage].wait(position.lap);
     position.advance();
-    count_up(arguments.finished_jobs[key_head_of(arguments, job)]);
+    count_up(arguments.workspace.finished_jobs[job.key_head], 1);
   });
 }
-
-template <class Config>
-struct QueryFactor : InOrder {
-  const Arguments& arguments;
-
-  __device__ __forceinline__ float operator()(int item) const {
-    return arguments.scale * item_validity<Config>(arguments, item);
-  }
-};
 
 // Any whole warp may call it. It waits only for jobs, which no block leaves untaken.
 template <class Config>
 __device__ __forceinline__ void round_finished_strips(const Arguments& arguments, Storage<Config>& shared) {
-  const GradientSums& sums = arguments.dq.sums;
-  if (!sums || (arguments.flags & 1)) return;
-  int jobs = arguments.schedule.jobs();
-  int blocks = gridDim.x;
-  if constexpr (Config::kIsLongformer) {
-    jobs = LongformerSchedule{arguments.schedule, arguments.problem, arguments.tokens, shared.gathered_tiles}
-               .jobs();
-    blocks = uniform(arguments.division.working_blocks(blocks, arguments.tokens));
-  }
-  const uint32_t key_heads = sums.batch * static_cast<uint32_t>(arguments.problem.kv_heads);
-  const int jobs_of_each = uniform(jobs / key_heads);
-  const uint32_t strips_per_key_head = uniform(sums.strips() / key_heads);
+  using Walk = typename Config::Walk;
+  constexpr uint32_t kStepStrips = kStepQueries / GradientSums::kStripRows;
+  const AttentionBackwardProblem& problem = arguments.problem;
+  const GradientSums& sums = arguments.workspace.dq.sums;
+  if (!sums) return;
+  const int blocks = uniform(Walk::working_blocks(arguments));
   while (true) {
     const int taken = uniform(threadIdx.x % kWarpSize == 0 ? atomicAdd(&shared.strips_taken, 1) : 0);
-    const uint32_t strip = taken * blocks + blockIdx.x;
-    if (strip >= sums.strips()) return;
-    if (strip % sums.strips_per_head * GradientSums::kStripRows >= sums.rows) continue;
-    wait_for_count(arguments.finished_jobs[strip / strips_per_key_head], jobs_of_each);
-    round_strip<typename Config::T>(sums, strip, arguments.problem.dq, QueryFactor<Config>{{}, arguments});
+    const uint32_t number = taken * blocks + blockIdx.x;
+    const Work work = arguments.rows.work(number / kStepStrips);
+    if (!work.exists()) return;
+    const Span sequence = arguments.rows.sequence(work.item, problem);
+    const int row = work.tile * kStepQueries + number % kStepStrips * GradientSums::kStripRows;
+    if (row >= sequence.q_len) continue;
+    const int key_head = work.item * static_cast<int>(problem.kv_heads) + work.head / arguments.jobs.group;
+    wait_for_count(arguments.workspace.finished_jobs[key_head],
+                   Walk::jobs_of_key_head(arguments, shared, sequence));
+    round_strip<typename Config::T>(sums, sums.strip_of(sequence.index, sequence.q_origin, work.head, row),
+                                    arguments.scale * Walk::validity(arguments, sequence), problem.dq,
+                                    sequence.q_origin, work.head, InOrder{row, sequence.q_len});
   }
 }
 

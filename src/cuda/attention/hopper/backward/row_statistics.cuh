@@ -12,9 +12,10 @@ __device__ __forceinline__ void report(const RowStatistics& statistics, int find
 }
 
 __device__ __forceinline__ void write_statistics(const RowStatistics& statistics,
-                                                 const AttentionBackwardProblem& problem, int item, int head,
-                                                 int query, float lse, const Terms& terms) {
-  TileStatistics& tile = statistics.tile_of(item, head, query);
+                                                 const AttentionBackwardProblem& problem, int index,
+                                                 int origin, int head, int query, float lse,
+                                                 const Terms& terms) {
+  TileStatistics& tile = statistics.tile_of(index, origin, head, query);
   const int row = query % StepStatistics::kRows;
   tile.log_sum[row] = terms.log_sum;
   tile.delta[row] = terms.delta;

@@ -1,12 +1,10 @@
 // Each query's terms, as the main kernel fetches them.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <span>
 
-#include "backend/attention_problem.h"
 #include "backend/workspace.h"
+#include "cuda/attention/span.h"
 #include "cuda/device.h"
 
 namespace seqkern::cuda::hopper::backward {
@@ -27,24 +25,22 @@ struct TileStatistics : StepStatistics {
 struct RowStatistics {
   TileStatistics* tiles;
   int* findings;  // mma::kHasCoarseRows and kHasWildEmptyRows.
-  uint32_t heads;
-  uint32_t tiles_per_head;
+  RowRuns<StepStatistics::kRows> runs;
 
   static RowStatistics take(WorkspaceCarver& workspace, const AttentionInputs& inputs) {
-    const int64_t tiles_per_head = ceil_div(inputs.q_len, StepStatistics::kRows);
-    return {workspace.take<TileStatistics>(inputs.batch * inputs.q_heads, tiles_per_head),
-            workspace.take<int>(1), static_cast<uint32_t>(inputs.q_heads),
-            static_cast<uint32_t>(tiles_per_head)};
+    const auto runs = RowRuns<StepStatistics::kRows>::of(inputs, inputs.batch, inputs.q_heads, inputs.q_len);
+    return {workspace.take<TileStatistics>(runs.count), workspace.take<int>(1), runs};
   }
 
-  SEQKERN_INLINE TileStatistics& tile_of(uint32_t item, uint32_t head, uint32_t query) const {
-    return tiles[(item * heads + head) * tiles_per_head + query / StepStatistics::kRows];
+  SEQKERN_INLINE TileStatistics& tile_of(int index, int origin, uint32_t head, uint32_t query) const {
+    return tiles[runs.at(runs.first(index, origin), head, query)];
   }
 };
 
-// Follows refine_terms. The same kernel clears `zeros`, whole pieces of a workspace, since a pass that both
-// reads and writes is faster than two.
-void compute_row_statistics(const Queue& queue, const AttentionBackwardProblem& problem,
-                            const RowStatistics& statistics, std::span<std::byte> zeros);
+struct Arguments;
+
+// Follows refine_terms. The same kernel clears the workspace's zeros and the first sums of dq, since a pass
+// that both reads and writes is faster than two.
+void compute_row_statistics(const Queue& queue, const Arguments& arguments);
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -23,37 +23,13 @@ __device__ __forceinline__ void keep_only(uint32_t bits, StepPairs& pairs) {
 __device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, DropoutRule rule,
                                                  const WarpStep& at) {
   if (!rule.active()) return ~0U;
-  const int item = at.job.item;
+  const int item = at.job.index;
   const int key = at.job.first_key + at.row;
   uint32_t kept = 0;
 #pragma unroll 2
   for (int j = 0; j < kStepQueries / 8; ++j) {
     const uint64_t corner = inputs.dropout_index(item, at.head, at.query + 8 * j) + key;
     kept |= kept_of_transposed_fragment(rule, corner) << 4 * j;
-  }
-  return kept;
-}
-
-// The same for gathered keys, which have no neighbours to share a draw with. The warp takes one key at a
-// time, and a lane two of its queries.
-__device__ __forceinline__ uint32_t draw_gathered_dropout(const Arguments& arguments, DropoutRule rule,
-                                                          const WarpStep& at) {
-  if (!rule.active()) return ~0U;
-  const int lane = threadIdx.x % kWarpSize;
-  const int* tokens = arguments.tokens.positions(at.job.item) + at.job.first_key;
-  const int keys = uniform(__popc(~at.job.hidden[at.row / 32] >> at.row % 32 & 0xFFFFU));
-  uint32_t kept = 0;
-#pragma unroll 1
-  for (int i = 0; i < keys; ++i) {
-    const int token = tokens[GatheredTile::key_in(at.row + i)];
-    uint32_t bits = 0;
-#pragma unroll
-    for (int c = 0; c < 2; ++c) {
-      const uint64_t row = arguments.problem.dropout_index(at.job.item, at.head, at.query + 2 * lane + c);
-      const uint32_t draws = __ballot_sync(kAllLanes, kept_of_one(rule, row, token));
-      bits |= (draws >> lane % 4 & 0x11111111U) << c;
-    }
-    if (lane / 4 == i % 8) kept |= bits << i / 8 * 2;
   }
   return kept;
 }
@@ -66,11 +42,7 @@ class Scores {
                                     const WarpStep& at, bool has_shifts, MaskReader<Config>& mask)
       : arguments_(arguments), shared_(shared), at_(at), has_shifts_(has_shifts) {
     if (kFindsVisibleAhead && at.is_partial) visible_ = at.visible_values();
-    if (has_dropout()) {
-      kept_ = Config::kIsLongformer && uniform(at.job.is_gathered)
-                  ? draw_gathered_dropout(arguments, shared.dropout, at)
-                  : draw_dropout(arguments.problem, shared.dropout, at);
-    }
+    if (has_dropout()) kept_ = Config::Walk::kept(arguments, shared.dropout, at);
     if constexpr (Config::kMayMask) {
       mask.read(at, has_shifts, offsets_);
     } else {
@@ -83,7 +55,7 @@ class Scores {
 
   // Gives the weights after dropout, but for the factor of the kept ones, which dV takes at the end.
   __device__ __forceinline__ void weigh(StepValues& products, StepPairs& weights) {
-    float cap = arguments_.softcap * kLog2e;
+    float cap = arguments_.score_rule.cap * kLog2e;
     if (has_shifts_) shift(products, cap);
     if (is_capped()) {
       weigh_with(weights, [&](int i) {
@@ -139,7 +111,7 @@ class Scores {
   };
 
   __device__ __forceinline__ bool is_capped() const {
-    return Config::kMayCap && (!Config::kIsGeneral || arguments_.softcap != 0);
+    return Config::kMayCap && (!Config::kIsGeneral || arguments_.score_rule.cap != 0);
   }
   __device__ __forceinline__ bool has_dropout() const {
     return Config::kIsGeneral && arguments_.problem.has_dropout;
@@ -148,16 +120,16 @@ class Scores {
   // Rounds each score as the forward did before it subtracts anything, and leaves the exponent where `weigh`
   // looks for it: there are no registers for another way.
   __device__ __forceinline__ void shift(StepValues& products, float& cap) {
-    const Scaling& scaling = arguments_.scaling;
+    const ScoreRule& score_rule = arguments_.score_rule;
     const int column = thread_in_branch() % 4 * 2;
     const volatile float* shifts = at_.shifts(arguments_) + column;
     const volatile float* log_sums = at_.statistics.log_sum + column;
 #pragma unroll
     for (int i = 0; i < kStepScores; ++i) {
       const float ratio = is_capped() ? tanh_for<BFloat16>(products[i] * factor_) : products[i];
-      const float score = fmaf(ratio, scaling.factor(), Config::kMayMask ? offsets_[i] : 0);
+      const float score = fmaf(ratio, score_rule.factor(), Config::kMayMask ? offsets_[i] : 0);
       // Volatile loads wait for their turn, and so take no registers before it.
-      const float exponent = (score - shifts[column_of(i)]) * (scaling.late * kLog2e);
+      const float exponent = (score - shifts[column_of(i)]) * (score_rule.late * kLog2e);
       if constexpr (Config::kMayMask) {
         offsets_[i] = not_positive(exponent - log_sums[column_of(i)]);
       } else {

@@ -14,19 +14,20 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-template <class Element, int kSize, Variant kVariant, bool kLongformer = false>
+// band_walk.cuh says what a Walk is.
+template <class Element, int kSize, Features kFeatures, class ItsWalk>
 struct Config {
   using T = Element;
+  using Walk = ItsWalk;
   static constexpr int kHeadSize = kSize;
-  static constexpr bool kIsLongformer = kLongformer;
-  static constexpr bool kIsGeneral = kVariant >= Variant::kGeneral;
-  static constexpr bool kMayCap =
-      !kLongformer && (kVariant == Variant::kCap || kVariant >= Variant::kCapAndMask);
-  static constexpr bool kMayMask = !kLongformer && kVariant >= Variant::kMask;
-  static constexpr bool kScalesChannels = kVariant == Variant::kChannelScale;
+  static constexpr bool kGathers = Walk::kGathers;
+  static constexpr bool kIsGeneral = has(kFeatures, kGeneral);
+  static constexpr bool kMayCap = has(kFeatures, kCap);
+  static constexpr bool kMayMask = has(kFeatures, kMask);
+  static constexpr bool kScalesChannels = has(kFeatures, kChannelScale);
 
   // A cap alone keeps every lse small. Under a scale per channel, another backward takes coarse rows over.
-  static constexpr bool kMayShift = kVariant != Variant::kCap && !kScalesChannels;
+  static constexpr bool kMayShift = kFeatures != kCap && !kScalesChannels;
 
   static constexpr int kKeyGroups = 2;  // Warpgroups that compute dK and dV.
   static constexpr int kJobKeys = job_keys_of(kHeadSize);
@@ -98,8 +99,8 @@ struct Storage {
   float kept_scale;
   float scale;
   float product_factor;
-  int findings;        // Those of the RowStatistics.
-  int gathered_tiles;  // For Longformer.
+  int findings;  // Those of the RowStatistics.
+  [[no_unique_address]] typename Config::Walk::Shared walk;
   int strips_taken;
   ChannelScales<Config::kScalesChannels ? Config::kHeadSize : 1> channel_scales;
 
@@ -110,14 +111,6 @@ struct Storage {
   ptx::RingBarriers<1> mask_rings[Config::kKeyGroups];
   ptx::Mbarrier added[kJobStages];  // A job's dQ has reached the sums.
 };
-
-template <class Config>
-__device__ __forceinline__ float item_validity(const Arguments& arguments, int item) {
-  if constexpr (Config::kIsLongformer)
-    return validity(arguments.problem, {.valid = arguments.tokens.is_valid(item)});
-  else
-    return validity(arguments.problem, arguments.problem.pattern(item));
-}
 
 // Calls visit(job) for the block's jobs, as the loader takes them.
 template <class Config, class Visit>

@@ -24,15 +24,15 @@ __device__ __forceinline__ void end_turn(int& counter, int turn) {
   if (ptx::elect_one()) TurnCounter(counter).store(turn + 1, ::cuda::memory_order_release);
 }
 
-__device__ __forceinline__ void count_up(int& counter) {
+__device__ __forceinline__ void count_up(int& counter, int count) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
   __syncwarp();
-  if (ptx::elect_one()) TurnCounter(counter).fetch_add(1, ::cuda::memory_order_release);
+  if (ptx::elect_one()) TurnCounter(counter).fetch_add(count, ::cuda::memory_order_release);
 }
 
 // It sleeps, as the wait is long and other warps have work to do.
 __device__ __forceinline__ void wait_for_count(int& counter, int count) {
-  constexpr unsigned kNanoseconds = 1000;
+  constexpr unsigned kNanoseconds = 400;
   while (__any_sync(kAllLanes, TurnCounter(counter).load(::cuda::memory_order_acquire) != count))
     __nanosleep(kNanoseconds);
 }

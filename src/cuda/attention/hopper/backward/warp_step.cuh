@@ -49,7 +49,7 @@ struct WarpStep {
   __device__ __forceinline__ int key(int value) const { return job.first_key + row_of(value); }
 
   __device__ __forceinline__ const float* shifts(const Arguments& arguments) const {
-    return arguments.statistics.tile_of(job.item, head, query).shift;
+    return arguments.workspace.statistics.tile_of(job.index, job.q_origin, head, query).shift;
   }
 
   // Bit i says whether the pattern lets value i be seen.
@@ -67,7 +67,7 @@ struct WarpStep {
     return of_key(key(0)) | of_key(key(2)) << 2;
   }
 
-  // Bits 0 and 8 say whether a Longformer job hides the thread's first and second key.
+  // Bits 0 and 8 say whether the job hides the thread's first and second key.
   __device__ __forceinline__ uint32_t hidden_keys() const {
     const uint32_t first = row_of(0);
     return job.hidden[first / 32] >> first % 32;

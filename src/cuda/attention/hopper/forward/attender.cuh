@@ -8,7 +8,6 @@
 
 #include "cuda/attention/hopper/forward/modifiers.cuh"
 #include "cuda/attention/hopper/forward/output.cuh"
-#include "cuda/attention/hopper/forward/pattern.cuh"
 #include "cuda/attention/hopper/forward/queries.cuh"
 #include "cuda/attention/hopper/forward/softmax.cuh"
 
@@ -16,6 +15,10 @@ namespace seqkern::cuda::hopper::forward {
 
 template <class Config>
 class Attender {
+  using Parameters = typename Config::Parameters;
+  using Work = typename Config::Work;
+  using Pattern = typename Config::Walk::template Pattern<Config>;
+
  public:
   __device__ __forceinline__ Attender(const Parameters& parameters, Storage<Config>& storage, int group)
       : parameters_(parameters),
@@ -25,7 +28,7 @@ class Attender {
         cursor_(storage, group),
         modifiers_(parameters, storage, group),
         dropout_(parameters),
-        softmax_(modifiers_.unit(), std::is_same_v<T, Float16> ? 0 : parameters.damping) {}
+        softmax_(modifiers_.unit(), std::is_same_v<T, Float16> ? 0 : parameters.score_rule.damping) {}
 
   __device__ __forceinline__ void run() {
     if (group_ == Config::kGroups - 1) pass_turn();
@@ -35,21 +38,23 @@ class Attender {
     for (Work work = queries_.next_work(); work.steps > 0; work = queries_.next_work()) {
       cursor_.enter(work);
       const Row row{work.item, work.head, work.first_query + warp() * kWarpRows + first_row_in_warp()};
-      Pattern<Config> pattern(work, row.query);
+      if (threadIdx.x % kWarpSize == 0) destinations()[1] = Destination::of(work, warp() * kWarpRows);
+      Pattern pattern(work, row.query);
       queries_.prepare();
 
       start_products(has_previous, 0);
       if (has_previous) finish_softmax();
       await_scores(work, row, pattern, 0);
-      start_softmax(work, pattern);
+      pattern.start(softmax_, scores_, work);
       await_sums();
       if (has_previous) cursor_.release_values(true);
       const RoundedSums finished = rounded_;
       rounded_ = {};
       keep_weights();  // It frees the registers that an exact out needs.
       if (has_previous) store_sums(finished);
-      row_ = row;
-      validity_ = work.validity;
+      __syncwarp();
+      if (threadIdx.x % kWarpSize == 0) destinations()[0] = destinations()[1];
+      __syncwarp();
       has_previous = true;
       has_sums_ = false;
 
@@ -68,6 +73,7 @@ class Attender {
       cursor_.leave();
     }
 
+    if (!has_previous) return;  // The host knows only how many works there may be.
     cursor_.await_values();
     ptx::wgmma_fence();
     multiply_values();
@@ -86,6 +92,8 @@ class Attender {
   static constexpr int kCounts = Config::kCountsByOnes ? 4 : 0;
 
   __device__ __forceinline__ int warp() const { return group_ * 4 + threadIdx.x / kWarpSize % 4; }
+
+  __device__ __forceinline__ auto& destinations() const { return storage_.destinations[warp()]; }
 
   __device__ __forceinline__ void await_turn() const {
     ptx::named_sync(1 + group_, 2 * ptx::kWarpgroupThreads);
@@ -126,37 +134,16 @@ class Attender {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void await_scores(const Work& work, const Row& row, Pattern<Config>& pattern,
-                                               int step) {
+  __device__ __forceinline__ void await_scores(const Work& work, const Row& row, Pattern& pattern, int step) {
     const int first_key = work.first_key + step * Config::kKeys;
-    pattern.inspect(cursor_);
-    dropout_.draw(work, row, first_key);
+    pattern.inspect(storage_, cursor_);
+    dropout_.draw(
+        [&](const DropoutRule& rule) { return Pattern::kept(parameters_, rule, work, row, first_key); });
     ptx::wgmma_wait<1>();
     ptx::pin(scores_);
     cursor_.release_keys(step == work.steps - 1);
     if (step == work.steps - 1) queries_.finish();
     modifiers_.apply(scores_, row, first_key);
-  }
-
-  // Most documents have a few global tokens. The rest of their piece is then left out of the softmax.
-  __device__ __forceinline__ void start_softmax(const Work& work, const Pattern<Config>& pattern) {
-    if constexpr (Config::kStaggered) {
-      constexpr int kFewKeys = 16;
-      constexpr int kGap = (kPieceKeys - kFewKeys) / 2;
-      if (work.globals > 0 && work.globals <= kFewKeys) {
-        pattern.hide(scores_, 0);
-        float kept[kScores - kGap];
-#pragma unroll
-        for (int i = 0; i < kScores - kGap; ++i) kept[i] = scores_[i < kFewKeys / 2 ? i : i + kGap];
-        softmax_.start(kept);
-#pragma unroll
-        for (int i = 0; i < kScores; ++i)
-          scores_[i] = i < kFewKeys / 2 ? kept[i] : i < kPieceKeys / 2 ? 0 : kept[i - kGap];
-        return;
-      }
-    }
-    pattern.hide(scores_, 0);
-    softmax_.start(scores_);
   }
 
   __device__ __forceinline__ void await_sums() {
@@ -177,17 +164,19 @@ class Attender {
   // Stores the lse, and finds the factors for store_sums.
   __device__ __forceinline__ void finish_softmax() {
     const AttentionProblem& problem = parameters_.problem;
+    const Destination destination = destinations()[0];
     float lse[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = softmax_.total(row) * validity_;
+      const float total = softmax_.total(row) * destination.validity;
       normalisers_[row] = total == 0 ? 0 : __fdividef(dropout_.kept_scale(), total);
       lse[row] = softmax_.log_sum_exp(row, total);
     }
     const int row = threadIdx.x % 4;
-    const int query = row_.query + 8 * row;
+    const auto [item, head, first_query] = destination.own_row();
+    const int query = first_query + 8 * row;
     if (problem.lse && row < 2 && query >= 0 && query < problem.q_len) {
-      static_cast<float*>(problem.lse.data)[problem.lse.offset(row_.item, row_.head, query)] =
+      static_cast<float*>(problem.lse.data)[problem.lse.offset(item, head, query)] =
           row == 0 ? lse[0] : lse[1];
     }
   }
@@ -199,12 +188,12 @@ class Attender {
   }
 
   __device__ __forceinline__ void store_sums(const RoundedSums& counted) {
-    const WarpOutput<Config> output{parameters_, storage_.outs[warp()], row_};
+    const WarpOutput<Config> output{parameters_, storage_.outs[warp()], destinations()[0].own_row()};
     const auto rounded = [&](int i) {
       const float2 pair = sums_at(i) * normalisers_[row_of(i)];
       return pack<T>(pair.x, pair.y);
     };
-    if (Config::kGeneral ? parameters_.wants_exact_out : Config::kExact) {
+    if (Config::kGeneral ? parameters_.wants_exact_out : Config::kCountsByOnes) {
       store_exact_sums(output, rounded, counted);
     } else {
       output.send(rounded);
@@ -218,7 +207,8 @@ class Attender {
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
       const float total = kCounts == 0 ? counted.total(row) : sums_[kCounts == 0 ? 0 : kPanel / 2 + 2 * row];
-      factors[row] = normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * validity_);
+      factors[row] =
+          normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * destinations()[0].validity);
     }
     const auto exact = [&](int i) { return sums_at(i) * factors[row_of(i)]; };
     if (!parameters_.problem.out_remainder) return output.write_floats(exact);
@@ -229,7 +219,7 @@ class Attender {
   Storage<Config>& storage_;
   int group_;
   Queries<Config> queries_;
-  KeyCursor<Config> cursor_;
+  typename Config::Walk::template Cursor<Config> cursor_;
   ScoreModifiers<Config> modifiers_;
   WeightDropout<Config> dropout_;
   OnlineSoftmax softmax_;
@@ -240,9 +230,6 @@ class Attender {
   RoundedSums rounded_;                               // For the general variants.
   bool has_sums_ = false;
 
-  // Whose the sums are.
-  Row row_{};
-  float validity_ = 1;
   float normalisers_[2] = {};
 };
 

@@ -1,8 +1,8 @@
-#include "cuda/attention/hopper/forward/kernel.cuh"
+#include "cuda/attention/hopper/forward/band_kernels.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
-template void launch_forward<DType::kBF16, 192>(const Queue&, Variant, const Parameters&);
-template void launch_forward<DType::kBF16, 256>(const Queue&, Variant, const Parameters&);
+template void launch_forward<BFloat16, 192>(const Queue&, Features, const Parameters&);
+template void launch_forward<BFloat16, 256>(const Queue&, Features, const Parameters&);
 
 }  // namespace seqkern::cuda::hopper::forward

@@ -1,7 +1,7 @@
-#include "cuda/attention/hopper/forward/kernel.cuh"
+#include "cuda/attention/hopper/forward/band_kernels.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
-template void launch_forward<DType::kBF16, 64>(const Queue&, Variant, const Parameters&);
+template void launch_forward<BFloat16, 64>(const Queue&, Features, const Parameters&);
 
 }  // namespace seqkern::cuda::hopper::forward

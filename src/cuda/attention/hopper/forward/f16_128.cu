@@ -1,8 +1,8 @@
-#include "cuda/attention/hopper/forward/kernel.cuh"
+#include "cuda/attention/hopper/forward/band_kernels.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
-template void launch_forward<DType::kF16, 96>(const Queue&, Variant, const Parameters&);
-template void launch_forward<DType::kF16, 128>(const Queue&, Variant, const Parameters&);
+template void launch_forward<Float16, 96>(const Queue&, Features, const Parameters&);
+template void launch_forward<Float16, 128>(const Queue&, Features, const Parameters&);
 
 }  // namespace seqkern::cuda::hopper::forward

@@ -3,6 +3,7 @@
 
 #include "cuda/attention/hopper/forward/dispatcher.cuh"
 #include "cuda/attention/hopper/forward/tile_gaps.cuh"
+#include "cuda/attention/hopper/sources.cuh"
 #include "cuda/attention/key_gaps.h"
 
 namespace seqkern::cuda::hopper::forward {
@@ -16,38 +17,48 @@ class Loader {
   // Dispatches the work too. The later a block chooses, the better the balance, and before the last values it
   // would only be waiting for a buffer.
   __device__ __forceinline__ void run() {
-    Dispatcher<Config> dispatcher(parameters_, storage_, gridDim.x);
-    Work next = dispatcher.first();
+    Dispatcher<Config> dispatcher(parameters_, storage_);
+    Work next = dispatcher.present();
     dispatcher.publish(next);
     while (next.steps > 0) {
-      load_tiles(next, [&] {
-        next = dispatcher.next();
-        if (dispatcher.kHasRoomForNext) dispatcher.publish(next);
-      });
+      load_tiles(
+          next, [](const Work& work, int kv_head) { return InOrderSource(work.keys.batch, kv_head); },
+          [&] {
+            next = dispatcher.next();
+            if (dispatcher.kHasRoomForNext) dispatcher.publish(next);
+          });
       if (!dispatcher.kHasRoomForNext) dispatcher.publish(next);
     }
+  }
+
+  // Where another warp dispatches. source_of(work, key head) gives one of hopper/sources.cuh.
+  template <class SourceOf>
+  __device__ __forceinline__ void follow(SourceOf source_of) {
+    ptx::RingPosition<Config::kQueryStages> position;
+    for (Work work; (work = storage_.copy_work(position)).steps > 0;) load_tiles(work, source_of, [] {});
   }
 
  private:
   using KeyTile = typename Storage<Config>::KeyTile;
 
-  template <class Hook>
-  __device__ __forceinline__ void load_tiles(Work work, Hook before_last_values) {
-    ptx::BoxOrigin origin{work.item, static_cast<int>(work.head / group_size_), work.first_key, 0};
-    const int last_whole = last_tile_without_gaps(work, origin.head);
-    for (int tiles = work.steps; tiles > 0; --tiles, origin.token += Config::kKeys) {
-      const bool has_gaps =
-          (origin.token < work.first_shift || origin.token > last_whole) && find_gaps(work, origin);
+  template <class SourceOf, class Hook>
+  __device__ __forceinline__ void load_tiles(Work work, SourceOf source_of, Hook before_last_values) {
+    const auto kv_head = static_cast<int>(work.head / group_size_);
+    auto source = source_of(work, kv_head);
+    const int last_whole = last_tile_without_gaps(work, kv_head);
+    for (int tiles = work.steps, key = work.first_key; tiles > 0; --tiles, key += Config::kKeys) {
+      source.seek(key);
+      const bool has_gaps = (key < work.first_shift || key > last_whole) && find_gaps(work, kv_head, key);
       // The band hides a score whatever it is, but -inf in a mask does not hide a NaN.
-      load(storage_.keys, storage_.key_ring, parameters_.k, origin, Config::kMayMask && has_gaps);
+      load(storage_.keys, storage_.key_ring, parameters_.k, source, Config::kMayMask && has_gaps);
       if (tiles == 1) before_last_values();
-      load(storage_.values, storage_.value_ring, parameters_.v, origin, has_gaps);
+      load(storage_.values, storage_.value_ring, parameters_.v, source, has_gaps);
       position_.advance();
     }
   }
 
   __device__ __forceinline__ Gaps gaps_of(const Work& work, int kv_head) const {
-    const Gaps gaps = key_gaps(parameters_.problem, work.item, kv_head, work.first_shift);
+    const Gaps gaps = key_gaps(parameters_.problem, work.keys.batch, kv_head, work.first_shift);
     return {gaps.first_present, Config::kMayMask ? gaps.bits : nullptr, gaps.first_word};
   }
 
@@ -59,25 +70,23 @@ class Loader {
     return work.key_count < parameters_.problem.k_len ? work.key_count - Config::kKeys : INT_MAX;
   }
 
-  __device__ __forceinline__ bool find_gaps(const Work& work, ptx::BoxOrigin origin) {
-    const Gaps gaps = gaps_of(work, origin.head);
+  __device__ __forceinline__ bool find_gaps(const Work& work, int kv_head, int first_key) {
+    const Gaps gaps = gaps_of(work, kv_head);
     return gaps_.find([&](int row) {
-      const int key = origin.token + row;
+      const int key = first_key + row;
       return key < parameters_.problem.k_len && !gaps.spare(key, key < work.key_count);
     });
   }
 
+  template <class Source>
   __device__ __forceinline__ void load(KeyTile* tiles, ptx::RingBarriers<Config::kStages>& ring,
-                                       const ptx::TensorMap& map, ptx::BoxOrigin origin, bool has_gaps) {
+                                       const ptx::TensorMap& map, const Source& source, bool has_gaps) {
     ptx::Mbarrier& full = ring.wait_empty(position_);
-    const auto start = [&](ptx::Mbarrier& arrival) {
-      arrival.arrive_expecting(KeyTile::kBytes);
-      tiles[position_.stage].load(map, origin, arrival);
-    };
+    const auto start = [&](ptx::Mbarrier& arrival) { source.start(tiles[position_.stage], map, arrival); };
     if (has_gaps) {
       gaps_.load(tiles[position_.stage], start);
       if (ptx::elect_one()) full.arrive();
-    } else if (ptx::elect_one()) {
+    } else {
       start(full);
     }
   }

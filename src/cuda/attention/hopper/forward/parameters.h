@@ -1,29 +1,15 @@
 // What the host hands to the forward kernel.
 #pragma once
 
-#include <cstdint>
+#include <cstddef>
 
-#include "backend/attention_problem.h"
 #include "cuda/attention/hopper/forward/tiling.h"
-#include "cuda/device.h"
-#include "cuda/longformer/companion.h"
+#include "cuda/attention/page_table.h"
+#include "cuda/attention/scheduler.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/ptx/tensor_map.h"
 
 namespace seqkern::cuda::hopper::forward {
-
-// The order in which blocks take the tiles of queries. The heads of all items are cut into sections whose
-// keys and values stay in L2. Within a section the last queries, which see the most keys when causal, come
-// first.
-struct Schedule {
-  int query_tiles;        // Per head.
-  int tiles;              // In all.
-  int rows_before_first;  // The first tile starts this far before the first query.
-  int section_heads;
-  int blocks;
-  // Counts the tiles taken after each block's first, from zero. Null where blocks simply stride over the
-  // tiles.
-  unsigned* taken;
-};
 
 struct Parameters {
   ptx::TensorMap q;
@@ -32,18 +18,34 @@ struct Parameters {
   ptx::TensorMap out;
   ptx::TensorMap mask;
   bool stages_mask;  // Whether the mask has a map.
-  float scale;
-  float cap;
-  float damping;
   bool wants_exact_out;
+  bool idles_first;  // The rows that a head's tiles have too many lie before its first query.
+  ScoreRule score_rule;
   Schedule schedule;
-  AttentionProblem problem;
-  TokenIndex tokens;  // These two for Longformer.
-  Division division;
+  int blocks;
+  // Counts the tickets taken after each block's first, from zero. Null where blocks simply stride over them.
+  unsigned* taken;
+  AttentionProblem problem;  // Its results are in the coordinates of windows.
 };
 
+struct PagedParameters : Parameters {
+  PageTable pages;
+  int box_keys;
+};
+
+bool is_supported(const AttentionProblem& problem);
+
+int head_size_of(const AttentionInputs& inputs, bool has_options);
+
+// Keys and values come in boxes of `box_keys`.
+Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling, int box_keys,
+                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter);
+
 // The instantiations are spread over several files.
-template <DType kDType, int kHeadSize>
-void launch_forward(const Queue& queue, Variant variant, const Parameters& parameters);
+template <class T, int kHeadSize>
+void launch_forward(const Queue& queue, Features features, const Parameters& parameters);
+
+template <class T>
+void launch_paged(const Queue& queue, int head_size, Features features, const PagedParameters& parameters);
 
 }  // namespace seqkern::cuda::hopper::forward

@@ -3,9 +3,9 @@
 #pragma once
 
 #include <cmath>
-#include <type_traits>
 
 #include "cuda/attention/hopper/forward/key_cursor.cuh"
+#include "cuda/attention/hopper/forward/softmax.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -33,15 +33,40 @@ __device__ __forceinline__ void hide_all_but(uint32_t visible, int row, float (&
 
 // Causal, windows and lengths.
 template <class Config>
-class Band {
+class BandPattern {
  public:
-  __device__ __forceinline__ Band(const Work& work, int query)
+  __device__ __forceinline__ BandPattern(const Work& work, int query)
       : begin_(columns_before(query + work.first_shift, work)),
         end_{columns_before(min(query + work.last_shift + 1, work.key_count), work),
              columns_before(min(query + work.last_shift + 9, work.key_count), work)} {}
 
   // While the tile of keys is in shared memory.
-  __device__ __forceinline__ void inspect(const KeyCursor<Config>& /*cursor*/) {}
+  __device__ __forceinline__ void inspect(const Storage<Config>& /*storage*/,
+                                          const TileCursor<Config>& /*cursor*/) {}
+
+  // For a work's first step.
+  __device__ __forceinline__ void start(OnlineSoftmax& softmax, float (&scores)[Config::kKeys / 2],
+                                        const Work& /*work*/) const {
+    hide(scores, 0);
+    softmax.start(scores);
+  }
+
+  // A bit for each of the thread's weights that dropout keeps. Two neighbouring lanes hold the same four keys
+  // of the same two rows, and draw for one row each.
+  __device__ __forceinline__ static uint32_t kept(const Parameters& parameters, const DropoutRule& rule,
+                                                  const Work& work, const Row& row, int first_key) {
+    const int lane = threadIdx.x % kWarpSize;
+    const uint64_t first = parameters.problem.dropout_index(row.item, row.head, row.query + lane % 2 * 8) +
+                           (first_key - work.keys.shift);
+    uint32_t own = 0;
+#pragma unroll
+    for (int i = 0; i < Config::kKeys / 2; i += 4)
+      own |= kept_of_four(rule, first | column_of(i) | (lane & 2) * 2) << i;
+    const uint32_t other = __shfl_xor_sync(kAllLanes, own, 1);
+    constexpr uint32_t kFirstTwo = 0x33333333;
+    return lane % 2 == 0 ? (own & kFirstTwo) | (other & kFirstTwo) << 2
+                         : (other >> 2 & kFirstTwo) | (own & ~kFirstTwo);
+  }
 
   // Most tiles lie inside the band, and cost one vote.
   __device__ __forceinline__ void hide(float (&scores)[Config::kKeys / 2], int step) const {
@@ -65,42 +90,5 @@ class Band {
   int begin_;
   int end_[2];
 };
-
-// Longformer's ordinary rows. A global token counts where it was gathered, and not in the band.
-template <class Config>
-class BandAndGlobals {
- public:
-  __device__ __forceinline__ BandAndGlobals(const Work& work, int query)
-      : band_(work, query),
-        gathered_(columns_before(work.first_key_of_band(), work)),
-        padding_(work.padding) {}
-
-  __device__ __forceinline__ void inspect(const KeyCursor<Config>& cursor) {
-    present_ = cursor.present_keys();
-  }
-
-  __device__ __forceinline__ void hide(float (&scores)[Config::kKeys / 2], int step) const {
-    const bool hides = band_.crosses_edge(step) || present_ != ~0U || is_padding(0) || is_padding(1);
-    if (!__any_sync(kAllLanes, hides)) return;
-    const uint32_t gathered = bits_of_first<Config>(gathered_, step);
-#pragma unroll
-    for (int row = 0; row < 2; ++row) {
-      hide_all_but(is_padding(row) ? 0 : (gathered | band_.bits_inside(row, step)) & present_, row, scores);
-    }
-  }
-
- private:
-  __device__ __forceinline__ bool is_padding(int row) const {
-    return (padding_ & 1U << (threadIdx.x / kWarpSize % 2 * kWarpRows + first_row_in_warp() + 8 * row)) != 0;
-  }
-
-  Band<Config> band_;
-  int gathered_;
-  uint32_t padding_;  // The word that holds the thread's rows.
-  uint32_t present_ = 0;
-};
-
-template <class Config>
-using Pattern = std::conditional_t<Config::kLongformer, BandAndGlobals<Config>, Band<Config>>;
 
 }  // namespace seqkern::cuda::hopper::forward

@@ -1,7 +1,7 @@
 // A warpgroup's queries, and their product with a tile of keys.
 #pragma once
 
-#include "cuda/attention/hopper/forward/key_cursor.cuh"
+#include "cuda/attention/hopper/forward/storage.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -12,11 +12,11 @@ class Queries {
       : storage_(storage), group_(group) {}
 
   // Waits for the next tile of queries.
-  __device__ __forceinline__ Work next_work() {
+  __device__ __forceinline__ auto next_work() {
     storage_.query_ring.wait_full(position_);
-    Work work = storage_.works[position_.stage];
+    auto work = storage_.works[position_.stage];
     work.steps = __shfl_sync(kAllLanes, work.steps, 0);  // Lets the loops run on uniform registers.
-    if constexpr (Config::kLongformer) work.padding = storage_.padding_rows[position_.stage][warp_row() / 32];
+    storage_.walk.receive(work, position_.stage, warp_row());
     return work;
   }
 
@@ -32,9 +32,9 @@ class Queries {
   }
 
   // Starts the product.
-  template <int kCount>
-  __device__ __forceinline__ void multiply(float (&scores)[kCount], const KeyCursor<Config>& cursor) {
-    constexpr int kParts = KeyCursor<Config>::kParts;
+  template <int kCount, class Cursor>
+  __device__ __forceinline__ void multiply(float (&scores)[kCount], const Cursor& cursor) {
+    constexpr int kParts = Cursor::kParts;
 #pragma unroll
     for (int channel = 0; channel < Config::kHeadSize; channel += ptx::kWgmmaDepth) {
 #pragma unroll

@@ -10,7 +10,7 @@
 
 #include "cuda/attention/exact_out.cuh"
 #include "cuda/attention/hopper/accumulator.cuh"
-#include "cuda/attention/scaling.h"
+#include "cuda/attention/score_rule.h"
 #include "cuda/attention/scores.cuh"
 #include "cuda/lanes.cuh"
 
@@ -43,7 +43,7 @@ struct RoundedSums {
 
 class OnlineSoftmax {
  public:
-  // The true scores are `unit`, which is positive, times those passed in. Scaling explains `damping`.
+  // The true scores are `unit`, which is positive, times those passed in. ScoreRule explains `damping`.
   __device__ __forceinline__ OnlineSoftmax(float unit, float damping)
       : unit_(unit), damping_(damping), to_log2_(unit * kLog2e), headroom_(kHeadroom / to_log2_) {}
 

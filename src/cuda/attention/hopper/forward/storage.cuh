@@ -10,9 +10,6 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-// One warp for the keys, and one for the values.
-inline constexpr int kLongformerLoaders = 2;
-
 struct Absent {};
 
 template <bool kPresent, class T>
@@ -21,28 +18,29 @@ using Optional = std::conditional_t<kPresent, T, Absent>;
 template <class Config>
 struct Storage {
   using T = typename Config::Element;
-  using QueryTile = ptx::SwizzledTile<T, Config::kRows, Config::kHeadSize>;
+  using Walk = typename Config::Walk;
+  using Work = typename Config::Work;
+  using QueryRows = ptx::SwizzledTile<T, Config::kRows, Config::kHeadSize>;
   using KeyTile = ptx::SwizzledTile<T, Config::kKeys, Config::kHeadSize>;
   template <int kStages>
-  using TileRing =
-      ptx::RingBarriers<kStages, Config::kLongformer ? ptx::Release::kByLane : ptx::Release::kByWarp>;
+  using TileRing = ptx::RingBarriers<kStages, Walk::kTileRelease>;
   using OutTile = ptx::SwizzledTile<T, kWarpRows, Config::kOutColumns>;
   using MaskTile = ptx::SwizzledTile<uint8_t, kGroupRows, Config::kKeys * Config::kMaskBytes>;
 
-  QueryTile queries[Config::kQueryStages];
+  QueryRows queries[Config::kQueryStages];
   KeyTile keys[Config::kStages];
   KeyTile values[Config::kValueStages];
   [[no_unique_address]] Optional<Config::kCountsByOnes, ptx::SwizzledTile<T, ptx::kWgmmaDepth, 8>>
       ones;  // After the values.
   OutTile outs[Config::kWarps];
   [[no_unique_address]] Optional<Config::kMayMask, MaskTile[Config::kGroups]> masks;
-  [[no_unique_address]] Optional<Config::kChannelScale, QueryTile> query_remainders;
+  [[no_unique_address]] Optional<Config::kChannelScale, QueryRows> query_remainders;
   [[no_unique_address]] Optional<Config::kChannelScale, ChannelScales<Config::kHeadSize>> channel_scales;
 
-  // For each tile of keys and each lane % 4, which of that lane's columns hold a key that counts.
-  [[no_unique_address]] Optional<Config::kLongformer, uint32_t[Config::kStages][4]> present_keys;
-  [[no_unique_address]] Optional<Config::kLongformer, uint32_t[Config::kQueryStages][kWarpSize]> padding_rows;
-
+  [[no_unique_address]] typename Walk::template Shared<Config> walk;
+  // Each warp's, for the work that it ends and for the one that it has begun. There are no registers for
+  // them.
+  Destination destinations[Config::kWarps][2];
   Work works[Config::kQueryStages];
   ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
   TileRing<Config::kStages> key_ring;
@@ -67,11 +65,9 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers(const Parameters& parameters) {
-    const int mask_loaders = parameters.stages_mask ? Config::kGroups : 0;
-    const int arrivals = Config::kLongformer ? 2 : 1;  // For the band, and for the gathered keys.
-    query_ring.init(Config::kWarps + (Config::kLongformer ? kLongformerLoaders : mask_loaders));
-    key_ring.init(Config::kWarps, arrivals);
-    value_ring.init(Config::kWarps, arrivals);
+    query_ring.init(Config::kWarps + Walk::followers(parameters, Config::kGroups));
+    key_ring.init(Config::kWarps, Walk::kTileWriters);
+    value_ring.init(Config::kWarps, Walk::kTileWriters);
     for (auto& ring : mask_rings) ring.init(Config::kWarps / Config::kGroups);
     unfinished.init(1);
     ptx::fence_barrier_init();

@@ -35,7 +35,7 @@ class TileGaps {
   // start(barrier) has the tile fetched. It is ready for the tensor cores when this returns.
   template <class Start>
   __device__ __forceinline__ void load(typename Storage<Config>::KeyTile& tile, Start start) {
-    if (ptx::elect_one()) start(arrival_);
+    start(arrival_);
     arrival_.wait(parity_);
     parity_ ^= 1;
 #pragma unroll 1

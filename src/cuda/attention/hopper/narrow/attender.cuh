@@ -13,24 +13,25 @@ class Attender {
  public:
   float sums[kColumns / 2] = {};  // Of weights times values.
 
-  __device__ __forceinline__ Attender(const Tile<T, kColumns>& q, int rows, const Scaling& scaling,
+  __device__ __forceinline__ Attender(const Tile<T, kColumns>& q, int rows, const ScoreRule& score_rule,
                                       bool counts_rounded)
       : q_(q),
         has_rows_(warp_row() < rows),
         counts_rounded_(counts_rounded),
-        early_(scaling.early),
-        softmax_(scaling.late, scaling.damping) {}
+        factor_(score_rule.factor()),
+        softmax_(score_rule.late, score_rule.damping) {}
 
-  // hide(scores) comes before the softmax, and drop(weights, rounded sums) after it.
-  template <class Hide, class Drop>
-  __device__ __forceinline__ void add(const Tile<T, kColumns>& k, const Tile<T, kColumns>& v, Hide hide,
-                                      Drop drop) {
+  // bound(products) and hide(scores) come before the softmax, and drop(weights, rounded sums) after it.
+  template <class Bound, class Hide, class Drop>
+  __device__ __forceinline__ void add(const Tile<T, kColumns>& k, const Tile<T, kColumns>& v, Bound bound,
+                                      Hide hide, Drop drop) {
     Values scores;
     start_dot_products(scores, q_, k);
     finish_products(scores);
     if (has_rows_) {
+      bound(scores);
 #pragma unroll
-      for (float& score : scores) score = __fmul_rn(score, early_);
+      for (float& score : scores) score = __fmul_rn(score, factor_);
       hide(scores);
       if (has_started_) {
         softmax_.update(scores);
@@ -61,7 +62,7 @@ class Attender {
   bool has_rows_;
   bool has_started_ = false;
   bool counts_rounded_;
-  float early_;
+  float factor_;
   forward::OnlineSoftmax softmax_;
   forward::RoundedSums rounded_;
   Pairs weights_ = {};

@@ -4,10 +4,10 @@
 
 #include "cuda/attention/hopper/narrow/attender.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
-#include "cuda/attention/hopper/shapes.h"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/rows.cuh"
-#include "cuda/attention/waves.h"
+#include "cuda/attention/mma/split_plan.h"
 #include "cuda/launch_following.cuh"
 
 namespace seqkern::cuda {
@@ -21,11 +21,13 @@ constexpr int kResidentBlocks = kColumns == kPanelChannels ? 4 : 2;
 struct Arguments {
   ptx::TensorMap streamed[2];  // k and v.
   mma::ForwardParameters parameters;
+  int box_keys;
 };
 
-template <class T, int kColumns>
+template <class T, int kColumns, bool kPaged>
 struct Storage {
-  using Keys = Stream<T, kColumns, 2, kColumns == kPanelChannels ? 2 : 3>;
+  using Keys = Stream<T, kColumns, 2, kColumns == kPanelChannels ? 2 : 3,
+                      std::conditional_t<kPaged, PagedSource<kTileRows>, InOrderSource>>;
 
   Tile<T, kColumns> q;
   typename Keys::Storage keys;
@@ -33,12 +35,12 @@ struct Storage {
 
 template <class T, int kCount>
 __device__ __forceinline__ void write_row(const float (&sums)[kCount], int row, mma::SplitResults::Row totals,
-                                          const AttentionProblem& problem, const Scaling& scaling,
-                                          const mma::PackedQueries& queries) {
+                                          const AttentionProblem& problem, const ScoreRule& score_rule,
+                                          const mma::GroupedQueries& queries) {
   const int head = queries.head(tile_row(row));
   const int query = queries.query(tile_row(row));
   const float factor = row_normaliser(totals.sum);
-  T* out = static_cast<T*>(problem.out.at(queries.item, head, query)) + first_column();
+  T* out = static_cast<T*>(problem.out.at(queries.origin, head, query)) + first_column();
 #pragma unroll
   for (int i = 2 * row; i < kCount; i += 4) {
     if (column_of(i) >= problem.value_dim) break;
@@ -47,37 +49,53 @@ __device__ __forceinline__ void write_row(const float (&sums)[kCount], int row, 
       *reinterpret_cast<uint32_t*>(out + column_of(i)) = pack<T>(pair.x * factor, pair.y * factor);
     if (!problem.wants_exact_out()) continue;
     const HeadsView& view = exact_view(problem);
-    store_exact_pair<T>(view, view.offset(queries.item, head, query) + first_column() + column_of(i),
+    store_exact_pair<T>(view, view.offset(queries.origin, head, query) + first_column() + column_of(i),
                         pair * row_normaliser(totals.rounded_sum), pair * factor);
   }
   if (problem.lse && first_column() == 0)
-    *static_cast<float*>(problem.lse.at(queries.item, head, query)) =
-        row_lse(totals.maximum, totals.sum, scaling.late, scaling.damping);
+    *static_cast<float*>(problem.lse.at(queries.origin, head, query)) =
+        row_lse(totals.maximum, totals.sum, score_rule.late, score_rule.damping);
 }
 
-template <class T, int kColumns>
+template <class T, int kColumns, bool kPaged>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
     decode_kernel(const __grid_constant__ Arguments arguments) {
-  const auto& [problem, scaling, work, slots] = arguments.parameters;
-  auto& shared = shared_storage<Storage<T, kColumns>>();
+  const auto& [problem, score_rule, blocks, slots, pages] = arguments.parameters;
+  auto& shared = shared_storage<Storage<T, kColumns, kPaged>>();
   if (threadIdx.x < 2) ptx::prefetch_map(arguments.streamed[threadIdx.x]);
-  const mma::Job job(work);
-  const auto queries = mma::PackedQueries::of(job, work, problem.q_len, kTileRows);
-  ptx::follow_previous_kernel();
-  const KeyPattern pattern = problem.pattern(job.item);
-  const Range any = pattern.keys_of_any(queries.queries());
+  const mma::Job job = mma::Job::following(blocks);
+  if (!job.exists()) return;
+  const Span sequence = blocks.schedule.sequence(job.item, problem);
+  const auto queries = mma::GroupedQueries::of(job, sequence, blocks.group, kTileRows);
+  // From here on, keys have the coordinates of their window.
+  const Window window = Window::of_keys(problem, sequence);
+  const KeyPattern pattern{sequence.first_shift + window.shift, sequence.last_shift + window.shift,
+                           sequence.key_count + window.shift};
+  const Range any = pattern.keys_of_any(queries.queries()).intersect({window.shift, INT32_MAX});
   const Range all = pattern.keys_of_all(queries.queries());
-  const Share share{job.item, job.head, any.empty() ? 0 : static_cast<int>(any.begin) + job.split * kTileRows,
-                    any.empty() ? 0 : static_cast<int>(any.end), slots.count * kTileRows};
-  typename Storage<T, kColumns>::Keys keys(shared.keys, arguments.streamed, 2, share);
-  gather_rows(shared.q, problem.q, queries.count, problem.head_dim,
-              [&](int row) { return problem.q.offset(job.item, queries.head(row), queries.query(row)); });
+  const auto first_key = static_cast<int>(any.begin);
+  const Share share{window.batch, job.head,
+                    (kPaged ? first_key & -arguments.box_keys : first_key) + job.split * kTileRows,
+                    any.empty() ? 0 : static_cast<int>(any.end), job.splits * kTileRows};
+  const auto source = [&] {
+    if constexpr (kPaged) {
+      return PagedSource<kTileRows>(pages, arguments.box_keys, sequence.index, job.head, share.end);
+    } else {
+      return InOrderSource(share.item, share.head);
+    }
+  };
+  typename Storage<T, kColumns, kPaged>::Keys keys(shared.keys, arguments.streamed, 2, share, source());
+  gather_rows(shared.q, problem.q, queries.count, problem.head_dim, [&](int row) {
+    return problem.q.offset(queries.origin, queries.head(row), queries.query(row));
+  });
+  const bool has_pages = !kPaged || pages.has_pages_of(sequence, job.split, job.splits);
   publish_tiles();
 
-  Attender attender(shared.q, queries.count, scaling, problem.wants_exact_out());
+  Attender attender(shared.q, queries.count, score_rule, problem.wants_exact_out());
   for (int key = share.begin; key < share.end; key += share.step) {
     auto& [k, v] = keys.wait();
     if (key + kTileRows > share.end) clear_rows(~uint64_t{0} << (share.end - key), v);
+    if (kPaged && key < first_key) clear_rows(~(~uint64_t{0} << (first_key - key)), v);
     const auto hide = [&](Values& scores) {
       if (key >= all.begin && key + kTileRows <= all.end) return;
 #pragma unroll
@@ -91,64 +109,59 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
         }
       }
     };
-    attender.add(k, v, hide, [](Values&, forward::RoundedSums&) {});
+    const auto bound = [&](Values& products) {
+      if (arguments.parameters.score_rule.cap == 0) return;
+#pragma unroll
+      for (float& product : products) product = bounded<T>(arguments.parameters.score_rule, product);
+    };
+    attender.add(k, v, bound, hide, [](Values&, forward::RoundedSums&) {});
     keys.advance();
   }
 
 #pragma unroll
   for (int row = 0; row < 2; ++row) {
-    const auto totals = attender.totals(row, validity(problem, pattern));
+    const auto totals = attender.totals(row, validity(problem, sequence.valid && has_pages));
     if (tile_row(row) >= queries.count) continue;
-    if (slots.count == 1) {
-      write_row<T>(attender.sums, row, totals, problem, scaling, queries);
+    if (job.splits == 1) {
+      write_row<T>(attender.sums, row, totals, problem, score_rule, queries);
     } else {
-      const int64_t slot = queries.index(problem, tile_row(row)) * slots.count + job.split;
+      const int64_t slot =
+          queries.first_slot(job, sequence, problem) + tile_row(row) * job.splits + job.split;
       write_slot(attender.sums, row, 1, slots, slot);
       if (first_column() == 0) slots.rows[slot] = totals;
     }
   }
 }
 
-mma::SplitResults slots_for(const AttentionProblem& problem, const DeviceInfo& device,
-                            WorkspaceCarver& carver) {
-  Waves waves{};
-  with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
-    // All but one of a multiprocessor's blocks are enough to keep the memory busy.
-    constexpr int64_t kResident = kResidentBlocks<kColumns>;
-    waves = {kResident * device.multiprocessors, (kResident - 1) * device.multiprocessors,
-             device.multiprocessors, 2};
-  });
-  const int count =
-      waves.best_split_count(problem.batch * problem.kv_heads, ceil_div(mma::key_span(problem), kTileRows),
-                             mma::most_splits(problem));
-  const int64_t slots = count > 1 ? problem.batch * problem.q_heads * problem.q_len * count : 0;
-  return {count, static_cast<int>(problem.value_dim), carver.take<mma::SplitResults::Row>(slots),
-          carver.take<float>(slots, problem.value_dim)};
+mma::BlockShape block_shape_of(const AttentionProblem& problem, const DeviceInfo& device) {
+  // All but one of a multiprocessor's blocks are enough to keep the memory busy.
+  const int64_t resident = greater(problem.head_dim, problem.value_dim) <= kPanelChannels
+                               ? kResidentBlocks<kPanelChannels>
+                               : kResidentBlocks<kMostChannels>;
+  const int64_t count = device.multiprocessors;
+  return {kTileRows, kTileRows, 1, true, {resident * count, (resident - 1) * count, count, 2}};
 }
 
 void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
-  WorkspaceCarver carver(workspace);
-  const mma::SplitResults slots = slots_for(problem, queue.device, carver);
-  const mma::Work work{.slices = Divisor(),
-                       .tiles = Divisor(),
-                       .heads = Divisor(problem.kv_heads),
-                       .splits = Divisor(slots.count),
-                       .items = problem.batch,
-                       .group = Divisor(problem.group_size())};
-  const Arguments arguments{
-      {ptx::make_tensor_map(problem.k, key_shape(problem, problem.head_dim), kTileRows),
-       ptx::make_tensor_map(problem.v, key_shape(problem, problem.value_dim), kTileRows)},
-      {problem, scaling_of(problem), work, slots}};
-  with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
-    launch_following(queue, decode_kernel<T, kColumns>,
-                     {work.blocks(), kThreads, sizeof(Storage<T, kColumns>)}, arguments);
+  const mma::SplitPlan plan(problem, block_shape_of(problem, queue.device), workspace);
+  const int box_keys = box_keys_of(problem.store, kTileRows);
+  const Arguments arguments{{key_map(problem, problem.k, problem.head_dim, box_keys),
+                             key_map(problem, problem.v, problem.value_dim, box_keys)},
+                            plan.parameters(),
+                            box_keys};
+  plan.run(queue, [&] {
+    with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
+      launch_following(
+          queue,
+          problem.store.is_paged() ? decode_kernel<T, kColumns, true> : decode_kernel<T, kColumns, false>,
+          {plan.parameters().blocks.count(), kThreads, sizeof(Storage<T, kColumns, false>)}, arguments);
+    });
   });
-  if (slots.count > 1) mma::launch_split_merge(queue, arguments.parameters);
 }
 
 bool can_decode(const AttentionProblem& problem) {
-  return problem.dtype != DType::kF32 && !problem.mask && problem.softcap == 0 && !problem.has_dropout &&
-         !problem.channel_scale && problem.group_size() * problem.q_len <= kTileRows &&
+  return problem.dtype != DType::kF32 && !problem.mask && !problem.has_dropout && !problem.channel_scale &&
+         has_large_boxes(problem.store) && has_few_rows(problem, kTileRows) &&
          greater(problem.head_dim, problem.value_dim) <= kMostChannels && mma::fits_ampere_tiles(problem) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim));
@@ -161,10 +174,11 @@ Candidate<AttentionProblem> hopper_decoding(const AttentionProblem& problem, con
   using namespace hopper::narrow;
   // A block's start is slower than on the Ampere path, which a few tiles of keys do not make up for.
   constexpr int64_t kFewestKeys = 512;
-  if (!can_decode(problem) || mma::key_span(problem) < kFewestKeys) return std::nullopt;
-  WorkspaceCarver sizes;
-  slots_for(problem, device, sizes);
-  return offer<AttentionProblem, decode>("hopper_decode", sizes.size());
+  if (!can_decode(problem) ||
+      (!problem.batch_invariant && lesser(mma::key_span(problem), typical_keys(problem)) < kFewestKeys))
+    return std::nullopt;
+  const mma::SplitPlan plan(problem, block_shape_of(problem, device));
+  return offer<AttentionProblem, decode>("hopper_decode", plan.workspace_size());
 }
 
 }  // namespace seqkern::cuda

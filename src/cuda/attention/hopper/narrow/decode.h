@@ -5,7 +5,7 @@
 
 namespace seqkern::cuda {
 
-// For f16 and bf16 up to head size 128, with at most one tile of queries for each key head, and no mask, cap,
+// For f16 and bf16 up to head size 128, with at most one tile of queries for each key head, and no mask,
 // dropout or scale per channel.
 Candidate<AttentionProblem> hopper_decoding(const AttentionProblem& problem, const DeviceInfo& device);
 

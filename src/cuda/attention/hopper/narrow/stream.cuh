@@ -1,6 +1,7 @@
 #pragma once
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"
+#include "cuda/attention/hopper/sources.cuh"
 #include "cuda/ptx/ring.cuh"
 
 namespace seqkern::cuda::hopper::narrow {
@@ -15,7 +16,7 @@ struct Share {
 };
 
 // The same tokens of several tensors, a tile at a time.
-template <class T, int kColumns, int kTensors, int kStages>
+template <class T, int kColumns, int kTensors, int kStages, class Source = InOrderSource>
 class Stream {
  public:
   struct Storage {
@@ -25,14 +26,26 @@ class Stream {
 
   // Only the first `wanted` tensors are loaded. A barrier must follow before the first `wait`.
   __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
-                                    const Share& share)
-      : storage_(storage), maps_(maps), wanted_(wanted), share_(share), next_token_(share.begin) {
+                                    const Share& share, const Source& source)
+      : storage_(storage),
+        maps_(maps),
+        wanted_(wanted),
+        share_(share),
+        next_token_(share.begin),
+        source_(source) {
+    if (!is_loader_) return;
     if (threadIdx.x == 0) {
-      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(1);
+      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors);
       ptx::fence_barrier_init();
     }
+    __syncwarp();
+    source_.seek(next_token_);
     for (int stage = 0; stage < kStages; ++stage) load(stage);
   }
+
+  __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
+                                    const Share& share)
+      : Stream(storage, maps, wanted, share, {share.item, share.head}) {}
 
   __device__ __forceinline__ auto& wait() const {
     storage_.loaded[position_.stage].wait(position_.lap);
@@ -48,16 +61,18 @@ class Stream {
 
  private:
   __device__ __forceinline__ void load(int stage) {
-    if (threadIdx.x == 0 && next_token_ < share_.end) {
-      storage_.loaded[stage].arrive_expecting(wanted_ * Tile<T, kColumns>::kBytes);
+    if (!is_loader_ || next_token_ >= share_.end) return;
 #pragma unroll
-      for (int tensor = 0; tensor < kTensors; ++tensor) {
-        if (tensor < wanted_)
-          storage_.tiles[stage][tensor].load(maps_[tensor], {share_.item, share_.head, next_token_, 0},
-                                             storage_.loaded[stage]);
+    for (int tensor = 0; tensor < kTensors; ++tensor) {
+      if (tensor < wanted_) {
+        source_.start(storage_.tiles[stage][tensor], maps_[tensor], storage_.loaded[stage]);
+      } else if (threadIdx.x == 0) {
+        storage_.loaded[stage].arrive();
       }
+      __syncwarp();
     }
     next_token_ += share_.step;
+    source_.seek(next_token_);  // A step ahead, since it may read a table.
   }
 
   Storage& storage_;
@@ -65,6 +80,8 @@ class Stream {
   int wanted_;
   Share share_;
   int next_token_;
+  Source source_;
+  bool is_loader_ = warp_row() == 0;
   ptx::RingPosition<kStages> position_;
 };
 

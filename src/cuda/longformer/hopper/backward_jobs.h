@@ -7,16 +7,17 @@
 // of global tokens.
 #pragma once
 
-#include "cuda/attention/hopper/backward/schedule.h"
+#include "cuda/attention/hopper/backward/jobs.h"
+#include "cuda/longformer/gathered_tile.h"
 #include "cuda/longformer/token_index.h"
 
 namespace seqkern::cuda::hopper::backward {
 
-struct LongformerSchedule {
+struct LongformerJobs {
   // A run of tickets is a share of the first gathered tile, and this many tiles of the band.
   static constexpr int kRunTiles = 8;
 
-  const Schedule& band;  // Only its numbers of lanes, which are whole heads, and of tiles count.
+  const Jobs& band;  // A lane is a whole head.
   const AttentionInputs& inputs;
   const TokenIndex& tokens;
   int gathered_tiles;  // For each head: the most that any item needs.
@@ -25,11 +26,14 @@ struct LongformerSchedule {
     return tokens.has_many_globals(item) ? (tokens.global_count(item) + kJobKeys - 1) / kJobKeys : 0;
   }
 
-  SEQKERN_INLINE int jobs() const { return long_jobs() + band.lanes * jobs_per_lane(); }
+  SEQKERN_INLINE int count() const { return long_jobs() + band.key_heads * jobs_per_lane(); }
+  SEQKERN_INLINE int of_each_head() const {
+    return (gathered_tiles > 0 ? gathered_tiles - 1 : 0) + jobs_per_lane();
+  }
 
   // All but `validity`. The long jobs come first.
   SEQKERN_INLINE Job job(uint32_t ticket) const {
-    const uint32_t lanes = band.lanes;
+    const uint32_t lanes = band.key_heads;
     if (ticket < long_jobs()) return gathered_job(ticket % lanes, 1 + ticket / lanes, {0, tokens.length});
     const uint32_t lane = (ticket - long_jobs()) / jobs_per_lane();
     const uint32_t place = (ticket - long_jobs()) % jobs_per_lane();
@@ -41,13 +45,15 @@ struct LongformerSchedule {
   }
 
  private:
-  static constexpr int kJobKeys = kLongformerJobKeys;
+  static constexpr int kJobKeys = GatheredTile::kRows;
+  static_assert(kJobKeys == kMostJobKeys);
 
   SEQKERN_INLINE uint32_t long_jobs() const {
-    return gathered_tiles > 0 ? band.lanes * (gathered_tiles - 1) : 0;
+    return gathered_tiles > 0 ? band.key_heads * (gathered_tiles - 1) : 0;
   }
   SEQKERN_INLINE uint32_t jobs_per_lane() const {
-    return band.key_tiles + (gathered_tiles > 0 ? (band.key_tiles + kRunTiles - 1) / kRunTiles : 0);
+    return band.schedule.dense_tiles() +
+           (gathered_tiles > 0 ? (band.schedule.dense_tiles() + kRunTiles - 1) / kRunTiles : 0);
   }
 
   SEQKERN_INLINE Job band_job(uint32_t lane, int tile) const {
@@ -58,7 +64,7 @@ struct LongformerSchedule {
     const int first_key = tile * kJobKeys;
     Job job = job_of(lane, first_key, reach, {first_key - reach, first_key + kJobKeys + reach});
     for (int word = 0; word < kJobKeys / 32; ++word) {
-      job.hidden[word] = tokens.special(job.item)[first_key / 32 + word];
+      job.hidden[word] = tokens.special(job.index)[first_key / 32 + word];
     }
     return skipped_if_empty(job);
   }
@@ -66,7 +72,7 @@ struct LongformerSchedule {
   SEQKERN_INLINE Job gathered_job(uint32_t lane, int tile, QueryRange queries) const {
     Job job = job_of(lane, tile * kJobKeys, tokens.length + kJobKeys, queries);
     job.is_gathered = true;
-    const int count = tokens.has_many_globals(job.item) ? tokens.global_count(job.item) - job.first_key : 0;
+    const int count = tokens.has_many_globals(job.index) ? tokens.global_count(job.index) - job.first_key : 0;
     for (int word = 0; word < kJobKeys / 32; ++word) {
       job.hidden[word] =
           GatheredTile::empty_rows(2 * word, count) | GatheredTile::empty_rows(2 * word + 1, count) << 16;
@@ -85,13 +91,12 @@ struct LongformerSchedule {
     const auto head = static_cast<int>(lane % heads);
     const int first_query = queries.begin > 0 ? queries.begin / kStepQueries * kStepQueries : 0;
     const int end = queries.end < tokens.length ? queries.end : tokens.length;
-    return {.item = static_cast<int>(lane / heads),
-            .kv_head = head,
-            .first_key = first_key,
-            .steps = {head, 1, first_query, (end - first_query + kStepQueries - 1) / kStepQueries},
-            .first_shift = -reach,
-            .last_shift = reach,
-            .key_count = first_key + kJobKeys};
+    const auto item = static_cast<int>(lane / heads);
+    return {{{-reach, reach, first_key + kJobKeys}, item, item, item, tokens.length, tokens.length},
+            head,
+            first_key,
+            {head, 1, first_query, (end - first_query + kStepQueries - 1) / kStepQueries},
+            static_cast<int>(lane)};
   }
 };
 

@@ -4,6 +4,7 @@
 
 #include "cuda/attention/hopper/forward/tile_gaps.cuh"
 #include "cuda/attention/key_gaps.h"
+#include "cuda/longformer/hopper/forward_work.cuh"
 #include "cuda/ptx/mma.cuh"
 
 namespace seqkern::cuda::hopper::forward {
@@ -11,8 +12,9 @@ namespace seqkern::cuda::hopper::forward {
 // Copies the rows of the global tokens from the `first` on, and zeros up to the end of the last one's piece.
 template <class Config>
 __device__ __forceinline__ void gather_rows(typename Storage<Config>::KeyTile& tile,
-                                            const ConstHeadsView& source, const Parameters& parameters,
-                                            const Work& work, int first) {
+                                            const ConstHeadsView& source,
+                                            const LongformerParameters& parameters,
+                                            const LongformerWork& work, int first) {
   using T = typename Config::Element;
   constexpr int kChunk = 16 / sizeof(T);
   constexpr int kLanesPerRow = ptx::kSwizzleBytes / 16;
@@ -44,9 +46,10 @@ __device__ __forceinline__ void gather_rows(typename Storage<Config>::KeyTile& t
   ptx::fence_async_shared();
 }
 
-// Lane i < 4 gets its entry of Storage::present_keys. Every lane finds one bit of all four.
+// Lane i < 4 gets its entry of the walk's present_keys. Every lane finds one bit of all four.
 template <class Config>
-__device__ __forceinline__ uint32_t present_keys(const TokenIndex& tokens, const Work& work, int first_key) {
+__device__ __forceinline__ uint32_t present_keys(const TokenIndex& tokens, const LongformerWork& work,
+                                                 int first_key) {
   const int lane = threadIdx.x % kWarpSize;
   const int key = first_key + lane / 2 * 8;
   uint32_t eight = ~0U;
@@ -68,7 +71,7 @@ __device__ __forceinline__ uint32_t present_keys(const TokenIndex& tokens, const
 // Has the pieces of a tile fetched that lie in the band.
 template <class Config>
 __device__ __forceinline__ void load_band(typename Storage<Config>::KeyTile& tile, const ptx::TensorMap& map,
-                                          const Work& work, int first_key, ptx::Mbarrier& full) {
+                                          const LongformerWork& work, int first_key, ptx::Mbarrier& full) {
   const int gathered = min(max(work.first_key_of_band() - first_key, 0), Config::kKeys);
   full.arrive_expecting((Config::kKeys - gathered) * (tile.kBytes / Config::kKeys));
 #pragma unroll
@@ -79,7 +82,8 @@ __device__ __forceinline__ void load_band(typename Storage<Config>::KeyTile& til
 
 // Keys and values have a warp each, so that neither waits for the other's buffers.
 template <class Config, int kStages>
-__device__ __forceinline__ void load_longformer_tiles(const Parameters& parameters, Storage<Config>& storage,
+__device__ __forceinline__ void load_longformer_tiles(const LongformerParameters& parameters,
+                                                      Storage<Config>& storage,
                                                       typename Storage<Config>::KeyTile (&tiles)[kStages],
                                                       ptx::RingBarriers<kStages, ptx::Release::kByLane>& ring,
                                                       bool are_keys) {
@@ -89,8 +93,8 @@ __device__ __forceinline__ void load_longformer_tiles(const Parameters& paramete
   TileGaps<Config> gaps(storage);
   ptx::RingPosition<kStages> position;
   ptx::RingPosition<Config::kQueryStages> query_position;
-  for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
-    const int keys = (work.steps + Config::kStaggered) * Config::kKeys;
+  for (LongformerWork work; (work = storage.copy_work(query_position)).steps > 0;) {
+    const int keys = (work.steps + kStaggered<Config>)*Config::kKeys;
     const uint32_t* padding = parameters.tokens.padding(work.item);
     const int end = min(work.first_key + keys, parameters.tokens.length);
     const bool is_near_padding = !are_keys && gaps.has_bit_near(padding, work.first_key_of_band(), end);
@@ -104,17 +108,17 @@ __device__ __forceinline__ void load_longformer_tiles(const Parameters& paramete
       const int first_key = max(work.first_key + first, is_padding ? parameters.tokens.length : INT_MIN);
       ptx::Mbarrier& full = ring.wait_empty(position);
       const auto start = [&](ptx::Mbarrier& arrival) {
-        load_band<Config>(tiles[position.stage], map, work, first_key, arrival);
+        if (ptx::elect_one()) load_band<Config>(tiles[position.stage], map, work, first_key, arrival);
       };
       if (has_padding && !is_padding) {
         gaps.load(tiles[position.stage], start);
         if (ptx::elect_one()) full.arrive();
-      } else if (ptx::elect_one()) {
+      } else {
         start(full);
       }
       if (are_keys) {
         const uint32_t present = present_keys<Config>(parameters.tokens, work, work.first_key + first);
-        if (lane < 4) storage.present_keys[position.stage][lane] = present;
+        if (lane < 4) storage.walk.present_keys[position.stage][lane] = present;
       }
       if (first < work.globals) gather_rows<Config>(tiles[position.stage], source, parameters, work, first);
       __syncwarp();

@@ -1,4 +1,4 @@
-#include "cuda/attention/hopper/backward/schedule.h"
+#include "cuda/attention/hopper/backward/jobs.h"
 
 #include <algorithm>
 #include <limits>
@@ -42,42 +42,41 @@ Shares choose_shares(int64_t tiles, int64_t group_size, int64_t query_tiles, int
 
 }  // namespace
 
-Schedule Schedule::plan(const AttentionBackwardProblem& problem, int job_keys, const DeviceInfo& device) {
-  const int64_t key_tiles = ceil_div(problem.k_len, job_keys);
-  const int64_t query_tiles = ceil_div(problem.q_len, kStepQueries);
+Jobs Jobs::plan(const AttentionBackwardProblem& problem, int job_keys, const DeviceInfo& device,
+                Scheduler& scheduler) {
+  const int64_t queries = typical_queries(problem);
+  const int64_t key_tiles = ceil_div(typical_keys(problem), job_keys);
+  const int64_t query_tiles = ceil_div(queries, kStepQueries);
   const int64_t slices = problem.batch * problem.kv_heads;
   const KeyVisibility& visibility = problem.visibility;
   const bool is_limited = visibility.right != KeyVisibility::kUnlimited;
   const bool is_band = is_limited && visibility.left != KeyVisibility::kUnlimited;
   // A long and a short job of a triangle make up one of full length.
   const int64_t full_tiles = is_limited && !is_band ? ceil_div(slices * key_tiles, 2) : slices * key_tiles;
-  const int64_t band_rows =
-      lesser(visibility.left, problem.q_len) + lesser(visibility.right, problem.q_len) + job_keys;
+  const int64_t band_rows = lesser(visibility.left, queries) + lesser(visibility.right, queries) + job_keys;
   // Shares of rows would leave a narrow band's job in one piece.
   const Shares shares =
-      choose_shares(full_tiles, problem.group_size(), is_band && band_rows < problem.q_len ? 1 : query_tiles,
+      choose_shares(full_tiles, problem.group_size(), is_band && band_rows < queries ? 1 : query_tiles,
                     device.multiprocessors);
-  const int64_t lanes = slices * shares.heads * shares.rows;
-  // Jobs start one every steps / multiprocessors steps, and passing on a turn takes a few.
+  const int64_t lanes_each = shares.heads * shares.rows;
+  // Few lanes side by side keep their queries in L2. More let a job get ahead of the one that waits for its
+  // turns: jobs start one every steps / multiprocessors steps, and passing on a turn takes a few.
   const int64_t steps = problem.group_size() / shares.heads * ceil_div(query_tiles, shares.rows);
   const int64_t abreast =
       problem.deterministic && !is_band ? ceil_div(kTurnCost * device.multiprocessors, steps) : 1;
-  const int64_t last_lanes =
-      is_limited ? lesser(lanes, ceil_div(int64_t{2} * device.multiprocessors, key_tiles)) : 0;
-  const int64_t all_last_lanes = lanes - round_down(lanes - last_lanes, abreast);
+  const int64_t two_rounds = ceil_div(int64_t{2} * device.multiprocessors, key_tiles);
+  const int64_t last_abreast = is_limited ? greater(two_rounds, abreast) : 0;
   // By then the clearing jobs have had time to end.
-  const int64_t lanes_ahead =
-      greater(all_last_lanes, abreast + ceil_div(int64_t{2} * device.multiprocessors, key_tiles));
-  return {.job_keys = job_keys,
-          .key_tiles = static_cast<int>(key_tiles),
+  const int64_t heads_ahead = ceil_div(abreast + two_rounds, lanes_each) + 1;
+  const int64_t key_heads = problem.sequences() * problem.kv_heads;
+  return {.schedule =
+              scheduler.add({Side::kKeys, job_keys, problem.kv_heads * lanes_each, {abreast, last_abreast}}),
+          .job_keys = job_keys,
+          .group = Divisor(problem.group_size()),
           .head_shares = static_cast<int>(shares.heads),
           .row_shares = static_cast<int>(shares.rows),
-          .share_heads = static_cast<int>(problem.group_size() / shares.heads),
-          .share_rows = static_cast<int>(ceil_div(query_tiles, shares.rows) * kStepQueries),
-          .lanes = static_cast<int>(lanes),
-          .abreast = static_cast<int>(abreast),
-          .last_lanes = static_cast<int>(all_last_lanes),
-          .heads_ahead = static_cast<int>(lesser(slices, ceil_div(lanes_ahead, lanes / slices) + 1))};
+          .key_heads = static_cast<int>(key_heads),
+          .heads_ahead = static_cast<int>(lesser(key_heads, heads_ahead))};
 }
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -1,11 +1,12 @@
-// How many blocks should share the keys of the same queries.
+// The grid of a forward whose blocks may share the keys of the same queries, and their slots.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
-#include "core/integers.h"
+#include "cuda/attention/mma/parameters.h"
 
-namespace seqkern::cuda {
+namespace seqkern::cuda::mma {
 
 // Blocks run in waves. A wave takes time in proportion to its blocks, once they are enough to saturate the
 // device.
@@ -37,4 +38,37 @@ struct Waves {
   }
 };
 
-}  // namespace seqkern::cuda
+struct BlockShape {
+  int rows;
+  int columns;
+  int slices;
+  bool streams;  // It has few rows, and waits for memory.
+  Waves waves;
+};
+
+class SplitPlan {
+ public:
+  SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace = nullptr);
+
+  const ForwardParameters& parameters() const { return parameters_; }
+  size_t workspace_size() const { return carver_.size(); }
+  bool may_split() const { return parameters_.splits.count > 1; }
+
+  // launch_blocks() queues the family's kernel.
+  template <class Launch>
+  void run(const Queue& queue, Launch launch_blocks) const {
+    scheduler_.launch(queue);
+    launch_blocks();
+    if (may_split()) launch_merge(queue);
+  }
+
+ private:
+  void launch_merge(const Queue& queue) const;
+
+  WorkspaceCarver carver_;
+  Scheduler scheduler_;
+  int tile_rows_;
+  ForwardParameters parameters_;
+};
+
+}  // namespace seqkern::cuda::mma

@@ -1,0 +1,47 @@
+// Attention's band, over keys that lie in pages.
+#pragma once
+
+#include "cuda/attention/hopper/forward/band_walk.cuh"
+#include "cuda/attention/hopper/forward/kernel.cuh"
+
+namespace seqkern::cuda::hopper::forward {
+
+struct PagedWalk : BandWalk {
+  using Parameters = PagedParameters;
+
+  static constexpr bool kTrains = false;
+
+  __device__ __forceinline__ static int followers(const forward::Parameters&, int /*groups*/) { return 1; }
+
+  template <class Config>
+  __device__ __forceinline__ static Work work_of(const Parameters& parameters,
+                                                 const QueryTile<Config>& tile) {
+    Range keys = tile.visible_keys();
+    if (!keys.empty()) keys.begin &= -parameters.box_keys;
+    Work work = tile.work_over(keys, parameters.problem);
+    if (!parameters.pages.has_pages_of(tile.sequence)) work.validity = NAN;
+    return work;
+  }
+
+  template <class Config>
+  __device__ __forceinline__ static void load(const Parameters& parameters, Storage<Config>& storage,
+                                              int warp) {
+    if (warp == 0) {
+      Loader<Config>(parameters, storage).follow([&](const Work& work, int kv_head) {
+        return PagedSource<Config::kKeys>(parameters.pages, parameters.box_keys, work.item, kv_head,
+                                          work.key_count);
+      });
+    } else if (warp == 1) {
+      Dispatcher<Config>(parameters, storage).run();
+    }
+  }
+};
+
+template <class T>
+void launch_paged(const Queue& queue, int head_size, Features features, const PagedParameters& parameters) {
+  with_one_of<0, kCap>(features, [&](auto listed) {
+    launch_by_head_size<T, decltype(listed)::value, PagedWalk>(queue, head_size, parameters);
+  });
+}
+
+}  // namespace seqkern::cuda::hopper::forward

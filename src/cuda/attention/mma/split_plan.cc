@@ -1,0 +1,62 @@
+#include "cuda/attention/mma/split_plan.h"
+
+#include <new>
+
+#include "cuda/attention/mma/operands.h"
+
+namespace seqkern::cuda::mma {
+namespace {
+
+constexpr int64_t kWorkspaceLimit = int64_t{30} << 20;
+
+// With few rows the time is that of the longest sequence, unless splits follow the real lengths. Listing them
+// takes a launch, which short ones would not earn back.
+bool is_ragged(const AttentionInputs& inputs, const BlockShape& shape) {
+  constexpr int64_t kFewestKeys = 2048;
+  return shape.streams && inputs.visibility.kv_lengths && inputs.batch > 1 && key_span(inputs) >= kFewestKeys;
+}
+
+}  // namespace
+
+SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace)
+    : carver_(workspace),
+      scheduler_(problem, carver_, is_ragged(problem, shape) || (problem.batch_invariant && shape.streams)),
+      tile_rows_(shape.rows),
+      parameters_{problem, score_rule_of(problem), {}, {}, PageTable::of(problem.store)} {
+  SplitResults& splits = parameters_.splits;
+  splits.width = SplitResults::width_for(problem.value_dim);
+  const auto slot_bytes = static_cast<int64_t>(splits.width * sizeof(float) + sizeof(SplitResults::Row));
+  const int64_t most_slots = kWorkspaceLimit / slot_bytes / problem.q_heads;  // For each head.
+  const int64_t columns = ceil_div(key_span(problem), shape.columns);
+  const int64_t blocks = stored_items(problem) * problem.kv_heads * shape.slices *
+                         ceil_div(problem.group_size() * problem.q_len, shape.rows);
+
+  Cut cut = cut_of(problem, Side::kQueries, shape.rows);
+  if (shape.streams) cut.order.abreast = problem.kv_heads;  // The heads of a token often lie side by side.
+  int64_t slots = 0;
+  if (problem.batch_invariant) {
+    splits.count = cut.splits = shape.streams ? Cut::own_splits(key_span(problem)) : 1;
+    slots = lesser(problem.total_queries(), problem.sequences() * most_queries(problem)) * splits.count;
+    if (may_split() && slots * problem.q_heads > INT32_MAX / splits.width) throw std::bad_alloc();
+  } else if (!scheduler_.is_listed()) {
+    const int64_t most = lesser(most_slots / problem.total_queries(), Cut::kMostSplits);
+    splits.count = cut.splits = shape.waves.best_split_count(blocks, columns, most);
+    slots = problem.total_queries() * splits.count;
+  } else if (shape.streams ? !attends_to_itself(problem) : blocks < shape.waves.most_blocks) {
+    // Rounding up gives a sequence that is split at most twice its share of the works.
+    const int64_t slots_each = 2 * lesser(ceil_div(shape.rows, problem.group_size()), most_queries(problem));
+    const int64_t wanted = shape.waves.most_blocks / (problem.kv_heads * shape.slices);
+    cut.splits = static_cast<int>(clamped(wanted, 1, greater(most_slots / slots_each, 1)));
+    cut.fewest_keys = static_cast<int>(2 * shape.waves.tiles_per_start * shape.columns);
+    splits.count = static_cast<int>(
+        lesser(lesser(cut.splits, Cut::kMostSplits), ceil_div(key_span(problem), cut.fewest_keys)));
+    slots = slots_each * cut.splits;
+  }
+  if (!may_split()) cut.splits = 1;
+  parameters_.blocks = {scheduler_.add(cut), Divisor(shape.slices), Divisor(problem.group_size())};
+  if (!may_split()) return;
+  splits.rows = carver_.take<SplitResults::Row>(slots, problem.q_heads);
+  splits.values = carver_.take<float>(slots * problem.q_heads, splits.width);
+}
+
+}  // namespace seqkern::cuda::mma

@@ -1,0 +1,7 @@
+#include "cuda/longformer/hopper/backward_walk.cuh"
+
+namespace seqkern::cuda::hopper::backward {
+
+template void launch_longformer<Float16>(const Queue&, const LongformerArguments&);
+
+}  // namespace seqkern::cuda::hopper::backward

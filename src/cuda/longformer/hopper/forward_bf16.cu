@@ -1,0 +1,7 @@
+#include "cuda/longformer/hopper/forward_walk.cuh"
+
+namespace seqkern::cuda::hopper::forward {
+
+template void launch_longformer<BFloat16>(const Queue&, int, Features, const LongformerParameters&);
+
+}  // namespace seqkern::cuda::hopper::forward

@@ -1,0 +1,91 @@
+#pragma once
+
+#include "cuda/attention/hopper/forward/pattern.cuh"
+#include "cuda/longformer/hopper/staggered_cursor.cuh"
+
+namespace seqkern::cuda::hopper::forward {
+
+// A global token counts where it was gathered, and not in the band.
+template <class Config>
+class BandAndGlobals {
+  static constexpr int kScores = Config::kKeys / 2;
+
+ public:
+  __device__ __forceinline__ BandAndGlobals(const LongformerWork& work, int query)
+      : band_(work, query),
+        gathered_(columns_before(work.first_key_of_band(), work)),
+        padding_(work.padding) {}
+
+  template <class Cursor>
+  __device__ __forceinline__ void inspect(const Storage<Config>& storage, const Cursor& cursor) {
+    if constexpr (kStaggered<Config>) {
+      present_ = cursor.present_keys();
+    } else {
+      present_ = storage.walk.present_keys[cursor.stage()][threadIdx.x % 4];
+    }
+  }
+
+  // Most documents have a few global tokens. The rest of their piece is then left out of the softmax.
+  __device__ __forceinline__ void start(OnlineSoftmax& softmax, float (&scores)[kScores],
+                                        const LongformerWork& work) const {
+    if constexpr (kStaggered<Config>) {
+      constexpr int kFewKeys = 16;
+      constexpr int kGap = (kPieceKeys - kFewKeys) / 2;
+      if (work.globals > 0 && work.globals <= kFewKeys) {
+        hide(scores, 0);
+        float kept[kScores - kGap];
+#pragma unroll
+        for (int i = 0; i < kScores - kGap; ++i) kept[i] = scores[i < kFewKeys / 2 ? i : i + kGap];
+        softmax.start(kept);
+#pragma unroll
+        for (int i = 0; i < kScores; ++i)
+          scores[i] = i < kFewKeys / 2 ? kept[i] : i < kPieceKeys / 2 ? 0 : kept[i - kGap];
+        return;
+      }
+    }
+    hide(scores, 0);
+    softmax.start(scores);
+  }
+
+  // Gathered keys are no neighbours, so each weight runs the generator.
+  __device__ __forceinline__ static uint32_t kept(const LongformerParameters& parameters,
+                                                  const DropoutRule& rule, const LongformerWork& work,
+                                                  const Row& row, int first_key) {
+    static_assert(!Config::kGeneral || Config::kKeys == kPieceKeys, "no tile is mixed");
+    if (first_key >= work.first_key_of_band())
+      return BandPattern<Config>::kept(parameters, rule, work, row, first_key);
+    const int* positions = parameters.tokens.positions(row.item);
+    const int first = first_key - work.first_key;
+    uint32_t bits = 0;
+#pragma unroll 1
+    for (int i = 0; i < kScores && first + column_of(i & ~1) < work.globals; ++i) {
+      const int key = positions[min(first + first_column() + column_of(i), work.globals - 1)];
+      bits |= kept_of_one(
+                  rule, parameters.problem.dropout_index(row.item, row.head, row.query + 8 * row_of(i)), key)
+              << i;
+    }
+    return bits;
+  }
+
+  __device__ __forceinline__ void hide(float (&scores)[kScores], int step) const {
+    const bool hides = band_.crosses_edge(step) || present_ != ~0U || is_padding(0) || is_padding(1);
+    if (!__any_sync(kAllLanes, hides)) return;
+    const uint32_t gathered = bits_of_first<Config>(gathered_, step);
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      hide_all_but(is_padding(row) ? 0 : (gathered | band_.bits_inside(row, step)) & present_, row, scores);
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool is_padding(int row) const {
+    return (padding_ & 1U << (threadIdx.x / kWarpSize % 2 * kWarpRows + first_row_in_warp() + 8 * row)) != 0;
+  }
+
+  BandPattern<Config> band_;
+  int gathered_;
+  uint32_t padding_;  // The word that holds the thread's rows.
+  uint32_t present_ = 0;
+};
+
+}  // namespace seqkern::cuda::hopper::forward
