@@ -28,11 +28,13 @@ struct [[gnu::abi_tag("v2")]] AttentionOptions {
   std::optional<Dropout> dropout = {};
   bool deterministic = false;  ///< Asks a GPU's backward for the same bits on every run; all else gives them.
   /// In place of q_offset: lines each item's last query up with its last valid key, kv_lengths - Tq. That is
-  /// the default for packed sequences.
+  /// the default for packed sequences and for pages.
   bool q_offset_last = false;
+  /// Asks a GPU's forward for the same bits for a sequence, whatever else is in the call. The CPU gives them.
+  bool batch_invariant = false;
 };
 
-/// `scale`, `q_offset`, `kv_lengths` and the starts may be on the host whatever the context.
+/// `scale`, `q_offset`, `kv_lengths`, the starts and `pages` may be on the host whatever the context.
 struct AttentionTensors {
   ConstTensor q;                               ///< (B, Hq, Tq, D)
   ConstTensor k;                               ///< (B or 1, Hkv, Tk, D)
@@ -49,6 +51,9 @@ struct AttentionTensors {
   /// then (S).
   std::optional<ConstTensor> q_starts = {};
   std::optional<ConstTensor> kv_starts = {};  ///< The same for the keys. Default: q_starts.
+  /// (S, N) integers. k and v are then a pool, (P, Hkv, page size, D or Dv), and key j of sequence s is row
+  /// j % size of page pages[s, j / size]. Needs `kv_lengths`, and has no backward.
+  std::optional<ConstTensor> pages = {};
 };
 
 /// The forward's tensors and the gradients. Only the gradients that are given are computed; each has the

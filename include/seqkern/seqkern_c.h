@@ -145,17 +145,18 @@ typedef struct seqkern_attention_options {
   const seqkern_dropout* dropout;
   int32_t deterministic;
   int64_t q_offset_last;
+  int32_t batch_invariant;
 } seqkern_attention_options;
 
 /* clang-format off */
-#define SEQKERN_ATTENTION_OPTIONS {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0, 0}
+#define SEQKERN_ATTENTION_OPTIONS {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0, 0, 0}
 /* clang-format on */
 
 typedef struct seqkern_attention_tensors {
   size_t struct_size;
   const seqkern_tensor *q, *k, *v, *out;
-  const seqkern_tensor *lse, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
-  const seqkern_tensor *out_remainder, *q_starts, *kv_starts;       /**< Optional */
+  const seqkern_tensor *lse, *mask, *scale, *q_offset, *kv_lengths;   /**< Optional */
+  const seqkern_tensor *out_remainder, *q_starts, *kv_starts, *pages; /**< Optional */
 } seqkern_attention_tensors;
 
 typedef struct seqkern_attention_backward_tensors {

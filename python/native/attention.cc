@@ -40,7 +40,8 @@ struct Attention {
     const Checker& check = call.check();
     AttentionOptions options{.causal = fields.is_true("causal"_field),
                              .window = to_window(check, fields["window"_field]),
-                             .dropout = call.dropout(fields["dropout"_field])};
+                             .dropout = call.dropout(fields["dropout"_field]),
+                             .batch_invariant = fields.is_true("batch_invariant"_field)};
     if (!fields["softcap"_field].is_none())
       options.softcap = to_real({check, "softcap", fields["softcap"_field]});
     if (is_vector(fields["scale"_field])) {
@@ -65,6 +66,12 @@ struct Attention {
     }
     tensors.mask = call.optional_input("mask", fields["mask"_field]);
     tensors.kv_lengths = call.small_input("kv_lengths", fields["kv_lengths"_field], DType::kI64);
+    if constexpr (requires { tensors.pages; }) {
+      tensors.pages = call.small_table("pages", fields["pages"_field]);
+    } else {
+      check.value(fields["pages"_field].is_none(),
+                  "pages is given, expected none: paged keys have no backward");
+    }
     return options;
   }
 

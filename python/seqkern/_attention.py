@@ -1,6 +1,6 @@
 """Attention. docs/attention.md defines what is computed."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 from seqkern import _native, _torch
@@ -10,6 +10,7 @@ from seqkern._types import Array, ArrayT, Integers, Scale, Window
 from seqkern._wanted import wanted_flags
 
 _Offset: TypeAlias = int | Integers | Literal["last"]
+_Pages: TypeAlias = Array | Sequence[Sequence[int]]
 
 
 class AttentionGradients(NamedTuple, Generic[ArrayT]):
@@ -31,6 +32,8 @@ class _Keywords(TypedDict, total=False):
     kv_lengths: Integers | None
     q_starts: Integers | None
     kv_starts: Integers | None
+    pages: _Pages | None
+    batch_invariant: bool
     dropout: Dropout | None
     out: Array | None
     backend: str | None
@@ -62,6 +65,8 @@ def attention(
     kv_lengths: Integers | None = None,
     q_starts: Integers | None = None,
     kv_starts: Integers | None = None,
+    pages: _Pages | None = None,
+    batch_invariant: bool = False,
     dropout: Dropout | None = None,
     return_lse: bool = False,
     out: Array | None = None,
@@ -85,6 +90,11 @@ def attention(
         q_starts: (S + 1), for a batch of 1 that holds S sequences end to end: where each one's queries start, and then
             where the last one's end. `q_offset` and `kv_lengths` are then (S), and `q_offset` defaults to "last".
         kv_starts: The same for the keys. The default is `q_starts`.
+        pages: (S, N) integers, for S items or packed sequences. k and v are then a pool, (P, Hkv, page size, D or Dv),
+            and key j of sequence s is row j % size of page pages[s, j // size]. `kv_lengths` is required, `q_offset`
+            defaults to "last", and there is no backward.
+        batch_invariant: Asks a GPU for the same bits for a sequence, whatever else is in the call. The CPU always gives
+            them.
         dropout: Applies to the weights, after the softmax.
         return_lse: Whether to return the logarithm of each softmax's sum too: (B, Hq, Tq), float32 or float64.
         out: An array to write the result into.
@@ -94,7 +104,21 @@ def attention(
         The result (B, Hq, Tq, Dv), of q's kind, device and order in memory, or (result, lse). A query that sees
         nothing gives zeros and an lse of -inf.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout, q_starts, kv_starts)
+    options = (
+        mask,
+        scale,
+        softcap,
+        causal,
+        window,
+        q_offset,
+        kv_lengths,
+        backend,
+        dropout,
+        q_starts,
+        kv_starts,
+        pages,
+        batch_invariant,
+    )
     if not is_tensor(q):
         try:
             return _native.attention(q, k, v, options, bool(return_lse), out)
@@ -123,6 +147,8 @@ def attention_backward(
     kv_lengths: Integers | None = None,
     q_starts: Integers | None = None,
     kv_starts: Integers | None = None,
+    pages: _Pages | None = None,
+    batch_invariant: bool = False,
     dropout: Dropout | None = None,
     backend: str | None = None,
 ) -> AttentionGradients[ArrayT]:
@@ -130,9 +156,23 @@ def attention_backward(
 
     `dout` and `dlse` are the gradients of those results, and the options must be the forward's. `wanted` names the
     gradients to compute, among "q", "k", "v" and "mask"; each has the shape of its input. `deterministic` asks CUDA
-    for the same bits on every run, which the CPU always gives.
+    for the same bits on every run, which the CPU always gives. `pages` is refused, and `batch_invariant` has no effect.
     """
-    options = (mask, scale, softcap, causal, window, q_offset, kv_lengths, backend, dropout, q_starts, kv_starts)
+    options = (
+        mask,
+        scale,
+        softcap,
+        causal,
+        window,
+        q_offset,
+        kv_lengths,
+        backend,
+        dropout,
+        q_starts,
+        kv_starts,
+        pages,
+        batch_invariant,
+    )
     flags = wanted_flags("attention_backward", wanted, AttentionGradients._fields)
     compute = _torch.attention.OPERATOR.backward if is_tensor(dout) else _native.attention_backward
     return AttentionGradients(*compute(dout, q, k, v, out, lse, dlse, None, options, flags, bool(deterministic)))

@@ -45,6 +45,9 @@ class Option(NamedTuple):
     default: Any = None
     """Also what a program gets that was saved before the option was added."""
 
+    forward_only: bool = False
+    """Whether a call that has the option has no backward."""
+
 
 class Table:
     """An operator's options, in the order of the tuple that its public functions build.
@@ -58,6 +61,7 @@ class Table:
         self.defaults = {row.name: row.default for row in self.rows}
         self.places = {name: place for place, name in enumerate(self.names)}
         self.differentiable = tuple(self.places[row.name] for row in self.rows if row.has_gradient)
+        self.forward_only = tuple(self.places[row.name] for row in self.rows if row.forward_only)
         converted = [row for row in self.rows if row.autocast != "never"]
         self.autocast = tuple((self.places[row.name], row.autocast == "unless float32") for row in converted)
 

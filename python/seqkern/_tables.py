@@ -16,7 +16,12 @@ ATTENTION = Table(
     Option("kv_lengths", Kind.INTEGERS),
     _BACKEND,
     Option("dropout", Kind.DROPOUT),
-    added=[Option("q_starts", Kind.INTEGERS), Option("kv_starts", Kind.INTEGERS)],
+    added=[
+        Option("q_starts", Kind.INTEGERS),
+        Option("kv_starts", Kind.INTEGERS),
+        Option("pages", Kind.ROWS, forward_only=True),
+        Option("batch_invariant", Kind.FLAG, default=False),
+    ],
 )
 
 LONGFORMER = Table(

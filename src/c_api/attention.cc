@@ -13,7 +13,8 @@ AttentionOptions read_options(const Reader& /*read*/, const seqkern_attention_op
           .q_offset = optional_number(given.q_offset),
           .dropout = dropout_of(given.dropout),
           .deterministic = given.deterministic != 0,
-          .q_offset_last = given.q_offset_last != 0};
+          .q_offset_last = given.q_offset_last != 0,
+          .batch_invariant = given.batch_invariant != 0};
 }
 
 AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_tensors& given) {
@@ -28,7 +29,8 @@ AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_ten
           .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
           .out_remainder = read.optional_tensor("out_remainder", given.out_remainder),
           .q_starts = read.optional_tensor("q_starts", given.q_starts),
-          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts)};
+          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts),
+          .pages = read.optional_tensor("pages", given.pages)};
 }
 
 AttentionBackwardTensors backward_tensors(const Reader& read,

@@ -2,8 +2,9 @@
 
 #include <cstring>
 
+#include "backend/attention/by_length.h"
 #include "core/views.h"
-#include "cpu/attention/by_length.h"
+#include "cpu/attention/decoding_rule.h"
 #include "cpu/ctc/frame_scan.h"
 #include "cpu/isa.h"
 #include "cpu/matmul/parts.h"
@@ -54,10 +55,10 @@ class CpuBackend final : public Backend {
   }
 
   Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
-    return may_need_both_kernels(problem) ? both_kernels(*this, problem) : select_by_products(problem);
+    return select_by_length(problem);
   }
   Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const override {
-    return may_need_both_kernels(problem) ? both_kernels(*this, problem) : select_by_products(problem);
+    return select_by_length(problem);
   }
   Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const override {
     return select_by_vectors(problem);
@@ -108,6 +109,12 @@ class CpuBackend final : public Backend {
   }
 
  private:
+  template <class Problem>
+  Kernel<Problem> select_by_length(const Problem& problem) const {
+    using Parts = ByLength<decoded_lengths>;
+    return Parts::may_need_both(problem) ? Parts::kernel(*this, problem) : select_by_products(problem);
+  }
+
   // For operators that gain nothing from the bf16 and int8 products above AVX-512.
   template <class Problem>
   Kernel<Problem> select_by_vectors(const Problem& problem) const {

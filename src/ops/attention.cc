@@ -5,6 +5,7 @@
 #include <array>
 #include <cmath>
 #include <limits>
+#include <type_traits>
 
 #include "ops/plan.h"
 #include "ops/reduction.h"
@@ -15,8 +16,6 @@ namespace {
 // Views the tensors that have a row for each token, so that a Sequence's origin is their batch coordinate.
 struct TokenViewer {
   bool is_packed;
-
-  explicit TokenViewer(const auto& tensors) : is_packed(tensors.q_starts.has_value()) {}
 
   template <class Void>
   BasicHeadsView<Void> operator()(const BasicTensor<Void>& tensor) const {
@@ -56,7 +55,8 @@ KeyVisibility visibility_of(const Tensors& tensors, const AttentionOptions& opti
       .q_offset = tensors.q_offset ? 0 : options.q_offset.value_or(tensors.k.size(2) - queries),
       .q_offsets = optional_vector(tensors.q_offset),
       .kv_lengths = optional_vector(tensors.kv_lengths)};
-  if (options.q_offset_last && tensors.kv_lengths) {
+  const bool has_offset = options.q_offset || tensors.q_offset;
+  if (pages_of(tensors) ? !has_offset : options.q_offset_last && tensors.kv_lengths) {
     visibility.q_offset = -queries;
     visibility.q_offsets = visibility.kv_lengths;
   }
@@ -65,14 +65,24 @@ KeyVisibility visibility_of(const Tensors& tensors, const AttentionOptions& opti
 
 template <class Tensors>
 Packing packing_of(const Tensors& tensors, const AttentionOptions& options) {
+  const bool has_own_keys = tensors.kv_starts || pages_of(tensors);
   return {.q_starts = optional_vector(tensors.q_starts),
-          .kv_starts = optional_vector(tensors.kv_starts ? tensors.kv_starts : tensors.q_starts),
+          .kv_starts = optional_vector(has_own_keys ? tensors.kv_starts : tensors.q_starts),
           .aligns_last = !options.q_offset && !tensors.q_offset};
+}
+
+KeyStore store_of(const ConstTensor& pages, const Layout& k) {
+  return {.pages = vector_view(pages, pages.size(1) > 1 ? pages.strides[1] : 0),
+          .row_bytes = pages.size(0) > 1 ? pages.strides[0] * size_of(pages.dtype) : 0,
+          .page_size = k.size(2),
+          .pool_pages = k.size(0)};
 }
 
 template <class Tensors>
 AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& options) {
-  const TokenViewer view(tensors);
+  const ConstTensor* pages = pages_of(tensors);
+  const TokenViewer view{tensors.q_starts.has_value()};
+  const TokenViewer view_keys{view.is_packed && !pages};
   const Layout& q = tensors.q;
   const Layout& k = tensors.k;
   const double default_scale =
@@ -81,16 +91,16 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
   return {
       .dtype = q.dtype,
       .batch = sequence_count(tensors),
-      .kv_batch = tensors.q_starts ? sequence_count(tensors) : k.size(0),
+      .kv_batch = tensors.q_starts || pages ? sequence_count(tensors) : k.size(0),
       .q_heads = q.size(1),
       .kv_heads = k.size(1),
       .q_len = q.size(2),
-      .k_len = k.size(2),
+      .k_len = key_count(tensors),
       .head_dim = q.size(3),
       .value_dim = tensors.v.size(3),
       .q = view(tensors.q),
-      .k = view(tensors.k),
-      .v = view(tensors.v),
+      .k = view_keys(tensors.k),
+      .v = view_keys(tensors.v),
       .mask = mask_view(tensors.mask),
       .scale = options.scale.value_or(default_scale),
       .channel_scale = optional_vector(tensors.scale),
@@ -99,6 +109,8 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .has_dropout = may_drop(dropout),
       .dropout = dropout,
       .packing = packing_of(tensors, options),
+      .store = pages ? store_of(*pages, k) : KeyStore{},
+      .batch_invariant = options.batch_invariant && std::is_same_v<Tensors, AttentionTensors>,
   };
 }
 
@@ -131,13 +143,13 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
 }  // namespace
 
 AttentionProblem reduce_attention(const AttentionTensors& tensors, const AttentionOptions& options) {
-  const TokenViewer view(tensors);
+  const TokenViewer view{tensors.q_starts.has_value()};
   return {reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse), view(tensors.out_remainder)};
 }
 
 AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensors,
                                           const AttentionOptions& options) {
-  const TokenViewer view(tensors);
+  const TokenViewer view{tensors.q_starts.has_value()};
   return {reduce_inputs(tensors, options),
           view(tensors.dout),
           view(tensors.out),
@@ -164,7 +176,8 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
   static constexpr Checker kCheck{"attention"};
 
   static auto arguments(const AttentionTensors& tensors) {
-    return inputs_and(tensors, Argument("out", Argument::kOutput, tensors.out),
+    return inputs_and(tensors, Argument("pages", Argument::kSmallInput, tensors.pages),
+                      Argument("out", Argument::kOutput, tensors.out),
                       Argument("lse", Argument::kOutput, tensors.lse),
                       Argument("out_remainder", Argument::kOutput, tensors.out_remainder));
   }

@@ -14,6 +14,18 @@ int64_t sequence_count(const auto& tensors) {
   return tensors.q_starts ? tensors.q_starts->size(0) - 1 : tensors.q.size(0);
 }
 
+// Null for none. The backward has no such tensor.
+inline const ConstTensor* pages_of(const AttentionTensors& tensors) {
+  return tensors.pages ? &*tensors.pages : nullptr;
+}
+inline const ConstTensor* pages_of(const AttentionBackwardTensors& /*tensors*/) { return nullptr; }
+
+// Tk.
+int64_t key_count(const auto& tensors) {
+  const ConstTensor* pages = pages_of(tensors);
+  return (pages ? pages->size(1) : 1) * tensors.k.size(2);
+}
+
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options);
 void check_attention(const Checker& check, const AttentionBackwardTensors& tensors,
                      const AttentionOptions& options);

@@ -9,15 +9,17 @@ void check_rank(const Checker& check, const char* name, const Layout& found, con
   check.value(found.rank() == 4, name, " has shape ", found.shape, ", expected rank 4: ", dimensions);
 }
 
-void check_qkv(const Checker& check, const Layout& q, const Layout& k, const Layout& v) {
+void check_qkv(const Checker& check, const Layout& q, const Layout& k, const Layout& v, bool is_paged) {
   check_floating(check, "q", q);
   check_dtype(check, "k", k, q.dtype, "as q");
   check_dtype(check, "v", v, q.dtype, "as q");
   check_rank(check, "q", q, "(batch, heads, queries, channels)");
-  check_rank(check, "k", k, "(batch, heads, keys, channels)");
-  check_rank(check, "v", v, "(batch, heads, keys, channels)");
-  check.value(k.size(0) == q.size(0) || k.size(0) == 1, "k has batch ", k.size(0), ", expected q's ",
-              q.size(0), " or 1");
+  const char* dimensions =
+      is_paged ? "(pages, heads, page size, channels)" : "(batch, heads, keys, channels)";
+  check_rank(check, "k", k, dimensions);
+  check_rank(check, "v", v, dimensions);
+  check.value(is_paged || k.size(0) == q.size(0) || k.size(0) == 1, "k has batch ", k.size(0),
+              ", expected q's ", q.size(0), " or 1");
   check.value(k.size(1) > 0 ? q.size(1) % k.size(1) == 0 : q.size(1) == 0, "k has ", k.size(1),
               " heads, which does not divide q's ", q.size(1));
   check.value(k.size(3) == q.size(3), "k has ", k.size(3), " channels, expected q's ", q.size(3));
@@ -26,14 +28,14 @@ void check_qkv(const Checker& check, const Layout& q, const Layout& k, const Lay
   check.value(v.size(2) == k.size(2), "v has ", v.size(2), " rows, expected k's ", k.size(2));
 }
 
-void check_mask(const Checker& check, const Layout& mask, const Layout& q, const Layout& k) {
+void check_mask(const Checker& check, const Layout& mask, const Layout& q, int64_t keys) {
   check.type(
       !is_integer(mask.dtype), "mask has type ", mask.dtype,
       ", expected bool or a floating type: pass `mask != 0` if nonzero means visible, or convert it to "
       "floating point if it is to be added to the scores");
   check.type(mask.dtype == DType::kBool || mask.dtype == q.dtype || mask.dtype == DType::kF32,
              "mask has type ", mask.dtype, ", expected bool, float32 or q's ", q.dtype);
-  const Dims scores{q.size(0), q.size(1), q.size(2), k.size(2)};
+  const Dims scores{q.size(0), q.size(1), q.size(2), keys};
   check.value(broadcasts_to(mask.shape, scores), "mask has shape ", mask.shape,
               ", expected one that broadcasts to ", scores);
 }
@@ -63,6 +65,39 @@ void check_packing(const Checker& check, const Tensors& tensors) {
   if (!tensors.kv_starts) return;
   check_integer(check, "kv_starts", *tensors.kv_starts);
   check_shape(check, "kv_starts", *tensors.kv_starts, starts.shape, "as q_starts");
+}
+
+template <class Tensors>
+void check_pages(const Checker& check, const Layout& pages, const Tensors& tensors) {
+  if (!pages.empty()) check_integer(check, "pages", pages);
+  check.value(pages.rank() == 2 && pages.size(0) == sequence_count(tensors), "pages has shape ", pages.shape,
+              ", expected a table with a row for each of the ", sequence_count(tensors), " sequences");
+  const int64_t size = tensors.k.size(2);
+  check.value(size > 0, "k has shape ", tensors.k.shape, ", expected a page size of 1 or more with pages");
+  check.value(pages.size(1) < (int64_t{1} << 60) / size, "pages has ", pages.size(1),
+              " columns for pages of ", size, " keys, expected fewer than 2^60 keys in a row");
+  check.value(tensors.kv_lengths.has_value(), "pages is given without kv_lengths, expected both");
+  check.value(!tensors.kv_starts, "kv_starts is given with pages, expected one of them");
+}
+
+// Where a device holds part of what tells which entries are needed, its kernels look at them instead.
+void check_needed_pages(const Checker& check, const AttentionInputs& inputs) {
+  const KeyStore& store = inputs.store;
+  if (!store.is_paged() || !store.pages.on_host || !inputs.visibility.kv_lengths.on_host ||
+      !inputs.visibility.q_offsets.on_host || !inputs.packing.q_starts.on_host)
+    return;
+  for (int64_t index = 0; index < inputs.batch; ++index) {
+    const Sequence sequence = inputs.sequence(index);
+    const Range keys = sequence.keys_of_any({0, sequence.q_len});
+    if (sequence.q_len == 0 || keys.empty()) continue;
+    const VectorView row = store.pages_of(index);
+    const int64_t end = ceil_div(keys.end, store.page_size);
+    for (int64_t column = keys.begin / store.page_size; column < end; ++column) {
+      const int64_t page = row.integer(column);
+      check.value(0 <= page && page < store.pool_pages, "pages[", index, ", ", column, "] is ", page,
+                  ", expected one of k's ", store.pool_pages, " pages: a query sees keys there");
+    }
+  }
 }
 
 void check_starts(const Checker& check, const char* name, const VectorView& starts, int64_t sequences,
@@ -106,10 +141,12 @@ void check_position_is_clear(const Checker& check, const AttentionOptions& optio
 template <class Tensors>
 void check_inputs(const Checker& check, const Tensors& tensors, const AttentionOptions& options) {
   const Layout& q = tensors.q;
-  check_qkv(check, q, tensors.k, tensors.v);
+  const ConstTensor* pages = pages_of(tensors);
+  check_qkv(check, q, tensors.k, tensors.v, pages != nullptr);
   check_options(check, options, q.dtype);
   check_packing(check, tensors);
-  if (tensors.mask) check_mask(check, *tensors.mask, q, tensors.k);
+  if (pages) check_pages(check, *pages, tensors);
+  if (tensors.mask) check_mask(check, *tensors.mask, q, key_count(tensors));
   if (tensors.scale) {
     check.value(!options.scale, "scale is given as a number and as a vector, expected one of them");
     check_floating(check, "scale", *tensors.scale);
@@ -122,7 +159,7 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   if (tensors.kv_lengths) check_per_sequence(check, "kv_lengths", *tensors.kv_lengths, tensors);
   if (options.q_offset || tensors.q_offset) {
     check.value(!options.q_offset_last, "q_offset is given with q_offset_last, expected one of them");
-  } else if (tensors.kv_lengths && !options.q_offset_last && !tensors.q_starts) {
+  } else if (tensors.kv_lengths && !options.q_offset_last && !tensors.q_starts && !pages) {
     check_position_is_clear(check, options, q.size(2), tensors.k.size(2));
   }
 }
@@ -190,6 +227,7 @@ void check_host_values(const Checker& check, const AttentionInputs& inputs, Devi
     check.value(inputs.visibility.has_valid_length(item, most), "kv_lengths[", item, "] is ",
                 lengths.integer(item), ", expected 0 to ", most);
   }
+  check_needed_pages(check, inputs);
   const VectorView& scales = inputs.channel_scale;
   for (int64_t channel = 0; scales && scales.on_host && channel < inputs.head_dim; ++channel) {
     check_scale_range(check, scales.real(channel), inputs.dtype);

@@ -79,3 +79,21 @@ def test_every_item_is_as_if_alone(device, operator):
         for chunk in found.unflatten(0, (copies, PERIOD)).split(math.ceil(CHUNK / expected.numel())):
             for extreme in (chunk.amin(0), chunk.amax(0)):
                 assert (extreme - expected).abs().max() <= bound
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_pages_far_into_the_pool(device, queries):
+    if device not in sk.backends():
+        pytest.skip(f"there is no {device} back end")
+    torch.manual_seed(0)
+    q, few = (torch.randn(shape).to(device, torch.bfloat16) for shape in ((2, 16, queries, 128), (128, 16, 8, 128)))
+    # Page 131,072 starts at element 2^31. An offset that wraps around finds the NaN of the first ones.
+    pool = torch.empty((131_072 + 64, 16, 8, 128), dtype=torch.bfloat16, device=device)
+    pool[:128], pool[-128:] = math.nan, few
+    pages = torch.randperm(128, device=device).view(2, 64)
+    found, expected = (
+        sk.attention(q, keys, keys, pages=pages + len(keys) - 128, kv_lengths=[1024, 1000], causal=True)
+        for keys in (pool.transpose(1, 2), few.transpose(1, 2))
+    )
+    assert (found - expected).abs().max() <= 1.6e-2 * expected.abs().max()

@@ -94,6 +94,12 @@ class AttentionLike(ABC):
             return results
         if way == DISPATCHED and any(map(is_dtensor, (q, k, v, *options))):
             return self._on_shards(q, k, v, options, return_lse, out)
+        for place in self.schema.table.forward_only:
+            if options[place] is not None and _is_training((q, k, v, *options)):
+                raise ValueError(
+                    f"{self.name}: {self.schema.table.names[place]} is given with a tensor that needs a gradient, "
+                    "expected torch.no_grad() or detached tensors: such a call has no backward"
+                )
         is_half = q.dtype in _HALVES
         widens = is_half and getattr(out, "dtype", None) == torch.float32
         if widens and q.dtype == torch.float16:  # Neither the result nor its gradient need fit that range.

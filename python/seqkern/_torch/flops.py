@@ -20,7 +20,10 @@ def _has_values(tensor: Tensor | None) -> bool:
 
 def _attention_scores(q: Tensor, k: Tensor, given: Options) -> int:
     """Count one head's. Packed sequences whose lengths are unknown count as one."""
-    options = named(ATTENTION, given, (*ATTENTION_AXES.letters, "dropout", "q_starts", "kv_starts"), "FlopCounterMode")
+    known = (*ATTENTION_AXES.letters, "dropout", "q_starts", "kv_starts", "pages")
+    options = named(ATTENTION, given, known, "FlopCounterMode")
+    if options["pages"] is not None:
+        return int(q.size(0) * q.size(2) * options["pages"].size(1) * k.size(2))
     starts = options["q_starts"], options["q_starts" if options["kv_starts"] is None else "kv_starts"]
     if not all(map(_has_values, starts)):
         return q.size(0) * q.size(2) * k.size(2)

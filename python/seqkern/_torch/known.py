@@ -28,7 +28,7 @@ class Axes(NamedTuple):
 ATTENTION_AXES = Axes(
     ATTENTION,
     {"mask": "bh..", "q_offset": "b", "kv_lengths": "b"}
-    | dict.fromkeys(("scale", "softcap", "causal", "window", "backend"), ""),
+    | dict.fromkeys(("scale", "softcap", "causal", "window", "backend", "batch_invariant"), ""),
     broadcast=("k", "v", "mask", "q_offset"),
 )
 LONGFORMER_AXES = Axes(

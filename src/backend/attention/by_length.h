@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 
+#include "backend/attention_problem.h"
 #include "backend/backend.h"
 
 namespace seqkern {

@@ -102,7 +102,7 @@ class TiledBackward {
       const Range block = job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows));
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
       const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
-      const KeyList band = Pattern::band_of(sequence, link.head);
+      const KeyList band = job_.pattern_.band_of(sequence, link.head);
       pass_over(band, {0, extra_tiles.begin}, link, block.size());
       const Range unseen{extra_tiles.begin * kKeys, link.position == 0 ? band.length : 0};
       write_zeros<Real>(problem_.dk, band.origin, band.head, unseen, problem_.head_dim);

@@ -34,7 +34,8 @@ class Decode {
   }
 
  private:
-  // Keys or values as a matrix: in place where their rows are whole vectors, and otherwise as a padded copy.
+  // Keys or values, a tile at a time: in place where their rows are whole vectors, and otherwise as a padded
+  // copy.
   class Source {
    public:
     Source(const ConstHeadsView& view, int64_t channels, bool may_skip, WorkspaceCarver& carver)
@@ -45,24 +46,36 @@ class Decode {
 
     int64_t padded() const { return round_up(channels_, kWidth); }
 
-    // Calls body(a StreamedTile). Unless `is_seen` is null, the keys for which it is 0 count as zero.
+    // Finds the rows of the tile after the present one. The first tile too must be announced so.
+    void expect(const KeyList& list, Range keys) {
+      const void** rows = rows_[1 - present_];
+      has_next_ = !keys.empty();
+      if (!has_next_) return;
+      list.for_each_row(view_, keys, [&](int64_t key, const void* row) { rows[key - keys.begin] = row; });
+      for (int64_t key = keys.size(); key < kKeys; ++key) rows[key] = rows[key - 1];
+    }
+
+    void advance(const KeyList& list, Range next) {
+      present_ = 1 - present_;
+      expect(list, next);
+    }
+
+    // Calls body(a StreamedTile) for the present tile. Unless `is_seen` is null, the keys for which it is 0
+    // count as zero.
     template <class Body>
-    void with_tile(const KeyList& list, Range keys, bool is_last, int64_t query_rows, const Real* is_seen,
-                   Body body) const {
+    void with_tile(int64_t keys, int64_t query_rows, const Real* is_seen, Body body) {
       const NextTile next =
-          is_last ? NextTile()
-                  : NextTile(view_, view_.at(list.origin, list.head, keys.end), channels_, query_rows);
+          has_next_ ? NextTile(view_, rows_[1 - present_], channels_, query_rows) : NextTile();
+      auto& rows = rows_[present_];
       if (in_place_ && !is_seen) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
-          const auto* first = static_cast<const Stored*>(view_.at(list.origin, list.head, keys.begin));
-          body(StreamedTile<Stored>{{first, view_.token_stride}, keys.size(), channels_, next});
+          body(StreamedTile<Stored>{rows, keys, channels_, next});
         });
       }
-      for (int64_t key = keys.begin; key < keys.end; ++key) {
-        const int64_t count = is_seen && is_seen[key - keys.begin] == 0 ? 0 : channels_;
-        read_row(view_, view_.at(list.origin, list.head, key), count, copy_[key - keys.begin], padded());
-      }
-      body(StreamedTile<Real>{{copy_.data, copy_.pitch}, keys.size(), padded(), next});
+      for (int64_t key = 0; key < keys; ++key)
+        read_row(view_, rows[key], is_seen && is_seen[key] == 0 ? 0 : channels_, copy_[key], padded());
+      for (int64_t key = 0; key < kKeys; ++key) rows[key] = copy_[lesser(key, keys - 1)];
+      body(StreamedTile<Real>{rows, keys, padded(), next});
     }
 
    private:
@@ -70,6 +83,9 @@ class Decode {
     int64_t channels_;
     bool in_place_;
     Matrix<Real> copy_;
+    bool has_next_ = false;
+    int present_ = 0;
+    alignas(kCacheLine) const void* rows_[2][kKeys];
   };
 
   class Worker {
@@ -92,7 +108,7 @@ class Decode {
       const Work work = job_.schedule_.work(task);
       for (damping_ = 1;; damping_ = damping_for<Real>(work.sequence)) {
         start(job_.pattern_.rows_of(work.sequence, work.kv_head));
-        pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys));
+        pass_over(job_.pattern_.band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys));
         if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
       }
       for (int64_t row = 0; row < rows_.count; ++row) {
@@ -109,16 +125,23 @@ class Decode {
       const Range keys = all.intersect(share);
       // Unless other heads come first, this thread is likely to go on with the next split.
       const int64_t end_of_reading = job_.pattern_.has_heads_side_by_side() ? keys.end : all.end;
+      const auto tile_from = [&](int64_t first) {
+        return Range{first, lesser(first + kKeys, end_of_reading)};
+      };
+      if (keys.empty()) return;
+      keys_.expect(list, tile_from(keys.begin));
+      values_.expect(list, tile_from(keys.begin));
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
-        const bool is_last = tile.end == end_of_reading;
-        keys_.with_tile(list, tile, is_last, rows_.count, nullptr,
+        keys_.advance(list, tile_from(tile.end));
+        values_.advance(list, tile_from(tile.end));
+        keys_.with_tile(tile.size(), rows_.count, nullptr,
                         [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
         if (problem_.mask) fill(is_seen_, kKeys, Real{});
         for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile);
         const int64_t seen = problem_.mask ? count_seen() : tile.size();
         if (seen == 0) continue;
-        values_.with_tile(list, tile, is_last, rows_.count, seen < tile.size() ? is_seen_ : nullptr,
+        values_.with_tile(tile.size(), rows_.count, seen < tile.size() ? is_seen_ : nullptr,
                           [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
       }
     }

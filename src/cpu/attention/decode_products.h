@@ -15,6 +15,9 @@ inline constexpr int64_t kDecodeKeys = 32;
 // The queries that share a reading of the tile.
 inline constexpr int kRowsAtOnce = 4;
 
+// Where a tile's rows lie. A short tile repeats its last row.
+using TileRows = const void* const[kDecodeKeys];
+
 // Goes through the quarters of a tile side by side, a line of each at a time.
 class NextTile {
   static constexpr int kParts = 4;
@@ -24,9 +27,8 @@ class NextTile {
   NextTile() = default;  // Fetches nothing.
 
   // The present tile is read once for each kRowsAtOnce of the `query_rows`.
-  NextTile(const ConstHeadsView& view, const void* first_row, int64_t channels, int64_t query_rows)
-      : row_(static_cast<const char*>(first_row)),
-        pitch_(view.token_stride * view.element_size),
+  NextTile(const ConstHeadsView& view, TileRows& rows, int64_t channels, int64_t query_rows)
+      : rows_(rows),
         row_bytes_(channels * view.element_size),
         interval_(kParts * kCacheLine * ceil_div(query_rows, kRowsAtOnce)),
         bytes_until_step_(view.channel_stride == 1 ? 0 : INT64_MAX) {}
@@ -39,17 +41,16 @@ class NextTile {
     bytes_until_step_ += interval_;
 #pragma GCC unroll 4  // GCC drops the call of a lambda that only prefetches.
     for (int part = 0; part < kParts; ++part)
-      __builtin_prefetch(row_ + byte_ + part * kPartRows * pitch_, 0, 2);
+      __builtin_prefetch(static_cast<const char*>(rows_[part * kPartRows]) + byte_, 0, 2);
     byte_ += kCacheLine;
     if (byte_ < row_bytes_) return;
     byte_ = 0;
-    row_ += pitch_;
+    ++rows_;
     if (--rows_left_ == 0) bytes_until_step_ = INT64_MAX;
   }
 
  private:
-  const char* row_ = nullptr;
-  int64_t pitch_ = 0;
+  const void* const* rows_ = nullptr;
   int64_t row_bytes_ = 0;
   int64_t interval_ = 0;
   int64_t bytes_until_step_ = INT64_MAX;
@@ -59,17 +60,19 @@ class NextTile {
 
 template <class Stored>
 struct StreamedTile {
-  Matrix<const Stored> rows;
+  TileRows& rows;
   int64_t keys;
   int64_t channels;  // Whole vectors.
   NextTile next;
+
+  const Stored* row(int64_t key) const { return static_cast<const Stored*>(rows[key]); }
 };
 
 // The keys, or vectors of a value, that go with kRows rows: eight or more sums hide the FMA's latency.
 template <int kRows>
 inline constexpr int kSumsPerRow = kRows * 4 < kVectorRegisters ? 4 : 2;
 
-// scores[row][key] = queries[row] . tile[key]. The rest of the last vector repeats the last key.
+// scores[row][key] = queries[row] . tile[key]. The rest of the last vector is of no use.
 template <int kRows = kRowsAtOnce, class Real, class Stored>
 [[gnu::flatten, gnu::noinline]] void dot_with_keys(Matrix<Real> queries, int64_t rows,
                                                    StreamedTile<Stored> tile, Matrix<Real> scores) {
@@ -80,8 +83,7 @@ template <int kRows = kRowsAtOnce, class Real, class Stored>
       Vec<Real> products[kRows][kWidth];
       for (int64_t key = 0; key < kWidth; key += kAtOnce) {
         const Stored* sources[kAtOnce];
-        unroll<kAtOnce>(
-            [&](int index) { sources[index] = tile.rows[lesser(first + key + index, tile.keys - 1)]; });
+        unroll<kAtOnce>([&](int index) { sources[index] = tile.row(first + key + index); });
         Vec<Real> sums[kRows * kAtOnce];
         unroll<kRows * kAtOnce>([&](int index) { sums[index] = Vec<Real>{}; });
         for (int64_t channel = 0; channel < tile.channels; channel += kWidth) {
@@ -116,8 +118,9 @@ void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Re
 #pragma GCC unroll 2
     for (int64_t key = 0; key < tile.keys; ++key) {
       tile.next.keep_pace(kVectors * kWidth * sizeof(Stored));
+      const Stored* source = tile.row(key) + channel;
       unroll<kVectors>([&](int vector) {
-        const Vec<Real> numbers = load_as<Real>(&tile.rows(key, channel + vector * kWidth));
+        const Vec<Real> numbers = load_as<Real>(source + vector * kWidth);
         unroll<kRows>([&](int row) {
           Vec<Real>& sum = sums[row * kVectors + vector];
           sum = multiply_add(splat(weights(row, key)), numbers, sum);

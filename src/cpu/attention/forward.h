@@ -88,7 +88,7 @@ class TiledForward {
       damping_ = damping;
       const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
-      pass_over(Pattern::band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys),
+      pass_over(job_.pattern_.band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys),
                 block.size());
       if (work.split.index == 0)
         pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head), {0, INT64_MAX}, block.size());

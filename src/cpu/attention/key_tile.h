@@ -26,17 +26,15 @@ class KeyTile {
   // Keys outside the list's band are not read, and count as zero.
   void load(const KeyList& list, Range keys) {
     keys_ = keys;
-    const auto row_of = [&](int64_t token) { return source_.at(list.origin, list.head, token); };
-    if (!list.tokens) {
-      ahead_.follow(stream_, source_, row_of(keys.end), lesser(Tiles::kTileKeys, list.key_count - keys.end),
-                    channels_.count);
+    const Range band{list.first_shift, list.key_count};
+    if (const Range next = band.intersect({keys.end, keys.end + Tiles::kTileKeys}); !next.empty()) {
+      ahead_.follow(stream_, source_, list.row_in(source_, next.begin),
+                    lesser(next.end, list.end_of_run(next.begin)) - next.begin, channels_.count);
     }
-    if (!list.tokens && Range{list.first_shift, list.key_count}.contains(keys) &&
-        is_usable_in_place(row_of(keys.begin))) {
-      rows_ = {static_cast<Word*>(const_cast<void*>(row_of(keys.begin))), source_.token_stride / kPack};
-      return;
-    }
-    pack(list);
+    if (!band.contains(keys) || list.end_of_run(keys.begin) < keys.end) return pack(list);
+    const void* first_row = list.row_in(source_, keys.begin);
+    if (!is_usable_in_place(first_row)) return pack(list);
+    rows_ = {static_cast<Word*>(const_cast<void*>(first_row)), source_.token_stride / kPack};
   }
 
   // Zeroes the wild rows that the mask hides from all of these queries.
@@ -50,7 +48,7 @@ class KeyTile {
     pack_if_in_place();
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
       const Range seeing = list.queries_of_any({key, key + 1}, inputs.q_len).intersect(queries);
-      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.origin, list.head, seeing, key))
+      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.sequence, list.head, seeing, key))
         fill(rows_from(key).data, channels_.words, Word{});
     }
   }
@@ -111,14 +109,12 @@ class KeyTile {
  private:
   void pack(const KeyList& list) {
     rows_ = packed_;
+    const Range read = keys_.intersect({list.first_shift, list.key_count});
+    list.for_each_row(source_, read, [&](int64_t key, const void* row) {
+      Tiles::pack_row(source_, row, channels_.count, rows_from(key).data, channels_.words);
+    });
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
-      Word* row = rows_from(key).data;
-      if (key >= list.first_shift && key < list.key_count) {
-        Tiles::pack_row(source_, source_.at(list.origin, list.head, list.token(key)), channels_.count, row,
-                        channels_.words);
-      } else {
-        fill(row, channels_.words, Word{});
-      }
+      if (key < read.begin || key >= read.end) fill(rows_from(key).data, channels_.words, Word{});
     }
   }
 

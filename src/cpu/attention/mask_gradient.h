@@ -81,7 +81,7 @@ class MaskGradient {
    private:
     void add_panel(int64_t item, int64_t head, int64_t number, Range tiles) {
       const Sequence sequence = problem_.sequence(item);
-      const KeyList band = Pattern::band_of(sequence, head / problem_.group_size());
+      const KeyList band = Pattern(problem_).band_of(sequence, head / problem_.group_size());
       const Range queries{number * kRows, lesser((number + 1) * kRows, problem_.q_len)};
       const Range keys =
           computed_keys<Tiles>(band, queries).intersect({tiles.begin * kKeys, tiles.end * kKeys});

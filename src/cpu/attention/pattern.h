@@ -84,8 +84,30 @@ struct KeyList : KeyPattern {
   int64_t head;
   const int64_t* tokens;
   int64_t length;  // With those that are hidden.
+  int64_t sequence;
+  const KeyStore& store;
 
   int64_t token(int64_t key) const { return tokens ? tokens[key] : key; }
+
+  // Only for a key in the band, since no other has had its page checked.
+  const void* row_in(const ConstHeadsView& view, int64_t key) const {
+    const KeyPlace place = store.place(sequence, origin, token(key));
+    return view.at(place.origin, head, place.token);
+  }
+
+  // Where the keys end whose rows follow this one's at the token stride.
+  int64_t end_of_run(int64_t key) const { return tokens ? key + 1 : store.end_of_run(key); }
+
+  // Calls visit(key, its row) for each of these keys.
+  template <class Visit>
+  void for_each_row(const ConstHeadsView& view, Range keys, Visit visit) const {
+    const int64_t pitch = view.token_stride * view.element_size;
+    for (int64_t key = keys.begin; key < keys.end;) {
+      const int64_t end = lesser(end_of_run(key), keys.end);
+      for (const auto* row = static_cast<const char*>(row_in(view, key)); key < end; ++key, row += pitch)
+        visit(key, row);
+    }
+  }
 };
 
 class Pattern {
@@ -132,15 +154,20 @@ class Pattern {
             .is_live = gathering_.is_live ? gathering_.is_live + sequence.first_query : nullptr};
   }
 
-  static KeyList band_of(const Sequence& sequence, int64_t kv_head) {
-    return {sequence, sequence.k_origin, kv_head, nullptr, sequence.k_len};
+  KeyList band_of(const Sequence& sequence, int64_t kv_head) const {
+    return {sequence, sequence.k_origin, kv_head, nullptr, sequence.k_len, sequence.index, inputs_.store};
   }
 
   KeyList extra_keys_of(const Sequence& sequence, int64_t kv_head) const {
     const TokenLists& lists = gathering_.extra_keys;
     const int64_t count = lists.tokens ? lists.counts[sequence.index] : 0;
-    return {KeyVisibility{}.pattern(sequence.index, sequence.q_len, count), sequence.k_origin, kv_head,
-            lists.tokens ? lists.tokens + sequence.index * lists.pitch : nullptr, count};
+    return {KeyVisibility{}.pattern(sequence.index, sequence.q_len, count),
+            sequence.k_origin,
+            kv_head,
+            lists.tokens ? lists.tokens + sequence.index * lists.pitch : nullptr,
+            count,
+            sequence.index,
+            inputs_.store};
   }
 
   // About how many keys a query sees.

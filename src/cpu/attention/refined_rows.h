@@ -58,7 +58,7 @@ class RefinedRows {
       count_ = 0;
       for (int64_t number = block.begin; number < block.end; ++number) start(rows, number);
       if (count_ == 0) return;
-      pass_over(Pattern::band_of(work.sequence, work.kv_head));
+      pass_over(job_.pattern_.band_of(work.sequence, work.kv_head));
       pass_over(job_.pattern_.extra_keys_of(work.sequence, work.kv_head));
       for (int64_t index = 0; index < count_; ++index) finish(panels_[index]);
     }

@@ -35,7 +35,7 @@ struct Operand {
 
 class Call {
  public:
-  static constexpr int kOperators = 14;
+  static constexpr int kOperators = 15;
   static const char* name_of(int operation);
 
   // A valid call without memory, with no size above `largest`.

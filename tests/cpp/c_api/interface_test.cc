@@ -62,6 +62,15 @@ TEST(CInterface, ReadsTheOptionsOfAttentionAndLongformer) {
        {.q = &qk, .k = &qk, .v = &v, .out = &out, .kv_lengths = &kv_lengths}, &options);
   EXPECT_THAT(result, is_near({0, 1, 3, 4}));
 
+  std::vector<int32_t> swapped{1, 0};
+  const auto pages = view(swapped, {1, 2}), k_pool = view(zeros, {2, 1, 2, 1}),
+             v_pool = view(values, {2, 1, 2, 1});
+  options.batch_invariant = 1;
+  call(seqkern_attention_create, seqkern_attention_run,
+       {.q = &qk, .k = &k_pool, .v = &v_pool, .out = &out, .kv_lengths = &kv_lengths, .pages = &pages},
+       &options);
+  EXPECT_THAT(result, is_near({4, 7, 5, 0}));
+
   const auto is_global = view(flags, {1, 4});
   call(seqkern_longformer_attention_create, seqkern_longformer_attention_run,
        {.q = &qk, .k = &qk, .v = &v, .out = &out, .is_global = &is_global}, nullptr);

@@ -95,6 +95,25 @@ void attention(Call& call) {
   call.bind(kCreate, kRun, tensors, options);
 }
 
+void paged_attention(Call& call) {
+  const int32_t dtype = floating(call);
+  const auto [batch, heads, group, queries, columns, channels] =
+      std::array{call.size(2), call.size(2), call.size(2), call.size(), call.size(8), call.size()};
+  const int64_t pool = call.size(8) + 1, size = call.size(8) + 1;
+  const Shape shape{batch, heads * group, queries, channels};
+  seqkern_attention_tensors tensors{
+      .q = call.input("q", dtype, shape),
+      .k = call.input("k", dtype, {pool, heads, size, channels}),
+      .v = call.input("v", dtype, {pool, heads, size, channels}),
+      .kv_lengths = call.input("kv_lengths", SEQKERN_I32, {batch}, below(columns * size + 1)),
+      .pages = call.input("pages", flag(call) ? SEQKERN_I32 : SEQKERN_I64, {batch, columns}, below(pool))};
+  add_results(call, tensors, shape);
+  seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;
+  options.causal = flag(call);
+  options.window_left = sometimes(call, call.size());
+  call.bind(seqkern_attention_create, seqkern_attention_run, tensors, options);
+}
+
 void merge_attention(Call& call) {
   const int32_t dtype = floating(call);
   const Shape shape{call.size(2), call.size(2), call.size(), call.size()};
@@ -311,6 +330,7 @@ constexpr std::array<Builder, Call::kOperators> kBuilders{
     SEQKERN_BUILDER(matmul_backward, matmul),
     SEQKERN_BUILDER(linear_cross_entropy, linear_cross_entropy),
     SEQKERN_BUILDER(linear_cross_entropy_backward, linear_cross_entropy),
+    Builder{"paged_attention", paged_attention},
     Builder{"merge_attention", merge_attention},
     Builder{"softmax", softmax},
     Builder{"softmax_backward", softmax_backward},

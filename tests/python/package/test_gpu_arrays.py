@@ -205,3 +205,31 @@ def test_a_graph_replays_with_new_starts(dtype, tolerance):
         graph.replay()
         for found, expected in zip(results, step(new, *(tensor.cpu().double() for tensor in tensors)), strict=True):
             assert_within(found, expected, tolerance)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1.6e-2)], ids=str)
+@pytest.mark.parametrize("table_type", [torch.int32, torch.int64], ids=str)
+@pytest.mark.parametrize("is_packed", [False, True], ids=["decoding", "mixed"])
+def test_a_graph_replays_with_new_lengths_and_tables(is_packed, table_type, dtype, tolerance):
+    q = randn(*(1, 8, 300) if is_packed else (3, 8, 1), 128, device="cuda", dtype=dtype)
+    k, v = (randn(768, 2, 16, 128, device="cuda", dtype=dtype, seed=seed) for seed in (1, 2))
+    options = {
+        "pages": torch.zeros(3, 256, dtype=table_type, device="cuda"),
+        "kv_lengths": torch.tensor([1] * 3).cuda(),
+    }
+    if is_packed:
+        options["q_starts"] = torch.tensor([0, 1, 2, 3], device="cuda")
+    graph, out = captured(lambda: sk.attention(q, k, v, causal=True, **options))
+    steps = [
+        ([4096, 300, 17], [0, 1, 299, 300]),
+        ([0, 2500, 2501], [0, 0, 1, 2]),
+        ([200, 33, 4000], [0, 200, 201, 290]),
+    ]
+    for seed, (lengths, starts) in enumerate(steps):
+        pages = torch.randperm(768, generator=torch.Generator().manual_seed(seed)).view(3, 256)
+        new = {"pages": pages, "kv_lengths": torch.tensor(lengths), "q_starts": torch.tensor(starts)}
+        new = {name: new[name] for name in options}
+        for name, tensor in new.items():
+            options[name].copy_(tensor)
+        graph.replay()
+        assert_within(out, sk.attention(*(x.cpu().double() for x in (q, k, v)), causal=True, **new), tolerance)

@@ -124,6 +124,7 @@ def test_softmax_and_matmul():
             "attention: dropout is given, expected none for ONNX",
             lambda x: sk.attention(x, x, x, dropout=sk.Dropout(0.1, 1)),
         ),
+        ("attention: pages is given", lambda x: sk.attention(x, x, x, pages=[[0]], kv_lengths=[3])),
         ("attention: mask has type torch.int64", lambda x: sk.attention(x, x, x, mask=x.long())),
         ("attention: q_offset is not given", lambda x: sk.attention(x[:, :, :2], x, x, causal=True, kv_lengths=[3])),
         ("softmax: post_ops is given", lambda x: sk.softmax(x, post_ops=[sk.Eltwise("tanh")])),

@@ -50,6 +50,13 @@ def test_an_option_that_the_jax_layer_never_names():
     assert_near(found, np.stack([dloss(X[:1], q_starts=own) for own in starts]))
 
 
+def test_pages_have_a_forward_alone():
+    options = {"pages": np.array([[1, 0], [0, -1]], np.int32), "kv_lengths": np.array([20, 12], np.int32)}
+    assert_near(jax.jit(attend)(X, **options), attend(X, **options))
+    with pytest.raises(ValueError, match="pages is given"):
+        jax.grad(loss)(jnp.asarray(X), **options)
+
+
 def test_scan_and_checkpoint():
     dropout = sk.Dropout(0.2, 7)
     layer = jax.checkpoint(lambda x, _: (attend(x, dropout=dropout), None))

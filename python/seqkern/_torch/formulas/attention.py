@@ -18,7 +18,7 @@ from seqkern._torch.tensors import accumulator_of
 from seqkern._types import Options
 
 _EXPORTED = ("mask", "scale", "softcap", "causal", "window", "q_offset", "kv_lengths", "backend")
-_DIFFERENTIATED = (*_EXPORTED, "dropout", "q_starts", "kv_starts")
+_DIFFERENTIATED = (*_EXPORTED, "dropout", "q_starts", "kv_starts", "batch_invariant")
 _ALL = slice(None)
 _FAR = 2**61  # Beyond every token. A sum of three such numbers still fits 64 bits.
 
