@@ -9,6 +9,7 @@
 
 #include "ops/plan.h"
 #include "ops/reduction.h"
+#include "ops/shared_keys.h"
 
 namespace seqkern {
 namespace {
@@ -184,6 +185,20 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
 
   static void check(const AttentionTensors& tensors, const AttentionOptions& options) {
     check_attention(kCheck, tensors, options);
+  }
+
+  // The CPU gives an item the bits that it has alone.
+  static Problem suited_to(const Backend& backend, const Problem& problem) {
+    return backend.device() == Device{} ? problem : with_items_as_rows(problem);
+  }
+
+  static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
+    return backend.select(suited_to(backend, problem));
+  }
+
+  static void launch(const Checker& check, Arguments arguments, const Backend& backend,
+                     const Kernel<Problem>& kernel, const Problem& problem, std::byte* workspace) {
+    AttentionOperator::launch(check, arguments, backend, kernel, suited_to(backend, problem), workspace);
   }
 
   static void fill_empty(const Backend& backend, const AttentionTensors& tensors) {
