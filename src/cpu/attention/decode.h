@@ -52,7 +52,8 @@ class Decode {
       has_next_ = !keys.empty();
       if (!has_next_) return;
       list.for_each_row(view_, keys, [&](int64_t key, const void* row) { rows[key - keys.begin] = row; });
-      for (int64_t key = keys.size(); key < kKeys; ++key) rows[key] = rows[key - 1];
+      const void* last = rows[keys.size() - 1];
+      for (int64_t key = keys.size(); key < kKeys; ++key) rows[key] = last;
     }
 
     void advance(const KeyList& list, Range next) {
