@@ -86,18 +86,29 @@ def test_varlen_attn_compiles_once_for_all_lengths(device):
         assert_all_within(*(with_gradients(out, tensors) for out in outs))
 
 
-def test_one_split_gives_a_sequence_the_same_bits_in_any_batch():
-    q, k, v = inputs(40, 3000)
+def test_varlen_attn_on_pages(device):
+    q, k, v = (x.detach() for x in inputs(9, 24, device=device))
+    table, lengths = starts(device, [[4, 1, 5], [2, -1, -1]], [10, 3])
+    options = {"window_size": (-1, 0), "enable_gqa": True, "seqused_k": lengths, "block_table": table}
+    out = varlen_attn(q, *(x.unflatten(0, (6, 4)) for x in (k, v)), *starts(device, [0, 7, 9]), None, 7, 10, **options)
+    q, k, v = widened(q, k, v)
+    parts = [(q[:7], [16, 17, 18, 19, 4, 5, 6, 7, 20, 21]), (q[7:], [8, 9, 10])]
+    expected = torch.cat([alone(queries, k[rows], v[rows], right=0)[0] for queries, rows in parts])
+    assert_within(out, expected, RESULT_BOUND[out.dtype])
+
+
+def test_one_split_gives_a_sequence_the_same_bits_in_any_batch(device):
+    q, k, v = inputs(40, 3000, device=device)
     options = {"num_splits": 1, "enable_gqa": True}
-    together = varlen_attn(q, k, v, *starts("cpu", [0, 1, 4, 40], [0, 2500, 2600, 3000]), 36, 2500, **options)
-    apart = varlen_attn(q[:1], k[:2500], v[:2500], *starts("cpu", [0, 1], [0, 2500]), 1, 2500, **options)
+    together = varlen_attn(q, k, v, *starts(device, [0, 1, 4, 40], [0, 2500, 2600, 3000]), 36, 2500, **options)
+    apart = varlen_attn(q[:1], k[:2500], v[:2500], *starts(device, [0, 1], [0, 2500]), 1, 2500, **options)
     assert torch.equal(together[:1], apart)
 
 
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("block_table", torch.zeros(5, 1, dtype=torch.int32)),
+        ("key", torch.zeros(3, 11, 2, 8)),
         ("num_splits", 2),
         ("enable_gqa", False),
         ("scale", 0.0),
