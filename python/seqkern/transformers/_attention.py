@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.generation.continuous_batching.cache import PagedAttentionCache
 
 from seqkern._attention import attention
 from seqkern._packed.attention import packed_attention
@@ -14,6 +13,7 @@ from seqkern._torch.dropout import draw_dropout
 from seqkern.transformers._band_mask import mask_options
 from seqkern.transformers._documents import same_document
 from seqkern.transformers._packing import with_documents
+from seqkern.transformers._paged import STEP
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
@@ -40,6 +40,14 @@ def attention_forward(
 
     A mask says all about what is visible. Without one `is_causal` counts, and `sliding_window` does not, as in "sdpa".
     """
+    _check_keywords(others)
+    if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
+        sinks = s_aux.reshape(1, -1, 1, 1)
+    if (step := others.get(STEP)) is not None:
+        _refuse_in_batching(attention_mask=attention_mask, position_bias=position_bias, indices=indices)
+        out, lse = step.attend(module.layer_idx, query, key, value, others.get("cache"), scale=scaling, softcap=softcap)
+        return _with_sinks(out, lse, sinks), None
+
     if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries that the batch shares.
         query = query.expand(key.size(0), -1, -1, -1)
     if attention_mask is not None:
@@ -49,7 +57,6 @@ def attention_forward(
             is_causal = getattr(module, "is_causal", True) and supports_sdpa(type(getattr(module, "config", None)))
         # A lone query is the newest token. Several start at the first key, which may be in a longer, empty cache.
         options = {"mask": None, "causal": is_causal, "q_offset": None if query.size(2) == 1 else 0}
-    _check_keywords(others)
     options = with_documents(module, options, attention_mask, others, query.size(0), query.size(2), key.size(2))
     mask = options["mask"]
     if indices is not None:
@@ -60,13 +67,15 @@ def attention_forward(
     if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
         mask = mask.float()
     options.update(mask=mask, scale=scaling, softcap=softcap, dropout=draw_dropout(dropout, query))
-
-    if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
-        sinks = s_aux.reshape(1, -1, 1, 1)
     out, lse = _attend(query, key, value, sinks is not None, **options)
+    return _with_sinks(out, lse, sinks), None
+
+
+def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
+    """Also put the tokens before the heads."""
     if sinks is not None:  # A sink is one more term in each softmax's sum, with no value.
         out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
-    return out.transpose(1, 2).contiguous(), None
+    return out.transpose(1, 2).contiguous()
 
 
 def _check_keywords(keywords: dict[str, Any]) -> None:
@@ -75,10 +84,18 @@ def _check_keywords(keywords: dict[str, Any]) -> None:
             raise RuntimeError(
                 f'attn_implementation="seqkern": the layer passes {name}, and {feature} is not supported'
             )
-    if isinstance(keywords.get("cache"), PagedAttentionCache):
-        raise RuntimeError('attn_implementation="seqkern": the layer passes cache, and a paged cache is not supported')
+    if "write_index" in keywords and STEP not in keywords:
+        raise RuntimeError('attn_implementation="seqkern": the layer has a paged cache, expected continuous batching')
     if keywords.get("output_attentions"):
         warnings.warn('attn_implementation="seqkern" returns no attention weights; "eager" does', stacklevel=2)
+
+
+def _refuse_in_batching(**arguments: Tensor | None) -> None:
+    for name, argument in arguments.items():
+        if argument is not None:
+            raise RuntimeError(
+                f'attn_implementation="seqkern": the layer passes {name}, which a paged cache cannot take'
+            )
 
 
 def _attend(

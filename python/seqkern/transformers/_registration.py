@@ -13,6 +13,7 @@ from typing import Any
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel, masking_utils
 
 from seqkern.transformers._attention import attention_forward
+from seqkern.transformers._batching import allow_batching
 from seqkern.transformers._masks import make_mask
 from seqkern.transformers._own_attention import uses_interface, warn_of_own_attention, why_unused
 from seqkern.transformers._packing import find_documents
@@ -32,6 +33,7 @@ def register() -> None:
     _run_before("post_init", _check_new_model)
     _run_before("set_attn_implementation", _check_switch)
     masking_utils._preprocess_mask_arguments = _prepare_mask
+    allow_batching(NAME)
 
 
 def _prepare_mask(*arguments: Any, **keywords: Any) -> Any:

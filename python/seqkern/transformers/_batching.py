@@ -1,0 +1,71 @@
+"""Lets transformers' continuous batching run on our name, which it would refuse or replace with its own.
+
+It has no hook for that, so some of its functions are wrapped. They do nothing more for other names.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from transformers import AttentionInterface
+from transformers.generation.continuous_batching import ContinuousBatchingManager, cache, initialization
+from transformers.generation.continuous_batching.model_runner import ModelRunner
+
+from seqkern.transformers._attention import attention_forward
+from seqkern.transformers._paged import STEP, Step, can_read_in_place
+
+
+def allow_batching(name: str) -> None:
+    """Make `generate_batch` keep the implementation of that name, and treat it as one that needs no mask."""
+    # In 5.17 a model is renamed while it serves, and so makes no mask.
+    is_renamed, paged_name = "paged|sdpa" in AttentionInterface(), f"paged|{name}"
+    if is_renamed:
+        AttentionInterface.register(paged_name, attention_forward)
+
+    def is_ours(config: Any) -> bool:
+        return config is not None and config.get_text_config()._attn_implementation in (name, paged_name)
+
+    @_around(ContinuousBatchingManager, "switch_to_cb_friendly_attn")
+    def _keep(stock: Any, manager: Any, model: Any, *others: Any) -> None:
+        if not is_ours(model.config):
+            stock(manager, model, *others)
+        elif is_renamed and model.config._attn_implementation != paged_name:
+            model.set_attn_implementation(paged_name)
+            manager._original_attn_impl = name
+
+    # The answer turns on CUDA graphs and asynchronous batching, and gives the memory for masks to the cache.
+    @_around(initialization, "is_flash_attention_requested")
+    @_around(cache, "is_flash_attention_requested")
+    def _needs_no_mask(stock: Any, config: Any = None, **others: Any) -> bool:
+        return bool(stock(config, **others) or (is_ours(config) and "version" not in others))
+
+    @_around(initialization, "ensure_block_table_is_available")
+    @_around(initialization, "ensure_decode_fast_path_is_available")
+    def _allow_table(stock: Any, config: Any, *others: Any) -> None:
+        if not (is_ours(config) and can_read_in_place(config)):
+            stock(config, *others)
+
+    # 5.17 would attend to the whole cache, which takes seconds, to reserve the memory of a copy that we do not make.
+    @_around(ModelRunner, "run_one_warmup")
+    def _warm_up(stock: Any, runner: Any, model: Any, num_q_tokens: int, max_kv_read: int | None) -> Any:
+        if is_ours(model.config) and max_kv_read:
+            max_kv_read = min(max_kv_read, num_q_tokens)
+        return stock(runner, model, num_q_tokens, max_kv_read)
+
+    @_around(ModelRunner, "_forward_process_and_sample")
+    def _forward(stock: Any, runner: Any, model: Any, batch: dict[str, Any], *others: Any) -> None:
+        if is_ours(model.config):
+            step = Step(batch)
+            batch = step.keywords | {STEP: step}
+        stock(runner, model, batch, *others)
+
+
+def _around(owner: Any, name: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Put a function in the place of another, which becomes its first argument. Each release has only some of them."""
+
+    def install(function: Callable[..., Any]) -> Callable[..., Any]:
+        if stock := getattr(owner, name, None):
+            setattr(owner, name, functools.wraps(stock)(lambda *args, **kwargs: function(stock, *args, **kwargs)))
+        return function
+
+    return install
