@@ -15,7 +15,7 @@ kernel GROUP_OF(GROUP_SIZE) void sum_gradient(WALK, RULES, RESULTS, OPERANDS) {
   const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
-  for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += sweep.workers) {
+  for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += worker.step) {
     const Task task = task_at(&sweep, &matrix, number);
     if (item < TILE_ROWS) shared.rows[item] = row_at(&sweep, &matrix, task.first_row + item);
     Sums sums;

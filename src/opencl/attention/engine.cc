@@ -1,6 +1,7 @@
 #include "opencl/attention/engine.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "core/checker.h"
 #include "gpu/reject_f64.h"
@@ -9,7 +10,7 @@
 namespace seqkern::opencl::attention {
 namespace {
 
-// The kernels count tokens, heads and channels in ints, and add two such counts.
+// The kernels count tokens, pages, heads and channels in ints, and add two such counts.
 constexpr int64_t kMostOfAnAxis = int64_t{1} << 29;
 
 // Whole chunks are read, and one even of no channels.
@@ -19,17 +20,38 @@ int64_t* room_for(WorkspaceCarver& carver, const VectorView& vector, int64_t cou
   return carver.take<int64_t>(vector && vector.on_host ? count : 0);
 }
 
+int64_t entries_to_send(const AttentionInputs& inputs) {
+  const KeyStore& store = inputs.store;
+  return store.is_paged() && store.pages.on_host ? inputs.batch * (inputs.k_len / store.page_size) : 0;
+}
+
+KeyStore send_pages(const Queue& queue, const AttentionInputs& inputs, int32_t* room) {
+  const KeyStore& store = inputs.store;
+  std::vector<int32_t> entries(entries_to_send(inputs));
+  if (entries.empty()) return store;
+  const int64_t row_size = inputs.k_len / store.page_size;
+  for (int64_t sequence = 0; sequence < inputs.batch; ++sequence) {
+    const VectorView row = store.pages_of(sequence);
+    for (int64_t entry = 0; entry < row_size; ++entry)
+      entries[sequence * row_size + entry] = static_cast<int32_t>(clamped(row.integer(entry), -1, INT32_MAX));
+  }
+  queue.send(room, entries.data(), entries.size() * sizeof(int32_t));
+  return {
+      {room, DType::kI32, false, 1}, row_size * int64_t{sizeof(int32_t)}, store.page_size, store.pool_pages};
+}
+
 }  // namespace
 
 void check_supported(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "opencl", inputs.dtype);
-  const int64_t longest = std::max(
-      {inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
-       inputs.packing ? inputs.batch : 0, inputs.q_len, inputs.k_len, inputs.head_dim, inputs.value_dim});
+  const int64_t longest =
+      std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
+                inputs.packing ? inputs.batch : 0, inputs.q_len, inputs.k_len, inputs.store.pool_pages,
+                inputs.head_dim, inputs.value_dim});
   if (longest > kMostOfAnAxis) {
-    Checker{operator_name}.fail<BackendError>("there are ", longest,
-                                              " tokens, sequences, heads or channels, expected at most ",
-                                              kMostOfAnAxis, " on the opencl back end");
+    Checker{operator_name}.fail<BackendError>(
+        "there are ", longest, " tokens, sequences, pages, heads or channels, expected at most ",
+        kMostOfAnAxis, " on the opencl back end");
   }
 }
 
@@ -43,6 +65,7 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
       kv_lengths_(room_for(carver, inputs.visibility.kv_lengths, inputs.batch)),
       q_starts_(room_for(carver, inputs.packing.q_starts, inputs.batch + 1)),
       kv_starts_(room_for(carver, inputs.packing.kv_starts, inputs.batch + 1)),
+      pages_(carver.take<int32_t>(entries_to_send(inputs))),
       sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
       scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
       query_terms_(backward ? carver.take<float>(inputs.total_queries(), 4 * inputs.q_heads) : nullptr) {
@@ -56,6 +79,7 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
                           queue.send(kv_lengths_, inputs_.visibility.kv_lengths, inputs_.batch),
                           queue.send(q_starts_, inputs_.packing.q_starts, inputs_.batch + 1),
                           queue.send(kv_starts_, inputs_.packing.kv_starts, inputs_.batch + 1),
+                          send_pages(queue, inputs_, pages_),
                           scales_,
                           query_terms_,
                           token_index,

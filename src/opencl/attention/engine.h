@@ -33,6 +33,7 @@ class Engine {
   int64_t* kv_lengths_;
   int64_t* q_starts_;
   int64_t* kv_starts_;
+  int32_t* pages_;
   int64_t* sent_scales_;
   float* scales_;
   float* query_terms_;

@@ -1,5 +1,19 @@
 // The forward: online softmax over the tiles of a sweep whose rows are queries.
+#include "attention/key_store.cl"
 #include "attention/online_softmax.cl"
+
+// Looks up the pages of the columns that this work-item has listed. Other entries of the table are not read.
+STEP void place_columns(local Shared* shared, const KeyStore* store, long sequence, int item) {
+#if MAY_BE_PAGED
+  if (!store->pages.data) return;
+  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
+    const int key = shared->columns[column];
+    const int2 place = key < 0 ? (int2)(-1) : key_place(*store, sequence, key);
+    shared->places[column] = place.x < 0 ? (int2)(-1) : place;
+    if (key >= 0 && place.x < 0) shared->columns[column] = MISSING_KEY;
+  }
+#endif
+}
 
 // Writes a row's lse, and leaves the factor of its sums in notes[0]. The stretches' sums are in notes[1].
 STEP void finish_row(local Shared* shared, const Results* results, const Sweep* sweep, const Rules* rules,
@@ -14,23 +28,24 @@ STEP void finish_row(local Shared* shared, const Results* results, const Sweep* 
   if (matrix->splits > 1) {
     vstore2((float2)(maximum, sum), 0, partial_row(results, sweep, task->partial_row + row) + sweep->width);
   } else {
-    write_lse(maximum + log(sum / sweep->damping), results, matrix->origin, shared->rows[row]);
+    write_lse(maximum + log(sum / matrix->damping), results, matrix->origin, shared->rows[row]);
   }
 }
 
-kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k), HEADS(v)) {
+kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k), HEADS(v), KEY_STORE) {
   local Shared shared;
   const int item = get_local_id(0);
   const Walk walk = AS_WALK;
   const Rules rules = AS_RULES;
   const Results results = AS_RESULTS;
+  const KeyStore store = AS_KEY_STORE;
   const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0]);
   const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0]);
   const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1]);
   const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
-  for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += sweep.workers) {
+  for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += worker.step) {
     const Task task = task_at(&sweep, &matrix, number);
     if (item < TILE_ROWS) shared.rows[item] = row_at(&sweep, &matrix, task.first_row + item);
     RowState state = {-INFINITY, 0};
@@ -40,6 +55,7 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
     seek_columns(&columns, &walk, &matrix, task, TILE_COLUMNS);
     for (; columns.first < columns.end; columns.first += TILE_COLUMNS) {
       list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
+      place_columns(&shared, &store, matrix.item, item);
       sync_group();
       const Sums products =
           multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
@@ -49,7 +65,7 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       sync_group();
       shared.notes[1][item] = finish_scores(&shared, &sweep, &rules, &columns, item);
       if (STRETCHES > 1) sync_group();
-      weigh(&state, &shared, &sweep, &rules, matrix.item, item);
+      weigh(&state, &shared, &sweep, &rules, &matrix, item);
       sync_group();
       const float8 factors = load_rows(shared.notes[0], item);
       UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) sums.column[index] *= factors;

@@ -45,7 +45,7 @@ typedef struct {
 // Turns a stretch into weights under the row's new maximum, from notes[1]. Leaves the factor that brings the
 // row's earlier sums to that maximum in notes[0].
 STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const Rules* rules,
-                long batch_item, int item) {
+                const Matrix* matrix, int item) {
   const int row = stretch_row(item);
   float maximum = state->maximum;
   UNROLL for (int other = 0; other < STRETCHES; ++other) {
@@ -58,7 +58,7 @@ STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const
   local float* scores = shared->tile + stretch_begin(item) * TILE_ROWS + row;
   float sum = 0;
   UNROLL_ON_GPUS for (int step = 0; step < STRETCH; ++step) {
-    const float weight = exponential(scores[step * TILE_ROWS] - shift) * sweep->damping;
+    const float weight = exponential(scores[step * TILE_ROWS] - shift) * matrix->damping;
     scores[step * TILE_ROWS] = weight;
     sum += weight;
   }
@@ -70,7 +70,7 @@ STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const
   const int2 query = shared->rows[row];
   for (int step = 0; step < STRETCH; ++step) {
     const int key = shared->columns[stretch_begin(item) + step];
-    if (!keeps_weight(&block, rules->dropout, sweep, batch_item, query.x, query.y, key))
+    if (!keeps_weight(&block, rules->dropout, sweep, matrix->item, query.x, query.y, key))
       scores[step * TILE_ROWS] = 0;
   }
 }

@@ -43,14 +43,14 @@ STEP void add_weighted_gradients(Sums* sums, const local Shared* shared, const S
 }
 
 // The stretches' sums are in notes[1], and the weighted gradients in the tile.
-STEP void finish_row(global float4* terms, const local Shared* shared, Refinement rule, const Sweep* sweep,
+STEP void finish_row(global float4* terms, const local Shared* shared, Refinement rule, const Matrix* matrix,
                      const Rules* rules, float maximum, int row) {
   float sum = 0;
   for (int other = 0; other < STRETCHES; ++other) sum += shared->notes[1][row + other * TILE_ROWS];
   float weighted = 0;
   for (int column = 0; column < TILE_COLUMNS; ++column) weighted += shared->tile[rotated(row, column)];
   *terms =
-      refined(*terms, rule, maximum, log(sum / sweep->damping), weighted / sum * rules->dropout.kept_scale);
+      refined(*terms, rule, maximum, log(sum / matrix->damping), weighted / sum * rules->dropout.kept_scale);
 }
 
 kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(dout), HEADS(v), BUFFER(terms),
@@ -67,7 +67,7 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
   const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
-  for (int number = worker.first_task; number < matrix.tiles; number += sweep.workers) {
+  for (int number = worker.first_task; number < matrix.tiles; number += worker.step) {
     const Task task = task_at(&sweep, &matrix, number);
     if (item == 0) is_wanted = 0;
     sync_group();
@@ -92,7 +92,7 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
       sync_group();
       shared.notes[1][item] = finish_scores(&shared, &sweep, &rules, &columns, item);
       sync_group();
-      weigh(&state, &shared, &sweep, &rules, matrix.item, item);
+      weigh(&state, &shared, &sweep, &rules, &matrix, item);
       const Sums gradients =
           multiply_tokens(&shared, &dout, &v, 0, matrix.origin, task.first_row, &columns, item);
       add_weighted_gradients(&sums, &shared, &gradients, item);
@@ -101,7 +101,7 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
     shared.notes[1][item] = state.sum;
     store_rotated(&shared, &sums, item);
     sync_group();
-    if (terms) finish_row(terms, &shared, rule, &sweep, &rules, state.maximum, item);
+    if (terms) finish_row(terms, &shared, rule, &matrix, &rules, state.maximum, item);
     sync_group();
   }
 }

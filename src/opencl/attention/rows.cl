@@ -42,42 +42,44 @@ kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS
 
 INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
 
-// Joins the partial results of a sweep: by their lse in the forward, and else by adding. A work-item to an
-// element, for up to `rows` rows of each matrix, with one channel more for the lse.
-kernel void join_splits(WALK, RESULTS, long rows, int by_lse) {
-  const Walk walk = AS_WALK;
-  const Results results = AS_RESULTS;
-  const long line = global_item() / (sweep.width + 1);
-  const int channel = global_item() - line * (sweep.width + 1);
-  if (line >= sweep.matrices * rows) return;
-  Place tile = {line / rows, line % rows / sweep.tile_rows};
-  if (is_packed(&sweep)) tile = find_packed(&walk, tile.matrix, tile.number, false);
-  const Matrix matrix = matrix_at(&walk, tile.matrix);
-  const long rank = (long)tile.number * sweep.tile_rows + line % rows % sweep.tile_rows;
-  if (matrix.splits == 1 || rank >= matrix.row_count || (channel == sweep.width && !by_lse)) return;
-  const Task first = task_of(&sweep, &matrix, tile.number, 0);
-  const global float* parts = partial_row(&results, &sweep, first.partial_row + rank % sweep.tile_rows);
-  const long step = (long)sweep.tile_rows * (sweep.width + 2);
-
+// Joins an element of the partial results: by their lse in the forward, and else by adding. The channel after
+// the last is the lse.
+INLINE void join_element(const Results* results, const Sweep* sweep, const Matrix* matrix, long rank,
+                         int channel, bool by_lse) {
+  const global float* parts = partial_row(results, sweep, matrix->first_partial + rank);
+  const long step = matrix->row_count * (sweep->width + 2);
   float maximum = -INFINITY;
-  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix.splits : 0); ++split) {
-    maximum = fmax(maximum, parts[split * step + sweep.width]);
+  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix->splits : 0); ++split) {
+    maximum = fmax(maximum, parts[split * step + sweep->width]);
   }
   float value = 0;
   float total = 0;
-  UNROLL_BY_8 for (int split = 0; split < matrix.splits; ++split) {
-    const global float* totals = parts + split * step + sweep.width;
+  UNROLL_BY_8 for (int split = 0; split < matrix->splits; ++split) {
+    const global float* totals = parts + split * step + sweep->width;
     const float weight = by_lse ? exp(totals[0] - shift_for(maximum)) * totals[1] : 1;
     value += weight * parts[split * step + channel];
     total += weight;
   }
-  const int2 row = row_at(&sweep, &matrix, rank);
-  if (channel == sweep.width) {
-    write_lse(maximum + log(total / sweep.damping), &results, matrix.origin, row);
+  const int2 row = row_at(sweep, matrix, rank);
+  if (channel == sweep->width) {
+    write_lse(maximum + log(total / matrix->damping), results, matrix->origin, row);
   } else {
-    write_result(by_lse && total != 0 ? value / total : value, &results, &sweep, matrix.origin, row, rank,
+    write_result(by_lse && total != 0 ? value / total : value, results, sweep, matrix->origin, row, rank,
                  channel);
   }
+}
+
+// A work-item takes one channel of every `rows`-th row of a sequence and key head.
+kernel void join_splits(WALK, RESULTS, long matrices, long rows, int by_lse) {
+  const Walk walk = AS_WALK;
+  const Results results = AS_RESULTS;
+  const long line = global_item() / (sweep.width + 1);
+  const int channel = global_item() - line * (sweep.width + 1);
+  if (line >= matrices * rows || (channel == sweep.width && !by_lse)) return;
+  const Matrix matrix = matrix_at(&walk, line / rows);
+  if (matrix.splits == 1) return;
+  for (long rank = line % rows; rank < matrix.row_count; rank += rows)
+    join_element(&results, &sweep, &matrix, rank, channel, by_lse);
 }
 
 // merge_attention for up to four parts. `out` may be the first part's own, but not `lse`.

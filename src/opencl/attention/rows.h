@@ -15,7 +15,7 @@ template <class... Values>
 void launch_on_rows(const Queue& queue, const char* kernel_name, int64_t work_items,
                     const Values&... values) {
   Program program("attention/rows.cl");
-  program.define("GROUP_SIZE", kRowGroupSize).define("ROW_LANES", kRowLanes).define("MAY_BE_PACKED", 1);
+  program.define("GROUP_SIZE", kRowGroupSize).define("ROW_LANES", kRowLanes).define("MAY_BE_RAGGED", 1);
   queue.launch(program, kernel_name, {ceil_div(work_items, kRowGroupSize), kRowGroupSize}, values...);
 }
 

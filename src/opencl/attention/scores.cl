@@ -27,11 +27,13 @@ INLINE float exponential(float x) {
 #endif
 }
 
-// Scales the products into the tile. A column that takes no part gets -inf.
+// Scales the products into the tile. A column that takes no part gets -inf, and a missing key NaN, which
+// spoils the queries that see it.
 STEP void store_scores(local Shared* shared, const Sums* products, float scale, int item) {
   UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
     const int column = own_column(item, index);
-    const float bias = shared->columns[column] < 0 ? -INFINITY : 0;
+    const int token = shared->columns[column];
+    const float bias = MAY_BE_PAGED && token == MISSING_KEY ? NAN : token < 0 ? -INFINITY : 0;
     store_rows(products->column[index] * scale + bias, shared->tile + column * TILE_ROWS, item);
   }
 }

@@ -2,7 +2,6 @@
 
 #include <vector>
 
-#include "core/checker.h"
 #include "opencl/attention/engine.h"
 
 namespace seqkern::opencl {
@@ -50,11 +49,6 @@ Kernel<Problem> sweeping_kernel(const Problem& problem, const DeviceInfo& device
 
 Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const DeviceInfo& device) {
   attention::check_supported("attention", problem);
-  if (problem.store.is_paged() || problem.batch_invariant) {
-    Checker{"attention"}.fail<BackendError>("the opencl back end lacks ",
-                                            problem.store.is_paged() ? "pages" : "batch_invariant",
-                                            ", expected the cpu or cuda back end");
-  }
   return sweeping_kernel(problem, device);
 }
 

@@ -3,13 +3,14 @@
 
 // As in sweep.cc, which explains the fields.
 typedef struct {
-  int channels, is_aligned, is_by_rank, is_scaled;
+  int channels, is_aligned, is_by_rank, is_scaled, is_paged;
 } OperandForm;
 
 typedef struct {
   long matrices, row_count, left, right, q_offset;
+  long room, fewest_rows, most_rows, worker_rows;
   int kv_heads, group, sources, q_len, k_len;
-  int packed_count, aligns_last, split_columns;
+  int packed_count, aligns_last, split_columns, own_workers;
   int rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
   int tile_rows, workers, slices, most_splits;
   int width, result_is_by_rank, accumulates, scales_result, products;
@@ -32,7 +33,8 @@ typedef struct {
         AS_POINTER(const int, token_index)                                                         \
   }
 
-INLINE bool is_packed(const Sweep* sweep) { return MAY_BE_PACKED && sweep->packed_count > 0; }
+// The host defines MAY_BE_RAGGED as 0 only if all matrices have the same tasks.
+INLINE bool is_packed(const Sweep* sweep) { return MAY_BE_RAGGED && sweep->packed_count > 0; }
 
 // A sequence's queries or its keys.
 typedef struct {
@@ -44,9 +46,9 @@ typedef struct {
 INLINE Stretch stretch_of(const Walk* walk, long item, bool of_keys) {
   const int tokens = of_keys ? walk->sweep.k_len : walk->sweep.q_len;
   Stretch stretch = {item, tokens, true};
-  if (!is_packed(&walk->sweep)) return stretch;
   Vector starts = walk->q_starts;
   if (of_keys) starts = walk->kv_starts;
+  if (!is_packed(&walk->sweep) || !starts.data) return stretch;
   const int count = walk->sweep.packed_count;
   const long begin = item > count ? 0 : vector_integer(starts, item);
   const long end = item == count ? tokens : vector_integer(starts, item > count ? 0 : item + 1);

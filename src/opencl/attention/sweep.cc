@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <string_view>
 
 #include "backend/attention/query_terms.h"
 #include "opencl/attention/rows.h"
@@ -10,11 +11,14 @@
 namespace seqkern::opencl::attention {
 namespace {
 
+constexpr const char* kForward = "attention/forward.cl";
+
 struct OperandForm {
   int32_t channels;
   int32_t is_aligned;  // Any four channels from a multiple of four on can be loaded at once.
   int32_t is_by_rank;  // A global token's row is its place among them.
   int32_t is_scaled;   // By the scales of the channels.
+  int32_t is_paged;
 };
 
 // Sweep in sequence.cl.
@@ -22,11 +26,13 @@ struct Parameters {
   int64_t matrices;
   int64_t row_count;
   int64_t left, right, q_offset;
+  int64_t room, fewest_rows, most_rows, worker_rows;  // As in Tiling.
   int32_t kv_heads;
   int32_t group;    // Query heads for each key head.
   int32_t sources;  // The items and heads whose columns a row sees.
   int32_t q_len, k_len;
-  int32_t packed_count, aligns_last, split_columns;  // As in Extent, Packing and Tiling.
+  int32_t packed_count;                             // 0 for a dense batch.
+  int32_t aligns_last, split_columns, own_workers;  // As in Packing and Tiling.
   int32_t rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
   int32_t tile_rows, workers, slices, most_splits;
   int32_t width;  // The result's channels.
@@ -34,8 +40,9 @@ struct Parameters {
   int32_t scales_result;  // As q is scaled.
   int32_t products;       // That make a tile: q with k, and then dout with v.
   float scale, softcap;
-  float
-      damping;  // Keeps the forward's weights to a sum of 1, and so their sum with the largest values finite.
+  // Keeps the forward's weights to a sum of 1, and so their sum with the largest values finite. 0 leaves it
+  // to each sequence's own length.
+  float damping;
   std::array<OperandForm, 2> row_forms, column_forms;
 };
 
@@ -51,24 +58,26 @@ Extent extent_of(const Sweep& sweep) {
   const KeyVisibility& band = inputs.visibility;
   const int64_t queries = sweep.compact_rows >= 0 ? sweep.compact_rows : inputs.q_len;
   const int64_t others = rows_are_keys(sweep) ? queries : inputs.k_len;
-  if (inputs.packing) {
-    const int64_t rows = rows_are_keys(sweep) ? inputs.k_len : queries * inputs.group_size();
-    return {inputs.kv_heads, rows, others, width, false, inputs.batch};
-  }
-  const bool is_narrow = !gathers_rows && band.left >= 0 && band.right >= 0;
-  const int64_t columns =
-      is_narrow ? lesser(others, lesser(band.left, others) + lesser(band.right, others) + 1) : others;
-  if (rows_are_keys(sweep))
-    return {inputs.kv_batch * inputs.kv_heads, inputs.k_len, columns, width, gathers_rows};
-  return {inputs.batch * inputs.kv_heads, queries * inputs.group_size(), columns, width, gathers_rows};
+  Extent extent{.sequences = rows_are_keys(sweep) && !inputs.packing ? inputs.kv_batch : inputs.batch,
+                .heads = inputs.kv_heads,
+                .rows = rows_are_keys(sweep) ? inputs.k_len : queries * inputs.group_size(),
+                .columns = others,
+                .width = width,
+                .gathers_rows = gathers_rows,
+                .is_packed = static_cast<bool>(inputs.packing),
+                .is_paged = inputs.store.is_paged(),
+                .is_invariant = inputs.batch_invariant && sweep.quantity == Quantity::kOut};
+  if (!gathers_rows && !extent.is_packed && !extent.is_invariant && band.left >= 0 && band.right >= 0)
+    extent.columns = lesser(others, lesser(band.left, others) + lesser(band.right, others) + 1);
+  return extent;
 }
 
-OperandForm form_of(const ConstHeadsView& view, int64_t channels) {
+OperandForm form_of(const ConstHeadsView& view, int64_t channels, bool is_paged = false) {
   const bool has_whole_quads = view.channel_stride == 1 &&
                                (channels | view.batch_stride | view.head_stride | view.token_stride) % 4 == 0;
   const bool is_aligned =
       has_whole_quads && reinterpret_cast<uintptr_t>(view.data) % (size_t{4} * view.element_size) == 0;
-  return {static_cast<int32_t>(channels), is_aligned, false, false};
+  return {static_cast<int32_t>(channels), is_aligned, false, false, is_paged};
 }
 
 Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling& tiling) {
@@ -78,25 +87,32 @@ Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling&
   const bool transposed = rows_are_keys(sweep);
   const bool is_compact = sweep.compact_rows >= 0;
   const bool has_two_products = sweep.quantity == Quantity::kDq || sweep.quantity == Quantity::kDk;
-  std::array of_queries{form_of(inputs.q, inputs.head_dim), sweep.dout ? form_of(sweep.dout, inputs.value_dim)
-                                                                       : OperandForm{0, true, false, false}};
+  std::array of_queries{form_of(inputs.q, inputs.head_dim), sweep.dout
+                                                                ? form_of(sweep.dout, inputs.value_dim)
+                                                                : OperandForm{0, true, false, false, false}};
   of_queries[0].is_by_rank = is_compact;
   of_queries[0].is_scaled = static_cast<bool>(inputs.channel_scale);
-  const std::array of_keys{form_of(inputs.k, inputs.head_dim), form_of(inputs.v, inputs.value_dim)};
+  const std::array of_keys{form_of(inputs.k, inputs.head_dim, extent.is_paged),
+                           form_of(inputs.v, inputs.value_dim, extent.is_paged)};
   const auto narrow = [](int64_t value) { return static_cast<int32_t>(value); };
-  return {.matrices = extent.matrices,
+  return {.matrices = extent.matrices(),
           .row_count = extent.rows,
           .left = band.left,
           .right = band.right,
           .q_offset = band.q_offset,
+          .room = tiling.room,
+          .fewest_rows = tiling.served.begin,
+          .most_rows = tiling.served.end - 1,
+          .worker_rows = tiling.worker_rows,
           .kv_heads = narrow(inputs.kv_heads),
           .group = narrow(inputs.group_size()),
           .sources = narrow(transposed ? inputs.batch / inputs.kv_batch * inputs.group_size() : 1),
           .q_len = narrow(inputs.q_len),
           .k_len = narrow(inputs.k_len),
-          .packed_count = narrow(extent.packed_count),
+          .packed_count = narrow(extent.is_packed ? extent.sequences : 0),
           .aligns_last = inputs.packing.aligns_last,
           .split_columns = narrow(tiling.split_columns),
+          .own_workers = narrow(tiling.own_workers),
           .rows_are_keys = transposed,
           .row_roles = selection.row_roles,
           .gathers_rows = selection.gathers_rows,
@@ -113,7 +129,9 @@ Parameters parameters_of(const Sweep& sweep, const Extent& extent, const Tiling&
           .products = has_two_products ? 2 : 1,
           .scale = static_cast<float>(inputs.scale),
           .softcap = static_cast<float>(inputs.softcap),
-          .damping = 1 / static_cast<float>(std::bit_ceil(static_cast<uint64_t>(inputs.k_len))),
+          .damping = extent.goes_by_own_lengths()
+                         ? 0
+                         : 1 / static_cast<float>(std::bit_ceil(static_cast<uint64_t>(inputs.k_len))),
           .row_forms = transposed ? of_keys : of_queries,
           .column_forms = transposed ? of_queries : of_keys};
 }
@@ -133,7 +151,10 @@ void launch_tiles(const Queue& queue, const char* path, const char* kernel_name,
       .define("ITEM_COLUMNS", tile.item_columns);
   // On a CPU a program of its own would take longer to compile than it saves.
   program.define("ONLY_ALIGNED_F32", queue.device().is_gpu && only_aligned_f32);
-  program.define("MAY_BE_PACKED", !queue.device().is_gpu || inputs.packing);
+  program.define("MAY_BE_RAGGED", !queue.device().is_gpu || inputs.packing || inputs.store.is_paged() ||
+                                      inputs.batch_invariant);
+  program.define("MAY_BE_PAGED",
+                 queue.device().is_gpu ? inputs.store.is_paged() : std::string_view(path) == kForward);
   queue.launch(program, kernel_name, {groups, tile.group_size()}, parameters, prepared.q_offsets,
                prepared.kv_lengths, prepared.q_starts, prepared.kv_starts, prepared.token_index, inputs.mask,
                inputs.dropout, prepared.scales, values...);
@@ -144,33 +165,24 @@ void launch_refinement(const Queue& queue, const Sweep& sweep, const Extent& ext
                        const Prepared& prepared) {
   const Tiling tiling = whole_rows(extent, kSmallTile, 1);
   const auto& problem = static_cast<const AttentionBackwardProblem&>(*sweep.inputs);
-  launch_tiles(queue, "attention/refine.cl", "refine", tiling.tile, extent.matrices * tiling.workers, problem,
-               parameters_of(sweep, extent, tiling), prepared, problem.q, problem.k, sweep.dout, problem.v,
-               prepared.query_terms, Refinement(problem));
+  launch_tiles(queue, "attention/refine.cl", "refine", tiling.tile, extent.matrices() * tiling.workers,
+               problem, parameters_of(sweep, extent, tiling), prepared, problem.q, problem.k, sweep.dout,
+               problem.v, prepared.query_terms, Refinement(problem));
 }
 
-}  // namespace
-
-int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device) {
-  const Extent extent = extent_of(sweep);
-  return extent.rows > 0 && sweep.quantity != Quantity::kTerms ? choose_tiling(extent, device).partial_floats
-                                                               : 0;
-}
-
-void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared) {
-  const Extent extent = extent_of(sweep);
-  if (extent.rows == 0) return;
-  if (sweep.quantity == Quantity::kTerms) return launch_refinement(queue, sweep, extent, prepared);
-  const Tiling tiling = choose_tiling(extent, queue.device());
+void launch_tiling(const Queue& queue, const Sweep& sweep, const Extent& extent, const Tiling& tiling,
+                   const Prepared& prepared) {
   const Parameters parameters = parameters_of(sweep, extent, tiling);
   const AttentionInputs& inputs = *sweep.inputs;
   const auto launch = [&](const char* path, const char* kernel_name, const auto&... operands) {
-    launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices * tiling.slices * tiling.workers,
+    launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices() * tiling.slices * tiling.workers,
                  inputs, parameters, prepared, sweep.result, sweep.lse, sweep.remainder, prepared.partials,
                  operands...);
   };
   if (sweep.quantity == Quantity::kOut) {
-    launch("attention/forward.cl", "attend", inputs.q, inputs.k, inputs.v);
+    const KeyStore& store = prepared.store;
+    launch(kForward, "attend", inputs.q, inputs.k, inputs.v, store.pages, store.row_bytes,
+           static_cast<int32_t>(store.page_size), static_cast<int32_t>(store.pool_pages));
   } else if (rows_are_keys(sweep)) {
     launch("attention/backward.cl", "sum_gradient", inputs.k, inputs.q, inputs.v, sweep.dout,
            prepared.query_terms);
@@ -178,10 +190,29 @@ void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepar
     launch("attention/backward.cl", "sum_gradient", inputs.q, inputs.k, sweep.dout, inputs.v,
            prepared.query_terms);
   }
-  launch_on_rows(queue, "join_splits", extent.matrices * tiling.split_rows * (extent.width + 1), parameters,
+  const int64_t matrices = extent.sequences * extent.heads;
+  launch_on_rows(queue, "join_splits", matrices * tiling.rows_joined * (extent.width + 1), parameters,
                  prepared.q_offsets, prepared.kv_lengths, prepared.q_starts, prepared.kv_starts,
-                 prepared.token_index, sweep.result, sweep.lse, sweep.remainder, prepared.partials,
-                 tiling.split_rows, sweep.quantity == Quantity::kOut);
+                 prepared.token_index, sweep.result, sweep.lse, sweep.remainder, prepared.partials, matrices,
+                 tiling.rows_joined, sweep.quantity == Quantity::kOut);
+}
+
+}  // namespace
+
+int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device) {
+  const Extent extent = extent_of(sweep);
+  if (extent.rows == 0 || sweep.quantity == Quantity::kTerms) return 0;
+  int64_t rows = 0;
+  for (const Tiling& tiling : choose_tilings(extent, device)) rows = greater(rows, tiling.partial_rows);
+  return rows * (extent.width + 2);
+}
+
+void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared) {
+  const Extent extent = extent_of(sweep);
+  if (extent.rows == 0) return;
+  if (sweep.quantity == Quantity::kTerms) return launch_refinement(queue, sweep, extent, prepared);
+  for (const Tiling& tiling : choose_tilings(extent, queue.device()))
+    launch_tiling(queue, sweep, extent, tiling, prepared);
 }
 
 void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,

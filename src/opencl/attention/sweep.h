@@ -46,6 +46,7 @@ struct Prepared {
   VectorView kv_lengths;
   VectorView q_starts;
   VectorView kv_starts;
+  KeyStore store;
   float* scales;
   float* query_terms;
   int32_t* token_index;

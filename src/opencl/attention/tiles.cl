@@ -3,7 +3,8 @@
 // registers while this one is multiplied.
 //
 // The host defines TILE_ROWS, TILE_COLUMNS, and ITEM_COLUMNS, which is 4 or 8. A work-item sums 8 rows by
-// ITEM_COLUMNS columns. ONLY_ALIGNED_F32 promises that no operand needs a conversion or a scale.
+// ITEM_COLUMNS columns. ONLY_ALIGNED_F32 promises that no operand needs a conversion or a scale. Only
+// the forward has MAY_BE_PAGED, and it needs one line of notes fewer.
 #include "attention/walk.cl"
 
 #define CHUNK 16
@@ -19,10 +20,17 @@ typedef struct __attribute__((aligned(16))) {
   float tile[TILE_COLUMNS * TILE_ROWS];  // Column by column.
   float row_chunk[CHUNK * ROW_PITCH];
   float column_chunk[CHUNK * COLUMN_PITCH];
-  float notes[3][TILE_COLUMNS > GROUP_SIZE ? TILE_COLUMNS : GROUP_SIZE];  // Per row, column or work-item.
-  int2 rows[TILE_ROWS];                                                   // As row_at.
-  int columns[TILE_COLUMNS];                                              // As column_token.
+  // Per row, column or work-item.
+  float notes[MAY_BE_PAGED ? 2 : 3][TILE_COLUMNS > GROUP_SIZE ? TILE_COLUMNS : GROUP_SIZE];
+  int2 rows[TILE_ROWS];       // As row_at.
+  int columns[TILE_COLUMNS];  // As column_token, or MISSING_KEY.
+#if MAY_BE_PAGED
+  int2 places[TILE_COLUMNS];  // As key_place, with a token of -1 where there is nothing to read.
+#endif
 } Shared;
+
+// Its page is outside the pool.
+#define MISSING_KEY (-2)
 
 typedef struct {
   float8 column[ITEM_COLUMNS];
@@ -77,6 +85,7 @@ INLINE Operand make_operand(Heads view, OperandForm form) {
     form.is_aligned = true;
     form.is_scaled = false;
   }
+  if (IS_GPU) form.is_paged = MAY_BE_PAGED;
   const Operand operand = {view, form};
   return operand;
 }
@@ -85,6 +94,18 @@ INLINE Operand make_operand(Heads view, OperandForm form) {
 INLINE const global char* token_address(const Operand* operand, long origin, int head, int token, int rank) {
   const long offset = heads_offset(operand->view, origin, head, operand->form.is_by_rank ? rank : token);
   return token < 0 ? 0 : operand->view.data + offset * (operand->view.dtype == DTYPE_F32 ? 4 : 2);
+}
+
+INLINE const global char* column_address(const local Shared* shared, const Operand* operand,
+                                         const Columns* columns, int column) {
+#if MAY_BE_PAGED
+  if (operand->form.is_paged) {
+    const int2 place = shared->places[column];
+    return token_address(operand, place.x, columns->head, place.y, place.y);
+  }
+#endif
+  return token_address(operand, columns->band.column_origin, columns->head, shared->columns[column],
+                       columns->first + column);
 }
 
 INLINE uint fetch_element(const Operand* operand, const global char* token, int channel) {
@@ -164,9 +185,7 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
     row_quads[quad] = fetch_quad(left, row_tokens[quad], own_channel);
   }
   UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
-    const int column = quad_token(item, quad);
-    column_tokens[quad] = token_address(right, columns->band.column_origin, columns->head,
-                                        shared->columns[column], columns->first + column);
+    column_tokens[quad] = column_address(shared, right, columns, quad_token(item, quad));
     column_quads[quad] = fetch_quad(right, column_tokens[quad], own_channel);
   }
   Sums sums;
@@ -200,9 +219,8 @@ INLINE int value_channel(int item) { return item % (TILE_COLUMNS / 4) * 4; }
 STEP void fetch_values(ValueChunk* chunk, local Shared* shared, const Operand* values, const Columns* columns,
                        int first_column, int slice, int item) {
   UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
-    const int column = first_column + value_token(item, quad);
-    const global char* token = token_address(values, columns->band.column_origin, columns->head,
-                                             shared->columns[column], columns->first + column);
+    const global char* token =
+        column_address(shared, values, columns, first_column + value_token(item, quad));
     chunk->quad[quad] = fetch_quad(values, token, slice * TILE_COLUMNS + value_channel(item));
   }
 }

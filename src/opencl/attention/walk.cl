@@ -7,8 +7,9 @@
 // The rows of one sequence and key head, and how they are shared out: each tile of them is `splits` tasks.
 typedef struct {
   long item, origin, row_count, tiles;
-  long first_partial;  // Among the tiles of partial results.
+  long first_partial;  // Among the rows of partial results.
   int kv_head, splits;
+  float damping;
   TokenIndex tokens;
 } Matrix;
 
@@ -22,58 +23,63 @@ STEP Matrix matrix_at(const Walk* walk, long index) {
   matrix.kv_head = index - item * sweep->kv_heads;
   matrix.tokens = token_index_of(walk->token_index, item, sweep->k_len);
   if (sweep->gathers_rows) matrix.row_count = matrix.tokens.global_count;
-  int workers = sweep->workers;
-  matrix.first_partial = index * workers;
   if (is_packed(sweep)) {
-    // It may fill a tile of partial results for each multiple of split_columns among its columns.
-    const Stretch columns = stretch_of(walk, item, !sweep->rows_are_keys);
-    const int first = (int)columns.origin / sweep->split_columns;
-    const int all = (sweep->rows_are_keys ? sweep->q_len : sweep->k_len) / sweep->split_columns;
-    workers = (int)(columns.origin + columns.count) / sweep->split_columns - first;
-    matrix.first_partial = (long)matrix.kv_head * all + first;
     matrix.row_count = (long)rows.count * rows_per_token(sweep);
+    if (matrix.row_count < sweep->fewest_rows || matrix.row_count > sweep->most_rows) matrix.row_count = 0;
   }
   matrix.tiles = (matrix.row_count + sweep->tile_rows - 1) / sweep->tile_rows;
-  matrix.splits = clamp((int)(workers / max(matrix.tiles, 1L)), 1, sweep->most_splits);
+  matrix.first_partial = index * sweep->room;
+  int splits = sweep->workers / max(matrix.tiles, 1L);
+  if (MAY_BE_RAGGED && sweep->split_columns != INT_MAX && matrix.tiles > 0) {
+    const Band band = band_of(walk, item);
+    const long end = band.row_count > 0 ? min(band.row_count + band.last_shift, (long)band.column_count) : 0;
+    const int seen = end - max(band.first_shift, 0L);
+    splits = min(seen / sweep->split_columns / matrix.tiles, sweep->room / matrix.row_count);
+    if (walk->kv_starts.data) {
+      // It may fill a tile of partial results for each multiple of split_columns among its columns.
+      const int all = (sweep->rows_are_keys ? sweep->q_len : sweep->k_len) / sweep->split_columns;
+      matrix.first_partial =
+          ((long)matrix.kv_head * all + (int)band.column_origin / sweep->split_columns) * sweep->tile_rows;
+    }
+  }
+  matrix.splits = clamp(splits, 1, sweep->most_splits);
+  matrix.damping = sweep->damping;
+  if (MAY_BE_RAGGED && sweep->damping == 0)
+    matrix.damping = ldexp(1.0F, clz(band_of(walk, item).column_count) - 32);
   return matrix;
 }
 
-// A matrix, and a number within it.
+// A work-group takes every `step`-th task of a matrix, for one slice of the result's channels.
 typedef struct {
   long matrix;
-  int number;
-} Place;
+  int first_task, step, slice;
+} Worker;
 
-// Packed sequences share the workers of a key head, and its tiles of partial results. A sequence's first of
-// either follows from its starts and leaves room for those before it, so they need no table.
-STEP Place find_packed(const Walk* walk, long kv_head, int number, bool among_workers) {
+// Packed sequences share the workers of a key head. A sequence's first follows from its starts and leaves
+// room for those before it, so they need no table.
+STEP Worker find_packed(const Walk* walk, Worker among_all) {
   const Sweep* sweep = &walk->sweep;
   const int count = sweep->packed_count;
   int low = 0;  // In the order of the tokens, which starts with a margin.
-  int low_number = 0;
+  int begin = 0;
+  int end = sweep->workers;
   for (int high = count + 2; high - low > 1;) {
     const int middle = (low + high) / 2;
-    long first = (int)stretch_of(walk, middle - 1, !sweep->rows_are_keys).origin / sweep->split_columns;
-    if (among_workers) {
-      const long row = stretch_of(walk, middle - 1, sweep->rows_are_keys).origin * rows_per_token(sweep);
-      first += row / sweep->tile_rows + middle;
-    }
-    if (first > number) {
+    const long row = stretch_of(walk, middle - 1, sweep->rows_are_keys).origin * rows_per_token(sweep);
+    const int column = walk->kv_starts.data ? stretch_of(walk, middle - 1, !sweep->rows_are_keys).origin : 0;
+    const int first = middle * sweep->own_workers + row / sweep->worker_rows + column / sweep->split_columns;
+    if (first > among_all.first_task) {
       high = middle;
+      end = first;
     } else {
       low = middle;
-      low_number = first;
+      begin = first;
     }
   }
-  const Place place = {(low == 0 ? count + 1L : low - 1L) * sweep->kv_heads + kv_head, number - low_number};
-  return place;
+  const Worker worker = {(low == 0 ? count + 1L : low - 1L) * sweep->kv_heads + among_all.matrix,
+                         among_all.first_task - begin, end - begin, among_all.slice};
+  return worker;
 }
-
-// A work-group takes every `workers`-th task of a matrix, for one slice of the result's channels.
-typedef struct {
-  long matrix;
-  int first_task, slice;
-} Worker;
 
 // A few matrices run side by side: their long tasks all start early, and their columns stay in the cache.
 STEP Worker worker_at(const Walk* walk, long group) {
@@ -83,9 +89,9 @@ STEP Worker worker_at(const Walk* walk, long group) {
   const long first = group / per_bunch * abreast;
   const long count = min((long)abreast, sweep->matrices - first);
   const long turn = group % per_bunch / count;
-  Place place = {first + group % per_bunch % count, turn / sweep->slices};
-  if (is_packed(sweep)) place = find_packed(walk, place.matrix, place.number, true);
-  const Worker worker = {place.matrix, place.number, turn % sweep->slices};
+  const Worker worker = {first + group % per_bunch % count, turn / sweep->slices, sweep->workers,
+                         turn % sweep->slices};
+  if (is_packed(sweep)) return find_packed(walk, worker);
   return worker;
 }
 
@@ -95,17 +101,13 @@ typedef struct {
   long partial_row;  // The first of its rows among the partial results.
 } Task;
 
-INLINE Task task_of(const Sweep* sweep, const Matrix* matrix, long tile, int split) {
-  const Task task = {tile * sweep->tile_rows, split,
-                     (matrix->first_partial + tile * matrix->splits + split) * sweep->tile_rows};
-  return task;
-}
-
 // Under a causal mask the last queries and the first keys take longest, so they come first.
 INLINE Task task_at(const Sweep* sweep, const Matrix* matrix, int number) {
   const int turn = number / matrix->splits;
-  return task_of(sweep, matrix, sweep->rows_are_keys ? turn : matrix->tiles - 1 - turn,
-                 number % matrix->splits);
+  const long first_row = (sweep->rows_are_keys ? turn : matrix->tiles - 1 - turn) * sweep->tile_rows;
+  const int split = number % matrix->splits;
+  const Task task = {first_row, split, matrix->first_partial + split * matrix->row_count + first_row};
+  return task;
 }
 
 // A row's head and token. The token is -1 past the last row.

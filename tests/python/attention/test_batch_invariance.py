@@ -15,8 +15,6 @@ from support.packed import starts_of
 from support.paged import in_pages
 from support.targets import BEST_CPU
 
-pytestmark = pytest.mark.targets("cpu", "cuda")
-
 
 def random_sequences(target, seed, same_queries):
     """Each is (q, k, v) with a batch of 1. The lengths lie around those at which kernels, tiles and splits change."""

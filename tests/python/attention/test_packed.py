@@ -42,6 +42,11 @@ def test_rows_of_no_sequence_are_written(target, dtype):
     assert found["dq"].tolist() == found["dk"].tolist() == [0] * 6
 
 
+def test_keys_of_no_sequence_beside_many_such_queries(target):
+    found = means(target, F32, [NAN, 1, 3], [NAN] * 600 + [0], q_starts=[600, 601], kv_starts=[1, 3])
+    assert_close("dv", found["dv"], [0, 0.5, 0.5], RESULT_TOLERANCE[F32])
+
+
 def test_a_text_may_lack_queries_or_keys(target, dtype):
     found = means(target, dtype, [7, 1, 3], [0, 0], q_starts=[0, 0, 1, 2], kv_starts=[0, 1, 3, 3])
     assert found["out"].tolist() == [2, 0]

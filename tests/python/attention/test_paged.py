@@ -13,9 +13,7 @@ from support.paged import FAMILIES, PagedProblem, in_pages, random_paged_problem
 from support.targets import BEST_CPU, on_host
 
 NAN = np.nan
-GPUS = ("cuda",)
-
-pytestmark = pytest.mark.targets("cpu", *GPUS)
+GPUS = ("cuda", "opencl")
 
 
 def means(target, dtype, pool, pages, lengths, queries=1, **options):
