@@ -64,7 +64,8 @@ def tensors(batch: Batch, items: int, queries: int, keys: int, trains: bool, **k
 
 def bind_ours(inputs: Inputs, *, causal: bool) -> Call:
     """Train through autograd on tensors, and with the explicit backward on other arrays."""
-    options = {name: inputs[name] for name in ("q_starts", "kv_starts") if name in inputs} | {"causal": causal}
+    options: dict[str, Any] = {name: inputs[name] for name in ("q_starts", "kv_starts") if name in inputs}
+    options["causal"] = causal
     q, k, v = (inputs[name] for name in "qkv")
     if is_tensor(q):
         return bind_torch(partial(sk.attention, **options), inputs)
@@ -100,6 +101,14 @@ def bind_flash(inputs: Inputs, *, batch: Batch) -> Call:
     return bind_torch(forward, inputs)
 
 
+def runner_on(bench: Bench, contender: Contender, input_sets: Sequence[Inputs]) -> Runner:
+    """Bind a contender to tensors, or to copies of them on the bench's OpenCL device."""
+    if not bench._opencl_meter:
+        return Runner(contender, bench._meter, input_sets)
+    arrays = [{name: x if x.is_cuda else x.numpy() for name, x in inputs.items()} for inputs in input_sets]
+    return Runner(bench._opencl_meter.on_device(contender), bench._opencl_meter, arrays)
+
+
 def runners(bench: Bench, backend: str, batch: Batch, trains: bool, dtype: torch.dtype) -> tuple[Runner, Runner, float]:
     """Return the packed call, its yardstick, and the former's work over the latter's."""
     device = "cuda" if backend != "cpu" and torch.cuda.is_available() else "cpu"
@@ -108,12 +117,7 @@ def runners(bench: Bench, backend: str, batch: Batch, trains: bool, dtype: torch
     lengths = {"q_starts": [batch.queries or n for n in batch.lengths], "kv_starts": batch.lengths}
     starts = {name: torch.tensor([0, *each], device=device).cumsum(0).int() for name, each in lengths.items()}
 
-    def runner(contender: Contender, input_sets: Sequence[Inputs]) -> Runner:
-        if backend != "opencl":
-            return Runner(contender, bench._meter, input_sets)
-        arrays = [{name: x if x.is_cuda else x.numpy() for name, x in inputs.items()} for inputs in input_sets]
-        return Runner(bench._opencl_meter.on_device(contender), bench._opencl_meter, arrays)
-
+    runner = partial(runner_on, bench)
     packed = bench._meter.input_sets(lambda: make(1, sum(lengths["q_starts"]), keys) | starts)
     ours = runner(Contender("seqkern", partial(bind_ours, causal=batch.causal)), packed)
     flash = Contender("FlashAttention-4", partial(bind_flash, batch=batch), ("flash_attn",))

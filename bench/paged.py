@@ -13,11 +13,12 @@ from itertools import product
 from typing import Any
 
 import torch
+from packed import runner_on
 
 import seqkern as sk
 from seqkern.cli._accuracy import relative_error
 from seqkern.cli._bench.measure import Bench
-from seqkern.cli._bench.race import Runner, race
+from seqkern.cli._bench.race import race
 from seqkern.cli._problems import Call, Contender, Inputs
 
 HEADS, KV_HEADS, CHANNELS = 32, 8, 128
@@ -44,30 +45,28 @@ def bind_in_order(inputs: Inputs) -> Call:
     return partial(sk.attention, inputs["q"], inputs["k"], inputs["v"], causal=True)
 
 
-def bind_paged(inputs: Inputs) -> Call:
+def bind_paged(inputs: Inputs, **options: Any) -> Call:
     """Read the pool."""
     table = {name: inputs[name] for name in ("pages", "kv_lengths")}
-    return partial(sk.attention, inputs["q"], inputs["k_pool"], inputs["v_pool"], causal=True, **table)
+    return partial(sk.attention, inputs["q"], inputs["k_pool"], inputs["v_pool"], causal=True, **table, **options)
 
 
 def main() -> None:
     """Print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--backend", default="cpu", choices=("cpu", "cuda"))
+    parser.add_argument("--backend", default="cpu", choices=("cpu", "cuda", "opencl"))
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--sizes", type=int, nargs="+", default=[16], help="keys in a page, each a power of two")
+    parser.add_argument("--invariant", action="store_true", help="read the pages under batch_invariant")
     parser.add_argument("--budget", type=float, default=1.5, help="seconds for a row")
     arguments = parser.parse_args()
-    meter, kind = (
-        Bench(arguments.backend, 0)._meter,
-        {"device": arguments.backend, "dtype": getattr(torch, arguments.dtype)},
-    )
+    bench = Bench(arguments.backend, 0)
+    kind = {"device": bench._peer_backend, "dtype": getattr(torch, arguments.dtype)}
+    binds = partial(bind_paged, batch_invariant=arguments.invariant), bind_in_order
     print("| Items x queries : keys | Page size | In a page | Time | Ratio | Quartiles |\n" + "| --- " * 6 + "|")
     for (items, queries, keys), size, heads_first in product(SHAPES, arguments.sizes, (True, False)):
-        input_sets = meter.input_sets(partial(make_inputs, items, queries, keys, size, heads_first, **kind))
-        paged, in_order = (
-            Runner(Contender("seqkern", bind), meter, input_sets) for bind in (bind_paged, bind_in_order)
-        )
+        input_sets = bench._meter.input_sets(partial(make_inputs, items, queries, keys, size, heads_first, **kind))
+        paged, in_order = (runner_on(bench, Contender("seqkern", bind), input_sets) for bind in binds)
         assert relative_error(paged.result, in_order.result) < 1.6e-2
         race([paged, in_order], [], arguments.budget)
         turns = zip(in_order.timing.samples, paged.timing.samples, strict=True)
