@@ -69,9 +69,9 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
       sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
       scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
       query_terms_(backward ? carver.take<float>(inputs.total_queries(), 4 * inputs.q_heads) : nullptr) {
-  int64_t floats = 0;
-  for (const Sweep& sweep : sweeps) floats = greater(floats, partial_floats(sweep, device));
-  partials_ = carver.take<float>(floats);
+  const Scratch scratch = scratch_of(sweeps, device);
+  packed_workers_ = carver.take<int32_t>(scratch.packed_workers);
+  partials_ = carver.take<float>(scratch.partials);
 }
 
 void Engine::run(const Queue& queue, int32_t* token_index) const {
@@ -83,6 +83,7 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
                           scales_,
                           query_terms_,
                           token_index,
+                          packed_workers_,
                           partials_};
   if (inputs_.channel_scale) {
     launch_on_rows(queue, "widen_scales", padded_scales(inputs_),

@@ -37,6 +37,7 @@ class Engine {
   int64_t* sent_scales_;
   float* scales_;
   float* query_terms_;
+  int32_t* packed_workers_;
   float* partials_;
 };
 

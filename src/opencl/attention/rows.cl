@@ -40,6 +40,32 @@ kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS
       (float4)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum - own_dlse, 0, own_dlse);
 }
 
+// Packed sequences share the workers of a key head. A sequence's first follows from its starts and leaves
+// room for those before it, so a work-item finds a worker's sequence, first task and step by bisection.
+kernel void list_workers(WALK, BUFFER(list)) {
+  const Walk walk = AS_WALK;
+  if (global_item() >= sweep.workers) return;
+  const int number = global_item();
+  int low = 0;  // In the order of the tokens, which starts with a margin.
+  int begin = 0;
+  int end = sweep.workers;
+  for (int high = sweep.packed_count + 2; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    const long row = stretch_of(&walk, middle - 1, sweep.rows_are_keys).origin * rows_per_token(&sweep);
+    const int column = walk.kv_starts.data ? stretch_of(&walk, middle - 1, !sweep.rows_are_keys).origin : 0;
+    const int first = middle * sweep.own_workers + row / sweep.worker_rows + column / sweep.split_columns;
+    if (first > number) {
+      high = middle;
+      end = first;
+    } else {
+      low = middle;
+      begin = first;
+    }
+  }
+  const int item = low == 0 ? sweep.packed_count + 1 : low - 1;
+  AS_POINTER(int4, list)[number] = (int4)(item, number - begin, end - begin, 0);
+}
+
 INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
 
 // Joins an element of the partial results: by their lse in the forward, and else by adding. The channel after

@@ -21,16 +21,17 @@ typedef struct {
 typedef struct {
   Sweep sweep;
   Vector q_offsets, kv_lengths, q_starts, kv_starts;
-  const global int* token_index;  // Null but for Longformer.
+  const global int* token_index;      // Null but for Longformer.
+  const global int4* packed_workers;  // As list_workers leaves them.
 } Walk;
 
 #define WALK                                                                               \
   Sweep sweep, VECTOR(q_offsets), VECTOR(kv_lengths), VECTOR(q_starts), VECTOR(kv_starts), \
-      READ_ONLY(token_index)
+      READ_ONLY(token_index), READ_ONLY(packed_workers)
 #define AS_WALK                                                                                    \
   {                                                                                                \
     sweep, AS_VECTOR(q_offsets), AS_VECTOR(kv_lengths), AS_VECTOR(q_starts), AS_VECTOR(kv_starts), \
-        AS_POINTER(const int, token_index)                                                         \
+        AS_POINTER(const int, token_index), AS_POINTER(const int4, packed_workers)                 \
   }
 
 // The host defines MAY_BE_RAGGED as 0 only if all matrices have the same tasks.

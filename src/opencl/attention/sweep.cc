@@ -156,33 +156,40 @@ void launch_tiles(const Queue& queue, const char* path, const char* kernel_name,
   program.define("MAY_BE_PAGED",
                  queue.device().is_gpu ? inputs.store.is_paged() : std::string_view(path) == kForward);
   queue.launch(program, kernel_name, {groups, tile.group_size()}, parameters, prepared.q_offsets,
-               prepared.kv_lengths, prepared.q_starts, prepared.kv_starts, prepared.token_index, inputs.mask,
-               inputs.dropout, prepared.scales, values...);
+               prepared.kv_lengths, prepared.q_starts, prepared.kv_starts, prepared.token_index,
+               prepared.packed_workers, inputs.mask, inputs.dropout, prepared.scales, values...);
 }
 
-// One tile serves all sizes: the pass is usually idle, and each other tile would be a program to compile.
-void launch_refinement(const Queue& queue, const Sweep& sweep, const Extent& extent,
-                       const Prepared& prepared) {
-  const Tiling tiling = whole_rows(extent, kSmallTile, 1);
-  const auto& problem = static_cast<const AttentionBackwardProblem&>(*sweep.inputs);
-  launch_tiles(queue, "attention/refine.cl", "refine", tiling.tile, extent.matrices() * tiling.workers,
-               problem, parameters_of(sweep, extent, tiling), prepared, problem.q, problem.k, sweep.dout,
-               problem.v, prepared.query_terms, Refinement(problem));
+std::vector<Tiling> tilings_of(const Sweep& sweep, const Extent& extent, const DeviceInfo& device) {
+  if (extent.rows == 0) return {};
+  // One tile serves all sizes: the pass is usually idle, and each other tile would be a program to compile.
+  if (sweep.quantity == Quantity::kTerms) return {whole_rows(extent, kSmallTile, 1)};
+  return choose_tilings(extent, device);
 }
 
 void launch_tiling(const Queue& queue, const Sweep& sweep, const Extent& extent, const Tiling& tiling,
                    const Prepared& prepared) {
   const Parameters parameters = parameters_of(sweep, extent, tiling);
   const AttentionInputs& inputs = *sweep.inputs;
-  const auto launch = [&](const char* path, const char* kernel_name, const auto&... operands) {
-    launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices() * tiling.slices * tiling.workers,
-                 inputs, parameters, prepared, sweep.result, sweep.lse, sweep.remainder, prepared.partials,
-                 operands...);
+  const auto walk_rows = [&](const char* kernel_name, int64_t work_items, const auto&... values) {
+    launch_on_rows(queue, kernel_name, work_items, parameters, prepared.q_offsets, prepared.kv_lengths,
+                   prepared.q_starts, prepared.kv_starts, prepared.token_index, nullptr, values...);
   };
+  const auto walk_tiles = [&](const char* path, const char* kernel_name, const auto&... values) {
+    launch_tiles(queue, path, kernel_name, tiling.tile, extent.matrices() * tiling.slices * tiling.workers,
+                 inputs, parameters, prepared, values...);
+  };
+  const auto launch = [&](const char* path, const char* kernel_name, const auto&... operands) {
+    walk_tiles(path, kernel_name, sweep.result, sweep.lse, sweep.remainder, prepared.partials, operands...);
+  };
+  if (extent.is_packed) walk_rows("list_workers", tiling.workers, prepared.packed_workers);
   if (sweep.quantity == Quantity::kOut) {
     const KeyStore& store = prepared.store;
     launch(kForward, "attend", inputs.q, inputs.k, inputs.v, store.pages, store.row_bytes,
            static_cast<int32_t>(store.page_size), static_cast<int32_t>(store.pool_pages));
+  } else if (sweep.quantity == Quantity::kTerms) {
+    walk_tiles("attention/refine.cl", "refine", inputs.q, inputs.k, sweep.dout, inputs.v,
+               prepared.query_terms, Refinement(static_cast<const AttentionBackwardProblem&>(inputs)));
   } else if (rows_are_keys(sweep)) {
     launch("attention/backward.cl", "sum_gradient", inputs.k, inputs.q, inputs.v, sweep.dout,
            prepared.query_terms);
@@ -191,27 +198,28 @@ void launch_tiling(const Queue& queue, const Sweep& sweep, const Extent& extent,
            prepared.query_terms);
   }
   const int64_t matrices = extent.sequences * extent.heads;
-  launch_on_rows(queue, "join_splits", matrices * tiling.rows_joined * (extent.width + 1), parameters,
-                 prepared.q_offsets, prepared.kv_lengths, prepared.q_starts, prepared.kv_starts,
-                 prepared.token_index, sweep.result, sweep.lse, sweep.remainder, prepared.partials, matrices,
-                 tiling.rows_joined, sweep.quantity == Quantity::kOut);
+  walk_rows("join_splits", matrices * tiling.rows_joined * (extent.width + 1), sweep.result, sweep.lse,
+            sweep.remainder, prepared.partials, matrices, tiling.rows_joined,
+            sweep.quantity == Quantity::kOut);
 }
 
 }  // namespace
 
-int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device) {
-  const Extent extent = extent_of(sweep);
-  if (extent.rows == 0 || sweep.quantity == Quantity::kTerms) return 0;
-  int64_t rows = 0;
-  for (const Tiling& tiling : choose_tilings(extent, device)) rows = greater(rows, tiling.partial_rows);
-  return rows * (extent.width + 2);
+Scratch scratch_of(std::span<const Sweep> sweeps, const DeviceInfo& device) {
+  Scratch scratch;
+  for (const Sweep& sweep : sweeps) {
+    const Extent extent = extent_of(sweep);
+    for (const Tiling& tiling : tilings_of(sweep, extent, device)) {
+      if (extent.is_packed) scratch.packed_workers = greater(scratch.packed_workers, 4 * tiling.workers);
+      scratch.partials = greater(scratch.partials, tiling.partial_rows * (extent.width + 2));
+    }
+  }
+  return scratch;
 }
 
 void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared) {
   const Extent extent = extent_of(sweep);
-  if (extent.rows == 0) return;
-  if (sweep.quantity == Quantity::kTerms) return launch_refinement(queue, sweep, extent, prepared);
-  for (const Tiling& tiling : choose_tilings(extent, queue.device()))
+  for (const Tiling& tiling : tilings_of(sweep, extent, queue.device()))
     launch_tiling(queue, sweep, extent, tiling, prepared);
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 
 #include "backend/longformer_problem.h"
 #include "opencl/attention/tiling.h"
@@ -50,10 +51,17 @@ struct Prepared {
   float* scales;
   float* query_terms;
   int32_t* token_index;
+  int32_t* packed_workers;
   float* partials;
 };
 
-int64_t partial_floats(const Sweep& sweep, const DeviceInfo& device);
+// The elements of the last two of those that the sweeps need. They use them in turn.
+struct Scratch {
+  int64_t packed_workers = 0;
+  int64_t partials = 0;
+};
+
+Scratch scratch_of(std::span<const Sweep> sweeps, const DeviceInfo& device);
 void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared);
 void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
                           const Prepared& prepared);

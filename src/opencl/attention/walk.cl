@@ -55,32 +55,6 @@ typedef struct {
   int first_task, step, slice;
 } Worker;
 
-// Packed sequences share the workers of a key head. A sequence's first follows from its starts and leaves
-// room for those before it, so they need no table.
-STEP Worker find_packed(const Walk* walk, Worker among_all) {
-  const Sweep* sweep = &walk->sweep;
-  const int count = sweep->packed_count;
-  int low = 0;  // In the order of the tokens, which starts with a margin.
-  int begin = 0;
-  int end = sweep->workers;
-  for (int high = count + 2; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    const long row = stretch_of(walk, middle - 1, sweep->rows_are_keys).origin * rows_per_token(sweep);
-    const int column = walk->kv_starts.data ? stretch_of(walk, middle - 1, !sweep->rows_are_keys).origin : 0;
-    const int first = middle * sweep->own_workers + row / sweep->worker_rows + column / sweep->split_columns;
-    if (first > among_all.first_task) {
-      high = middle;
-      end = first;
-    } else {
-      low = middle;
-      begin = first;
-    }
-  }
-  const Worker worker = {(low == 0 ? count + 1L : low - 1L) * sweep->kv_heads + among_all.matrix,
-                         among_all.first_task - begin, end - begin, among_all.slice};
-  return worker;
-}
-
 // A few matrices run side by side: their long tasks all start early, and their columns stay in the cache.
 STEP Worker worker_at(const Walk* walk, long group) {
   const Sweep* sweep = &walk->sweep;
@@ -91,8 +65,10 @@ STEP Worker worker_at(const Walk* walk, long group) {
   const long turn = group % per_bunch / count;
   const Worker worker = {first + group % per_bunch % count, turn / sweep->slices, sweep->workers,
                          turn % sweep->slices};
-  if (is_packed(sweep)) return find_packed(walk, worker);
-  return worker;
+  if (!is_packed(sweep)) return worker;
+  const int4 listed = walk->packed_workers[worker.first_task];
+  const Worker own = {(long)listed.x * sweep->kv_heads + worker.matrix, listed.y, listed.z, worker.slice};
+  return own;
 }
 
 typedef struct {
