@@ -77,8 +77,6 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sto
   typename Storage<kWidth>::Position position;
   Writer<Sum, kWidth> writer(parameters, storage.panels[warp], warp * kWarpRows);
   for_each_tile(parameters, kWidth, [&](const Tile& tile) {
-    writer.prefetch(tile);
-    __syncwarp();
     Sum sums[kWidth / 2];
     with_step_product<Sum>(parameters, [&]<class Step>(Step) {
       int previous = 0;

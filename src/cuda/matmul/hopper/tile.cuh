@@ -95,12 +95,6 @@ __device__ __forceinline__ void load_box(uint32_t to, const TensorBoxes& tensor,
   }
 }
 
-__device__ __forceinline__ void prefetch_box(const TensorBoxes& tensor, int row, int column,
-                                             const Coordinates& at) {
-  asm volatile(
-      "cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::SEQKERN_BOX(column, row));
-}
-
 // An addition happens in the level 2 cache, so that no thread waits for the old values.
 __device__ __forceinline__ void store_box(const TensorBoxes& tensor, int row, int column,
                                           const Coordinates& at, uint32_t from, bool adds) {

@@ -16,15 +16,6 @@ class Writer {
   __device__ __forceinline__ Writer(const Parameters& parameters, Panel (&panels)[2], int first_row)
       : parameters_(parameters), panels_(panels), first_row_(first_row) {}
 
-  // All blocks end their tiles together, and memory would then be too slow to serve their additions.
-  __device__ __forceinline__ void prefetch(const Tile& tile) const {
-    if (!adds() || rows_left(tile) <= 0 || lane() != 0) return;
-    const Coordinates at = tile.coordinates(parameters_, 0);
-#pragma unroll 1
-    for (int first = 0; first < min(kWidth, columns_left(tile)); first += ptx::kSwizzleBytes / sizeof(Sum))
-      prefetch_box(parameters_.out, tile.m + first_row_, tile.n + first, at);
-  }
-
   __device__ __forceinline__ void write(Sum (&sums)[kWidth / 2], const Tile& tile) {
     const Results& out = parameters_.product.out;
     if (rows_left(tile) <= 0) return;
@@ -48,10 +39,6 @@ class Writer {
 
  private:
   __device__ __forceinline__ static int lane() { return threadIdx.x % kWarpSize; }
-
-  __device__ __forceinline__ bool adds() const {
-    return std::is_floating_point_v<Sum> && parameters_.keeps_out && __ldg(parameters_.keeps_out) != 0;
-  }
 
   __device__ __forceinline__ int rows_left(const Tile& tile) const {
     return static_cast<int>(parameters_.product.loops.rows.inner.size.value) - tile.m - first_row_;
@@ -94,7 +81,8 @@ class Writer {
   __device__ __forceinline__ void write_as(const Sum (&sums)[kWidth / 2], const Tile& tile, Convert convert) {
     constexpr int kColumns = ptx::kSwizzleBytes / sizeof(Bits);
     const Coordinates at = tile.coordinates(parameters_, 0);
-    const bool is_addition = sizeof(Bits) == sizeof(Sum) && adds();
+    constexpr bool kMayAdd = std::is_floating_point_v<Sum> && sizeof(Bits) == sizeof(Sum);
+    const bool adds = kMayAdd && parameters_.keeps_out && __ldg(parameters_.keeps_out) != 0;
 #pragma unroll
     for (int first = 0; first < kWidth; first += kColumns) {
       if (first >= columns_left(tile)) break;
@@ -115,7 +103,7 @@ class Writer {
       if (!parameters_.stores_boxes) {
         store_elements<Bits>(panel, tile, first);
       } else if (lane() == 0) {
-        store_box(parameters_.out, tile.m + first_row_, tile.n + first, at, panel.address(), is_addition);
+        store_box(parameters_.out, tile.m + first_row_, tile.n + first, at, panel.address(), adds);
         ptx::bulk_commit();
       }
     }
