@@ -17,6 +17,13 @@ using namespace matmul_places;
 // The sums of usual layers stay in one run, as they do in BLAS.
 constexpr int64_t kLongestUsualSum = 1 << 14;
 
+// Tensor cores round their sums toward zero, so that on the longest even random terms miss the bound of f32.
+int64_t longest_run(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
+  const bool truncates = backend.device().type == DeviceType::kCuda && size_of(problem.x_dtype) == 2;
+  const bool is_strict = problem.out_dtype == DType::kF32 && role == ProductRole::kResult;
+  return truncates && is_strict ? kLongestUsualSum / 2 : kLongestUsualSum;
+}
+
 bool needs_corrections(const MatmulProblem& problem) {
   return problem.zero_points.has_operands() || problem.y_dtype == DType::kU8;
 }
@@ -26,7 +33,8 @@ bool needs_corrections(const MatmulProblem& problem) {
 // within the bound of the result's type.
 int64_t longest_part(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
   if (!is_floating(problem.x_dtype)) return 1 << (needs_corrections(problem) ? 15 : 16);
-  if (problem.bias && problem.k.size <= kLongestUsualSum) return kLongestUsualSum;
+  const int64_t run = longest_run(backend, problem, role);
+  if ((problem.bias || run < kLongestUsualSum) && problem.k.size <= kLongestUsualSum) return run;
   // The CPU's kernels sum in blocks, and then add those. AMX adds to its sum after every 32 terms.
   const int block_bits = !backend.is_cpu() ? 0 : problem.x_dtype == DType::kBF16 ? 5 : 7;
   const bool is_gradient = role != ProductRole::kResult;
@@ -66,7 +74,7 @@ bool has_tiny_scale(const MatmulProblem& problem) {
 
 bool needs_pieces(const Backend& backend, const MatmulProblem& problem, ProductRole role) {
   const int64_t terms = problem.sums.count() * problem.k.size;
-  return (terms > kLongestUsualSum && terms > longest_part(backend, problem, role)) ||
+  return (terms > longest_run(backend, problem, role) && terms > longest_part(backend, problem, role)) ||
          needs_corrections(problem) || (is_shifted(problem) && !backend.shifts_results(problem)) ||
          (terms > 0 && (needs_copies(backend, problem) || has_tiny_scale(problem)));
 }

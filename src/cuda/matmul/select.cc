@@ -64,7 +64,8 @@ class Chooser {
   // Empty where the direct kernel is the best.
   Offer first_offer() const {
     if (suits_tiny(problem_)) return offer_if<launch_tiny>("tiny", tiny_workspace(problem_, device_));
-    if (is_very_small(loops_)) return std::nullopt;
+    // A lone sum, such as a loss's, is more accurate there than in cuBLASLt.
+    if (is_very_small(loops_) || loops_.results() == 1) return std::nullopt;
     // On rows that are not aligned cuBLASLt falls back to old kernels, which Hopper's beats even after a
     // copy.
     const Packing unreadable{!hopper_reads_x(problem_), !hopper_reads_x(problem_.transposed())};

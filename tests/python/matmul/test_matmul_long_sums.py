@@ -93,11 +93,12 @@ def test_equal_terms_of_a_sum_that_is_not_cut(target, sizes):
 
 
 @pytest.mark.targets("cuda")
+@pytest.mark.parametrize("depth", [8192, 16_384])
 @pytest.mark.parametrize("operands", [F32, F16, BF16], ids=str)
-def test_the_longest_sum_that_cuda_takes_in_one_run(target, operands):
-    """There are too many results to split it."""
+def test_the_longest_sums_that_cuda_takes_in_one_run_or_two(target, operands, depth):
+    """There are too many results to split them further."""
     rng = np.random.default_rng(0)
-    x, y = (normal(rng, (8, 16_384), operands) for _ in range(2))
+    x, y = (normal(rng, (8, depth), operands) for _ in range(2))
     found = target.matmul(np.tile(x, (256, 1)), np.tile(y, (256, 1)), trans_y=True, dtype=F32)
     assert_close("out", found[:8, :8], x.astype(F64) @ y.astype(F64).T, RESULT_TOLERANCE[F32])
 
