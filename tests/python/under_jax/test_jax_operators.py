@@ -112,6 +112,10 @@ PLAIN_CASES = {
         ),
         TOKENS[:1],
     ),
+    "pages": (
+        lambda q, k, v, pages, lengths: sk.attention(q, k, v, causal=True, pages=pages, kv_lengths=lengths),
+        [*QKV, ints([[1, 0], [0, -1]]), ints([15, 8])],
+    ),
     "empty": (lambda q, k: sk.attention(q, k, k), arrays((2, 2, 3, 8), (2, 2, 0, 8))),
 }
 

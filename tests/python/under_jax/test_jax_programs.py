@@ -43,7 +43,6 @@ def test_a_tracer_may_come_after_other_arrays_or_not_at_all():
     assert_near(absent, attend(X))
 
 
-@pytest.mark.parametrize("device", ["cpu"])
 def test_an_option_that_the_jax_layer_never_names():
     starts = np.array([[0, 5, 12], [0, 1, 9]])
     found = jax.jit(jax.vmap(lambda own: jax.grad(loss)(X[:1], q_starts=own)))(starts)
@@ -101,6 +100,7 @@ def test_subnormal_numbers_are_not_flushed():
         (TypeError, "matmul: x_zero_point is traced", lambda x: sk.matmul(x, x, x_zero_point=x.argmax())),
         (TypeError, "ctc_beam_search: logits is traced", lambda x: sk.ctc_beam_search(x[0])),
         (ValueError, "softmax: post_ops", jax.grad(lambda x: sk.softmax(x, post_ops=[sk.Eltwise("exp")]).sum())),
+        (ValueError, "pages", jax.grad(lambda x: loss(x, pages=[[1], [0]], kv_lengths=[12, 12]))),
         (NotImplementedError, "gradient of dropout", jax.grad(lambda x: loss(x, dropout=sk.Dropout(x.sum(), 1)))),
         (NotImplementedError, "first derivatives only", jax.grad(lambda x: jax.grad(loss)(x).sum())),
     ],
