@@ -44,7 +44,8 @@ def attention_forward(
     if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
         sinks = s_aux.reshape(1, -1, 1, 1)
     if (step := others.get(STEP)) is not None:
-        _refuse_in_batching(attention_mask=attention_mask, position_bias=position_bias, indices=indices)
+        own_mask = attention_mask if attention_mask is not None and attention_mask.numel() else None
+        _refuse_in_batching(attention_mask=own_mask, position_bias=position_bias, indices=indices)
         out, lse = step.attend(module.layer_idx, query, key, value, others.get("cache"), scale=scaling, softcap=softcap)
         return _with_sinks(out, lse, sinks), None
 

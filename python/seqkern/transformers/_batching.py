@@ -7,31 +7,22 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from transformers import AttentionInterface
 from transformers.generation.continuous_batching import ContinuousBatchingManager, cache, initialization
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
-from seqkern.transformers._attention import attention_forward
 from seqkern.transformers._paged import STEP, Step, can_read_in_place
 
 
 def allow_batching(name: str) -> None:
     """Make `generate_batch` keep the implementation of that name, and treat it as one that needs no mask."""
-    # In 5.17 a model is renamed while it serves, and so makes no mask.
-    is_renamed, paged_name = "paged|sdpa" in AttentionInterface(), f"paged|{name}"
-    if is_renamed:
-        AttentionInterface.register(paged_name, attention_forward)
 
     def is_ours(config: Any) -> bool:
-        return config is not None and config.get_text_config()._attn_implementation in (name, paged_name)
+        return config is not None and config.get_text_config()._attn_implementation == name
 
     @_around(ContinuousBatchingManager, "switch_to_cb_friendly_attn")
     def _keep(stock: Any, manager: Any, model: Any, *others: Any) -> None:
         if not is_ours(model.config):
             stock(manager, model, *others)
-        elif is_renamed and model.config._attn_implementation != paged_name:
-            model.set_attn_implementation(paged_name)
-            manager._original_attn_impl = name
 
     # The answer turns on CUDA graphs and asynchronous batching, and gives the memory for masks to the cache.
     @_around(initialization, "is_flash_attention_requested")

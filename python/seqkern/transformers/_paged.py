@@ -34,7 +34,7 @@ class _Group(NamedTuple):
 
 
 class _CacheOfGroups:
-    """The cache of transformers 5.17, which leaves it to attention to store a layer's tokens."""
+    """The cache of transformers 5.17."""
 
     def __init__(self, cache: Any) -> None:
         self.cache, self.page_size = cache, cache.block_size
@@ -71,6 +71,7 @@ class Step:
         cache = batch["cache"]
         self._cache = _CacheOfAllocators(cache) if hasattr(cache, "cache_allocators") else _CacheOfGroups(cache)
         self._q_starts, self._is_decoding = batch["cu_seq_lens_q"], batch["block_table"] is not None
+        self._is_before_5_19 = "max_seqlen_k" in batch
         self._keys: list[dict[str, Any]] = []
         reads, writes, size = list(batch["read_index"]), list(batch["write_index"]), self._cache.page_size
         for index, group in enumerate(self._cache.groups):
@@ -80,7 +81,7 @@ class Step:
                 pages, lengths = batch["block_table"][index], starts.diff()
                 writes[index] = _last_slots(pages, lengths, size, group.trash)
             elif kind == _FULL and reads[index].numel() and can_read_in_place(cache.config):
-                longest = _of_kind(batch.get("max_length_k") or batch["max_seqlen_k"], kind)
+                longest = _of_kind(batch["max_seqlen_k" if self._is_before_5_19 else "max_length_k"], kind)
                 pages, lengths = _pages_of(reads[index], starts, longest, size), starts.diff()
             else:  # The layer's own tensors are all its keys, or the cache gathers them.
                 self._keys.append({"kv_starts": starts, "window": group.window and (group.window - 1, 0)})
@@ -88,15 +89,19 @@ class Step:
             reads[index] = reads[index][:0]
             self._keys.append({"pages": pages, "kv_lengths": lengths})
         self.keywords = batch | {"read_index": reads, "write_index": writes, "block_table": None}
+        # Any mask of rank 4 counts as ready, which keeps the model from making one.
+        self.keywords["attention_mask"] = self._q_starts.new_empty((1, 1, 0, 0), dtype=torch.bool)
 
     @never_traced  # The compiler mishandles the many views of one cache.
     def attend(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, cache: Any, **options: Any
     ) -> tuple[Tensor, Tensor]:
         """Return (out, lse). A layer that passes its `cache` has not stored its tokens yet."""
-        if cache is not None:
+        if cache is not None and self._is_before_5_19:
             stored = cache.update(key, value, layer, self.keywords["read_index"], self.keywords["write_index"])
             key, value = (x.transpose(0, 1).unsqueeze(0) for x in stored)
+        elif cache is not None:
+            key, value = cache.update(key, value, layer, dict(self.keywords))
         options.update(self._keys[self._cache.group_of(layer)], causal=True, return_lse=True)
         if "pages" in options:
             key, value = map(_instead_of, (key, value), self._cache.pools(layer))

@@ -7,6 +7,7 @@ import sys
 import pytest
 import torch
 import transformers as hf
+from transformers.generation.continuous_batching import cache as batching_cache
 
 from seqkern.transformers import patch
 from support.architectures import tiny_model
@@ -50,7 +51,7 @@ def test_the_tokens_are_those_of_generate(device, architecture, prompts):
     assert model.config._attn_implementation == "seqkern"
 
 
-@pytest.mark.skipif(PAGE_SIZE == "block_size", reason="transformers cannot serve these yet")
+@pytest.mark.skipif(not hasattr(batching_cache, "MLACacheAllocator"), reason="transformers cannot serve these yet")
 @pytest.mark.parametrize("architecture", ["deepseek_v3", "diffllama"])
 def test_a_model_that_reworks_its_cached_tensors_gathers_them(device, architecture, prompts):
     model, expected = expected_of(architecture, prompts, device)
