@@ -46,28 +46,28 @@ class Decode {
 
     int64_t padded() const { return round_up(channels_, kWidth); }
 
-    // Finds the rows of the tile after the present one. The first tile too must be announced so.
-    void expect(const KeyList& list, Range keys) {
-      const void** rows = rows_[1 - present_];
-      has_next_ = !keys.empty();
-      if (!has_next_) return;
-      list.for_each_row(view_, keys, [&](int64_t key, const void* row) { rows[key - keys.begin] = row; });
-      const void* last = rows[keys.size() - 1];
-      for (int64_t key = keys.size(); key < kKeys; ++key) rows[key] = last;
+    // Makes the next tile the present one. The rows of the new next tile are then noted, a run at a time.
+    void advance() {
+      present_ = 1 - present_;
+      next_keys_ = 0;
     }
 
-    void advance(const KeyList& list, Range next) {
-      present_ = 1 - present_;
-      expect(list, next);
+    void note_next(const KeyList& list, Range run, KeyPlace place) {
+      rows_[1 - present_].set(run, list.row_in(view_, place), view_.token_stride * view_.element_size);
+      next_keys_ = run.end;
     }
 
     // Calls body(a StreamedTile) for the present tile. Unless `is_seen` is null, the keys for which it is 0
     // count as zero.
     template <class Body>
     void with_tile(int64_t keys, int64_t query_rows, const Real* is_seen, Body body) {
-      const NextTile next =
-          has_next_ ? NextTile(view_, rows_[1 - present_], channels_, query_rows) : NextTile();
-      auto& rows = rows_[present_];
+      TileRows& rows = rows_[present_];
+      rows.pad(keys);
+      NextTile next;
+      if (next_keys_ > 0) {
+        rows_[1 - present_].pad(next_keys_);
+        next = {view_, rows_[1 - present_], channels_, query_rows};
+      }
       if (in_place_ && !is_seen) {
         return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
           body(StreamedTile<Stored>{rows, keys, channels_, next});
@@ -75,7 +75,8 @@ class Decode {
       }
       for (int64_t key = 0; key < keys; ++key)
         read_row(view_, rows[key], is_seen && is_seen[key] == 0 ? 0 : channels_, copy_[key], padded());
-      for (int64_t key = 0; key < kKeys; ++key) rows[key] = copy_[lesser(key, keys - 1)];
+      rows.set({0, keys}, copy_.data, copy_.pitch * static_cast<int64_t>(sizeof(Real)));
+      rows.pad(keys);
       body(StreamedTile<Real>{rows, keys, padded(), next});
     }
 
@@ -84,9 +85,9 @@ class Decode {
     int64_t channels_;
     bool in_place_;
     Matrix<Real> copy_;
-    bool has_next_ = false;
+    int64_t next_keys_ = 0;
     int present_ = 0;
-    alignas(kCacheLine) const void* rows_[2][kKeys];
+    TileRows rows_[2];
   };
 
   class Worker {
@@ -126,16 +127,10 @@ class Decode {
       const Range keys = all.intersect(share);
       // Unless other heads come first, this thread is likely to go on with the next split.
       const int64_t end_of_reading = job_.pattern_.has_heads_side_by_side() ? keys.end : all.end;
-      const auto tile_from = [&](int64_t first) {
-        return Range{first, lesser(first + kKeys, end_of_reading)};
-      };
-      if (keys.empty()) return;
-      keys_.expect(list, tile_from(keys.begin));
-      values_.expect(list, tile_from(keys.begin));
+      advance(list, {keys.begin, lesser(keys.begin + kKeys, keys.end)});
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
-        keys_.advance(list, tile_from(tile.end));
-        values_.advance(list, tile_from(tile.end));
+        advance(list, {tile.end, lesser(tile.end + kKeys, end_of_reading)});
         keys_.with_tile(tile.size(), rows_.count, nullptr,
                         [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
         if (problem_.mask) fill(is_seen_, kKeys, Real{});
@@ -145,6 +140,15 @@ class Decode {
         values_.with_tile(tile.size(), rows_.count, seen < tile.size() ? is_seen_ : nullptr,
                           [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
       }
+    }
+
+    [[gnu::flatten]] void advance(const KeyList& list, Range next) {
+      keys_.advance();
+      values_.advance();
+      list.for_each_run(next, [&](Range run, KeyPlace place) {
+        keys_.note_next(list, run, place);
+        values_.note_next(list, run, place);
+      });
     }
 
     int64_t count_seen() const {

@@ -4,6 +4,8 @@
 // So each prefetches as much of its next tile as it has read of this one.
 #pragma once
 
+#include "core/views.h"
+#include "cpu/attention/row_addresses.h"
 #include "cpu/gemm/matrix.h"
 #include "cpu/simd/convert.h"
 
@@ -15,8 +17,7 @@ inline constexpr int64_t kDecodeKeys = 32;
 // The queries that share a reading of the tile.
 inline constexpr int kRowsAtOnce = 4;
 
-// Where a tile's rows lie. A short tile repeats its last row.
-using TileRows = const void* const[kDecodeKeys];
+using TileRows = RowAddresses<kDecodeKeys>;  // A short tile is padded.
 
 // Goes through the quarters of a tile side by side, a line of each at a time.
 class NextTile {
@@ -27,8 +28,9 @@ class NextTile {
   NextTile() = default;  // Fetches nothing.
 
   // The present tile is read once for each kRowsAtOnce of the `query_rows`.
-  NextTile(const ConstHeadsView& view, TileRows& rows, int64_t channels, int64_t query_rows)
-      : rows_(rows),
+  NextTile(const ConstHeadsView& view, const TileRows& rows, int64_t channels, int64_t query_rows)
+      : rows_(rows.data()),
+        end_(rows_ + kPartRows),
         row_bytes_(channels * view.element_size),
         interval_(kParts * kCacheLine * ceil_div(query_rows, kRowsAtOnce)),
         bytes_until_step_(view.channel_stride == 1 ? 0 : INT64_MAX) {}
@@ -40,32 +42,30 @@ class NextTile {
       return;
     bytes_until_step_ += interval_;
 #pragma GCC unroll 4  // GCC drops the call of a lambda that only prefetches.
-    for (int part = 0; part < kParts; ++part)
-      __builtin_prefetch(static_cast<const char*>(rows_[part * kPartRows]) + byte_, 0, 2);
+    for (int part = 0; part < kParts; ++part) __builtin_prefetch(rows_[part * kPartRows] + byte_, 0, 2);
     byte_ += kCacheLine;
     if (byte_ < row_bytes_) return;
     byte_ = 0;
-    ++rows_;
-    if (--rows_left_ == 0) bytes_until_step_ = INT64_MAX;
+    if (++rows_ == end_) bytes_until_step_ = INT64_MAX;
   }
 
  private:
-  const void* const* rows_ = nullptr;
+  const char* const* rows_ = nullptr;
+  const char* const* end_ = nullptr;
   int64_t row_bytes_ = 0;
   int64_t interval_ = 0;
   int64_t bytes_until_step_ = INT64_MAX;
-  int64_t rows_left_ = kPartRows;
   int64_t byte_ = 0;
 };
 
 template <class Stored>
 struct StreamedTile {
-  TileRows& rows;
+  const TileRows& rows;
   int64_t keys;
   int64_t channels;  // Whole vectors.
   NextTile next;
 
-  const Stored* row(int64_t key) const { return static_cast<const Stored*>(rows[key]); }
+  const Stored* row(int64_t key) const { return reinterpret_cast<const Stored*>(rows[key]); }
 };
 
 // The keys, or vectors of a value, that go with kRows rows: eight or more sums hide the FMA's latency.

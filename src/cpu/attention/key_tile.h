@@ -2,6 +2,7 @@
 #pragma once
 
 #include "backend/attention/unseen_keys.h"
+#include "cpu/attention/row_addresses.h"
 #include "cpu/attention/staircase.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -27,13 +28,9 @@ class KeyTile {
   void load(const KeyList& list, Range keys) {
     keys_ = keys;
     const Range band{list.first_shift, list.key_count};
-    if (const Range next = band.intersect({keys.end, keys.end + Tiles::kTileKeys}); !next.empty()) {
-      ahead_.follow(stream_, source_, list.row_in(source_, next.begin),
-                    lesser(next.end, list.end_of_run(next.begin)) - next.begin, channels_.count);
-    }
-    if (!band.contains(keys) || list.end_of_run(keys.begin) < keys.end) return pack(list);
-    const void* first_row = list.row_in(source_, keys.begin);
-    if (!is_usable_in_place(first_row)) return pack(list);
+    expect(list, band.intersect({keys.end, keys.end + Tiles::kTileKeys}));
+    const void* first_row = band.contains(keys) ? start_of_run(list, keys) : nullptr;
+    if (!first_row || !is_usable_in_place(first_row)) return pack(list);
     rows_ = {static_cast<Word*>(const_cast<void*>(first_row)), source_.token_stride / kPack};
   }
 
@@ -107,11 +104,30 @@ class KeyTile {
   }
 
  private:
+  int64_t pitch() const { return source_.token_stride * source_.element_size; }
+
+  // Null unless these keys are one run.
+  const void* start_of_run(const KeyList& list, Range keys) const {
+    if (list.tokens || list.store.end_of_run(keys.begin) < keys.end) return nullptr;
+    return list.row_in(source_, list.store.place(list.sequence, list.origin, keys.begin));
+  }
+
+  void expect(const KeyList& list, Range next) {
+    if (next.empty()) return;
+    if (const void* first_row = start_of_run(list, next))
+      return ahead_.follow(stream_, source_, first_row, next.size(), channels_.count);
+    list.for_each_run(
+        next, [&](Range run, KeyPlace place) { next_rows_.set(run, list.row_in(source_, place), pitch()); });
+    ahead_.follow_listed(stream_, source_, next_rows_.data(), next.size(), channels_.count);
+  }
+
   void pack(const KeyList& list) {
     rows_ = packed_;
     const Range read = keys_.intersect({list.first_shift, list.key_count});
-    list.for_each_row(source_, read, [&](int64_t key, const void* row) {
-      Tiles::pack_row(source_, row, channels_.count, rows_from(key).data, channels_.words);
+    list.for_each_run(read, [&](Range run, KeyPlace place) {
+      for (int64_t key = read.begin + run.begin; key < read.begin + run.end; ++key, ++place.token)
+        Tiles::pack_row(source_, list.row_in(source_, place), channels_.count, rows_from(key).data,
+                        channels_.words);
     });
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
       if (key < read.begin || key >= read.end) fill(rows_from(key).data, channels_.words, Word{});
@@ -132,10 +148,9 @@ class KeyTile {
   bool is_usable_in_place(const void* first_row) const {
     if (source_.element_size * kPack != sizeof(Word) || source_.channel_stride != 1) return false;
     // Rows that lie further apart crowd into a few cache sets, and are faster when copied.
-    const int64_t pitch = source_.token_stride * source_.element_size;
-    if (pitch <= 0 || pitch > 512) return false;
+    if (pitch() <= 0 || pitch() > 512) return false;
     // Pairs are read in whole cache lines.
-    return kPack == 1 || (channels_.count == channels_.padded && pitch % kCacheLine == 0 &&
+    return kPack == 1 || (channels_.count == channels_.padded && pitch() % kCacheLine == 0 &&
                           reinterpret_cast<uintptr_t>(first_row) % kCacheLine == 0);
   }
 
@@ -148,6 +163,7 @@ class KeyTile {
   Matrix<Word> packed_;
   Matrix<Word> transposed_;
   typename Tiles::Left by_channel_;
+  RowAddresses<Tiles::kTileKeys> next_rows_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -89,24 +89,19 @@ struct KeyList : KeyPattern {
 
   int64_t token(int64_t key) const { return tokens ? tokens[key] : key; }
 
-  // Only for a key in the band, since no other has had its page checked.
-  const void* row_in(const ConstHeadsView& view, int64_t key) const {
-    const KeyPlace place = store.place(sequence, origin, token(key));
-    return view.at(place.origin, head, place.token);
+  // Calls visit(run, its first key's place) for each run of keys whose rows lie a token stride apart. Runs
+  // count from the first of `keys`, which must be in the band: no other key has had its page checked.
+  template <class Visit>
+  SEQKERN_HOST_INLINE void for_each_run(Range keys, Visit visit) const {
+    for (int64_t first = keys.begin, end = 0; first < keys.end; first = end) {
+      const int64_t first_token = token(first);
+      end = tokens ? first + 1 : lesser(store.end_of_run(first_token), keys.end);
+      visit(Range{first - keys.begin, end - keys.begin}, store.place(sequence, origin, first_token));
+    }
   }
 
-  // Where the keys end whose rows follow this one's at the token stride.
-  int64_t end_of_run(int64_t key) const { return tokens ? key + 1 : store.end_of_run(key); }
-
-  // Calls visit(key, its row) for each of these keys.
-  template <class Visit>
-  void for_each_row(const ConstHeadsView& view, Range keys, Visit visit) const {
-    const int64_t pitch = view.token_stride * view.element_size;
-    for (int64_t key = keys.begin; key < keys.end;) {
-      const int64_t end = lesser(end_of_run(key), keys.end);
-      for (const auto* row = static_cast<const char*>(row_in(view, key)); key < end; ++key, row += pitch)
-        visit(key, row);
-    }
+  const void* row_in(const ConstHeadsView& view, KeyPlace place) const {
+    return view.at(place.origin, head, place.token);
   }
 };
 

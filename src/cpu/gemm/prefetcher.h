@@ -19,11 +19,20 @@ class Prefetcher {
                         channels * view.element_size, view.channel_stride == 1 ? rows : 0};
   }
 
+  // The same for rows that lie anywhere. The list must outlast the stream.
+  template <class View>
+  void follow_listed(int stream, const View& view, const char* const* listed, int64_t rows,
+                     int64_t channels) {
+    follow(stream, view, view.data, rows, channels);
+    streams_[stream].listed = listed;
+  }
+
   // Fetches the next rows of each stream.
   SEQKERN_HOST_INLINE void advance(int rows) {
     for (Stream& stream : streams_) {
       for (int row = 0; row < rows && stream.rows_left > 0;
            ++row, --stream.rows_left, stream.next += stream.pitch) {
+        if (stream.listed) stream.next = *stream.listed++;
         for (int64_t byte = 0; byte < stream.row_bytes; byte += kCacheLine)
           __builtin_prefetch(stream.next + byte, 0, 2);
       }
@@ -36,6 +45,7 @@ class Prefetcher {
     int64_t pitch = 0;
     int64_t row_bytes = 0;
     int64_t rows_left = 0;
+    const char* const* listed = nullptr;
   };
 
   Stream streams_[kStreams];
