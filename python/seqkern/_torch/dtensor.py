@@ -45,6 +45,19 @@ class _Layout:
                     if placement == Shard(dim) and value.size(dim) == self.sizes[letter]:
                         self.divided[place] = self.divided[place] or letter
 
+    def check_sizes(self, operator: str, values: dict[str, Any], fits: Callable[[str, str, int], bool]) -> None:
+        """Refuse a size that is not its axis's, unless it `fits`.
+
+        A shard's own check could pass on some ranks and leave them waiting, or on all if the shard has size 1.
+        """
+        for name, own in self.axes.items():
+            for letter, dim in own.items():
+                size, whole = values[name].size(dim), self.sizes[letter]
+                if size != whole and not fits(name, letter, size):
+                    raise ValueError(
+                        f"{operator}: {name} has size {size} in dimension {dim}, expected to match {whole}"
+                    )
+
     def ways(self, letter: str) -> int:
         """Count the shards of an axis."""
         return math.prod(self.mesh.size(place) for place, divided in enumerate(self.divided) if divided == letter)
@@ -95,12 +108,12 @@ def attention(axes: Axes, call: Callable[..., Any], q: Any, k: Any, v: Any, opti
     operator, known = axes.table.operator, (*axes.letters, "dropout")
     values = {"q": q, "k": as_tensor(k), "v": as_tensor(v)} | named(axes.table, options, known, _PURPOSE)
     layout = _Layout(operator, values, dict.fromkeys("qkv", "bh..") | axes.letters)
-    for name, own in layout.axes.items():  # A shard's own check could pass on some ranks, and leave them waiting.
-        for letter, dim in own.items():
-            size, whole = values[name].size(dim), layout.sizes[letter]
-            is_group = letter == "h" and name in ("k", "v") and size > 0 and whole % size == 0
-            if not (size == whole or (name in axes.broadcast and (size == 1 or is_group))):
-                raise ValueError(f"{operator}: {name} has size {size} in dimension {dim}, expected to match {whole}")
+
+    def fits(name: str, letter: str, size: int) -> bool:
+        is_group = letter == "h" and name in ("k", "v") and size > 0 and layout.sizes["h"] % size == 0
+        return name in axes.broadcast and (size == 1 or is_group)
+
+    layout.check_sizes(operator, values, fits)
     for name in "kv":
         heads = values[name].size(1)
         if heads not in (1, q.size(1)) and heads % layout.ways("h"):  # A shard would part queries from their keys.
@@ -137,6 +150,7 @@ def matmul(call: Callable[..., Any], x: Tensor, y: Tensor, options: Options) -> 
         "y_zero_point": columns,
     }
     layout = _Layout("matmul", values, letters | dict.fromkeys(("scale", "bias"), result[-1:]))
+    layout.check_sizes("matmul", values, lambda _name, _letter, size: size == 1)
     return layout.spread(_run(call, layout, values, 2), result)
 
 

@@ -31,7 +31,7 @@ def spread(tensor, placements):
 
 def attention(q, k, v, mask, scale):
     lengths = list(range(7, 7 - q.size(0), -1))
-    out, lse = sk.attention(q, k, v, mask=mask, scale=scale, kv_lengths=lengths, return_lse=True)
+    out, lse = sk.attention(q, k, v, mask=mask, scale=scale, kv_lengths=lengths, batch_invariant=True, return_lse=True)
     return out * lse.unsqueeze(-1)
 
 
@@ -127,6 +127,10 @@ def misuse(_group):
         sk.attention(x, x, x, q_starts=[0, 4])
     with pytest.raises(ValueError, match="attention: kv_lengths has size 3 in dimension 0, expected to match 4"):
         sk.attention(x, x, x, kv_lengths=[1, 2, 3])
+    with pytest.raises(NotImplementedError, match="attention: pages is given, expected none for DTensors"):
+        sk.attention(x, x, x, pages=[[0]] * 4, kv_lengths=[1] * 4)
+    with pytest.raises(ValueError, match="matmul: y has size 4 in dimension 0, expected to match 8"):
+        sk.matmul(spread(randn(8, 1, 4, 4), [BATCH]), x)  # Each rank's y would broadcast.
 
 
 def test_every_rank_refuses_alike(ranks):
