@@ -4,15 +4,23 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from seqkern._options import Table
-from seqkern._torch.private import tree_map
+from seqkern._torch.private import is_in_forward_mode, tree_map
 from seqkern._types import Options
 
 
 def is_floating(value: Any) -> bool:
     """Tell whether a value can have a derivative."""
     return isinstance(value, Tensor) and value.is_floating_point()
+
+
+def has_tangent(values: Any) -> bool:
+    """Tell whether a dual tensor lies in nested lists and tuples."""
+    return is_in_forward_mode() and any(
+        is_floating(value) and forward_ad.unpack_dual(value).tangent is not None for value in leaves_of(values)
+    )
 
 
 def is_dtensor(value: Any) -> bool:

@@ -1,15 +1,14 @@
 """What every operator does between the caller's tensors and PyTorch's dispatcher."""
 
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch.autograd import forward_ad
 from torch.autograd.graph import increment_version
 
 from seqkern import _native
-from seqkern._torch.private import is_in_forward_mode, is_watched, never_recompute
+from seqkern._torch.arguments import has_tangent
+from seqkern._torch.private import is_watched, never_recompute
 from seqkern._torch.registration import Operator
 
 # The ways of a call, cheapest first.
@@ -29,11 +28,9 @@ def route(values: tuple[Any, ...]) -> int:
     return DIRECT if way == RECORDED and not is_grad_enabled() else way
 
 
-def refuse_tangents(operator: str, values: Iterable[Any]) -> None:
-    """Raise for forward-mode differentiation, whose tangents a registered operator would silently drop."""
-    if is_in_forward_mode() and any(
-        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None for value in values
-    ):
+def refuse_tangents(operator: str, values: tuple[Any, ...]) -> None:
+    """Raise for forward-mode differentiation."""
+    if has_tangent(values):
         raise NotImplementedError(f"{operator}: an input has a forward-mode tangent, expected reverse mode only")
 
 

@@ -19,6 +19,8 @@ from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_
 from torch._compile import _disable_dynamo as never_compiled  # The public one would import the compiler at once.
 from torch._functorch import config as functorch_config
 from torch._functorch.utils import unwrap_dead_wrappers
+from torch._guards import TracingContext
+from torch._library.autograd import make_autograd_impl
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -67,6 +69,11 @@ def _has_watching_mode() -> bool:
 def is_in_forward_mode() -> bool:
     """Tell whether tensors may have tangents."""
     return forward_ad._current_level >= 0
+
+
+def is_capturing_forward_mode() -> bool:
+    """Tell whether forward mode is on while `torch.compile` or `torch.export` tries an operator on fake tensors."""
+    return is_in_forward_mode() and TracingContext.try_get() is not None
 
 
 def is_under_func_grad() -> bool:
@@ -159,6 +166,22 @@ def never_recompute(operator: Any) -> None:
         return result
 
     trace_with(operator, trace)
+
+
+def divert_derivatives(operator: Any, is_diverted: Callable[..., bool], run: Callable[..., Any]) -> None:
+    """Let `run` take a custom operator's calls before `torch.func` and before autograd, where `is_diverted` says so."""
+    overload = operator._opoverload
+
+    def divert(key: str, usual: Callable[..., Any]) -> None:
+        def kernel(keys: Any, *arguments: Any) -> Any:
+            return run(*arguments) if is_diverted(*arguments) else usual(keys, *arguments)
+
+        operator._lib.impl(overload, kernel, key, with_keyset=True)
+
+    before_transforms = "FuncTorchDynamicLayerFrontMode"
+    divert(before_transforms, torch.library.get_kernel(overload, before_transforms).call_boxed)
+    for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
+        divert(key, make_autograd_impl(overload, operator))
 
 
 def trace_with(operator: Any, trace: Callable[..., Any]) -> None:

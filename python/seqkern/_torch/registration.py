@@ -13,12 +13,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from seqkern._torch.arguments import join_tensors, leaves_of, split_tensors, with_leaves
+from seqkern._torch.arguments import has_tangent, join_tensors, leaves_of, split_tensors, with_leaves
 from seqkern._torch.formulas import pieces
 from seqkern._torch.onnx import export_as
 from seqkern._torch.private import (
     DisableAutocast,
+    divert_derivatives,
+    is_capturing_forward_mode,
     is_in_forward_mode,
+    is_transformed,
     is_under_func_grad,
     never_compiled,
     tree_map,
@@ -74,6 +77,8 @@ class Operator:
         self.registered = torch.library.custom_op(f"seqkern::{name}", run, mutates_args=(), schema=schema)
         self.registered.register_fake(fake)
         self.registered.register_vmap(self._map)
+        # An exported program calls the registered operator itself, which would drop tangents in silence.
+        divert_derivatives(self.registered, _needs_function, self._through_function)
         if rules.whole:
             export_as(self.registered, rules.whole)
         if derivative:
@@ -90,6 +95,8 @@ class Operator:
 
     @never_compiled
     def _through_function(self, *arguments: Any) -> Any:
+        if is_capturing_forward_mode():  # The graph would turn it on unseen. This error makes the compiler end it.
+            raise NotImplementedError(f"{self.name}: forward mode is on, expected it outside of a captured graph")
         return _Transformed.apply(*leaves_of(arguments), _Call(self, tree_map(lambda _: None, arguments)))
 
     def record(self, results: Any, *arguments: Any) -> Any:
@@ -114,6 +121,11 @@ class Operator:
         results = [run(index) for index in range(info.batch_size)]
         with DisableAutocast():
             return tree_map(lambda *parts: torch.stack(parts), *results), 0
+
+
+def _needs_function(*arguments: Any) -> bool:
+    """Tell a call in the dispatcher that PyTorch's own way cannot differentiate."""
+    return (is_in_forward_mode() or is_under_func_grad()) if is_transformed() else has_tangent(arguments)
 
 
 def record(derivative: Any, results: Any, arguments: Sequence[Any], differentiable: Sequence[Any]) -> Any:

@@ -181,10 +181,64 @@ def test_no_derivative_makes_or_saves_all_scores(operator):
     assert {saved.shape for saved in tangent.grad_fn.saved_tensors if saved is not None} == {x.shape}
 
 
-def test_a_compiled_function_keeps_its_tangent():
+def exported(function, *example):
+    module = torch.nn.Module()
+    module.forward = function
+    return torch.export.export(module, example).module()
+
+
+def by_duals(function, x, w):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(function(forward_ad.make_dual(x, x.cos()), w)).tangent
+
+
+TRANSFORMS = {
+    "duals": by_duals,
+    "duals that need gradients": lambda f, x, w: by_duals(f, x.clone().requires_grad_(), w),
+    "duals under vmap": lambda f, x, w: by_duals(func.vmap(f, (0, None)), torch.stack([x, -x]), w),
+    "jvp": lambda f, x, w: func.jvp(f, (x, w), (x.cos(), w.cos()))[1],
+    "grad": lambda f, x, w: func.grad(lambda x: f(x, w).square().sum())(x),
+    "hessian": lambda f, x, w: func.hessian(lambda w: f(x, w).square().sum())(w),
+}
+
+
+@pytest.mark.parametrize("name", PAIRS)
+def test_an_exported_program_has_every_derivative(device, name):
+    (ours, theirs), x, w = PAIRS[name], randn(1, 2, 3, 2), randn(2)
+    inputs = x.to(device), w.to(device)
+    program = exported(ours, *inputs)
+    for transform in TRANSFORMS.values():
+        assert_within(transform(program, *inputs), transform(theirs, x.double(), w.double()), 1e-4)
+
+
+@pytest.mark.parametrize("transform", ["duals", "jvp"])
+@pytest.mark.parametrize("is_exported", [False, True], ids=["function", "program"])
+def test_compiled_code_keeps_its_tangent(transform, is_exported):
     x, w = randn(1, 2, 3, 2), randn(2)
-    found = torch.compile(lambda x: func.jvp(partial(attention, w=w), (x,), (x,))[1], backend="aot_eager")(x)
-    assert_within(found, func.jvp(partial(plain, w=w), (x,), (x,))[1], 1e-5)
+    function = exported(attention, x, w) if is_exported else attention
+    torch.compiler.reset()
+    found = torch.compile(TRANSFORMS[transform], backend="aot_eager")(function, x, w)
+    assert_within(found, TRANSFORMS[transform](plain, x, w), 1e-5)
+
+
+def test_forward_mode_is_not_exported():
+    with pytest.raises(NotImplementedError, match="attention: forward mode is on"):
+        exported(lambda x, w: by_duals(attention, x, w), randn(1, 2, 3, 2), randn(2))
+
+
+@pytest.mark.parametrize("transform", ["duals", "jvp"])
+@pytest.mark.parametrize(
+    ("message", "function"),
+    [
+        ("linear_cross_entropy: an input has", lambda x, w: sk.linear_cross_entropy(x[0, 0], w, [0, 1, 1])),
+        ("ctc_loss: an input has", lambda x, _: sk.ctc_loss(x[0], [[0]] * 3)),
+        ("attention: pages is given", lambda x, _: sk.attention(x, x, x, pages=[[0]], kv_lengths=[3])),
+    ],
+)
+def test_an_exported_program_refuses_a_tangent_that_it_cannot_give(transform, message, function):
+    x, w = randn(1, 2, 3, 2), randn(2, 2)
+    with pytest.raises(NotImplementedError, match=message):
+        TRANSFORMS[transform](exported(function, x, w), x, w)
 
 
 def test_what_has_no_formula_is_refused_by_name():
