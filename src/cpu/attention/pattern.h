@@ -120,9 +120,11 @@ class Pattern {
     return gathering_.queries.capacity == 0 && gathering_.extra_keys.capacity == 0 && suits_decode(inputs_);
   }
 
+  // Whether a key's other heads lie nearer than its head's later keys, as they do in a page.
   bool has_heads_side_by_side() const {
-    return inputs_.kv_heads > 1 &&
-           __builtin_labs(inputs_.k.head_stride) < __builtin_labs(inputs_.k.token_stride);
+    const ConstHeadsView& k = inputs_.k;
+    const int64_t onward = inputs_.store.is_paged() ? k.batch_stride : k.token_stride;
+    return inputs_.kv_heads > 1 && __builtin_labs(k.head_stride) < __builtin_labs(onward);
   }
 
   bool serves(const Sequence& sequence) const {
