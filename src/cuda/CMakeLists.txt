@@ -157,9 +157,11 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/bf16_64.cu
   attention/hopper/forward/bf16_128.cu
   attention/hopper/forward/bf16_256.cu
+  attention/hopper/forward/bf16_512.cu
   attention/hopper/forward/f16_64.cu
   attention/hopper/forward/f16_128.cu
   attention/hopper/forward/f16_256.cu
+  attention/hopper/forward/f16_512.cu
   attention/hopper/forward/paged_bf16.cu
   attention/hopper/forward/paged_f16.cu
   attention/hopper/narrow/decode.cu

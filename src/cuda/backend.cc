@@ -143,10 +143,10 @@ void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Pro
   const DeviceScope scope(queue.device.index);
   if constexpr (std::is_base_of_v<AttentionInputs, Problem>) {
     Problem on_device = problem;
-    send_small_inputs(queue, on_device, workspace);
-    workspace += small_inputs_size(problem);
     narrow_pages(queue, on_device, workspace);
     workspace += narrow_pages_size(problem);
+    send_small_inputs(queue, on_device, workspace);
+    workspace += small_inputs_size(problem);
     find_spoiled_keys(queue, on_device, workspace);
     workspace += spoiled_keys_size(problem);
     if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {

@@ -28,12 +28,13 @@ class Lister {
     int good_starts;
   };
 
-  __device__ __forceinline__ Lister(const AttentionInputs& inputs, Span* sequences, Shared& shared)
+  __device__ __forceinline__ Lister(const AttentionInputs& inputs, StoredSpan* sequences, Shared& shared)
       : inputs_(inputs), sequences_(sequences), shared_(shared), count_(inputs.sequences()) {}
 
   // A counting sort by the logarithm of the cost. Within a class any order will do.
   __device__ __forceinline__ void rank() {
-    Span* unranked = sequences_ + count_;
+    StoredSpan* unranked = sequences_ + count_;
+    StoredSpan own_first{};
     // Starts on the device have not been checked. Should any be bad, a second round keeps the sequences
     // apart.
     int good_starts = inputs_.batch + 1;
@@ -46,7 +47,11 @@ class Lister {
       for (int index = threadIdx.x; index < count_; index += kThreads) {
         const Span sequence = resolve(index, good_starts);
         are_valid &= sequence.valid;
-        unranked[index] = sequence;
+        if (index < kThreads) {
+          own_first = StoredSpan::of(sequence);
+        } else {
+          unranked[index] = StoredSpan::of(sequence);
+        }
         take_rank(sequence);
       }
       if (__syncthreads_and(are_valid) || is_last) break;
@@ -58,8 +63,8 @@ class Lister {
     __syncthreads();
 #pragma unroll 1
     for (int index = threadIdx.x; index < count_; index += kThreads) {
-      const Span sequence = unranked[index];
-      sequences_[take_rank(sequence)] = sequence;
+      const StoredSpan sequence = index < kThreads ? own_first : unranked[index];
+      sequences_[take_rank(sequence.span())] = sequence;
     }
     __syncthreads();
   }
@@ -70,10 +75,10 @@ class Lister {
 #pragma unroll 1
     for (int first = 0; first < count_; first += kThreads) {
       const int rank = first + threadIdx.x;
-      const Span sequence = sequences_[min(rank, count_ - 1)];
+      const Span sequence = sequences_[min(rank, count_ - 1)].span();
       const uint32_t tiles = rank < count_ ? tiles_of(sequence, cut) : 0;
       const uint32_t splits = cut.splits > 1 && inputs_.batch_invariant
-                                  ? Cut::own_splits(keys_of(sequence))
+                                  ? Cut::own_splits(keys_of(sequence), sequence.q_len)
                                   : fminf(fmaxf(ceilf(keys_of(sequence) / split_keys), 1), Cut::kMostSplits);
       const uint64_t slots = splits > 1 && tiles > 0 ? sequence.q_len * splits : 0;
       uint64_t all;
@@ -148,7 +153,7 @@ class Lister {
     uint64_t own = 0;
 #pragma unroll 1
     for (int rank = threadIdx.x; rank < count_; rank += kThreads)
-      own += uint64_t{tiles_of(sequences_[rank], cut)} * keys_of(sequences_[rank]);
+      own += uint64_t{tiles_of(sequences_[rank].span(), cut)} * keys_of(sequences_[rank].span());
     uint64_t all;
     sum_before(own, all);
     return fmaxf(static_cast<float>(all) / cut.splits * (1 + 0x1p-16F), cut.fewest_keys);
@@ -176,13 +181,13 @@ class Lister {
   }
 
   const AttentionInputs& inputs_;
-  Span* sequences_;
+  StoredSpan* sequences_;
   Shared& shared_;
   int count_;
 };
 
 template <int kThreads>
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     listing_kernel(const __grid_constant__ AttentionInputs inputs,
                    const __grid_constant__ Scheduler::Lists lists, unsigned* counter) {
   __shared__ typename Lister<kThreads>::Shared shared;
@@ -199,7 +204,7 @@ __global__ void __launch_bounds__(kThreads)
 
 void Scheduler::launch(const Queue& queue, unsigned* counter) const {
   if (!is_listed_) return;
-  constexpr int kFew = 128;
+  constexpr int kFew = 256;
   constexpr int kMany = 1024;
   const bool has_few = inputs_.sequences() <= kFew;
   launch_following(queue, has_few ? listing_kernel<kFew> : listing_kernel<kMany>, {1, has_few ? kFew : kMany},

@@ -11,8 +11,18 @@ constexpr int kThreads = 256;
 
 int64_t entries_to_copy(const AttentionInputs& inputs) {
   const KeyStore& store = inputs.store;
-  const bool is_ready = !store.is_paged() || (!store.pages.on_host && store.pages.dtype == DType::kI32);
+  const bool is_ready =
+      !store.is_paged() || (!store.pages.on_host && store.pages.dtype == DType::kI32 && store.pool_pages > 0);
   return is_ready ? 0 : inputs.batch * (inputs.k_len / store.page_size);
+}
+
+// Each few hundred entries from the host take a launch, and tables are often far longer than any sequence.
+int64_t most_keys(const AttentionInputs& inputs) {
+  const VectorView& lengths = inputs.visibility.kv_lengths;
+  if (!lengths.on_host) return inputs.k_len;
+  int64_t most = 1;
+  for (int64_t item = 0; item < inputs.batch; ++item) most = greater(most, lengths.integer(item));
+  return most;
 }
 
 SEQKERN_INLINE int32_t narrowed(const KeyStore& store, int64_t columns, int64_t index) {
@@ -36,10 +46,12 @@ size_t narrow_pages_size(const AttentionInputs& inputs) {
 }
 
 void narrow_pages(const Queue& queue, AttentionInputs& inputs, std::byte* workspace) {
-  const int64_t count = entries_to_copy(inputs);
-  if (count == 0) return;
   KeyStore& store = inputs.store;
-  const int64_t columns = count / inputs.batch;
+  // In place of what lies outside a tensor, the plain path reads its first element. So it needs one.
+  if (store.is_paged() && store.pool_pages == 0) inputs.k.data = inputs.v.data = workspace;
+  if (entries_to_copy(inputs) == 0) return;
+  const int64_t columns = ceil_div(most_keys(inputs), store.page_size);
+  const int64_t count = inputs.batch * columns;
   auto* entries = reinterpret_cast<int32_t*>(workspace);
   if (store.pages.on_host) {
     send_values(queue, entries, count, [&](int64_t index) { return narrowed(store, columns, index); });

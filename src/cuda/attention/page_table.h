@@ -57,7 +57,7 @@ struct PageTable {
 // The bytes of workspace that narrow_pages takes.
 size_t narrow_pages_size(const AttentionInputs& inputs);
 
-// Points `inputs` at a copy of a table that is on the host, or not of i32.
+// Points `inputs` at a copy of a table that is on the host, or not of i32. It goes before send_small_inputs.
 void narrow_pages(const Queue& queue, AttentionInputs& inputs, std::byte* workspace);
 
 }  // namespace seqkern::cuda

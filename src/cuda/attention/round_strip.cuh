@@ -12,8 +12,8 @@ namespace seqkern::cuda {
 // the row 8 below. Of four fragments, a lane reads what it would hold, and writes two rows of one.
 template <class T, class TokenOf>
 __device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t strip, float factor,
-                                            const HeadsView& gradient, int origin, int head,
-                                            TokenOf token_of) {
+                                            const HeadsView& gradient, int origin, int head, TokenOf token_of,
+                                            bool is_zero = false) {
   constexpr int kChannels = GradientSums::kFragmentChannels;
   const int lane = threadIdx.x % kWarpSize;
 #pragma unroll 1
@@ -21,7 +21,7 @@ __device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t s
     float4 held[4] = {};
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      if (first + i * kChannels >= sums.channels || token_of(lane / 4) < 0) continue;
+      if (first + i * kChannels >= sums.channels || token_of(lane / 4) < 0 || is_zero) continue;
       const float* from = sums.fragment(strip, first) + i * kChannels * GradientSums::kStripRows;
       held[i] = sums.by_register ? float4{from[lane], from[lane + 32], from[lane + 64], from[lane + 96]}
                                  : reinterpret_cast<const float4*>(from)[lane];

@@ -27,8 +27,36 @@ struct Work {
   SEQKERN_INLINE int tile_from_end() const { return tiles - 1 - tile; }
 };
 
+// A Span in one sector of memory. The block that lists sequences would take ten times as long to write odd
+// sizes.
+struct alignas(32) StoredSpan {
+  int first_shift;
+  int last_shift;
+  int key_count;  // Negative if it is not valid.
+  int index;
+  int q_origin;
+  int k_origin;
+  int q_len;
+  int k_len;
+
+  SEQKERN_INLINE static StoredSpan of(const Span& span) {
+    return {span.first_shift, span.last_shift, span.valid ? span.key_count : -1,
+            span.index,       span.q_origin,   span.k_origin,
+            span.q_len,       span.k_len};
+  }
+
+  SEQKERN_INLINE Span span() const {
+    return {{first_shift, last_shift, key_count < 0 ? 0 : key_count, key_count >= 0},
+            index,
+            q_origin,
+            k_origin,
+            q_len,
+            k_len};
+  }
+};
+
 // What the works of a sequence have in common. The list repeats it for each work of one head.
-struct Listing {
+struct alignas(32) Listing {
   int rank;
   uint32_t first_place;  // In the list.
   uint32_t tiles;
@@ -60,7 +88,7 @@ class Schedule {
 
   // `sequences` are by rank.
   static Schedule listed(int64_t heads, Order order, const Listing* list, int64_t places,
-                         const Span* sequences) {
+                         const StoredSpan* sequences) {
     Schedule schedule(heads, heads, heads * places, order);
     schedule.list_ = list;
     schedule.sequences_ = sequences;
@@ -99,7 +127,7 @@ class Schedule {
 
   template <bool kMayBeListed = true>
   SEQKERN_INLINE Span sequence(int item, const AttentionInputs& inputs) const {
-    return kMayBeListed && is_listed() ? sequences_[item] : Span::of_item(inputs, item);
+    return kMayBeListed && is_listed() ? sequences_[item].span() : Span::of_item(inputs, item);
   }
 
  private:
@@ -129,7 +157,7 @@ class Schedule {
   }
 
   const Listing* list_ = nullptr;
-  const Span* sequences_ = nullptr;
+  const StoredSpan* sequences_ = nullptr;
   Divisor heads_;
   int tickets_ = 0;
   int last_section_ = 0;  // Its first head.

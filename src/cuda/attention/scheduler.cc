@@ -1,10 +1,12 @@
 #include "cuda/attention/scheduler.h"
 
+#include <stdexcept>
+
 namespace seqkern::cuda {
 
 Scheduler::Scheduler(const AttentionInputs& inputs, WorkspaceCarver& carver, bool lists)
     : inputs_(inputs), carver_(carver), is_listed_(lists || inputs.packing) {
-  if (is_listed_) lists_.sequences = carver.take<Span>(inputs.sequences(), 2);
+  if (is_listed_) lists_.sequences = carver.take<StoredSpan>(inputs.sequences(), 2);
 }
 
 Schedule Scheduler::add(const Cut& cut) {
@@ -20,7 +22,8 @@ Schedule Scheduler::add(const Cut& cut) {
     const int64_t tokens = cut.side == Side::kKeys ? inputs_.k_len : inputs_.q_len;
     places = lesser(places, tokens * cut.token_rows / cut.tile_rows + inputs_.sequences());
   }
-  if (cut.splits > 1) places = inputs_.batch_invariant ? places * cut.splits : places + cut.splits;
+  if (cut.splits > 1) places += cut.splits;
+  if (lists_.count == kMostCuts) throw std::logic_error("a call has more schedules than a listing takes");
   const int number = lists_.count++;
   lists_.cuts[number] = cut;
   lists_.lists[number] = carver_.take<Listing>(places);

@@ -15,6 +15,7 @@ enum class Side : uint8_t { kQueries, kKeys };
 // How a kernel cuts the sequences. Even one without keys has a tile of them.
 struct Cut {
   static constexpr int kMostSplits = 256;
+  static constexpr int kKeysOfOneSplit = 64;  // For own_splits.
 
   Side side;
   int tile_rows;
@@ -27,11 +28,11 @@ struct Cut {
   int splits = 1;
   int fewest_keys = 1;
 
-  // Under batch_invariant a sequence is split by its own keys alone, and `splits` is the most that this
-  // gives. The square root fills a device with one long sequence, and does not waste it on many short ones.
-  SEQKERN_INLINE static int own_splits(int64_t keys) {
-    return static_cast<int>(
-        clamped(static_cast<int64_t>(ceilf(sqrtf(static_cast<float>(keys) / 64))), 1, kMostSplits));
+  // Under batch_invariant a sequence is split by its own lengths alone. The square root fills a device with
+  // one long sequence, and does not waste it on many short ones. Dividing by the queries bounds the slots.
+  SEQKERN_INLINE static int own_splits(int64_t keys, int queries = 1) {
+    const auto root = static_cast<int>(ceilf(sqrtf(static_cast<float>(keys) / kKeysOfOneSplit)));
+    return static_cast<int>(clamped((root + queries - 1) / (queries > 0 ? queries : 1), 1, kMostSplits));
   }
 };
 
@@ -51,7 +52,7 @@ class Scheduler {
   void launch(const Queue& queue, unsigned* counter = nullptr) const;
 
   struct Lists {
-    Span* sequences = nullptr;  // By rank, and then room for them in their own order.
+    StoredSpan* sequences = nullptr;  // By rank, and then room for them in their own order.
     int count = 0;
     Cut cuts[kMostCuts] = {};
     Listing* lists[kMostCuts] = {};
@@ -73,13 +74,14 @@ inline int64_t most_queries(const AttentionInputs& inputs) {
 // A packed step of decoding, by all appearances. Should one sequence have all its queries, they are still
 // few.
 inline bool is_decoding_step(const AttentionInputs& inputs) {
-  return inputs.packing && inputs.q_len <= 4 * inputs.batch && !attends_to_itself(inputs) &&
+  return inputs.packing && inputs.q_len <= 2 * inputs.batch && !attends_to_itself(inputs) &&
          !inputs.batch_invariant;
 }
 
 // Whether the call suits a kernel for up to this many queries of a key head.
 inline bool has_few_rows(const AttentionInputs& inputs, int rows) {
-  return inputs.group_size() * (is_decoding_step(inputs) ? typical_queries(inputs) : most_queries(inputs)) <=
+  return inputs.group_size() *
+             (lesser(is_decoding_step(inputs) ? typical_queries(inputs) : INT32_MAX, most_queries(inputs))) <=
          rows;
 }
 

@@ -27,7 +27,7 @@ GatheredPass::GatheredPass(Pass kind, CudaPath path, const AttentionInputs& inpu
                              inputs.head_dim)) {
   const mma::Tiling tiling = variant_.tiling();
   const int64_t blocks = mma::resident_blocks(variant_, device) * device.multiprocessors / blocks_.count();
-  const int64_t most = lesser(ceil_div(inputs.k_len, tiling.columns), mma::SplitResults::kMaxCount);
+  const int64_t most = lesser(ceil_div(inputs.k_len, tiling.columns), Cut::kMostSplits);
   splits_.count = static_cast<int>(clamped(blocks, 1, most));
   splits_.width = mma::SplitResults::width_for(inputs.head_dim);
   blocks_.schedule = Schedule::dense(inputs.batch, inputs.q_heads, splits_.count);

@@ -145,7 +145,7 @@ class SharedTile {
       __syncthreads();
       load_chunk(first);
       await_tiles();
-      add_weighted_rows<kPitch>(sums, weights, rows, channels_from(first));
+      add_weighted_rows<kPitch>(sums, weights, rows, min(channels_from(first), 8 * kN));
     } else {
       add_weighted_rows<kPitch>(sums, weights, rows + first * sizeof(T), 8 * kN);
     }

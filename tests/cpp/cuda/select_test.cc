@@ -88,8 +88,15 @@ TEST(CudaSelection, AddsWithAtomicsOnlyWhereAllowedAndWhereTheTilesFit) {
   EXPECT_EQ(name_for(problem, kB200), "ampere_two_pass");
 }
 
+TEST(CudaSelection, KeepsWideHeadsOnTheTensorCores) {
+  EXPECT_EQ(name_for(Sizes{.channels = 512}.forward()), "hopper");
+  EXPECT_EQ(name_for(Sizes{.channels = 512}.forward(), kRtx4090), "ampere");
+  EXPECT_EQ(name_for(Sizes{.channels = 1024}.forward()), "ampere");
+  EXPECT_EQ(name_for(Sizes{.channels = 512}.backward()), "ampere_two_pass");
+}
+
 TEST(CudaSelection, LeavesOddRowsToThePlainPath) {
-  for (const int64_t channels : {0, 1, 36, 264, 1024}) {
+  for (const int64_t channels : {0, 1, 36, 260, 1020}) {
     EXPECT_EQ(name_for(Sizes{.channels = channels}.forward()), "plain") << channels;
     EXPECT_EQ(name_for(Sizes{.channels = channels}.backward()), "plain") << channels;
   }

@@ -11,6 +11,7 @@ from support.accuracy import BF16, F16, F32
 from support.attention_generator import random_mask
 from support.attention_problem import Problem, random_qkv
 from support.longformer_problem import LongformerProblem, marked, random_inputs
+from support.paged import PagedProblem, in_pages
 
 torch = pytest.importorskip("torch")
 
@@ -27,6 +28,10 @@ def problems(dtype, channels, route):
     yield Problem(*qkv, route=route, scale=scale)
     # Enough tiles to make the larger ones worth while.
     yield Problem(*random_qkv(dtype, batch=1, heads=100, queries=150, keys=20, channels=channels), route=route)
+    if channels == 192:
+        yield Problem(*qkv[:2], qkv[2][..., :128], route=route)
+    for softcap in (None, 5):
+        yield PagedProblem(qkv[0], **in_pages(np.random.default_rng(0), [qkv[1]], [qkv[2]], 16), softcap=softcap)
     inputs = random_inputs(dtype, batch=1, tokens=300, channels=channels)
     for options in ({}, {"dropout": dropout}):
         yield LongformerProblem(**inputs, window=40, is_global=marked(300, [0, 7]), route=route, **options)
@@ -46,6 +51,10 @@ def test_each_variant_runs_and_is_right(target, dtype):
             for route in ("rounded", "autograd"):
                 for problem in problems(dtype, channels, route):
                     problem.check(target)
+        for channels in (512, 576):
+            qkv = random_qkv(dtype, batch=1, queries=200, keys=272, channels=channels, value_channels=512)
+            for route in ("rounded", "autograd"):
+                Problem(*qkv, route=route).check(target)
     symbols = re.findall(rb"_ZN7seqkern4cuda6hopper\w+", Path(sk._native.__file__).read_bytes())
     compiled = variants((torch._C._demangle(symbol.decode()) for symbol in symbols), dtype)
     assert compiled

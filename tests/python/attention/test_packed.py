@@ -163,3 +163,11 @@ def test_bad_arguments(target, bad, error, pattern):
     good = {"q": ones(1, 2, 6, 8), "k": ones(1, 2, 5, 8), "v": ones(1, 2, 5, 8), "q_starts": [0, 2, 5]}
     with pytest.raises(error, match=f"^attention: .*{pattern}"):
         target.attention(**good | bad, out=blank((1, 2, 6, 8), F32, "dense"))
+
+
+@pytest.mark.targets("cuda")
+def test_batch_invariance_takes_little_memory(target):
+    q = target.zeros((1, 8, 32_768, 128), BF16)
+    starts = np.arange(0, 32_769, 64)
+    out, grown = target.peak_memory(lambda: sk.attention(q, q, q, q_starts=starts, batch_invariant=True))
+    assert grown < 4 * out.nbytes

@@ -129,6 +129,14 @@ def test_bad_arguments(target, bad, error, pattern):
         target.attention(**arguments, out=blank(arguments["q"].shape, F32, "dense"))
 
 
+@pytest.mark.targets("cuda", "opencl")
+def test_no_page_of_an_empty_pool_is_read(target, dtype):
+    q, pool = np.ones((2, 2, 1, 64), dtype), np.ones((0, 2, 16, 64), dtype)
+    out = target.attention(q, pool, pool, pages=np.zeros((2, 1), np.int32), kv_lengths=np.array([5, 0]))
+    assert np.isnan(out[0]).all()
+    assert not out[1].any()
+
+
 def test_there_is_no_backward():
     x = ones(1, 1, 2, 8)
     with pytest.raises(ValueError, match=r"^attention_backward: pages is given"):

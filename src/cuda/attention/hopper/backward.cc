@@ -92,8 +92,8 @@ bool can_serve(const Problem& problem) {
   const ptx::HeadsShape out = query_shape(problem, problem.value_dim);
   const ptx::HeadsShape k = key_shape(problem, problem.head_dim);
   const ptx::HeadsShape v = key_shape(problem, problem.value_dim);
-  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
-         ptx::tma_can_address(problem.q, q) && ptx::tma_can_address(problem.k, k) &&
+  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && !mma::is_wide(problem) &&
+         has_quick_cap(problem) && ptx::tma_can_address(problem.q, q) && ptx::tma_can_address(problem.k, k) &&
          ptx::tma_can_address(problem.v, v) && ptx::tma_can_address(problem.dout, out) &&
          is_valid_output(problem.dq, q) && is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
          RowRuns<kStepQueries>::of(problem, problem.batch, problem.q_heads,

@@ -14,8 +14,6 @@ namespace seqkern::cuda {
 namespace hopper::forward {
 namespace {
 
-constexpr int kLargestHead = 256;
-
 // A mask that is the same for all queries is loaded as a single row.
 ptx::HeadsShape mask_shape(const AttentionProblem& problem) {
   return {problem.batch, problem.q_heads, problem.mask.token_stride != 0 ? problem.q_len : 1, problem.k_len};
@@ -41,12 +39,15 @@ bool suits_small_tiles(const AttentionProblem& problem, const DeviceInfo& device
 }
 
 Features features_for(const AttentionProblem& problem, const DeviceInfo& device) {
+  // Whether a mask can be staged depends on the batch's strides.
   const bool has_slow_mask =
-      problem.mask && !can_stage_mask(problem, tiling_of(head_size_of(problem, true), kMask));
+      problem.mask &&
+      (problem.batch_invariant || !can_stage_mask(problem, tiling_of(head_size_of(problem, true), kMask)));
   const bool has_slow_scale = !problem.mask && problem.softcap == 0 && score_rule_of(problem).modifies;
   const Features features = features_of(problem, has_slow_mask || has_slow_scale);
-  const bool may_be_small = features == 0 && !problem.store.is_paged() && !problem.batch_invariant;
-  return may_be_small && suits_small_tiles(problem, device) ? kSmallTiles : features;
+  if (features != 0 || problem.store.is_paged()) return features;
+  if (head_size_of(problem, false) == 192 && problem.value_dim <= 128) return kNarrowValues;
+  return !problem.batch_invariant && suits_small_tiles(problem, device) ? kSmallTiles : 0;
 }
 
 // Three tiles per block are enough for the short ones at the end of a section to even out the long ones.
@@ -65,7 +66,9 @@ auto launcher_of(int head_size) {
     case 96: return launch_forward<T, 96>;
     case 128: return launch_forward<T, 128>;
     case 192: return launch_forward<T, 192>;
-    default: return launch_forward<T, kLargestHead>;
+    case 256: return launch_forward<T, 256>;
+    case 512: return launch_forward<T, 512>;
+    default: return launch_forward<T, 576>;
   }
 }
 
@@ -79,7 +82,7 @@ struct Plan {
 
   Plan(const AttentionProblem& problem, const DeviceInfo& device, std::byte* workspace = nullptr)
       : features(features_for(problem, device)),
-        head_size(head_size_of(problem, (features & ~kSmallTiles) != 0 || problem.store.is_paged())),
+        head_size(head_size_of(problem, has(features, kAnyOption) || problem.store.is_paged())),
         tiling(tiling_of(head_size, features)),
         carver(workspace),
         counter(carver.take<unsigned>(1)),
@@ -110,7 +113,8 @@ Cut cut_of(const AttentionInputs& inputs, const Tiling& tiling, Order order = {}
 }  // namespace
 
 bool is_supported(const AttentionProblem& problem) {
-  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && has_quick_cap(problem) &&
+  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && problem.head_dim <= 576 &&
+         problem.value_dim <= 512 && has_quick_cap(problem) &&
          ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
@@ -120,10 +124,11 @@ bool is_supported(const AttentionProblem& problem) {
 
 int head_size_of(const AttentionInputs& inputs, bool has_options) {
   const int64_t widest = std::max(inputs.head_dim, inputs.value_dim);
+  if (mma::is_wide(inputs)) return widest <= 512 ? 512 : 576;
   for (const int size : {64, 96, 128, 192}) {
     if (widest <= size && (!has_options || has_all_features(size))) return size;
   }
-  return kLargestHead;
+  return 256;
 }
 
 Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling, int box_keys,
@@ -169,6 +174,7 @@ Candidate<AttentionProblem> hopper_attention(const AttentionProblem& problem, co
   if (problem.store.is_paged() && (!hopper::has_large_boxes(problem.store) || problem.wants_exact_out() ||
                                    (plan.features & ~hopper::kCap) != 0))
     return std::nullopt;
+  if (mma::is_wide(problem) && (plan.features != 0 || problem.store.is_paged())) return std::nullopt;
   plan.scheduler.add(cut_of(problem, plan.tiling));
   return offer<AttentionProblem, run>("hopper", plan.carver.size());
 }

@@ -8,7 +8,7 @@ void launch_decode(const Queue& queue, const Variant& variant, const ForwardPara
   const Grid grid{parameters.blocks.count(), variant.threads(), variant.shared_memory()};
   with_format(variant.format, [&]<Format kFormat>(std::integral_constant<Format, kFormat>) {
     if constexpr (kFormat != Format::kPlain) {
-      with_shape<Pass::kDecode, kFormat>(variant.channels, [&]<class Shape>(Shape) {
+      with_shape<Pass::kDecode, kFormat, kMostTileChannels>(variant.channels, [&]<class Shape>(Shape) {
         launch_following(
             queue,
             parameters.problem.store.is_paged() ? forward_kernel<Shape, true, true> : forward_kernel<Shape>,

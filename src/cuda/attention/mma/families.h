@@ -1,7 +1,7 @@
 // What the mma.sync kernels offer.
 //
-// The Ampere path takes head sizes up to 256 whose rows are made of aligned 16-byte pieces. The plain path
-// takes every stride and head size.
+// The Ampere path takes rows that are made of aligned 16-byte pieces, in f32 up to head size 256. The plain
+// path takes every stride and head size.
 #pragma once
 
 #include <cstddef>

@@ -10,7 +10,8 @@ namespace {
 // With more rows for a key head, blocks of one warp would read the keys too often. Packed sequences mostly
 // have fewer than the most.
 bool suits_decoding(const AttentionInputs& inputs) {
-  return has_few_rows(inputs, inputs.packing || inputs.batch_invariant ? kFewPackedRows : 32);
+  return !is_wide(inputs) &&
+         has_few_rows(inputs, inputs.packing || inputs.batch_invariant ? kFewPackedRows : 32);
 }
 
 Waves waves_of(const Variant& variant, const DeviceInfo& device) {

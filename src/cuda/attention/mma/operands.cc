@@ -25,7 +25,7 @@ template <class Problem>
 static bool fits_forward_layouts(const Problem& problem) {
   const ConstHeadsView& mask = problem.mask;
   const int64_t mask_step = greater(std::abs(mask.token_stride), std::abs(mask.channel_stride));
-  return mask_step * mask.element_size <= INT32_MAX && std::max(problem.head_dim, problem.value_dim) <= 256 &&
+  return mask_step * mask.element_size <= INT32_MAX && (!is_wide(problem) || problem.dtype != DType::kF32) &&
          has_whole_pieces(problem.q, problem.head_dim) && has_whole_pieces(problem.k, problem.head_dim) &&
          has_whole_pieces(problem.v, problem.value_dim) && has_whole_pieces(problem.out, problem.value_dim) &&
          has_whole_pieces(problem.out_remainder, problem.value_dim);
@@ -62,7 +62,11 @@ Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
                                                        : Format::kF32;
   if (pass == Pass::kMaskGradient) return {pass, format, kChunkChannels};
   const int64_t channels = std::max(inputs.head_dim, inputs.value_dim);
-  return {pass, format, channels <= 64 ? 64 : channels <= 128 ? 128 : 256};
+  return {pass, format,
+          channels <= 64    ? 64
+          : channels <= 128 ? 128
+          : is_wide(inputs) ? kWideChannels
+                            : kMostTileChannels};
 }
 
 Cut cut_of(const AttentionInputs& inputs, Side side, int tile_rows) {

@@ -13,6 +13,10 @@ namespace seqkern::cuda::mma {
 // Whether the kernels' 32-bit indices are enough.
 bool fits_indices(const AttentionInputs& inputs);
 
+inline bool is_wide(const AttentionInputs& inputs) {
+  return greater(inputs.head_dim, inputs.value_dim) > kMostTileChannels;
+}
+
 // Whether the Ampere path's tiles can hold and move the rows of all tensors.
 bool fits_ampere_layouts(const AttentionProblem& problem);
 bool fits_ampere_layouts(const AttentionBackwardProblem& problem);

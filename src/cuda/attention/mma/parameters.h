@@ -16,8 +16,6 @@ namespace seqkern::cuda::mma {
 
 // Results over parts of the keys, not yet normalised. A maximum and a sum are finer than an lse.
 struct SplitResults {
-  static constexpr int kMaxCount = Cut::kMostSplits;
-
   struct alignas(16) Row {
     float maximum;
     float sum;

@@ -33,7 +33,7 @@ Schedule refining_schedule(Scheduler& scheduler, CudaPath path, const AttentionI
 
 void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
                   const Schedule& schedule, int* findings) {
-  mma::launch_refinement<256>(queue, path, problem, schedule, mma::GroupedTiles{}, findings);
+  mma::launch_refinement<mma::kWideChannels>(queue, path, problem, schedule, mma::GroupedTiles{}, findings);
 }
 
 }  // namespace seqkern::cuda

@@ -16,10 +16,10 @@ struct Shape {
                                std::conditional_t<kFormat == Format::kBF16, BFloat16, float>>;
 
   static constexpr Pass kPass = kItsPass;
-  static constexpr Tiling kTiling = tiling_of(kPass, kFormat, kItsChannels);
-  static constexpr int kChannels = kItsChannels;
+  static constexpr int kChannels = tile_channels(kItsChannels);
+  static constexpr Tiling kTiling = tiling_of(kPass, kFormat, kChannels);
   static constexpr bool kStrided = kFormat == Format::kPlain;
-  static constexpr bool kChunked = kStrided || kPass == Pass::kMaskGradient;
+  static constexpr bool kChunked = kStrided || kChannels < kItsChannels || kPass == Pass::kMaskGradient;
   static constexpr bool kReadsOnce = kPass == Pass::kDecode || kPass == Pass::kDecodeGradient;
   static constexpr bool kSwapped = kPass == Pass::kKeyGradient;
   static constexpr int kThreads = kTiling.warps * kWarpSize;
@@ -27,7 +27,7 @@ struct Shape {
   static constexpr int kRows = kTiling.rows();
   static constexpr int kColumns = kTiling.columns;
   static constexpr int kSlice = kTiling.slice;
-  static constexpr bool kSliced = kStrided || kSlice < kChannels;
+  static constexpr bool kSliced = kStrided || kSlice < kItsChannels;
   static constexpr int kM = kTiling.warp_rows / 16;
 
   using Scores = Fragments<kM, kColumns / 8>;
@@ -35,7 +35,7 @@ struct Shape {
 };
 
 // Calls visit(shape) with the shape that has these channels.
-template <Pass kPass, Format kFormat, int kMostChannels = 256, class Visit>
+template <Pass kPass, Format kFormat, int kMostChannels = kWideChannels, class Visit>
 void with_shape(int channels, Visit visit) {
   if constexpr (kFormat == Format::kPlain) {
     visit(Shape<kPass, kFormat, kChunkChannels>{});
@@ -43,8 +43,10 @@ void with_shape(int channels, Visit visit) {
     visit(Shape<kPass, kFormat, 64>{});
   } else if (channels == 128) {
     visit(Shape<kPass, kFormat, 128>{});
-  } else if constexpr (kMostChannels == 256) {
-    visit(Shape<kPass, kFormat, 256>{});
+  } else if (channels == kMostTileChannels) {
+    if constexpr (kMostChannels >= kMostTileChannels) visit(Shape<kPass, kFormat, kMostTileChannels>{});
+  } else if constexpr (kMostChannels == kWideChannels && kFormat != Format::kF32) {
+    visit(Shape<kPass, kFormat, kWideChannels>{});
   }
 }
 

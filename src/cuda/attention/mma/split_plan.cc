@@ -16,6 +16,13 @@ bool is_ragged(const AttentionInputs& inputs, const BlockShape& shape) {
   return shape.streams && inputs.visibility.kv_lengths && inputs.batch > 1 && key_span(inputs) >= kFewestKeys;
 }
 
+// Of all sequences together, if each had one query. Packed keys give the most when they are shared out
+// evenly.
+int64_t most_own_splits(const AttentionInputs& inputs) {
+  const int64_t keys = lesser(key_span(inputs), typical_keys(inputs));
+  return inputs.batch * (Cut::own_splits(keys) + 1);
+}
+
 }  // namespace
 
 SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace)
@@ -35,9 +42,11 @@ SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, s
   if (shape.streams) cut.order.abreast = problem.kv_heads;  // The heads of a token often lie side by side.
   int64_t slots = 0;
   if (problem.batch_invariant) {
-    splits.count = cut.splits = shape.streams ? Cut::own_splits(key_span(problem)) : 1;
-    slots = lesser(problem.total_queries(), problem.sequences() * most_queries(problem)) * splits.count;
+    splits.count = shape.streams ? Cut::own_splits(key_span(problem)) : 1;
+    slots = most_own_splits(problem) +
+            lesser(problem.total_queries(), problem.sequences() * most_queries(problem));
     if (may_split() && slots * problem.q_heads > INT32_MAX / splits.width) throw std::bad_alloc();
+    cut.splits = static_cast<int>(1 + most_own_splits(problem) * ceil_div(problem.group_size(), shape.rows));
   } else if (!scheduler_.is_listed()) {
     const int64_t most = lesser(most_slots / problem.total_queries(), Cut::kMostSplits);
     splits.count = cut.splits = shape.waves.best_split_count(blocks, columns, most);

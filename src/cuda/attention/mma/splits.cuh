@@ -35,7 +35,7 @@ class MergedRow {
   // The time of a merge is that of its loads' latency, so a thread has few splits and loads them all at once.
   static constexpr int kSplitsPerLane = 8;
   static constexpr int kChannels = 4;
-  static_assert(SplitResults::kMaxCount <= kSplitsPerLane * kWarpSize);
+  static_assert(Cut::kMostSplits <= kSplitsPerLane * kWarpSize);
 
   SEQKERN_INLINE static int lanes_for(int count) {
     int lanes = 1;

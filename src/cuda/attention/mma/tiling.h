@@ -28,6 +28,15 @@ enum class Format : uint8_t { kF16, kBF16, kF32, kPlain };
 // The channels of a tile that takes longer rows in chunks.
 inline constexpr int kChunkChannels = 128;
 
+// 16-bit heads of more than kMostTileChannels count as this many. They are chunked too, in tiles of that
+// width.
+inline constexpr int kMostTileChannels = 256;
+inline constexpr int kWideChannels = 2 * kMostTileChannels;
+
+constexpr int tile_channels(int channels) {
+  return channels < kMostTileChannels ? channels : kMostTileChannels;
+}
+
 struct Tiling {
   int warps;
   int warp_rows;
@@ -71,14 +80,14 @@ constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
 struct Variant {
   Pass pass;
   Format format;
-  int channels;  // 64, 128 or 256
+  int channels;  // 64, 128, 256 or kWideChannels
 
-  constexpr Tiling tiling() const { return tiling_of(pass, format, channels); }
+  constexpr Tiling tiling() const { return tiling_of(pass, format, tile_channels(channels)); }
   constexpr int threads() const { return 32 * tiling().warps; }
 
   constexpr size_t shared_memory() const {
     const Tiling sizes = tiling();
-    const size_t pitch = row_bytes(format, channels) + 16;
+    const size_t pitch = row_bytes(format, tile_channels(channels)) + 16;
     const size_t kept = sizes.rows() * pitch;
     const size_t streamed = sizes.columns * pitch;
     switch (pass) {

@@ -131,6 +131,7 @@ struct PagedWalk : KeyWalk<Shape> {
                                                int64_t channels) const {
     PagedRows rows{KeyWalk<Shape>::columns(view, column, channels), &table, this->sequence.index};
     rows.first_offset = view.offset(0, this->kv_head, 0);
+    if (table.pool_pages == 0) rows.count = 0;
     return rows;
   }
 };

@@ -1,6 +1,7 @@
 // Longformer's ordinary rows on the Hopper path.
 #include "cuda/longformer/ordinary_rows.h"
 
+#include "cuda/attention/mma/operands.h"
 #include "cuda/longformer/gathered_rows.h"
 #include "cuda/longformer/gathered_tile.h"
 #include "cuda/longformer/hopper/backward.h"
@@ -56,7 +57,7 @@ void run_backward(const Queue& queue, const AttentionBackwardProblem& problem, c
 
 RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordinary,
                                                   const DeviceInfo& /*device*/) {
-  if (!hopper::forward::is_supported(ordinary)) return std::nullopt;
+  if (!hopper::forward::is_supported(ordinary) || mma::is_wide(ordinary)) return std::nullopt;
   return {{"hopper", 0, run_forward}};
 }
 

@@ -42,7 +42,7 @@ class StaggeredCursor {
     return as_pieces(storage_.keys)[pieces_[part]].summing_columns(0, channel);
   }
 
-  __device__ __forceinline__ auto values(int key) const {
+  __device__ __forceinline__ auto values(int key, int /*channel*/) const {
     return as_pieces(storage_.values)[previous_pieces_[key / kPieceKeys]].summing_rows(key % kPieceKeys);
   }
 

@@ -15,7 +15,7 @@ inline int splits_for(const AttentionInputs& inputs, const DeviceInfo& device, i
       4;  // With fewer, gathering the global tokens would take most of a block's time.
   const int64_t wanted = per_multiprocessor * device.multiprocessors / (inputs.batch * inputs.q_heads);
   const int64_t splits = lesser(wanted, inputs.k_len / (kFewestTiles * kTileRows));
-  return static_cast<int>(clamped(splits, 1, mma::SplitResults::kMaxCount));
+  return static_cast<int>(clamped(splits, 1, Cut::kMostSplits));
 }
 
 }  // namespace seqkern::cuda::hopper::narrow

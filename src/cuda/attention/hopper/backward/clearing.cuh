@@ -5,9 +5,11 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-// Of dq's sums.
+// Of dq's sums. A sequence without keys has none: it may be a margin too long for the few jobs that would
+// clear it.
 __device__ __forceinline__ uint32_t strips_of_each_head(const Span& sequence) {
-  return (sequence.q_len + GradientSums::kStripRows - 1U) / GradientSums::kStripRows;
+  return sequence.key_count > 0 ? (sequence.q_len + GradientSums::kStripRows - 1U) / GradientSums::kStripRows
+                                : 0;
 }
 
 // A warp clears one of `parts` of a key head's strips, and tells how many those were.

@@ -57,7 +57,8 @@ __device__ __forceinline__ void round_finished_strips(const Arguments& arguments
                    Walk::jobs_of_key_head(arguments, shared, sequence));
     round_strip<typename Config::T>(sums, sums.strip_of(sequence.index, sequence.q_origin, work.head, row),
                                     arguments.scale * Walk::validity(arguments, sequence), problem.dq,
-                                    sequence.q_origin, work.head, InOrder{row, sequence.q_len});
+                                    sequence.q_origin, work.head, InOrder{row, sequence.q_len},
+                                    strips_of_each_head(sequence) == 0);
   }
 }
 

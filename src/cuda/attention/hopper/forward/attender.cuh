@@ -20,13 +20,14 @@ class Attender {
   using Pattern = typename Config::Walk::template Pattern<Config>;
 
  public:
-  __device__ __forceinline__ Attender(const Parameters& parameters, Storage<Config>& storage, int group)
+  __device__ __forceinline__ Attender(const Parameters& parameters, Storage<Config>& storage, int warp)
       : parameters_(parameters),
         storage_(storage),
-        group_(group),
-        queries_(storage, group),
-        cursor_(storage, group),
-        modifiers_(parameters, storage, group),
+        warp_(warp),
+        group_(warp / 4),
+        queries_(storage, group_),
+        cursor_(storage, group_),
+        modifiers_(parameters, storage, group_),
         dropout_(parameters),
         softmax_(modifiers_.unit(), std::is_same_v<T, Float16> ? 0 : parameters.score_rule.damping) {}
 
@@ -37,8 +38,8 @@ class Attender {
     bool has_previous = false;
     for (Work work = queries_.next_work(); work.steps > 0; work = queries_.next_work()) {
       cursor_.enter(work);
-      const Row row{work.item, work.head, work.first_query + warp() * kWarpRows + first_row_in_warp()};
-      if (threadIdx.x % kWarpSize == 0) destinations()[1] = Destination::of(work, warp() * kWarpRows);
+      const Row row{work.item, work.head, work.first_query + warp_row() + first_row_in_warp()};
+      const Destination destination = Destination::of(work, warp_row());
       Pattern pattern(work, row.query);
       queries_.prepare();
 
@@ -52,9 +53,7 @@ class Attender {
       rounded_ = {};
       keep_weights();  // It frees the registers that an exact out needs.
       if (has_previous) store_sums(finished);
-      __syncwarp();
-      if (threadIdx.x % kWarpSize == 0) destinations()[0] = destinations()[1];
-      __syncwarp();
+      destination_ = destination;
       has_previous = true;
       has_sums_ = false;
 
@@ -91,9 +90,12 @@ class Attender {
   static constexpr int kPanel = Storage<Config>::KeyTile::kPanelColumns;
   static constexpr int kCounts = Config::kCountsByOnes ? 4 : 0;
 
-  __device__ __forceinline__ int warp() const { return group_ * 4 + threadIdx.x / kWarpSize % 4; }
-
-  __device__ __forceinline__ auto& destinations() const { return storage_.destinations[warp()]; }
+  __device__ __forceinline__ int warp_row() const {
+    return (Config::kDividesChannels ? warp_ % 4 : warp_) * kWarpRows;
+  }
+  __device__ __forceinline__ int first_channel() const {
+    return Config::kDividesChannels ? group_ * Config::kGroupChannels : 0;
+  }
 
   __device__ __forceinline__ void await_turn() const {
     ptx::named_sync(1 + group_, 2 * ptx::kWarpgroupThreads);
@@ -121,14 +123,14 @@ class Attender {
         ptx::wgmma<T>(sums, weights_ + key / 4, values, has_sums_ || key > 0);
       };
       if constexpr (kCounts == 0) {
-        multiply(sums_, cursor_.values(key));
+        multiply(sums_, cursor_.values(key, first_channel()));
       } else {
         constexpr int kFirst = kPanel / 2 + kCounts;
         multiply(reinterpret_cast<float(&)[kFirst]>(sums_),
-                 cursor_.values(key).followed_by(storage_.ones.summing_rows(0)));
-        if constexpr (Config::kHeadSize > kPanel)
-          multiply(reinterpret_cast<float(&)[(Config::kHeadSize - kPanel) / 2]>(sums_[kFirst]),
-                   cursor_.values(key, kPanel));
+                 cursor_.values(key, first_channel()).followed_by(storage_.ones.summing_rows(0)));
+        if constexpr (Config::kGroupChannels > kPanel)
+          multiply(reinterpret_cast<float(&)[(Config::kGroupChannels - kPanel) / 2]>(sums_[kFirst]),
+                   cursor_.values(key, first_channel() + kPanel));
       }
     }
     ptx::wgmma_commit();
@@ -164,16 +166,15 @@ class Attender {
   // Stores the lse, and finds the factors for store_sums.
   __device__ __forceinline__ void finish_softmax() {
     const AttentionProblem& problem = parameters_.problem;
-    const Destination destination = destinations()[0];
     float lse[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = softmax_.total(row) * destination.validity;
+      const float total = softmax_.total(row) * destination_.validity;
       normalisers_[row] = total == 0 ? 0 : __fdividef(dropout_.kept_scale(), total);
       lse[row] = softmax_.log_sum_exp(row, total);
     }
     const int row = threadIdx.x % 4;
-    const auto [item, head, first_query] = destination.own_row();
+    const auto [item, head, first_query] = destination_.own_row();
     const int query = first_query + 8 * row;
     if (problem.lse && row < 2 && query >= 0 && query < problem.q_len) {
       static_cast<float*>(problem.lse.data)[problem.lse.offset(item, head, query)] =
@@ -188,7 +189,8 @@ class Attender {
   }
 
   __device__ __forceinline__ void store_sums(const RoundedSums& counted) {
-    const WarpOutput<Config> output{parameters_, storage_.outs[warp()], destinations()[0].own_row()};
+    const WarpOutput<Config> output{parameters_, storage_.outs[warp_], destination_.own_row(),
+                                    first_channel()};
     const auto rounded = [&](int i) {
       const float2 pair = sums_at(i) * normalisers_[row_of(i)];
       return pack<T>(pair.x, pair.y);
@@ -208,7 +210,7 @@ class Attender {
     for (int row = 0; row < 2; ++row) {
       const float total = kCounts == 0 ? counted.total(row) : sums_[kCounts == 0 ? 0 : kPanel / 2 + 2 * row];
       factors[row] =
-          normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * destinations()[0].validity);
+          normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * destination_.validity);
     }
     const auto exact = [&](int i) { return sums_at(i) * factors[row_of(i)]; };
     if (!parameters_.problem.out_remainder) return output.write_floats(exact);
@@ -217,6 +219,7 @@ class Attender {
 
   const Parameters& parameters_;
   Storage<Config>& storage_;
+  int warp_;
   int group_;
   Queries<Config> queries_;
   typename Config::Walk::template Cursor<Config> cursor_;
@@ -225,11 +228,12 @@ class Attender {
   OnlineSoftmax softmax_;
 
   float scores_[kScores];
-  uint32_t weights_[kScores / 2] = {};                // Of the previous tile.
-  float sums_[Config::kHeadSize / 2 + kCounts] = {};  // Of weights times values.
-  RoundedSums rounded_;                               // For the general variants.
+  uint32_t weights_[kScores / 2] = {};                     // Of the previous tile.
+  float sums_[Config::kGroupChannels / 2 + kCounts] = {};  // Of weights times values.
+  RoundedSums rounded_;                                    // For the general variants.
   bool has_sums_ = false;
 
+  Destination destination_{};  // Of the sums.
   float normalisers_[2] = {};
 };
 

@@ -12,6 +12,7 @@ void launch_forward(const Queue& queue, Features features, const Parameters& par
     launch_kernel<T, kHeadSize, decltype(listed)::value, BandWalk>(queue, parameters);
   };
   if constexpr (kHeadSize == 64) with_one_of<kSmallTiles>(features, launch_with);
+  if constexpr (kHeadSize == 192) with_one_of<kNarrowValues>(features, launch_with);
   if constexpr (has_all_features(kHeadSize)) {
     with_features(features, launch_with);
   } else {

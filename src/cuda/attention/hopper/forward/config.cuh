@@ -19,6 +19,9 @@ struct Config {
 
   static constexpr int kHeadSize = kHead;
   static constexpr int kGroups = kTiling.groups;
+  static constexpr int kValueSize = kTiling.value_size != 0 ? kTiling.value_size : kHead;
+  static constexpr bool kDividesChannels = kTiling.divides_channels;
+  static constexpr int kGroupChannels = kDividesChannels ? kValueSize / kGroups : kValueSize;
   static constexpr int kWarps = 4 * kGroups;
   static constexpr int kRows = kTiling.rows();
   static constexpr int kKeys = kTiling.keys;

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kForwardThreads<Config>, 1)
     Config::Walk::load(parameters, storage, warp);
   } else {
     ptx::grow_registers<Config::kGroups == 2 ? 232 : 160>();
-    Attender<Config>(parameters, storage, warp / 4 - 1).run();
+    Attender<Config>(parameters, storage, warp - 4).run();
   }
 }
 

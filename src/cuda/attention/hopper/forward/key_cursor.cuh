@@ -22,7 +22,7 @@ class TileCursor {
     return storage_.keys[position_.stage].summing_columns(0, channel);
   }
 
-  __device__ __forceinline__ auto values(int key, int channel = 0) const {
+  __device__ __forceinline__ auto values(int key, int channel) const {
     return storage_.values[previous_.stage].summing_rows(key, channel);
   }
 

@@ -39,8 +39,6 @@ class Loader {
   }
 
  private:
-  using KeyTile = typename Storage<Config>::KeyTile;
-
   template <class SourceOf, class Hook>
   __device__ __forceinline__ void load_tiles(Work work, SourceOf source_of, Hook before_last_values) {
     const auto kv_head = static_cast<int>(work.head / group_size_);
@@ -78,8 +76,8 @@ class Loader {
     });
   }
 
-  template <class Source>
-  __device__ __forceinline__ void load(KeyTile* tiles, ptx::RingBarriers<Config::kStages>& ring,
+  template <class Tile, class Source>
+  __device__ __forceinline__ void load(Tile* tiles, ptx::RingBarriers<Config::kStages>& ring,
                                        const ptx::TensorMap& map, const Source& source, bool has_gaps) {
     ptx::Mbarrier& full = ring.wait_empty(position_);
     const auto start = [&](ptx::Mbarrier& arrival) { source.start(tiles[position_.stage], map, arrival); };

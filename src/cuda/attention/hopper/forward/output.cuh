@@ -14,12 +14,13 @@ struct WarpOutput {
   const Parameters& parameters;
   Tile& tile;
   Row row;
+  int first_channel;
 
   // It does not wait for them to arrive.
   template <class PairAt>
   __device__ __forceinline__ void send(PairAt rounded_at) const {
 #pragma unroll
-    for (int first = 0; first < Config::kHeadSize; first += Config::kOutColumns)
+    for (int first = 0; first < Config::kGroupChannels; first += Config::kOutColumns)
       send_columns(first, rounded_at);
   }
 
@@ -35,7 +36,7 @@ struct WarpOutput {
     const int own_row = lane / kLanesPerRow;
     const int own_column = lane % kLanesPerRow * (Tile::kPanelColumns / kLanesPerRow);
 #pragma unroll
-    for (int first = 0; first < Config::kHeadSize; first += Config::kOutColumns) {
+    for (int first = 0; first < Config::kGroupChannels; first += Config::kOutColumns) {
       fill_tile(first, remainders_at);
       __syncwarp();
       uint4 pieces[kPasses][kPanels];
@@ -49,9 +50,10 @@ struct WarpOutput {
 
       const HeadsView& view = parameters.problem.out_remainder;
       const int query = row.query - lane / 4 + own_row;
-      const int channels = static_cast<int>(parameters.problem.value_dim) - first - own_column;
-      auto* to =
-          static_cast<BFloat16*>(view.data) + view.offset(row.item, row.head, query) + first + own_column;
+      const int channels =
+          static_cast<int>(parameters.problem.value_dim) - first_channel - first - own_column;
+      auto* to = static_cast<BFloat16*>(view.data) + view.offset(row.item, row.head, query) + first_channel +
+                 first + own_column;
 #pragma unroll
       for (int pass = 0; pass < kPasses; ++pass, to += kPassRows * view.token_stride) {
 #pragma unroll
@@ -69,11 +71,12 @@ struct WarpOutput {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int query = row.query + 8 * r;
-      const int channels = has_row(query) ? static_cast<int>(parameters.problem.value_dim) : 0;
-      float* to = static_cast<float*>(view.data) + view.offset(row.item, row.head, query) +
+      const int channels =
+          has_row(query) ? static_cast<int>(parameters.problem.value_dim) - first_channel : 0;
+      float* to = static_cast<float*>(view.data) + view.offset(row.item, row.head, query) + first_channel +
                   thread_in_branch() % 4 * 2;
 #pragma unroll
-      for (int i = 2 * r; i < Config::kHeadSize / 2; i += 4) {
+      for (int i = 2 * r; i < Config::kGroupChannels / 2; i += 4) {
         if (column_of(i) < channels) *reinterpret_cast<float2*>(to + column_of(i)) = pair_at(i);
       }
     }
@@ -90,7 +93,7 @@ struct WarpOutput {
     ptx::fence_async_shared();
     __syncwarp();
     if (threadIdx.x % kWarpSize == 0 && row.query >= 0) {
-      tile.store(parameters.out, {row.item, row.head, row.query, first});
+      tile.store(parameters.out, {row.item, row.head, row.query, first_channel + first});
       ptx::bulk_commit();
     }
   }

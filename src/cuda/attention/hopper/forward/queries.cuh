@@ -44,11 +44,10 @@ class Queries {
         if constexpr (Config::kQueriesInRegisters) {
           ptx::wgmma<T>(sums, registers_ + channel / 4, b, channel > 0);
         } else {
-          ptx::wgmma<T>(sums, tile().summing_columns(group_ * kGroupRows, channel), b, channel > 0);
+          ptx::wgmma<T>(sums, tile().summing_columns(first_row(), channel), b, channel > 0);
         }
         if constexpr (Config::kChannelScale) {
-          ptx::wgmma<T>(sums, storage_.query_remainders.summing_columns(group_ * kGroupRows, channel), b,
-                        true);
+          ptx::wgmma<T>(sums, storage_.query_remainders.summing_columns(first_row(), channel), b, true);
         }
       }
     }
@@ -65,8 +64,12 @@ class Queries {
 
   __device__ __forceinline__ auto& tile() const { return storage_.queries[position_.stage]; }
 
+  __device__ __forceinline__ int first_row() const {
+    return Config::kDividesChannels ? 0 : group_ * kGroupRows;
+  }
+
   __device__ __forceinline__ int warp_row() const {
-    return group_ * kGroupRows + threadIdx.x / kWarpSize % 4 * kWarpRows;
+    return first_row() + threadIdx.x / kWarpSize % 4 * kWarpRows;
   }
 
   __device__ __forceinline__ void release() {

@@ -22,6 +22,7 @@ struct Storage {
   using Work = typename Config::Work;
   using QueryRows = ptx::SwizzledTile<T, Config::kRows, Config::kHeadSize>;
   using KeyTile = ptx::SwizzledTile<T, Config::kKeys, Config::kHeadSize>;
+  using ValueTile = ptx::SwizzledTile<T, Config::kKeys, Config::kValueSize>;
   template <int kStages>
   using TileRing = ptx::RingBarriers<kStages, Walk::kTileRelease>;
   using OutTile = ptx::SwizzledTile<T, kWarpRows, Config::kOutColumns>;
@@ -29,7 +30,7 @@ struct Storage {
 
   QueryRows queries[Config::kQueryStages];
   KeyTile keys[Config::kStages];
-  KeyTile values[Config::kValueStages];
+  ValueTile values[Config::kValueStages];
   [[no_unique_address]] Optional<Config::kCountsByOnes, ptx::SwizzledTile<T, ptx::kWgmmaDepth, 8>>
       ones;  // After the values.
   OutTile outs[Config::kWarps];
@@ -38,9 +39,6 @@ struct Storage {
   [[no_unique_address]] Optional<Config::kChannelScale, ChannelScales<Config::kHeadSize>> channel_scales;
 
   [[no_unique_address]] typename Walk::template Shared<Config> walk;
-  // Each warp's, for the work that it ends and for the one that it has begun. There are no registers for
-  // them.
-  Destination destinations[Config::kWarps][2];
   Work works[Config::kQueryStages];
   ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
   TileRing<Config::kStages> key_ring;

@@ -33,8 +33,8 @@ class TileGaps {
   }
 
   // start(barrier) has the tile fetched. It is ready for the tensor cores when this returns.
-  template <class Start>
-  __device__ __forceinline__ void load(typename Storage<Config>::KeyTile& tile, Start start) {
+  template <class Tile, class Start>
+  __device__ __forceinline__ void load(Tile& tile, Start start) {
     start(arrival_);
     arrival_.wait(parity_);
     parity_ ^= 1;

@@ -10,6 +10,9 @@ inline constexpr Features kSmallTiles = 16;
 // It counts the rounded weights, for an exact out. A branch between the products would slow them.
 inline constexpr Features kExact = 32;
 
+// Values of up to 128 channels, for head size 192.
+inline constexpr Features kNarrowValues = 64;
+
 inline constexpr int kGroupRows = 64;
 inline constexpr int kWarpRows = 16;
 
@@ -21,11 +24,14 @@ struct Tiling {
   int out_columns;   // How many channels of the result leave through shared memory at a time.
   int mask_bytes;    // The largest element of a mask whose tiles fit shared memory, or 0 for no mask.
   int more_value_stages = 0;
+  int value_size = 0;  // Where it is not the head size.
+  // The warpgroups then take the same queries, and each computes all their scores but half of their result.
+  bool divides_channels = false;
 
-  constexpr int rows() const { return groups * kGroupRows; }
+  constexpr int rows() const { return divides_channels ? kGroupRows : groups * kGroupRows; }
 };
 
-// Head sizes between these have a kernel only for calls without options.
+// Other head sizes have a kernel only for calls without options.
 constexpr bool has_all_features(int head_size) {
   return head_size == 64 || head_size == 128 || head_size == 256;
 }
@@ -44,7 +50,10 @@ constexpr Tiling tiling_of(int head_size, Features features) {
     case 128:
       if (general) return {2, 64, scaled ? 2 : 3, scaled ? 1 : 0, 128, mask_bytes};
       return {2, 128, 2, 0, 128, mask_bytes};
-    case 192: return {2, 96, 2, 1, 64, 0};
+    case 192:
+      return has(features, kNarrowValues) ? Tiling{2, 128, 2, 1, 64, 0, 0, 128} : Tiling{2, 96, 2, 1, 64, 0};
+    case 512:
+    case 576: return {2, 32, 2, 1, 64, 0, 0, 512, true};
     default:
       if (scaled) return {2, 32, 2, 1, 64, 4};
       return mask_bytes > 0 ? Tiling{2, 64, 2, 1, 64, 2} : Tiling{2, 64, 2, 1, 128, 0};

@@ -34,13 +34,17 @@ struct alignas(16) Work {
 };
 
 // Where a warp's results go, in the coordinates of the window. Rows before the first query stay negative.
-struct alignas(16) Destination {
+struct Destination {
   Row first_row;
   float validity;
 
+  // The shuffles let it stay in uniform registers, as no others are spare.
   __device__ __forceinline__ static Destination of(const Work& work, int warp_row) {
+    const auto uniform = [](auto value) { return __shfl_sync(kAllLanes, value, 0); };
     const int query = work.first_query + warp_row;
-    return {{work.queries.batch, work.head, query < 0 ? query : query + work.queries.shift}, work.validity};
+    return {{uniform(work.queries.batch), uniform(work.head),
+             uniform(query < 0 ? query : query + work.queries.shift)},
+            uniform(work.validity)};
   }
 
   __device__ __forceinline__ Row own_row() const {
