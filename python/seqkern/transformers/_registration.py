@@ -22,6 +22,8 @@ from seqkern.transformers._vision import pack_images
 
 NAME = "seqkern"
 _prepare_stock_mask: Any = masking_utils._preprocess_mask_arguments
+# In transformers 5.17 they count from the row's first real token.
+CHUNKS_FOLLOW_DOCUMENTS = hasattr(masking_utils, "remap_positions_for_packed_sequence")
 
 
 def register() -> None:
@@ -47,7 +49,7 @@ def _prepare_mask(*arguments: Any, **keywords: Any) -> Any:
     if config._attn_implementation != NAME or (cache is None and (is_real is None or keys != queries)):
         return results
     numbers = find_documents(position_ids, is_real, inputs_embeds.size(0), queries, keys, q_offset)
-    if numbers is not None and is_real is not None:
+    if numbers is not None and is_real is not None and CHUNKS_FOLLOW_DOCUMENTS:
         # Leading padding becomes a document. Chunks, which count from each document's start, would be moved by it.
         has_begun = is_real.cumsum(1) > 0
         numbers, is_real = numbers + (has_begun[:, :queries] & ~is_real[:, :1]), is_real | ~has_begun

@@ -9,6 +9,7 @@ import transformers as hf
 from transformers import masking_utils
 
 from seqkern.transformers import patch
+from seqkern.transformers._registration import CHUNKS_FOLLOW_DOCUMENTS
 from support.architectures import inputs_for, padding_mask, tiny_config, tiny_model
 from support.tensors import assert_within, qkv
 
@@ -126,6 +127,7 @@ def test_packed_sequences_stay_apart(device, name):
 
 
 @torch.no_grad()
+@pytest.mark.skipif(not CHUNKS_FOLLOW_DOCUMENTS, reason="this release counts chunks along the row")
 def test_chunks_start_with_each_document():
     model = tiny_model("llama4_text", "seqkern")  # Its chunks take a full mask, too.
     inputs = {"position_ids": torch.arange(12)[None] % 7, "cu_seq_lens_q": torch.tensor([0, 7, 12])}
