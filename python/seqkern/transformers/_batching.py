@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager, cache, initialization
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
@@ -42,6 +43,13 @@ def allow_batching(name: str) -> None:
         if is_ours(model.config) and max_kv_read:
             max_kv_read = min(max_kv_read, num_q_tokens)
         return stock(runner, model, num_q_tokens, max_kv_read)
+
+    # A step's first kernels read its lengths, which transformers may still be copying on another stream.
+    @_around(ModelRunner, "compute_batch")
+    def _compute(stock: Any, runner: Any, model: Any, *others: Any, **keywords: Any) -> None:
+        if is_ours(model.config) and (stream := runner.inputs_and_outputs.compute_stream) is not None:
+            stream.wait_stream(torch.cuda.current_stream(stream.device))
+        stock(runner, model, *others, **keywords)
 
     @_around(ModelRunner, "_forward_process_and_sample")
     def _forward(stock: Any, runner: Any, model: Any, batch: dict[str, Any], *others: Any) -> None:
