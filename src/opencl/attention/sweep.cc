@@ -66,7 +66,8 @@ Extent extent_of(const Sweep& sweep) {
                 .gathers_rows = gathers_rows,
                 .is_packed = static_cast<bool>(inputs.packing),
                 .is_paged = inputs.store.is_paged(),
-                .is_invariant = inputs.batch_invariant && sweep.quantity == Quantity::kOut};
+                .is_invariant = inputs.batch_invariant && sweep.quantity == Quantity::kOut,
+                .is_decoding = inputs.packing && queries <= inputs.batch};
   if (!gathers_rows && !extent.is_packed && !extent.is_invariant && band.left >= 0 && band.right >= 0)
     extent.columns = lesser(others, lesser(band.left, others) + lesser(band.right, others) + 1);
   return extent;

@@ -62,8 +62,17 @@ Tiling split_evenly(const Extent& extent, Tiling tiling, const DeviceInfo& devic
 Tiling split_packed(const Extent& extent, Tiling tiling, const DeviceInfo& device) {
   const Tile tile = tiling.tile;
   const int64_t wanted = wanted_workers(tiling, extent.heads, device);
-  const int64_t split_columns =
-      greater(ceil_div(extent.columns, wanted), int64_t{kFewestTilesInASplit} * tile.columns);
+  // Short sequences are mostly one task, for which each has a worker already.
+  constexpr int64_t kTilesPerFlatWorker = 8;
+  // Tasks of decoding are kept short, so that the last few do not keep the device waiting.
+  constexpr int64_t kFlatWaves = 4;
+  const bool is_flat = tile.rows == kFlatTile.rows;
+  if (is_flat && extent.sequences >= kTilesPerFlatWorker * wanted) {
+    tiling.worker_rows *= kTilesPerFlatWorker;
+    tiling.workers = packed_workers(extent, tiling);
+  }
+  const int64_t split_columns = greater(ceil_div(extent.columns, wanted * (is_flat ? kFlatWaves : 1)),
+                                        int64_t{kFewestTilesInASplit} * tile.columns);
   if (extent.rows / tile.rows >= wanted || extent.columns / split_columns < 2) return tiling;
   tiling.most_splits = kMostSplits;
   tiling.split_columns = split_columns;
@@ -80,8 +89,8 @@ Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device)
   // Decoding gets more workers than fill the device, since a few sequences may have most of the keys.
   constexpr int64_t kUnevenness = 16;
   // An invariant sequence is split even in a full batch, so its partial results must be small.
-  constexpr int64_t kColumnsPerPartialRow = 16;
-  constexpr int64_t kMostPartialRows = 4096;
+  constexpr int64_t kColumnsPerPartialRow = 4;
+  constexpr int64_t kMostPartialRows = 8192;
 
   const Tile tile = tiling.tile;
   const int64_t rows = lesser(extent.rows, tiling.served.end - 1);
@@ -91,14 +100,14 @@ Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device)
   const int64_t most_tasks = extent.columns / split_columns;
   const int64_t alone = lesser(wanted_workers(tiling, extent.heads, device), most_tasks);
   const int64_t share = wanted_workers(tiling, extent.heads, device) *
-                        (rows <= kFlatTile.rows ? kUnevenness : 1) / extent.sequences;
+                        (rows <= kFlatTile.rows || extent.is_decoding ? kUnevenness : 1) / extent.sequences;
   const int64_t workers = greater(lesser(share, alone), 1);
   const int64_t splits = lesser(extent.is_invariant ? alone : workers, kMostSplits);
   const int64_t room = std::min({extent.is_invariant ? kMostPartialRows / extent.heads : workers * tile.rows,
                                  most_tasks * lesser(rows, tile.rows), splits * rows});
   // The rows of other launches need no workers.
   if (tiling.served.end < INT64_MAX) tiling.worker_rows = INT64_MAX;
-  if (splits > 1 && room >= 2 * (extent.is_packed ? tiling.served.begin : rows)) {
+  if (splits > 1 && room >= 2 * (extent.is_packed ? greater(tiling.served.begin, 1) : rows)) {
     const bool lie_end_to_end = extent.is_packed && !extent.is_paged;
     tiling.most_splits = splits;
     tiling.split_columns = split_columns;
@@ -139,7 +148,8 @@ Tiling whole_rows(const Extent& extent, Tile tile, int64_t slices) {
 }
 
 std::vector<Tiling> choose_tilings(const Extent& extent, const DeviceInfo& device) {
-  if (extent.is_packed && extent.goes_by_own_lengths()) return tile_each(extent, device);
+  if (extent.is_packed && (extent.is_invariant || (extent.is_paged && !extent.is_decoding)))
+    return tile_each(extent, device);
   const Tile tile =
       choose_tile(extent, extent.is_packed ? ceil_div(extent.rows, extent.sequences) : extent.rows, device);
   const auto split = extent.goes_by_own_lengths() ? split_each

@@ -33,6 +33,7 @@ struct Extent {
   bool is_packed = false;     // The rows are those of all sequences together, as are columns without pages.
   bool is_paged = false;      // The columns are then only a sequence's most.
   bool is_invariant = false;  // A sequence's tile and splits must follow from its own lengths alone.
+  bool is_decoding = false;   // Packed sequences have no more queries than one each would make.
 
   bool goes_by_own_lengths() const { return is_paged || is_invariant; }
 

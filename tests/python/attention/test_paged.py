@@ -141,3 +141,10 @@ def test_there_is_no_backward():
     x = ones(1, 1, 2, 8)
     with pytest.raises(ValueError, match=r"^attention_backward: pages is given"):
         sk.attention_backward(x, x, x, x, x, ones(1, 1, 2), pages=[[0]], kv_lengths=[2])
+
+
+def test_not_every_sequence_of_a_decoding_step_has_one_query(target):
+    rng, queries = np.random.default_rng(0), [0] * 6 + [6, 1]
+    keys, values = ([normal(rng, (1, 1, count, 16), F32) for count in [5] * 6 + [1500, 700]] for _ in "kv")
+    q = normal(rng, (1, 4, sum(queries), 16), F32)
+    PagedProblem(q, causal=True, q_starts=starts_of(queries), **in_pages(rng, keys, values, 16)).check(target)
