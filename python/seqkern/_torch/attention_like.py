@@ -24,7 +24,7 @@ from seqkern._torch.dispatch import (
 from seqkern._torch.formulas.pieces import Piece, pulled_back
 from seqkern._torch.known import Axes
 from seqkern._torch.options import OperatorWithOptions, Schema
-from seqkern._torch.private import is_any_autocast_enabled
+from seqkern._torch.private import is_any_autocast_enabled, is_exporting
 from seqkern._torch.registration import Derivative, Rules
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, ForwardWithRemainder, Options
@@ -198,7 +198,7 @@ class AttentionLike(ABC):
 def _is_training(arguments: Sequence[Any]) -> bool:
     """Tell whether a backward is likely to follow. An exported program is mostly for inference."""
     needs_gradient = any(isinstance(value, Tensor) and value.requires_grad for value in arguments)
-    return needs_gradient and torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    return needs_gradient and torch.is_grad_enabled() and not is_exporting()
 
 
 def _beyond_f16(value: Any) -> Any:

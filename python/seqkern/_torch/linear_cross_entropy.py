@@ -14,7 +14,7 @@ from seqkern import _native
 from seqkern._tables import LINEAR_CROSS_ENTROPY
 from seqkern._torch.dispatch import DIRECT, DISPATCHED, autocast, refuse_tangents, route
 from seqkern._torch.options import OperatorWithOptions, Schema
-from seqkern._torch.private import may_use_up_saved_tensors
+from seqkern._torch.private import is_exporting, may_use_up_saved_tensors
 from seqkern._torch.registration import Derivative, record
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like, required_tensor
 from seqkern._types import Options
@@ -29,7 +29,7 @@ def linear_cross_entropy(x: Tensor, weight: Any, options: Options) -> Any:
     x, weight, options = autocast(x), autocast(weight), _SCHEMA.autocast(options)
     way = route((x, weight, options))
     # An exported program may never be differentiated.
-    is_early = torch.is_grad_enabled() and _is_reduced(options) and not torch.compiler.is_exporting()
+    is_early = torch.is_grad_enabled() and _is_reduced(options) and not is_exporting()
     wanted = [is_early and isinstance(value, Tensor) and value.requires_grad for value in given]
     if way == DISPATCHED:
         refuse_tangents(_NAME, given)

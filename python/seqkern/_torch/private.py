@@ -66,6 +66,11 @@ def _has_watching_mode() -> bool:
     return any(type(mode) is not DeviceContext for mode in modes)
 
 
+def is_exporting() -> bool:
+    """Stand in for `torch.compiler.is_exporting`, which in PyTorch 2.11 is true under `torch.compile` too."""
+    return torch.compiler.is_exporting() and getattr(torch.compiler, "_is_exporting_flag", True)
+
+
 def is_in_forward_mode() -> bool:
     """Tell whether tensors may have tangents."""
     return forward_ad._current_level >= 0

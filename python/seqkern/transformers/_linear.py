@@ -5,13 +5,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling, is_exporting
+from torch.compiler import is_compiling
 from torch.fx.experimental.symbolic_shapes import has_static_value
 from transformers.pytorch_utils import Conv1D
 
 from seqkern import get_cpu_isa, matmul
 from seqkern._torch.dispatch import autocast
-from seqkern._torch.private import is_any_autocast_enabled, is_in_forward_mode, is_jit_tracing, is_transformed
+from seqkern._torch.private import (
+    is_any_autocast_enabled,
+    is_exporting,
+    is_in_forward_mode,
+    is_jit_tracing,
+    is_transformed,
+)
 from seqkern.transformers._speed import why_slower_layer, why_unsupported
 
 _PLAIN = (Tensor, nn.Parameter)

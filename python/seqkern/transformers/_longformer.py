@@ -16,6 +16,7 @@ from transformers.models.longformer import modeling_longformer
 
 from seqkern._longformer import longformer_attention
 from seqkern._torch.dropout import draw_dropout
+from seqkern._torch.private import is_exporting
 
 
 def _self_attention(
@@ -39,7 +40,7 @@ def _self_attention(
 
     options: dict[str, Any] = {}
     # An export cannot learn whether there are global tokens.
-    if (torch.compiler.is_exporting() or is_global_attn) and is_index_global_attn is not None:
+    if (is_exporting() or is_global_attn) and is_index_global_attn is not None:
         # A compiled layer cannot learn the number of global tokens, and projects a query for every token.
         is_compact = not torch.compiler.is_compiling()
         states = hidden_states[_global_rows(is_index_global_attn)] if is_compact else hidden_states
@@ -102,7 +103,7 @@ class LongformerModel(modeling_longformer.LongformerModel):
 
     def _pad_to_window_size(self, pad_token_id: int, **inputs: Any) -> Any:  # type: ignore[override]
         """Leave out the padding where it would tie an export to some lengths. Our attention needs none."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return 0, *map(
                 inputs.get, ("input_ids", "attention_mask", "token_type_ids", "position_ids", "inputs_embeds")
             )

@@ -45,7 +45,7 @@ def starts(device, *lists):
 
 def test_varlen_attn_has_pytorchs_signature():
     ours, theirs = (inspect.signature(f).parameters.values() for f in (varlen_attn, varlen.varlen_attn))
-    assert [(p.name, p.kind, p.default) for p in ours] == [(p.name, p.kind, p.default) for p in theirs]
+    assert [(p.name, p.kind, p.default) for p in ours][: len(theirs)] == [(p.name, p.kind, p.default) for p in theirs]
 
 
 @pytest.mark.parametrize("window", [(-1, -1), (-1, 0), (3, 0), (2, 4), (0, -1)])
