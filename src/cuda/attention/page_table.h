@@ -12,7 +12,7 @@ namespace seqkern::cuda {
 
 struct PageTable {
   struct Place {
-    int page;  // Negative where there is nothing to read.
+    int page;  // Not yet checked.
     int token;
   };
 
@@ -29,17 +29,19 @@ struct PageTable {
             store.pages.stride, Divisor(store.page_size), static_cast<uint32_t>(store.pool_pages)};
   }
 
-  SEQKERN_INLINE int page(int sequence, int number) const {
-    const int32_t entry = entries[sequence * row_stride + number * stride];
-    return static_cast<uint32_t>(entry) < pool_pages ? entry : -1;
-  }
+  SEQKERN_INLINE bool is_in_pool(int32_t entry) const { return static_cast<uint32_t>(entry) < pool_pages; }
 
-  // A key that is not `wanted` may be any number.
+  // A key that is not `wanted` may be any number. Nothing here waits for the entry.
   SEQKERN_INLINE Place place(int sequence, int key, bool wanted) const {
-    return {wanted ? page(sequence, key / page_size) : -1, key % page_size};
+    return {wanted ? entries[sequence * row_stride + key / page_size * stride] : -1, key % page_size};
   }
 
 #ifdef __CUDACC__
+  __device__ __forceinline__ void prefetch(int sequence, int key) const {
+    asm volatile(
+        "prefetch.global.L2 [%0];" ::"l"(entries + sequence * row_stride + key / page_size * stride));
+  }
+
   // Whether the pool has one of `parts` of the pages that a sequence needs. A whole warp calls it.
   __device__ __forceinline__ bool has_pages_of(const Span& sequence, int part = 0, int parts = 1) const {
     const int first_key = max(sequence.first_shift, 0);
@@ -48,7 +50,7 @@ struct PageTable {
 #pragma unroll 4
     for (int number = first_key / page_size + part * kWarpSize + threadIdx.x % kWarpSize; number <= last;
          number += parts * kWarpSize)
-      has_all &= page(sequence.index, number) >= 0;
+      has_all &= is_in_pool(entries[sequence.index * row_stride + number * stride]);
     return __all_sync(~0U, has_all);
   }
 #endif

@@ -7,7 +7,14 @@
 
 namespace seqkern::cuda::hopper {
 
-class InOrderSource {
+// What the sources have in common that leave the copying to the copy engine.
+struct BoxSource {
+  using Tensor = ptx::TensorMap;
+  static constexpr int kThreads = kWarpSize;  // That call it.
+  static constexpr int kArrivals = 1;         // For each tile.
+};
+
+class InOrderSource : public BoxSource {
  public:
   __device__ __forceinline__ InOrderSource(int batch, int head) : origin_{batch, head, 0, 0} {}
 
@@ -26,7 +33,7 @@ class InOrderSource {
 
 // A lane takes a box. Tiles start at a multiple of its keys, so that it lies within a page.
 template <int kTileKeys>
-class PagedSource {
+class PagedSource : public BoxSource {
  public:
   __device__ __forceinline__ PagedSource(const PageTable& table, int box_keys, int sequence, int head,
                                          int key_count)
@@ -45,9 +52,9 @@ class PagedSource {
     if (row_ == 0) full.arrive_expecting(Tile::kBytes);
     __syncwarp();
     // Past the end of a page are zeros.
+    const bool exists = table_.is_in_pool(place_.page);
     if (row_ < kTileKeys)
-      tile.load(map,
-                {max(place_.page, 0), head_, place_.page < 0 ? table_.page_size.value() : place_.token, 0},
+      tile.load(map, {exists ? place_.page : 0, head_, exists ? place_.token : table_.page_size.value(), 0},
                 full, row_);
     __syncwarp();
   }

@@ -39,7 +39,7 @@ struct PagedRows : TokenRows<> {
 
   __device__ __forceinline__ int64_t offset(int row) const {
     const auto [page, token] = table->place(sequence, first + row, row < count);
-    return first_offset + view->offset(max(page, 0), 0, token);
+    return first_offset + view->offset(table->is_in_pool(page) ? page : 0, 0, token);
   }
 };
 

@@ -3,6 +3,7 @@
 #include "cuda/attention/hopper/narrow/decode.h"
 
 #include "cuda/attention/hopper/narrow/attender.cuh"
+#include "cuda/attention/hopper/narrow/gathered_source.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
 #include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/operands.h"
@@ -18,16 +19,15 @@ namespace {
 template <int kColumns>
 constexpr int kResidentBlocks = kColumns == kPanelChannels ? 4 : 2;
 
+template <class Source>
 struct Arguments {
-  ptx::TensorMap streamed[2];  // k and v.
+  typename Source::Tensor streamed[2];  // k and v.
   mma::ForwardParameters parameters;
-  int box_keys;
 };
 
-template <class T, int kColumns, bool kPaged>
+template <class T, int kColumns, class Source>
 struct Storage {
-  using Keys = Stream<T, kColumns, 2, kColumns == kPanelChannels ? 2 : 3,
-                      std::conditional_t<kPaged, PagedSource<kTileRows>, InOrderSource>>;
+  using Keys = Stream<T, kColumns, 2, kColumns == kPanelChannels ? 2 : 3, Source>;
 
   Tile<T, kColumns> q;
   typename Keys::Storage keys;
@@ -57,12 +57,15 @@ __device__ __forceinline__ void write_row(const float (&sums)[kCount], int row, 
         row_lse(totals.maximum, totals.sum, score_rule.late, score_rule.damping);
 }
 
-template <class T, int kColumns, bool kPaged>
+template <class T, int kColumns, class Source>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
-    decode_kernel(const __grid_constant__ Arguments arguments) {
+    decode_kernel(const __grid_constant__ Arguments<Source> arguments) {
+  constexpr bool kPaged = std::is_same_v<Source, GatheredSource>;
   const auto& [problem, score_rule, blocks, slots, pages] = arguments.parameters;
-  auto& shared = shared_storage<Storage<T, kColumns, kPaged>>();
-  if (threadIdx.x < 2) ptx::prefetch_map(arguments.streamed[threadIdx.x]);
+  auto& shared = shared_storage<Storage<T, kColumns, Source>>();
+  if constexpr (!kPaged) {
+    if (threadIdx.x < 2) ptx::prefetch_map(arguments.streamed[threadIdx.x]);
+  }
   const mma::Job job = mma::Job::following(blocks);
   if (!job.exists()) return;
   const Span sequence = blocks.schedule.sequence(job.item, problem);
@@ -73,18 +76,19 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
                            sequence.key_count + window.shift};
   const Range any = pattern.keys_of_any(queries.queries()).intersect({window.shift, INT32_MAX});
   const Range all = pattern.keys_of_all(queries.queries());
-  const auto first_key = static_cast<int>(any.begin);
-  const Share share{window.batch, job.head,
-                    (kPaged ? first_key & -arguments.box_keys : first_key) + job.split * kTileRows,
+  const Share share{window.batch, job.head, static_cast<int>(any.begin) + job.split * kTileRows,
                     any.empty() ? 0 : static_cast<int>(any.end), job.splits * kTileRows};
   const auto source = [&] {
     if constexpr (kPaged) {
-      return PagedSource<kTileRows>(pages, arguments.box_keys, sequence.index, job.head, share.end);
+      // Each tile would otherwise wait for its entries of the table to come from memory.
+      const int64_t ahead = share.begin + int64_t{threadIdx.x} * share.step;
+      if (ahead < share.end) pages.prefetch(sequence.index, ahead);
+      return Source(pages, sequence.index, job.head, share.end);
     } else {
-      return InOrderSource(share.item, share.head);
+      return Source(share.item, share.head);
     }
   };
-  typename Storage<T, kColumns, kPaged>::Keys keys(shared.keys, arguments.streamed, 2, share, source());
+  typename Storage<T, kColumns, Source>::Keys keys(shared.keys, arguments.streamed, 2, share, source());
   gather_rows(shared.q, problem.q, queries.count, problem.head_dim, [&](int row) {
     return problem.q.offset(queries.origin, queries.head(row), queries.query(row));
   });
@@ -95,7 +99,6 @@ __global__ void __launch_bounds__(kThreads, kResidentBlocks<kColumns>)
   for (int key = share.begin; key < share.end; key += share.step) {
     auto& [k, v] = keys.wait();
     if (key + kTileRows > share.end) clear_rows(~uint64_t{0} << (share.end - key), v);
-    if (kPaged && key < first_key) clear_rows(~(~uint64_t{0} << (first_key - key)), v);
     const auto hide = [&](Values& scores) {
       if (key >= all.begin && key + kTileRows <= all.end) return;
 #pragma unroll
@@ -142,27 +145,37 @@ mma::BlockShape block_shape_of(const AttentionProblem& problem, const DeviceInfo
   return {kTileRows, kTileRows, 1, true, {resident * count, (resident - 1) * count, count, 2}};
 }
 
-void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
+template <class Source, class Describe>
+void decode_from(const Queue& queue, const AttentionProblem& problem, std::byte* workspace,
+                 Describe describe) {
   const mma::SplitPlan plan(problem, block_shape_of(problem, queue.device), workspace);
-  const int box_keys = box_keys_of(problem.store, kTileRows);
-  const Arguments arguments{{key_map(problem, problem.k, problem.head_dim, box_keys),
-                             key_map(problem, problem.v, problem.value_dim, box_keys)},
-                            plan.parameters(),
-                            box_keys};
+  const Arguments<Source> arguments{
+      {describe(problem.k, problem.head_dim), describe(problem.v, problem.value_dim)}, plan.parameters()};
   plan.run(queue, [&] {
     with_tile_type(problem, [&]<class T, int kColumns>(T, std::integral_constant<int, kColumns>) {
-      launch_following(
-          queue,
-          problem.store.is_paged() ? decode_kernel<T, kColumns, true> : decode_kernel<T, kColumns, false>,
-          {plan.parameters().blocks.count(), kThreads, sizeof(Storage<T, kColumns, false>)}, arguments);
+      launch_following(queue, decode_kernel<T, kColumns, Source>,
+                       {plan.parameters().blocks.count(), kThreads, sizeof(Storage<T, kColumns, Source>)},
+                       arguments);
     });
   });
 }
 
+void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
+  if (problem.store.is_paged()) {
+    decode_from<GatheredSource>(queue, problem, workspace, [](const ConstHeadsView& view, int64_t channels) {
+      return GatheredSource::Tensor{view, static_cast<int>(channels)};
+    });
+  } else {
+    decode_from<InOrderSource>(queue, problem, workspace, [&](const ConstHeadsView& view, int64_t channels) {
+      return key_map(problem, view, channels, kTileRows);
+    });
+  }
+}
+
 bool can_decode(const AttentionProblem& problem) {
   return problem.dtype != DType::kF32 && !problem.mask && !problem.has_dropout && !problem.channel_scale &&
-         has_large_boxes(problem.store) && has_few_rows(problem, kTileRows) &&
-         greater(problem.head_dim, problem.value_dim) <= kMostChannels && mma::fits_ampere_tiles(problem) &&
+         has_few_rows(problem, kTileRows) && greater(problem.head_dim, problem.value_dim) <= kMostChannels &&
+         mma::fits_ampere_tiles(problem) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim));
 }

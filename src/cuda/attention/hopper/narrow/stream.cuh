@@ -25,8 +25,8 @@ class Stream {
   };
 
   // Only the first `wanted` tensors are loaded. A barrier must follow before the first `wait`.
-  __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
-                                    const Share& share, const Source& source)
+  __device__ __forceinline__ Stream(Storage& storage, const typename Source::Tensor (&maps)[kTensors],
+                                    int wanted, const Share& share, const Source& source)
       : storage_(storage),
         maps_(maps),
         wanted_(wanted),
@@ -34,21 +34,22 @@ class Stream {
         next_token_(share.begin),
         source_(source) {
     if (!is_loader_) return;
+    source_.seek(next_token_);
     if (threadIdx.x == 0) {
-      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors);
+      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors * Source::kArrivals);
       ptx::fence_barrier_init();
     }
-    __syncwarp();
-    source_.seek(next_token_);
+    kAllLoad ? __syncthreads() : __syncwarp();
     for (int stage = 0; stage < kStages; ++stage) load(stage);
   }
 
-  __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
-                                    const Share& share)
+  __device__ __forceinline__ Stream(Storage& storage, const typename Source::Tensor (&maps)[kTensors],
+                                    int wanted, const Share& share)
       : Stream(storage, maps, wanted, share, {share.item, share.head}) {}
 
   __device__ __forceinline__ auto& wait() const {
     storage_.loaded[position_.stage].wait(position_.lap);
+    if constexpr (kAllLoad) ptx::fence_async_shared();
     return storage_.tiles[position_.stage];
   }
 
@@ -60,6 +61,8 @@ class Stream {
   }
 
  private:
+  static constexpr bool kAllLoad = Source::kThreads == kThreads;
+
   __device__ __forceinline__ void load(int stage) {
     if (!is_loader_ || next_token_ >= share_.end) return;
 #pragma unroll
@@ -76,12 +79,12 @@ class Stream {
   }
 
   Storage& storage_;
-  const ptx::TensorMap (&maps_)[kTensors];
+  const typename Source::Tensor (&maps_)[kTensors];
   int wanted_;
   Share share_;
   int next_token_;
   Source source_;
-  bool is_loader_ = warp_row() == 0;
+  bool is_loader_ = kAllLoad || warp_row() == 0;
   ptx::RingPosition<kStages> position_;
 };
 
