@@ -47,7 +47,9 @@ def served(model, prompts, **settings):
 @pytest.mark.parametrize("architecture", ["llama", "gemma2", "gpt_oss", "mistral"])
 def test_the_tokens_are_those_of_generate(device, architecture, prompts):
     model, expected = expected_of(architecture, prompts, device)
-    assert served(patch(model), prompts) == expected
+    # In f32, PyTorch's grouped product for the experts copies to the host, which no graph can hold.
+    settings = {"use_cuda_graph": False} if architecture == "gpt_oss" else {}
+    assert served(patch(model), prompts, **settings) == expected
     assert model.config._attn_implementation == "seqkern"
 
 
