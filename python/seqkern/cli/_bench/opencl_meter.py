@@ -53,7 +53,10 @@ class OpenClMeter:
     def __init__(self) -> None:
         name = sk.opencl_devices()[sk.get_opencl_device()].name
         devices = [device for platform in cl.get_platforms() for device in platform.get_devices()]
-        context = cl.Context([next(device for device in devices if device.name == name)])
+        device = next((device for device in devices if device.name == name), None)
+        if device is None:
+            raise RuntimeError(f"pyopencl does not list {name}: it may be using another OpenCL loader than seqkern")
+        context = cl.Context([device])
         self._queue = cl.CommandQueue(context, properties=cl.command_queue_properties.PROFILING_ENABLE)
         self._pool = MemoryPool(ImmediateAllocator(self._queue))
         with warnings.catch_warnings(action="ignore", category=cl.CompilerWarning):
