@@ -19,6 +19,12 @@ struct Window {
   std::optional<int64_t> right = {};
 };
 
+/// How many queries and keys each element of a boolean mask stands for.
+struct BlockSize {
+  int64_t queries = 1;
+  int64_t keys = 1;
+};
+
 struct [[gnu::abi_tag("v2")]] AttentionOptions {
   std::optional<double> scale = {};  ///< Default: 1 / sqrt(D).
   double softcap = 0;                ///< Scores become softcap * tanh(score / softcap). 0 is no cap.
@@ -32,13 +38,18 @@ struct [[gnu::abi_tag("v2")]] AttentionOptions {
   bool q_offset_last = false;
   /// Asks a GPU's forward for the same bits for a sequence, whatever else is in the call. The CPU gives them.
   bool batch_invariant = false;
+  /// The mask then broadcasts to (B, Hq, ceil(Tq / queries), ceil(Tk / keys)).
+  BlockSize mask_block = {};
+  std::optional<double> k_scale = {};  ///< 8-bit keys stand for k * k_scale. Default: 1.
+  std::optional<double> v_scale = {};  ///< The same for the values.
 };
 
-/// `scale`, `q_offset`, `kv_lengths`, the starts and `pages` may be on the host whatever the context.
+/// `scale`, `q_offset`, `kv_lengths`, the starts, `pages` and `sinks` may be on the host whatever the
+/// context.
 struct AttentionTensors {
   ConstTensor q;                               ///< (B, Hq, Tq, D)
-  ConstTensor k;                               ///< (B or 1, Hkv, Tk, D)
-  ConstTensor v;                               ///< (B or 1, Hkv, Tk, Dv)
+  ConstTensor k;                               ///< (B or 1, Hkv, Tk, D), of q's type, kI8 or kF8E4M3
+  ConstTensor v;                               ///< (B or 1, Hkv, Tk, Dv), of k's type
   Tensor out;                                  ///< (B, Hq, Tq, Dv), of q's type or for 16 bits f32
   std::optional<Tensor> lse = {};              ///< (B, Hq, Tq), f32 (f64 for f64)
   std::optional<ConstTensor> mask = {};        ///< Boolean or additive; broadcasts to (B, Hq, Tq, Tk).
@@ -54,6 +65,14 @@ struct AttentionTensors {
   /// (S, N) integers. k and v are then a pool, (P, Hkv, page size, D or Dv), and key j of sequence s is row
   /// j % size of page pages[s, j / size]. Needs `kv_lengths`, and has no backward.
   std::optional<ConstTensor> pages = {};
+  /// f32, in place of the options; each broadcasts to k's first three sizes. 8-bit keys have no backward.
+  std::optional<ConstTensor> k_scale = {};
+  std::optional<ConstTensor> v_scale = {};
+  /// (Hq or 1, 2R + 1), f32 or of q's type. After the cap, the score of key j for a query at position p gains
+  /// its column R + clamp(j - p, -R, R).
+  std::optional<ConstTensor> distance_bias = {};
+  /// (Hq), f32 or of q's type: one more score in each row's softmax, which has no value.
+  std::optional<ConstTensor> sinks = {};
 };
 
 /// The forward's tensors and the gradients. Only the gradients that are given are computed; each has the
@@ -77,6 +96,10 @@ struct AttentionBackwardTensors {
   std::optional<ConstTensor> out_remainder = {};
   std::optional<ConstTensor> q_starts = {};
   std::optional<ConstTensor> kv_starts = {};
+  std::optional<ConstTensor> distance_bias = {};
+  std::optional<ConstTensor> sinks = {};
+  std::optional<Tensor> ddistance_bias = {};
+  std::optional<Tensor> dsinks = {};
 };
 
 /// Results over disjoint sets of keys, and the result over their union.

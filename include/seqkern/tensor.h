@@ -13,10 +13,25 @@
 
 namespace seqkern {
 
-enum class DType : uint8_t { kBool, kI8, kU8, kI16, kU16, kI32, kU32, kI64, kU64, kF16, kBF16, kF32, kF64 };
+enum class DType : uint8_t {
+  kBool,
+  kI8,
+  kU8,
+  kI16,
+  kU16,
+  kI32,
+  kU32,
+  kI64,
+  kU64,
+  kF16,
+  kBF16,
+  kF32,
+  kF64,
+  kF8E4M3  ///< The OCP's e4m3, which has no infinity. Only attention's keys and values may have it.
+};
 
 struct DTypeTraits {
-  enum class Kind : uint8_t { kUnknown, kBoolean, kInteger, kFloating };
+  enum class Kind : uint8_t { kUnknown, kBoolean, kInteger, kFloating, kStorageOnly };
 
   Kind kind = Kind::kUnknown;
   uint8_t bytes = 0;
@@ -40,6 +55,7 @@ struct DTypeTraits {
     case DType::kBF16: return {Kind::kFloating, 2, "bfloat16"};
     case DType::kF32: return {Kind::kFloating, 4, "float32"};
     case DType::kF64: return {Kind::kFloating, 8, "float64"};
+    case DType::kF8E4M3: return {Kind::kStorageOnly, 1, "float8_e4m3fn"};
   }
   return {};
 }

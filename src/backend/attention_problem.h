@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <span>
 
+#include "backend/attention/distance_bias.h"
 #include "backend/attention/key_store.h"
 #include "backend/attention/sequence.h"
 #include "core/inline.h"
@@ -29,7 +30,7 @@ struct AttentionInputs {
   int64_t value_dim;
 
   ConstHeadsView q;
-  ConstHeadsView k;
+  ConstHeadsView k;  // Of `dtype`, or in a forward of 8 bits, as v is then.
   ConstHeadsView v;
   ConstHeadsView mask;  // Boolean, of `dtype`, or f32.
 
@@ -47,6 +48,17 @@ struct AttentionInputs {
   Packing packing = {};  // Never with a mask.
   KeyStore store = {};   // Has pages only in a forward with kv_lengths. kv_batch is then batch.
   bool batch_invariant = false;
+
+  // The queries and keys that an element of a boolean mask stands for. Each is below its length, or 1.
+  int64_t mask_queries = 1;
+  int64_t mask_keys = 1;
+  RowScales k_scale = {};
+  RowScales v_scale = {};
+  DistanceBias distance_bias = {};
+  VectorView sinks = {};  // For each query head. The rows outside all packed sequences have none.
+
+  SEQKERN_INLINE bool has_8_bit_keys() const { return k.element_size == 1; }
+  SEQKERN_INLINE bool has_mask_blocks() const { return mask_queries != 1 || mask_keys != 1; }
 
   SEQKERN_INLINE int64_t group_size() const { return q_heads / kv_heads; }
   SEQKERN_INLINE KeyPattern pattern(int64_t item) const { return visibility.pattern(item, q_len, k_len); }
@@ -88,6 +100,8 @@ struct AttentionBackwardProblem : AttentionInputs {
   HeadsView dmask;  // Summed over each dimension whose stride is 0.
   bool deterministic;
   ConstHeadsView out_remainder = {};  // May be absent.
+  HeadsView ddistance_bias = {};      // As the table. Summed over the heads if its head stride is 0.
+  HeadsView dsinks = {};              // Has only heads.
 
   // The back end leaves its refined rows here: (B, Hq, Tq) of the QueryTerms of attention/query_terms.h.
   void* refined_terms = nullptr;

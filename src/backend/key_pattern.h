@@ -17,6 +17,7 @@ struct KeyPattern {
   int64_t last_shift;
   int64_t key_count;
   bool valid;  // False for a length on a device that is out of range: the item's results must be NaN.
+  int64_t first_position = 0;  // Of query 0 among the keys, within 2^61 either way.
 
   SEQKERN_INLINE Range keys_of(int64_t query) const { return keys_of_any({query, query + 1}); }
 
@@ -40,6 +41,7 @@ struct KeyPattern {
 // Causal, window, offset and lengths, for the whole batch.
 struct KeyVisibility {
   static constexpr int64_t kUnlimited = -1;
+  static constexpr int64_t kFarthest = int64_t{1} << 61;
 
   int64_t left = kUnlimited;
   int64_t right = kUnlimited;  // Causal is 0.
@@ -59,7 +61,8 @@ struct KeyVisibility {
     const int64_t last = right == kUnlimited || offset > INT64_MAX - right ? INT64_MAX : offset + right;
     const int64_t last_shift = clamped(last, -query_count, key_count);
     return {clamped(first, -query_count, key_count), last_shift,
-            valid ? lesser(length, query_count + last_shift) : 0, valid};
+            valid ? lesser(length, query_count + last_shift) : 0, valid,
+            clamped(offset, -kFarthest, kFarthest)};
   }
 };
 

@@ -1,4 +1,4 @@
-// The two 16-bit floating types, as storage with scalar conversions. Narrowing rounds to nearest, ties to
+// The narrow floating types, as storage with scalar conversions. Narrowing rounds to nearest, ties to
 // even.
 #pragma once
 
@@ -54,6 +54,17 @@ struct Float16 {
 
   // The difference between the two types' exponent biases, in an f32's exponent field.
   static constexpr uint32_t kRebias = (127 - 15) << 23;
+};
+
+// Only ever read. Its fields fit those of an f16, whose exponent's bias is 8 more.
+struct Float8E4M3 {
+  uint8_t bits;
+
+  SEQKERN_INLINE operator float() const {
+    const uint32_t magnitude = bits & 0x7fU;
+    const uint32_t half = (bits & 0x80U) << 8 | (magnitude == 0x7f ? 0x7e00 : magnitude << 7);
+    return bits_as<Float16>(static_cast<uint16_t>(half)) * 256.0F;
+  }
 };
 
 }  // namespace seqkern

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <limits>
 #include <type_traits>
+#include <utility>
 
 #include "ops/plan.h"
 #include "ops/reduction.h"
@@ -34,6 +35,24 @@ struct TokenViewer {
 template <class Void>
 BasicHeadsView<Void> mask_view(const std::optional<BasicTensor<Void>>& mask) {
   return mask ? heads_view(with_address(*mask), 4 - mask->rank()) : BasicHeadsView<Void>{};
+}
+
+template <class Void>
+BasicHeadsView<Void> table_view(const std::optional<BasicTensor<Void>>& table) {
+  if (!table) return {};
+  BasicHeadsView<Void> view = heads_view(with_address(*table), 1);
+  std::swap(view.token_stride, view.channel_stride);
+  return view;
+}
+
+// A block that covers its whole axis has a stride of 0 there, as if it were one element that broadcasts.
+int64_t usable_block(int64_t size, int64_t stride) { return stride == 0 ? 1 : size; }
+
+RowScales row_scales(const std::optional<ConstTensor>& rows, std::optional<double> all, bool is_packed) {
+  if (!rows) return {{}, static_cast<float>(all.value_or(1))};
+  ConstHeadsView view = heads_view(with_address(*rows), 3 - rows->rank());
+  if (is_packed) view.batch_stride = view.token_stride;
+  return {view};
 }
 
 VectorView optional_vector(const std::optional<ConstTensor>& vector) {
@@ -89,6 +108,7 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
   const double default_scale =
       tensors.scale || q.size(3) == 0 ? 1 : 1 / std::sqrt(static_cast<double>(q.size(3)));
   const Dropout dropout = options.dropout.value_or(Dropout{});
+  const ConstHeadsView mask = mask_view(tensors.mask);
   return {
       .dtype = q.dtype,
       .batch = sequence_count(tensors),
@@ -102,7 +122,7 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .q = view(tensors.q),
       .k = view_keys(tensors.k),
       .v = view_keys(tensors.v),
-      .mask = mask_view(tensors.mask),
+      .mask = mask,
       .scale = options.scale.value_or(default_scale),
       .channel_scale = optional_vector(tensors.scale),
       .softcap = usable_softcap(options.softcap, q.dtype),
@@ -112,7 +132,31 @@ AttentionInputs reduce_inputs(const Tensors& tensors, const AttentionOptions& op
       .packing = packing_of(tensors, options),
       .store = pages ? store_of(*pages, k) : KeyStore{},
       .batch_invariant = options.batch_invariant && std::is_same_v<Tensors, AttentionTensors>,
+      .mask_queries = usable_block(options.mask_block.queries, mask.token_stride),
+      .mask_keys = usable_block(options.mask_block.keys, mask.channel_stride),
+      .distance_bias = {table_view(tensors.distance_bias),
+                        tensors.distance_bias ? tensors.distance_bias->size(1) / 2 : 0},
+      .sinks = optional_vector(tensors.sinks),
   };
+}
+
+// Without keys a sink is still a score. Kernels need a key, so this gives them one that no query sees.
+template <class Problem>
+Problem with_hidden_key(Problem problem) {
+  if (problem.k_len > 0) return problem;
+  problem.k_len = 1;
+  problem.k = problem.v = {problem.q.data, problem.dtype, problem.q.element_size};
+  problem.k_scale = problem.v_scale = {};
+  problem.mask = {};
+  problem.mask_queries = problem.mask_keys = 1;
+  problem.distance_bias = {};
+  problem.visibility = {
+      .right = 0, .q_offset = -problem.q_len, .q_offsets = {}, .kv_lengths = problem.visibility.kv_lengths};
+  problem.packing.aligns_last = false;
+  if (problem.store.is_paged()) problem.store = {.pages = problem.visibility.kv_lengths, .page_size = 1};
+  if constexpr (requires { problem.dk; })
+    problem.dk = problem.dv = problem.dmask = problem.ddistance_bias = {};
+  return problem;
 }
 
 template <class AnyProblem>
@@ -127,6 +171,8 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
                                     {"kv_lengths", Argument::kSmallInput, tensors.kv_lengths},
                                     {"q_starts", Argument::kSmallInput, tensors.q_starts},
                                     {"kv_starts", Argument::kSmallInput, tensors.kv_starts},
+                                    {"distance_bias", Argument::kInput, tensors.distance_bias},
+                                    {"sinks", Argument::kSmallInput, tensors.sinks},
                                     others...});
   }
 
@@ -145,7 +191,12 @@ struct AttentionOperator : OperatorDefaults<AnyProblem> {
 
 AttentionProblem reduce_attention(const AttentionTensors& tensors, const AttentionOptions& options) {
   const TokenViewer view{tensors.q_starts.has_value()};
-  return {reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse), view(tensors.out_remainder)};
+  AttentionProblem problem{reduce_inputs(tensors, options), view(tensors.out), view(tensors.lse),
+                           view(tensors.out_remainder)};
+  const bool are_keys_packed = tensors.q_starts && !tensors.pages;
+  problem.k_scale = row_scales(tensors.k_scale, options.k_scale, are_keys_packed);
+  problem.v_scale = row_scales(tensors.v_scale, options.v_scale, are_keys_packed);
+  return problem;
 }
 
 AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensors,
@@ -161,11 +212,14 @@ AttentionBackwardProblem reduce_attention(const AttentionBackwardTensors& tensor
           view(tensors.dv),
           mask_view(tensors.dmask),
           options.deterministic,
-          view(tensors.out_remainder)};
+          view(tensors.out_remainder),
+          table_view(tensors.ddistance_bias),
+          table_view(tensors.dsinks)};
 }
 
 bool has_no_scores(const AttentionInputs& inputs) {
-  return inputs.batch == 0 || inputs.q_heads == 0 || inputs.q_len == 0 || inputs.k_len == 0;
+  return inputs.batch == 0 || inputs.q_heads == 0 || inputs.q_len == 0 ||
+         (inputs.k_len == 0 && !inputs.sinks);
 }
 
 void fill(const Backend& backend, const std::optional<Tensor>& tensor, float value) {
@@ -178,6 +232,8 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
 
   static auto arguments(const AttentionTensors& tensors) {
     return inputs_and(tensors, Argument("pages", Argument::kSmallInput, tensors.pages),
+                      Argument("k_scale", Argument::kInput, tensors.k_scale),
+                      Argument("v_scale", Argument::kInput, tensors.v_scale),
                       Argument("out", Argument::kOutput, tensors.out),
                       Argument("lse", Argument::kOutput, tensors.lse),
                       Argument("out_remainder", Argument::kOutput, tensors.out_remainder));
@@ -189,7 +245,7 @@ struct Operator<AttentionTensors> : AttentionOperator<AttentionProblem> {
 
   // The CPU gives an item the bits that it has alone.
   static Problem suited_to(const Backend& backend, const Problem& problem) {
-    return backend.device() == Device{} ? problem : with_items_as_rows(problem);
+    return backend.is_cpu() ? with_hidden_key(problem) : with_items_as_rows(with_hidden_key(problem));
   }
 
   static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
@@ -219,6 +275,8 @@ struct Operator<AttentionBackwardTensors> : AttentionOperator<AttentionBackwardP
         Argument("dlse", Argument::kInput, tensors.dlse), Argument("dq", Argument::kOutput, tensors.dq),
         Argument("dk", Argument::kOutput, tensors.dk), Argument("dv", Argument::kOutput, tensors.dv),
         Argument("dmask", Argument::kOutput, tensors.dmask),
+        Argument("ddistance_bias", Argument::kOutput, tensors.ddistance_bias),
+        Argument("dsinks", Argument::kOutput, tensors.dsinks),
         Argument("out_remainder", Argument::kInput, tensors.out_remainder));
   }
 
@@ -226,8 +284,22 @@ struct Operator<AttentionBackwardTensors> : AttentionOperator<AttentionBackwardP
     check_attention(kCheck, tensors, options);
   }
 
+  static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
+    return backend.select(with_hidden_key(problem));
+  }
+
+  static void launch(const Checker& check, Arguments arguments, const Backend& backend,
+                     const Kernel<Problem>& kernel, const Problem& problem, std::byte* workspace) {
+    for (const Argument& argument : arguments) {
+      if (problem.k_len == 0 && argument.role == Argument::kOutput && argument.layout)
+        fill(backend, Tensor(const_cast<void*>(argument.data), *argument.layout), 0);
+    }
+    AttentionOperator::launch(check, arguments, backend, kernel, with_hidden_key(problem), workspace);
+  }
+
   static void fill_empty(const Backend& backend, const AttentionBackwardTensors& tensors) {
-    for (const auto& gradient : {tensors.dq, tensors.dk, tensors.dv, tensors.dmask})
+    for (const auto& gradient :
+         {tensors.dq, tensors.dk, tensors.dv, tensors.dmask, tensors.ddistance_bias, tensors.dsinks})
       fill(backend, gradient, 0);
   }
 };

@@ -1,4 +1,7 @@
 // What attention refuses, and its messages.
+#include <cmath>
+#include <limits>
+
 #include "ops/attention.h"
 #include "ops/checks.h"
 
@@ -9,10 +12,13 @@ void check_rank(const Checker& check, const char* name, const Layout& found, con
   check.value(found.rank() == 4, name, " has shape ", found.shape, ", expected rank 4: ", dimensions);
 }
 
+bool has_8_bits(const Layout& k) { return k.dtype == DType::kI8 || k.dtype == DType::kF8E4M3; }
+
 void check_qkv(const Checker& check, const Layout& q, const Layout& k, const Layout& v, bool is_paged) {
   check_floating(check, "q", q);
-  check_dtype(check, "k", k, q.dtype, "as q");
-  check_dtype(check, "v", v, q.dtype, "as q");
+  const bool may_have_8_bits = has_8_bits(k) && q.dtype != DType::kF64;
+  if (!may_have_8_bits) check_dtype(check, "k", k, q.dtype, "as q");
+  check_dtype(check, "v", v, k.dtype, may_have_8_bits ? "as k" : "as q");
   check_rank(check, "q", q, "(batch, heads, queries, channels)");
   const char* dimensions =
       is_paged ? "(pages, heads, page size, channels)" : "(batch, heads, keys, channels)";
@@ -28,16 +34,56 @@ void check_qkv(const Checker& check, const Layout& q, const Layout& k, const Lay
   check.value(v.size(2) == k.size(2), "v has ", v.size(2), " rows, expected k's ", k.size(2));
 }
 
-void check_mask(const Checker& check, const Layout& mask, const Layout& q, int64_t keys) {
+void check_mask(const Checker& check, const Layout& mask, const Layout& q, int64_t keys, BlockSize block) {
   check.type(
       !is_integer(mask.dtype), "mask has type ", mask.dtype,
       ", expected bool or a floating type: pass `mask != 0` if nonzero means visible, or convert it to "
       "floating point if it is to be added to the scores");
   check.type(mask.dtype == DType::kBool || mask.dtype == q.dtype || mask.dtype == DType::kF32,
              "mask has type ", mask.dtype, ", expected bool, float32 or q's ", q.dtype);
-  const Dims scores{q.size(0), q.size(1), q.size(2), keys};
+  const bool has_blocks = block.queries != 1 || block.keys != 1;
+  check.type(!has_blocks || mask.dtype == DType::kBool, "mask has type ", mask.dtype,
+             ", expected bool for a mask of blocks");
+  const auto blocks = [](int64_t length, int64_t size) { return length == 0 ? 0 : (length - 1) / size + 1; };
+  const Dims scores{q.size(0), q.size(1), blocks(q.size(2), block.queries), blocks(keys, block.keys)};
   check.value(broadcasts_to(mask.shape, scores), "mask has shape ", mask.shape,
-              ", expected one that broadcasts to ", scores);
+              ", expected one that broadcasts to ", scores, has_blocks ? ": an element for each block" : "");
+}
+
+void check_score_type(const Checker& check, const char* name, const Layout& found, const Layout& q) {
+  check.type(found.dtype == q.dtype || found.dtype == DType::kF32, name, " has type ", found.dtype,
+             ", expected float32 or q's ", q.dtype);
+}
+
+void check_distance_bias(const Checker& check, const Layout& bias, const Layout& q) {
+  check_score_type(check, "distance_bias", bias, q);
+  check.value(bias.rank() == 2 && (bias.size(0) == q.size(1) || bias.size(0) == 1) && bias.size(1) % 2 == 1,
+              "distance_bias has shape ", bias.shape, ", expected (", q.size(1),
+              " or 1, 2R + 1): a column for each distance from -R to R");
+}
+
+void check_cache_scale(const Checker& check, const char* name, const std::optional<ConstTensor>& rows,
+                       std::optional<double> all, const Layout& k) {
+  if (!rows && all.value_or(1) == 1) return;
+  check.value(has_8_bits(k), name, " is given with k and v of type ", k.dtype,
+              ", expected int8 or float8_e4m3fn");
+  if (!rows) {
+    return check.value(std::abs(*all) <= std::numeric_limits<float>::max(), name, " is ", *all,
+                       ", expected a finite number in float32's range");
+  }
+  check.value(!all, name, " is given as a number and as an array, expected one of them");
+  check_dtype(check, name, *rows, DType::kF32, "the type of all scales");
+  const Dims tokens{k.size(0), k.size(1), k.size(2)};
+  check.value(broadcasts_to(rows->shape, tokens), name, " has shape ", rows->shape,
+              ", expected one that broadcasts to ", tokens, ": for the heads alone that is (", k.size(1),
+              ", 1)");
+}
+
+void check_wanted(const Checker& check, const char* name, const char* gradient_name,
+                  const std::optional<Tensor>& gradient, const std::optional<ConstTensor>& input) {
+  if (!gradient) return;
+  check.value(input.has_value(), "the gradient of ", name, " is wanted without ", name, ", expected both");
+  check_gradient(check, gradient_name, gradient, *input);
 }
 
 void check_integer(const Checker& check, const char* name, const Layout& found) {
@@ -124,6 +170,8 @@ void check_options(const Checker& check, const AttentionOptions& options, DType 
   for (const auto& side : {options.window.left, options.window.right}) {
     check.value(side.value_or(0) >= 0, "window has a side of ", side.value_or(0), ", expected 0 or more");
   }
+  for (const int64_t side : {options.mask_block.queries, options.mask_block.keys})
+    check.value(side > 0, "the mask's blocks have a size of ", side, ", expected 1 or more");
 }
 
 // Under kv_lengths the queries may stand at the end of the keys or at the end of the valid ones. A single
@@ -146,7 +194,12 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   check_options(check, options, q.dtype);
   check_packing(check, tensors);
   if (pages) check_pages(check, *pages, tensors);
-  if (tensors.mask) check_mask(check, *tensors.mask, q, key_count(tensors));
+  if (tensors.mask) check_mask(check, *tensors.mask, q, key_count(tensors), options.mask_block);
+  if (tensors.distance_bias) check_distance_bias(check, *tensors.distance_bias, q);
+  if (tensors.sinks) {
+    check_score_type(check, "sinks", *tensors.sinks, q);
+    check_shape(check, "sinks", *tensors.sinks, {q.size(1)}, "one per query head");
+  }
   if (tensors.scale) {
     check.value(!options.scale, "scale is given as a number and as a vector, expected one of them");
     check_floating(check, "scale", *tensors.scale);
@@ -192,6 +245,8 @@ void check_like_lse(const Checker& check, const char* name, const Layout& found,
 
 void check_attention(const Checker& check, const AttentionTensors& tensors, const AttentionOptions& options) {
   check_inputs(check, tensors, options);
+  check_cache_scale(check, "k_scale", tensors.k_scale, options.k_scale, tensors.k);
+  check_cache_scale(check, "v_scale", tensors.v_scale, options.v_scale, tensors.k);
   check_out(check, tensors);
   if (tensors.lse) check_like_lse(check, "lse", *tensors.lse, tensors.q);
 }
@@ -199,6 +254,9 @@ void check_attention(const Checker& check, const AttentionTensors& tensors, cons
 void check_attention(const Checker& check, const AttentionBackwardTensors& tensors,
                      const AttentionOptions& options) {
   check_inputs(check, tensors, options);
+  check_dtype(check, "k", tensors.k, tensors.q.dtype, "as q: 8-bit keys have no backward");
+  check_cache_scale(check, "k_scale", {}, options.k_scale, tensors.k);
+  check_cache_scale(check, "v_scale", {}, options.v_scale, tensors.k);
   check_dtype(check, "dout", tensors.dout, tensors.q.dtype, "as q");
   check_shape_of_out(check, "dout", tensors.dout, tensors.q, tensors.v);
   check_out(check, tensors);
@@ -207,6 +265,8 @@ void check_attention(const Checker& check, const AttentionBackwardTensors& tenso
   check_gradient(check, "dq", tensors.dq, tensors.q);
   check_gradient(check, "dk", tensors.dk, tensors.k);
   check_gradient(check, "dv", tensors.dv, tensors.v);
+  check_wanted(check, "distance_bias", "ddistance_bias", tensors.ddistance_bias, tensors.distance_bias);
+  check_wanted(check, "sinks", "dsinks", tensors.dsinks, tensors.sinks);
   if (tensors.dmask) {
     check.value(tensors.mask.has_value(),
                 "the mask's gradient is wanted without a mask, expected a floating mask");

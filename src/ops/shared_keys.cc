@@ -1,5 +1,7 @@
 #include "ops/shared_keys.h"
 
+#include <initializer_list>
+
 namespace seqkern {
 namespace {
 
@@ -13,7 +15,7 @@ constexpr int64_t kMostRows = (int64_t{1} << 29) - 1;
 bool are_items_alike(const AttentionProblem& problem) {
   return problem.k.batch_stride == 0 && problem.v.batch_stride == 0 && problem.mask.batch_stride == 0 &&
          problem.mask.token_stride == 0 && !problem.visibility.kv_lengths && !problem.visibility.q_offsets &&
-         !problem.packing && !problem.has_dropout;
+         !problem.packing && !problem.has_dropout && !problem.distance_bias && !problem.has_mask_blocks();
 }
 
 // False where the rows of all items are not evenly spaced.
@@ -44,8 +46,9 @@ AttentionProblem with_items_as_rows(const AttentionProblem& problem) {
   joined.batch = joined.kv_batch = 1;
   joined.q_len = problem.batch * queries;
   joined.k_len = keys.size();
-  joined.k.data = problem.k.at(0, 0, keys.begin);
-  joined.v.data = problem.v.at(0, 0, keys.begin);
+  for (ConstHeadsView* view : {&joined.k, &joined.v, &joined.k_scale.rows, &joined.v_scale.rows}) {
+    if (*view) view->data = view->at(0, 0, keys.begin);
+  }
   if (problem.mask) joined.mask.data = problem.mask.at(0, 0, 0, keys.begin);
   joined.visibility = {};
   return joined;

@@ -1,5 +1,5 @@
 // Where a sequence's keys and values lie, for host and CUDA code alike: in order from its origin, or in
-// pages.
+// pages. And what they stand for, if they have 8 bits.
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,16 @@ struct KeyPlace {
   // False for a page outside the pool, which only a table on a device can name. The queries that see such a
   // key must be NaN, and nothing may be read there.
   SEQKERN_INLINE bool exists() const { return origin >= 0; }
+};
+
+// The factor of each 8-bit key or value. That of a key which no query sees may be anything.
+struct RowScales {
+  ConstHeadsView rows;  // f32, with the coordinates of k. Absent where `all` serves.
+  float all = 1;
+
+  SEQKERN_INLINE float at(const KeyPlace& place, int64_t head) const {
+    return rows ? static_cast<const float*>(rows.data)[rows.offset(place.origin, head, place.token)] : all;
+  }
 };
 
 // With pages, k_len is that of a full row of the table, and the batch of k and v is the pool. An entry that

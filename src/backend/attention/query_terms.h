@@ -9,6 +9,8 @@
 //   That shows only if no other row has a larger one, so a call of few rows refines them all.
 #pragma once
 
+#include <math.h>  // NOLINT(modernize-deprecated-headers): only its names serve CUDA code too.
+
 #include "backend/attention_problem.h"
 
 namespace seqkern {
@@ -30,6 +32,14 @@ struct alignas(4 * sizeof(Real)) QueryTerms {
     const Real shift = unit > static_cast<Real>(1e-30) ? lse / unit : 0;
     return {static_cast<Real>(lse - double{shift} * unit) * kLog2E, 0, shift};
   }
+
+  // What this row adds to the gradient of its head's sink. An empty row with a finite lse has only that
+  // score.
+  SEQKERN_INLINE Real sink_gradient(Real sink, Real lse, Real dlse, Real unit) const {
+    if (lse == -kInfinity || sink == -kInfinity) return 0;
+    if (log_sum == kInfinity) return dlse;
+    return -delta * static_cast<Real>(::exp2((sink - double{shift} * unit) * kLog2E - log_sum));
+  }
 };
 
 // What the refining pass adds up for a row. Its weights are relative to the maximum.
@@ -38,6 +48,15 @@ struct RowTotals {
   Real maximum;  // As the kernels hold it.
   Real log_sum;  // In powers of two.
   Real mean_gradient;
+
+  // With one more score, which has no value. A row without keys stays empty.
+  SEQKERN_INLINE RowTotals with_sink(Real sink, Real unit) const {
+    using Terms = QueryTerms<Real>;
+    if (maximum == -Terms::kInfinity || sink == -Terms::kInfinity) return *this;
+    const double lead = (sink - double{maximum} * unit) * Terms::kLog2E - log_sum;
+    const double growth = (lead > 0 ? lead : 0) + ::log2(1 + ::exp2(lead > 0 ? -lead : lead));
+    return {maximum, static_cast<Real>(log_sum + growth), static_cast<Real>(mean_gradient * ::exp2(-growth))};
+  }
 };
 
 class Refinement {

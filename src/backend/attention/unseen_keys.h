@@ -38,6 +38,16 @@ SEQKERN_INLINE bool mask_shows(const ConstHeadsView& mask, int64_t offset) {
   }
 }
 
+// Whether both the mask and the distance bias, of which either may be absent, let a query see a key.
+SEQKERN_INLINE bool modifiers_show(const AttentionInputs& inputs, const Sequence& sequence, int64_t head,
+                                   int64_t query, int64_t key) {
+  const ConstHeadsView& mask = inputs.mask;
+  const DistanceBias& bias = inputs.distance_bias;
+  return (!mask || mask_shows(mask, mask.offset(sequence.index, head, query / inputs.mask_queries,
+                                                key / inputs.mask_keys))) &&
+         (!bias || mask_shows(bias.table, bias.table.offset(0, head, 0, bias.column(sequence, query, key))));
+}
+
 // Whether the mask shows a key to any of these queries, in any head that shares it.
 SEQKERN_INLINE bool mask_shows_key(const AttentionInputs& inputs, int64_t item, int64_t kv_head,
                                    Range queries, int64_t key) {

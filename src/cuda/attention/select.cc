@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "backend/attention/by_length.h"
+#include "backend/attention/missing_options.h"
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/hopper/forward.h"
@@ -43,6 +44,7 @@ Range few_queries(const AttentionInputs& inputs) {
 
 void check_support(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "cuda", inputs.dtype);
+  refuse_missing_options("cuda", inputs);
   if (mma::fits_indices(inputs)) return;
   Checker{operator_name}.fail<BackendError>(
       "the cuda back end has no kernel for ", inputs.batch, " items of ", inputs.q_heads, " heads, ",

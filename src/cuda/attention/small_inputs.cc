@@ -24,6 +24,7 @@ void for_each_on_host(Inputs& inputs, Visit visit) {
     if (vector && vector.on_host && count > 0) visit(vector, count);
   };
   visit_if_on_host(inputs.channel_scale, inputs.head_dim);
+  visit_if_on_host(inputs.sinks, inputs.q_heads);
   visit_if_on_host(inputs.visibility.q_offsets, inputs.batch);
   visit_if_on_host(inputs.visibility.kv_lengths, inputs.batch);
   visit_if_on_host(inputs.packing.q_starts, inputs.batch + 1);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <vector>
 
+#include "backend/attention/missing_options.h"
 #include "core/checker.h"
 #include "gpu/reject_f64.h"
 #include "opencl/attention/rows.h"
@@ -44,6 +45,7 @@ KeyStore send_pages(const Queue& queue, const AttentionInputs& inputs, int32_t* 
 
 void check_supported(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "opencl", inputs.dtype);
+  refuse_missing_options("opencl", inputs);
   const int64_t longest =
       std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
                 inputs.packing ? inputs.batch : 0, inputs.q_len, inputs.k_len, inputs.store.pool_pages,
