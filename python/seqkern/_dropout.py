@@ -9,6 +9,8 @@ from seqkern._types import Array
 class Dropout:
     """Drops each element with probability `p`, and multiplies the others by 1 / (1 - p).
 
+    Attention and Longformer first round `p`, by at most 0.002.
+
     What is dropped follows from `p`, `seed` and `offset` alone, and is the same on every back end. Each of the three
     is a number or a one-element array (float32, int64, int64). An array on the device is read when the kernel runs, so
     that a captured graph can advance it.

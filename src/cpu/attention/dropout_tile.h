@@ -1,7 +1,7 @@
 // A tile of dropout factors, transposed like the scores: 0 where a weight is dropped.
 #pragma once
 
-#include "core/philox.h"
+#include "backend/attention/weight_dropout.h"
 #include "cpu/attention/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -11,17 +11,17 @@ class DropoutTile {
   using Real = typename Tiles::Real;
 
  public:
-  // A kept weight's factor is 1 / (1 - p) with `scales_kept`, and otherwise 1.
+  // A kept weight's factor is kept_scale() with `scales_kept`, and otherwise 1.
   DropoutTile(const AttentionInputs& inputs, bool scales_kept, WorkspaceCarver& carver)
       : inputs_(inputs),
         scales_kept_(scales_kept),
         factors_(take_dense<Real>(carver, inputs.has_dropout ? Tiles::kTileKeys : 0, Tiles::kPanelRows)) {}
 
-  // Returns the factors, or a null matrix without dropout. The keys begin and end at multiples of 4.
+  // Returns the factors, or a null matrix without dropout.
   Matrix<Real> generate(const RowSet<Tiles::kPanelRows>& rows, const KeyList& list, Range keys,
                         int64_t width) const {
     if (!inputs_.has_dropout) return {};
-    const DropoutRule rule(inputs_.dropout);
+    const WeightDropout rule(inputs_.dropout);
     if (!rule.active()) return {};
     for (int64_t row = 0; row < width; row += kLanes<uint32_t>) {
       U32 start_low{};
@@ -38,16 +38,17 @@ class DropoutTile {
   }
 
  private:
-  [[gnu::flatten]] void generate_lanes(DropoutRule rule, U32 start_low, U32 start_high, const KeyList& list,
+  [[gnu::flatten]] void generate_lanes(WeightDropout rule, U32 start_low, U32 start_high, const KeyList& list,
                                        Range keys, Matrix<Real> factors) const {
-    const auto words_from = [&](int64_t token) {
+    constexpr int64_t kBlock = WeightDropout::kKeysPerBlock;
+    const auto bits_from = [&](int64_t token) {
       const U32 low = start_low + static_cast<uint32_t>(token);
       const U32 high = (low < start_low ? start_high + 1 : start_high) + static_cast<uint32_t>(token >> 32);
-      return rule.words(low, high, [](U32 a, uint32_t b) { return wide_multiply(a, b); });
+      return rule.kept_bits(low, high, [](U32 a, uint32_t b) { return wide_multiply(a, b); });
     };
     const auto scale = static_cast<Real>(scales_kept_ ? rule.kept_scale() : 1);
-    const auto put = [&](int64_t key, U32 words) {
-      const I32 kept = words > rule.threshold;
+    const auto put = [&](int64_t key, U32 bits, int64_t place) {
+      const I32 kept = (bits & 1U << place) != 0;
       Real* target = factors[key - keys.begin];
       if constexpr (std::is_same_v<Real, float>) {
         store(target, kept ? splat(scale) : F32{});
@@ -58,13 +59,18 @@ class DropoutTile {
     if (list.tokens) {
       for (int64_t key = keys.begin; key < keys.end; ++key) {
         const int64_t token = list.token(lesser(key, list.key_count - 1));
-        put(key, words_from(round_down(token, 4)).word[token % 4]);
+        put(key, bits_from(round_down(token, kBlock)), token % kBlock);
       }
       return;
     }
-    for (int64_t key = keys.begin; key < keys.end; key += 4) {
-      const PhiloxBlock<U32> block = words_from(key);
-      unroll<4>([&](int word) { put(key + word, block.word[word]); });
+    for (int64_t first = round_down(keys.begin, kBlock); first < keys.end; first += kBlock) {
+      const U32 bits = bits_from(first);
+      const Range wanted = keys.intersect({first, first + kBlock});
+      if (wanted.size() == kBlock) {
+        unroll<kBlock>([&](int place) { put(first + place, bits, place); });
+      } else {
+        for (int64_t key = wanted.begin; key < wanted.end; ++key) put(key, bits, key - first);
+      }
     }
   }
 

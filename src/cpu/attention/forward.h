@@ -97,7 +97,7 @@ class TiledForward {
 
     // This factor comes last, since it would give every weight that is rounded to bf16 the same error.
     void scale_kept_values(int64_t panels) const {
-      const auto factor = static_cast<Real>(DropoutRule(problem_.dropout).kept_scale());
+      const auto factor = static_cast<Real>(WeightDropout(problem_.dropout).kept_scale());
       for (int64_t index = 0; index < panels; ++index) panels_[index].softmax.scale_values(factor);
     }
 

@@ -24,7 +24,7 @@ struct Tiling : Products {
   struct Overlap {};  // See overlapped_softmax.h.
 };
 
-// A tile is trimmed in steps of this many keys. Four keys share a call of the dropout generator.
+// A tile is trimmed in steps of this many keys. The passes over its scores take four at a time.
 template <class Tiles>
 inline constexpr int64_t kKeyStep = Tiles::kStep > 4 ? Tiles::kStep : 4;
 

@@ -1,8 +1,33 @@
+#include <algorithm>
+#include <cmath>
+
 #include "core/philox.h"
 #include "support/attention_case.h"
 
 namespace seqkern::test {
 namespace {
+
+// Dropout as docs/operators.md defines it, a bit at a time.
+double dropout_factor(const Dropout& dropout, uint64_t index) {
+  const DropoutNumbers numbers(dropout);
+  const double p = numbers.p;
+  double rate = p;
+  if (p >= 1.0 / 32 && p <= 31.0 / 32) {
+    rate = std::floor(256 * p + 0.5) / 256;
+  } else if (p > 0 && p < 1) {
+    rate = std::clamp(std::floor(65536 * p + 0.5), 1.0, 65535.0) / 65536;
+  }
+  const auto byte_of = [&](uint64_t block) {
+    const auto words = numbers.block<7>(static_cast<uint32_t>(block), static_cast<uint32_t>(block >> 32),
+                                        ScalarWideMultiply{});
+    uint32_t byte = 0;
+    for (uint64_t bit = index % 16; bit < 128; bit += 16)
+      byte |= (words.word[bit / 32] >> bit % 32 & 1) << bit / 16;
+    return byte;
+  };
+  const uint64_t first = index - index % 16;
+  return 256 * byte_of(first) + byte_of(first + 1) >= 65536 * rate ? 1 / (1 - rate) : 0;
+}
 
 void add_to(Array& array, const Index& index, double value) { array.set(index, array[index] + value); }
 
@@ -92,7 +117,7 @@ class ReferenceRow {
     if (const auto& dropout = case_.options.dropout) {
       const int64_t index =
           ((item_ * case_.q.layout().size(1) + head_) * (1 << 22) + query_) * (1 << 22) + key;
-      term.dropout = DropoutRule(*dropout).keeps(index) ? 1 / (1 - double{dropout->p.value}) : 0;
+      term.dropout = dropout_factor(*dropout, index);
     }
     for (int64_t channel = 0; channel < case_.v.layout().size(3); ++channel) {
       term.dweight += case_.dout[at(channel)] * case_.v[at_key(key, channel)] * term.dropout;

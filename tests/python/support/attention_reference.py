@@ -3,7 +3,7 @@
 import numpy as np
 
 from support.accuracy import F64, accumulator, sum_to
-from support.philox import kept_weights, numbers_of
+from support.philox import weight_factors
 
 
 def visible_keys(shape, *, causal=False, window=None, q_offset=None):
@@ -88,8 +88,7 @@ class Attention:
 
         self.keep = 1
         if dropout is not None:
-            p = numbers_of(dropout)[0]
-            self.keep = (kept_weights(dropout, shape, first_item) / (1 - p)).astype(real) if p < 1 else 0
+            self.keep = weight_factors(dropout, shape, first_item).astype(real)
         self.out = (self.weights * self.keep) @ self.v
 
     def gradients(self, dout, dlse=None):
