@@ -57,6 +57,8 @@ struct AttentionInputs {
   DistanceBias distance_bias = {};
   VectorView sinks = {};  // For each query head. The rows outside all packed sequences have none.
 
+  const uint8_t* mask_tiles = nullptr;  // What CUDA has found in the mask (cuda/attention/mask_tiles.h).
+
   SEQKERN_INLINE bool has_8_bit_keys() const { return k.element_size == 1; }
   SEQKERN_INLINE bool has_mask_blocks() const { return mask_queries != 1 || mask_keys != 1; }
 
@@ -105,6 +107,7 @@ struct AttentionBackwardProblem : AttentionInputs {
 
   // The back end leaves its refined rows here: (B, Hq, Tq) of the QueryTerms of attention/query_terms.h.
   void* refined_terms = nullptr;
+  float* sink_gradients = nullptr;  // In the same shape, CUDA's share of each row in dsinks.
 };
 
 struct MergeAttentionProblem {

@@ -81,6 +81,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/split_plan.cc
   attention/scheduler.cc
   attention/select.cc
+  attention/sink_gradient.cu
   attention/small_inputs.cc
   backend.cc
   ctc/align.cu
@@ -129,6 +130,7 @@ endforeach()
 seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   attention/key_gaps.cu
   attention/listing.cu
+  attention/mask_tiles.cu
   attention/mma/decode.cu
   attention/mma/refine.cu
   attention/mma/split_merge.cu

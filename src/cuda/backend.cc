@@ -6,6 +6,7 @@
 
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/key_gaps.h"
+#include "cuda/attention/mask_tiles.h"
 #include "cuda/attention/page_table.h"
 #include "cuda/attention/select.h"
 #include "cuda/attention/small_inputs.h"
@@ -147,6 +148,8 @@ void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Pro
     workspace += narrow_pages_size(problem);
     send_small_inputs(queue, on_device, workspace);
     workspace += small_inputs_size(problem);
+    look_through_mask(queue, on_device, workspace);
+    workspace += mask_tiles_size(problem);
     find_spoiled_keys(queue, on_device, workspace);
     workspace += spoiled_keys_size(problem);
     if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/attention/mma/families.h"
+#include "cuda/attention/sink_gradient.h"
 
 namespace seqkern::cuda {
 
@@ -25,6 +26,7 @@ BackwardStages::BackwardStages(const AttentionBackwardProblem& problem, std::byt
       carver_(workspace),
       dense_dout_(dense_dout_for(problem_, carver_)) {
   problem_.refined_terms = take_terms(carver_, problem);
+  if (problem.dsinks) problem_.sink_gradients = carver_.take<float>(problem.total_queries(), problem.q_heads);
 }
 
 size_t BackwardStages::workspace_size(size_t of_family) const {
@@ -35,6 +37,7 @@ void BackwardStages::launch(const Queue& queue, CudaPath path,
                             Launcher<AttentionBackwardProblem> family) const {
   if (dense_dout_) dense_dout_->write(queue);
   family(queue, problem_, workspace_ + carver_.size());
+  if (problem_.dsinks) sum_sink_gradients(queue, problem_);
   if (problem_.dmask) launch_mask_gradient(queue, path, problem_, workspace_ + carver_.size());
 }
 

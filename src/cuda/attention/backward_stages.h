@@ -16,8 +16,8 @@ std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, Works
 
 QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs);
 
-// Before come that copy and room for the refined rows. After comes the mask's gradient, in the workspace that
-// the family is done with.
+// Before come that copy and room for the refined rows. After come the gradients of the sinks, and of the
+// mask in the workspace that the family is done with.
 class BackwardStages {
  public:
   explicit BackwardStages(const AttentionBackwardProblem& problem, std::byte* workspace = nullptr);

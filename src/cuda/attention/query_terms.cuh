@@ -101,6 +101,15 @@ __device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& proble
   return needs_no_shift ? Terms{log_sum, terms.delta, 0} : terms;
 }
 
+// Every family calls it for every row.
+__device__ __forceinline__ void write_sink_gradient(const AttentionBackwardProblem& problem, float late,
+                                                    int origin, int head, int query, RowLse lse,
+                                                    const Terms& terms) {
+  if (!problem.sink_gradients) return;
+  problem.sink_gradients[row_index(problem, origin, head, query)] =
+      terms.sink_gradient(static_cast<float>(problem.sinks.real(head)), lse.value, lse.gradient, late);
+}
+
 inline constexpr int kLanesPerQuery = 8;
 
 __device__ __forceinline__ Terms terms_of(const AttentionBackwardProblem& problem, float late, bool in_pieces,
@@ -115,7 +124,9 @@ __device__ __forceinline__ void write_query_terms(const AttentionBackwardProblem
                                                   bool in_pieces, Terms* terms, int origin, int head,
                                                   int query) {
   const Terms own = terms_of(problem, late, in_pieces, origin, head, query);
-  if (threadIdx.x % kLanesPerQuery == 0) terms[row_index(problem, origin, head, query)] = own;
+  if (threadIdx.x % kLanesPerQuery != 0) return;
+  terms[row_index(problem, origin, head, query)] = own;
+  write_sink_gradient(problem, late, origin, head, query, {problem, origin, head, query}, own);
 }
 
 }  // namespace seqkern::cuda

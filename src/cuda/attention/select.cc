@@ -9,6 +9,7 @@
 #include "cuda/attention/hopper/forward.h"
 #include "cuda/attention/hopper/narrow/decode.h"
 #include "cuda/attention/key_gaps.h"
+#include "cuda/attention/mask_tiles.h"
 #include "cuda/attention/merge.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
@@ -73,8 +74,8 @@ Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const De
           {CudaPath::kPlain, plain_attention},
       },
       problem, device, path);
-  kernel.workspace_size +=
-      small_inputs_size(problem) + narrow_pages_size(problem) + spoiled_keys_size(problem);
+  kernel.workspace_size += small_inputs_size(problem) + narrow_pages_size(problem) +
+                           mask_tiles_size(problem) + spoiled_keys_size(problem);
   return kernel;
 }
 
@@ -89,8 +90,8 @@ Kernel<AttentionBackwardProblem> select_kernel(const AttentionBackwardProblem& p
           {CudaPath::kPlain, plain_attention_backward},
       },
       stages.problem(), device, path);
-  kernel.workspace_size =
-      small_inputs_size(problem) + spoiled_keys_size(problem) + stages.workspace_size(kernel.workspace_size);
+  kernel.workspace_size = small_inputs_size(problem) + mask_tiles_size(problem) + spoiled_keys_size(problem) +
+                          stages.workspace_size(kernel.workspace_size);
   return kernel;
 }
 

@@ -54,7 +54,8 @@ struct Plan {
 };
 
 void run(const Queue& queue, const Problem& problem, std::byte* memory) {
-  if (!problem.dq && !problem.dk && !problem.dv) return;
+  const bool needs_scores = problem.dq || problem.dk || problem.dv;
+  if (!needs_scores && !problem.dsinks) return;
   const Plan plan(problem, queue.device, memory);
   const Workspace& workspace = plan.workspace;
   const Arguments arguments = make_arguments(problem, plan.jobs, plan.rows, workspace);
@@ -65,8 +66,9 @@ void run(const Queue& queue, const Problem& problem, std::byte* memory) {
   plan.scheduler.launch(queue);
   refine_terms(queue, plan.refining_path, problem, plan.refining, workspace.statistics.findings);
   compute_row_statistics(queue, arguments);
-  launch_main(queue, features_of(problem, problem.mask.token_stride != 0 && !stages_mask(problem)),
-              arguments);
+  if (needs_scores)
+    launch_main(queue, features_of(problem, problem.mask.token_stride != 0 && !stages_mask(problem)),
+                arguments);
   if (workspace.dk.sums)
     round_gradient(queue, problem, Side::kKeys, plan.rounding, workspace.dk.sums, problem.dk);
   if (workspace.dv.sums)

@@ -91,7 +91,7 @@ struct TwoPasses {
 
 void launch_two_passes(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
                        const int* condition, std::byte* workspace) {
-  if (!problem.dq && !problem.dk && !problem.dv) return;
+  if (!problem.dq && !problem.dk && !problem.dv && !problem.dsinks) return;
   const TwoPasses passes(problem, path, workspace);
   BackwardParameters parameters = passes.preparation.launch(queue);
   parameters.condition = condition;

@@ -64,9 +64,11 @@ __global__ void __launch_bounds__(kThreads, kInPieces ? 6 : 4)
   }
   if (lane >= kPasses) return;
   if (lse.value == -INFINITY || Refinement(problem).refines(lse.value)) ptx::await_previous_kernel();
-  write_statistics(statistics, problem, sequence.index, origin, head, row, lse.value,
-                   terms_of(problem, arguments.score_rule.late, origin, head, row, lse, sum));
-  if (lse.value != -INFINITY || row >= sequence.q_len) return;
+  const Terms terms = terms_of(problem, arguments.score_rule.late, origin, head, row, lse, sum);
+  write_statistics(statistics, problem, sequence.index, origin, head, row, lse.value, terms);
+  if (row >= sequence.q_len) return;
+  write_sink_gradient(problem, arguments.score_rule.late, origin, head, row, lse, terms);
+  if (lse.value != -INFINITY) return;
   if (is_wild(problem.q, problem.q.at(origin, head, row), problem.head_dim, true) ||
       is_wild(problem.dout, problem.dout.at(origin, head, row), problem.value_dim, true))
     report(statistics, mma::kHasWildEmptyRows);
