@@ -11,7 +11,10 @@ import torch
 from transformers.generation.continuous_batching import ContinuousBatchingManager, cache, initialization
 from transformers.generation.continuous_batching.model_runner import ModelRunner
 
+from seqkern.transformers._packing import PREFIX
 from seqkern.transformers._paged import STEP, Step, can_read_in_place
+
+_MASKING_BY_VALUES = ("doge",)
 
 
 def allow_batching(name: str) -> None:
@@ -24,6 +27,11 @@ def allow_batching(name: str) -> None:
     def _keep(stock: Any, manager: Any, model: Any, *others: Any) -> None:
         if not is_ours(model.config):
             stock(manager, model, *others)
+        elif model.config.get_text_config().model_type in _MASKING_BY_VALUES:
+            raise RuntimeError(
+                f"{PREFIX}: {type(model).__name__} makes its mask from its cached values, which continuous batching "
+                "on seqkern cannot take, expected generate"
+            )
 
     # The answer turns on CUDA graphs and asynchronous batching, and gives the memory for masks to the cache.
     @_around(initialization, "is_flash_attention_requested")

@@ -15,41 +15,40 @@ from transformers.utils.import_utils import is_tracing
 
 from seqkern._torch.private import assert_async
 from seqkern.transformers._documents import starts_from_numbers
+from seqkern.transformers._interception import intercept
 from seqkern.transformers._own_attention import looks_up_attention
 from seqkern.transformers._packing import NUMBERS, PREFIX, find_documents
 
 
 def watch_stacks(model: nn.Module, implementation: str) -> None:
-    """Hook the innermost models that take tokens and their positions, for as long as they have that implementation."""
+    """Watch the innermost models that take tokens and their positions, for as long as they have that implementation."""
     for part in filter(_takes_positions, model.modules()):
         stacks = list(filter(_is_stack, part.modules()))
         texts = [stack for stack in stacks if "input_ids" in _parameters(stack)]
-        # A model around a stack that refuses may hand it ready masks, which hide the padding, and so is hooked too.
+        # A model around a stack that refuses may hand it ready masks, which hide the padding, and so is watched too.
         stack = part if stacks == [part] else next((stack for stack in texts if _mixers_of(stack)), None)
-        if stack is not None and not hasattr(part, "_seqkern_watch"):
-            part._seqkern_watch = watch = _Watch(part, stack, implementation)  # type: ignore[assignment]
-            part.register_forward_pre_hook(watch.before_forward, with_kwargs=True)
+        if stack is not None:
+            intercept(part, _Watch(stack, implementation).keywords_for)
 
 
 class _Watch:
-    def __init__(self, model: nn.Module, stack: Any, implementation: str) -> None:
+    def __init__(self, stack: Any, implementation: str) -> None:
         self.implementation, self.config = implementation, stack.config
-        self.parameters = tuple(_parameters(model))
         self.mixers = " and ".join(_mixers_of(stack))
         # An indexer chooses its keys before attention is called, and knows documents only by `cu_seq_lens_q`.
         self.has_indexer = any(type(layer).__name__.endswith("Indexer") for layer in _own_layers(stack)) and hasattr(
             sys.modules[type(stack).__module__], "create_compression_mask"
         )
 
-    def before_forward(self, _model: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
-        given = dict(zip(self.parameters, arguments, strict=False)) | keywords
+    def keywords_for(self, given: dict[str, Any]) -> dict[str, Any]:
+        """Return what tells the layers of the documents in a call with these arguments, or raise."""
         tokens = given.get("inputs_embeds") if given.get("input_ids") is None else given["input_ids"]
         if self.config._attn_implementation != self.implementation or not isinstance(tokens, Tensor):
-            return None
+            return {}
         if (boundaries := given.get("cu_seq_lens_q")) is not None and len(boundaries) > 2:
             if len(boundaries) > len(tokens) + 1 and (why := self._why_not(tokens)):
                 raise RuntimeError(f"{PREFIX}: cu_seq_lens_q marks packed documents, {why}")
-            return None
+            return {}
         positions: Any = given.get("position_ids")
         # The text's positions may come before the three of a multimodal rotary model, which tells only its masks.
         has_four = isinstance(positions, Tensor) and positions.dim() == 3 and len(positions) == 4
@@ -57,7 +56,7 @@ class _Watch:
             positions = positions[0]
         numbers, is_real = _documents_of(positions, given, tokens)
         if numbers is None:
-            return None
+            return {}
         why = self._why_not(tokens)
         if self.has_indexer and not why:
             if is_tracing(numbers):
@@ -65,14 +64,14 @@ class _Watch:
             elif (starts := starts_from_numbers(numbers, is_real)) is None:
                 why = "with padding inside one, which an indexer cannot skip, expected padding around them"
             else:
-                return arguments, keywords | {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+                return {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
         if not why:
-            return arguments, keywords | {NUMBERS: numbers}
+            return {NUMBERS: numbers}
         message = f"{PREFIX}: position_ids restart, and so mark packed documents, {why}"
         if not is_tracing(numbers):  # On a GPU, a failed assertion would end the process's use of it.
             raise RuntimeError(message)
         assert_async((numbers == 0).all(), message)
-        return None
+        return {}
 
     def _why_not(self, tokens: Tensor) -> str | None:
         if self.mixers:

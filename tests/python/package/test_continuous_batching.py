@@ -87,6 +87,11 @@ def test_graphs_are_on_by_default(cuda):
         assert manager.continuous_batching_config.cuda_graph_booleans == (True, True)
 
 
+def test_a_model_that_masks_by_its_cached_values_is_refused(prompts):
+    with pytest.raises(RuntimeError, match="DogeForCausalLM makes its mask from its cached values"):
+        served(tiny_model("doge", "seqkern"), prompts)
+
+
 def test_other_implementations_are_left_alone(prompts, native_calls):
     model, expected = expected_of("llama", prompts, "cpu")
     assert served(model, prompts) == expected

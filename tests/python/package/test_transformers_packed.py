@@ -4,6 +4,8 @@ import copy
 import functools
 import inspect
 import itertools
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -139,6 +141,48 @@ def test_padding_does_not_move_the_chunks_of_documents():
 def test_models_that_keep_the_positions_to_themselves(architecture, patched):
     model = patch(model_of(architecture, "eager"), linear=False) if patched else model_of(architecture)
     assert_apart(architecture, model, run(model, **packed(ROWS)), 3)
+
+
+def with_a_forward_from_before_the_switch(architecture, wrap):
+    """A new class, as one that was watched earlier would already have its wrapper."""
+    kind = type(_built(architecture, "eager"))
+    model = tiny_model(architecture, "eager", type("Unseen", (kind,), {"forward": inspect.unwrap(kind.forward)}))
+    wrap(model)
+    return patch(model, linear=False)
+
+
+@pytest.mark.parametrize("way", ["forward", "replica", "compiled", "compiled first", "device_map", "device_map undone"])
+def test_documents_stay_apart_however_the_model_is_called(way):
+    model, (ids, positions) = model_of("distilbert"), packed(ROWS).values()
+    if way == "compiled first":
+        model = with_a_forward_from_before_the_switch(
+            "distilbert", lambda model: setattr(model, "forward", torch.compile(model.forward, backend="eager"))
+        )
+    elif way.startswith("device_map"):
+        hooks = pytest.importorskip("accelerate.hooks")
+        add_hook = functools.partial(hooks.add_hook_to_module, hook=hooks.ModelHook())
+        model = copy.deepcopy(with_a_forward_from_before_the_switch("distilbert", add_hook))
+        if way.endswith("undone"):
+            hooks.remove_hook_from_module(model)
+    forward = (model._replicate_for_data_parallel() if way == "replica" else model).forward
+    forward = torch.compile(forward, backend="eager", fullgraph=True) if way == "compiled" else forward
+    assert_apart("distilbert", model, run(forward, ids, None, None, positions), 3)
+
+
+def test_documents_stay_apart_when_other_code_replaces_the_forward():
+    model = model_of("distilbert")
+    model.forward = inspect.unwrap(type(model).forward).__get__(model)  # As accelerate's unwrap_model may.
+    assert_apart("distilbert", model, run(model, **packed(ROWS)), 3)
+
+
+def test_a_hybrid_without_its_head_refuses_documents_also_in_a_new_process(tmp_path):
+    model, inputs = model_of("jamba").model, packed(ROWS)
+    with pytest.raises(RuntimeError, match="position_ids restart"):
+        model.forward(**inputs)
+    torch.save((model, inputs), tmp_path / "saved")
+    code = "import sys, torch; model, inputs = torch.load(sys.argv[1], weights_only=False); model.forward(**inputs)"
+    result = subprocess.run([sys.executable, "-c", code, tmp_path / "saved"], capture_output=True, check=False)
+    assert b"position_ids restart" in result.stderr
 
 
 @torch.no_grad()
