@@ -42,6 +42,7 @@ std::optional<DType> to_dtype(TypeCode code, int bits) {
     case TypeCode::UInt: return by_size({DType::kU8, DType::kU16, DType::kU32, DType::kU64});
     case TypeCode::Float: return by_size({std::nullopt, DType::kF16, DType::kF32, DType::kF64});
     case TypeCode::Bfloat: return by_size({std::nullopt, DType::kBF16});
+    case TypeCode::Float8_E4M3FN: return by_size({DType::kF8E4M3});
     default: return std::nullopt;
   }
 }
@@ -54,14 +55,16 @@ std::optional<DType> numpy_dtype(nb::handle array, const NumpyInterface& interfa
     case 'i': return to_dtype(TypeCode::Int, bits);
     case 'u': return to_dtype(TypeCode::UInt, bits);
     case 'f':
-      if (bits != 16) return to_dtype(TypeCode::Float, bits);
+      if (bits > 16) return to_dtype(TypeCode::Float, bits);
       [[fallthrough]];
     default: {
       // ml_dtypes' types have no kind of their own.
       static const nb::handle kBF16 = imported("ml_dtypes", "bfloat16");
       static const nb::handle kF16 = imported("numpy", "float16");
+      static const nb::handle kF8 = imported("ml_dtypes", "float8_e4m3fn");
       const nb::object scalar_type = array.attr("dtype").attr("type");
       if (scalar_type.is(kBF16)) return DType::kBF16;
+      if (scalar_type.is(kF8)) return DType::kF8E4M3;
       return scalar_type.is(kF16) ? std::optional(DType::kF16) : std::nullopt;
     }
   }

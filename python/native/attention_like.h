@@ -70,7 +70,7 @@ nb::object forward_with_remainder(nb::handle q, nb::handle k, nb::handle v, cons
   return run_forward<Op>(q, k, v, tuple, Results::kWithRemainder, nb::none());
 }
 
-// `wanted` has a flag for each gradient.
+// `wanted` has a flag for each of the first gradients: a saved program may know fewer than there are.
 template <class Op>
 nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb::handle out, nb::handle lse,
                   nb::handle dlse, nb::handle remainder, const nb::tuple& tuple, nb::handle wanted,
@@ -89,6 +89,7 @@ nb::list backward(nb::handle dout, nb::handle q, nb::handle k, nb::handle v, nb:
   options.deterministic = deterministic;
   nb::list arrays;
   for (const auto& [tensor, input] : Op::gradients(tensors)) {
+    if (arrays.size() == nb::len(wanted)) break;
     const Result result =
         nb::cast<bool>(wanted[arrays.size()]) ? call.result(input.dense_like(input.shape)) : Result{};
     tensor = result.tensor;

@@ -52,10 +52,11 @@ void require_backend(const Checker& check, std::string_view name) {
 }
 
 template <class T>
-nb::bytes pack(const Named& list, T (*convert)(const Named&)) {
+nb::bytes pack(const Named& list, auto convert) {
   const std::string name = std::string("an item of ") + list.name;
   std::vector<T> values;
-  for (const nb::handle item : list.value) values.push_back(convert({list.check, name.c_str(), item}));
+  for (const nb::handle item : list.value)
+    values.push_back(static_cast<T>(convert(Named{list.check, name.c_str(), item})));
   return nb::bytes(values.data(), values.size() * sizeof(T));
 }
 
@@ -184,7 +185,9 @@ std::optional<ConstTensor> Call::small_input(const char* name, nb::handle values
   const Named named{check_, name, values};
   if (!is_vector(values)) named.fail_type("a list or an array");
   if (!is_list(values)) return small_array(named);
-  const nb::bytes packed = list_type == DType::kI64 ? pack(named, to_integer) : pack(named, to_real);
+  const nb::bytes packed = list_type == DType::kI64   ? pack<int64_t>(named, to_integer)
+                           : list_type == DType::kF32 ? pack<float>(named, to_real)
+                                                      : pack<double>(named, to_real);
   owners_.push_back(packed);
   return ConstTensor(packed.data(), list_type, {static_cast<int64_t>(packed.size()) / size_of(list_type)});
 }

@@ -63,7 +63,7 @@ class Call {
   ConstTensor input(const char* name, nb::handle array);
   std::optional<ConstTensor> optional_input(const char* name, nb::handle array);
 
-  // None, or an array on any device, or a list, which becomes `list_type`: kI64 or kF64.
+  // None, or an array on any device, or a list, which becomes `list_type`: kI64, kF32 or kF64.
   std::optional<ConstTensor> small_input(const char* name, nb::handle values, DType list_type);
 
   // The same, but a list may be nested, and has the type of its items.

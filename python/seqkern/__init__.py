@@ -1,8 +1,15 @@
 """Fast sequence-model kernels for NumPy, PyTorch, JAX and other DLPack arrays."""
 
 from seqkern import _native
-from seqkern._attention import AttentionGradients, attention, attention_backward, merge_attention
+from seqkern._attention import (
+    AttentionBiasGradients,
+    AttentionGradients,
+    attention,
+    attention_backward,
+    merge_attention,
+)
 from seqkern._beam_search import CtcBeamStream, CtcHypothesis, NgramModel, ctc_beam_search
+from seqkern._block_mask import BlockMask
 from seqkern._ctc import SparseLabels, ctc_align, ctc_greedy_decode, ctc_loss
 from seqkern._dropout import Dropout
 from seqkern._linear_cross_entropy import (
@@ -35,8 +42,10 @@ from seqkern._softmax_options import Binary, Blocked, Eltwise, Sum
 __version__: str = _native.version
 
 __all__ = [
+    "AttentionBiasGradients",
     "AttentionGradients",
     "Binary",
+    "BlockMask",
     "Blocked",
     "CtcBeamStream",
     "CtcHypothesis",

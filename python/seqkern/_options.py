@@ -20,6 +20,7 @@ class Kind(Enum):
     OFFSET = auto()  # An integer, or an array of one.
     POSITIONS = auto()  # An integer, an array, a list or "last".
     WINDOW = auto()  # An integer, or (left, right).
+    SIZES = auto()  # An integer, or a pair of them.
     FLAG = auto()  # None is False.
     OPTIONAL_FLAG = auto()
     REAL = auto()
@@ -52,15 +53,19 @@ class Option(NamedTuple):
 class Table:
     """An operator's options, in the order of the tuple that its public functions build.
 
-    Saved programs depend on the order of the rows. So a new one goes at the end of `added`.
+    Saved programs depend on the order of the rows. So a new one goes at the end of `added`. `computed` names the
+    options whose gradients the native backward gives, after those of its other inputs.
     """
 
-    def __init__(self, operator: str, *first: Option, added: Sequence[Option] = ()) -> None:
+    def __init__(
+        self, operator: str, *first: Option, added: Sequence[Option] = (), computed: Sequence[str] = ()
+    ) -> None:
         self.operator, self.rows, self.added = operator, (*first, *added), tuple(added)
         self.names = tuple(row.name for row in self.rows)
         self.defaults = {row.name: row.default for row in self.rows}
         self.places = {name: place for place, name in enumerate(self.names)}
         self.differentiable = tuple(self.places[row.name] for row in self.rows if row.has_gradient)
+        self.computed = tuple(computed)
         self.forward_only = tuple(self.places[row.name] for row in self.rows if row.forward_only)
         converted = [row for row in self.rows if row.autocast != "never"]
         self.autocast = tuple((self.places[row.name], row.autocast == "unless float32") for row in converted)

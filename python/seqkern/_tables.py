@@ -21,7 +21,13 @@ ATTENTION = Table(
         Option("kv_starts", Kind.INTEGERS),
         Option("pages", Kind.ROWS, forward_only=True),
         Option("batch_invariant", Kind.FLAG, default=False),
+        Option("mask_block", Kind.SIZES),  # A BlockMask's size. Its `visible` is the mask.
+        Option("k_scale", Kind.REALS),
+        Option("v_scale", Kind.REALS),
+        Option("distance_bias", Kind.ARRAY, has_gradient=True, autocast="unless float32"),
+        Option("sinks", Kind.REAL_VECTOR, has_gradient=True, autocast="unless float32"),
     ],
+    computed=("mask", "distance_bias", "sinks"),
 )
 
 LONGFORMER = Table(
@@ -36,6 +42,7 @@ LONGFORMER = Table(
     Option("scale", Kind.REAL),
     _BACKEND,
     Option("dropout", Kind.DROPOUT),
+    computed=("global_q", "global_k", "global_v"),
 )
 
 SOFTMAX = Table(

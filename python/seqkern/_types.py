@@ -10,9 +10,9 @@ import numpy as np
 # In the order of the C++ enum DType.
 DTYPE_NAMES = (
     *("bool", "int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64"),
-    *("float16", "bfloat16", "float32", "float64"),
+    *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn"),
 )
-NUMPY_DTYPES = tuple(np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name) for name in DTYPE_NAMES)
+NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
 
 
 class Array(Protocol):

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from seqkern._attention import AttentionGradients
+from seqkern._attention import AttentionBiasGradients
 from seqkern._jax.arguments import TokensFirst
 from seqkern._jax.derivative import Needed, differentiable, wide
 from seqkern._jax.primitive import Batching, run
@@ -85,7 +85,7 @@ class AttentionLike:
         return "fold" if folds else "loop"
 
 
-attention = AttentionLike(ATTENTION, AttentionGradients._fields, {"mask": 4, "kv_lengths": 1, "q_offset": 1})
+attention = AttentionLike(ATTENTION, AttentionBiasGradients._fields, {"mask": 4, "kv_lengths": 1, "q_offset": 1})
 longformer_attention = AttentionLike(
     LONGFORMER, LongformerGradients._fields, {"global_q": 4, "global_k": 4, "global_v": 4, "mask": 2, "is_global": 2}
 )

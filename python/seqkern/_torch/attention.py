@@ -16,8 +16,16 @@ from seqkern._types import Options
 
 class _Attention(AttentionLike):
     def input_gradients(self, tensors: Sequence[Any], options: Options, needed: Sequence[bool]) -> list[Any]:
-        if not needed[4]:
-            return self.gradients(tensors, options, needed[:4])
+        wanted, dscales = [*needed[:4], *needed[5:]], None
+        if needed[4]:
+            found, dscales = self._with_scales(tensors, options, wanted)
+        else:
+            found = self.gradients(tensors, options, wanted)
+        if wanted[5]:  # The sinks may be on the host.
+            found[5] = found[5].to(ATTENTION.get(options, "sinks").device)
+        return [*found[:4], dscales, *found[4:]]
+
+    def _with_scales(self, tensors: Sequence[Any], options: Options, wanted: Sequence[bool]) -> tuple[list[Any], Any]:
         # dq = scales * g and dscales = sum(q * g), but g is lost where a scale is zero or tiny. So move a power of
         # two from each such scale into q, which leaves the scores as they were.
         (dout, q, *other_tensors), scales = tensors, ATTENTION.get(options, "scale")
@@ -25,14 +33,14 @@ class _Attention(AttentionLike):
         power = wide.detach().abs().log2().floor().add(4).clamp(max=0).exp2()
         kept = torch.where(power > 0, wide.detach() / power, 1 / 16)
         moved = wide / kept  # That power, with the derivative that a second backward needs.
-        dq, dk, dv, dmask = self.gradients(
+        dq, *others = self.gradients(
             (dout, (q * moved).to(q.dtype), *other_tensors),
             ATTENTION.replace(options, scale=kept),
-            (True, *needed[1:4]),
+            (True, *wanted[1:]),
         )
         terms = products(dq.to(wide.dtype), q)  # A query that sees nothing may hold NaN.
         dscales = (terms.sum((0, 1, 2)) / kept).sum_to_size(scales.shape).to(scales)
-        return [(dq * moved).to(q.dtype), dk, dv, dmask, dscales]
+        return [(dq * moved).to(q.dtype), *others], dscales
 
 
 OPERATOR = _Attention(

@@ -85,7 +85,9 @@ class AttentionLike(ABC):
     def forward(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
         """Stand in for the native forward."""
         if is_any_autocast_enabled() and out is None:
-            q, k, v, options = autocast(q), autocast(k), autocast(v), self.schema.autocast(options)
+            q, options = autocast(q), self.schema.autocast(options)
+            if not _has_8_bits(k):
+                k, v = autocast(k), autocast(v)
         way = route((q, k, v, out, options))
         if way == DIRECT:
             results = self.native_forward(q, k, v, options, return_lse, out)
@@ -94,12 +96,11 @@ class AttentionLike(ABC):
             return results
         if way == DISPATCHED and any(map(is_dtensor, (q, k, v, *options))):
             return self._on_shards(q, k, v, options, return_lse, out)
-        for place in self.schema.table.forward_only:
-            if options[place] is not None and _is_training((q, k, v, *options)):
-                raise ValueError(
-                    f"{self.name}: {self.schema.table.names[place]} is given with a tensor that needs a gradient, "
-                    "expected torch.no_grad() or detached tensors: such a call has no backward"
-                )
+        if (cause := self._without_backward(k, options)) and _is_training((q, k, v, *options)):
+            raise ValueError(
+                f"{self.name}: {cause} with a tensor that needs a gradient, "
+                "expected torch.no_grad() or detached tensors: such a call has no backward"
+            )
         is_half = q.dtype in _HALVES
         widens = is_half and getattr(out, "dtype", None) == torch.float32
         if widens and q.dtype == torch.float16:  # Neither the result nor its gradient need fit that range.
@@ -142,6 +143,12 @@ class AttentionLike(ABC):
             results = iter(self.backward_with_remainder_op(list(wanted), deterministic, *tensors, remainder, options))
         return [next(results) if flag else None for flag in wanted]
 
+    def _without_backward(self, k: Any, options: Options) -> str | None:
+        for place in self.schema.table.forward_only:
+            if options[place] is not None:
+                return f"{self.schema.table.names[place]} is given"
+        return "k has 8 bits" if _has_8_bits(k) else None
+
     def _on_shards(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
         from seqkern._torch import dtensor
 
@@ -157,7 +164,7 @@ class AttentionLike(ABC):
         return pulled_back(self.formula.pieces(q, k, v, options), inputs, (dout, dlse))
 
     def _wanted_inputs(self, wanted: Sequence[bool], q: Tensor, k: Tensor, v: Tensor, options: Options) -> list[Tensor]:
-        inputs = (q, k, v, *(options[place] for place in self.schema.table.differentiable))
+        inputs = (q, k, v, *(self.schema.table.get(options, name) for name in self.schema.table.computed))
         return [value for flag, value in zip(wanted, inputs, strict=False) if flag]
 
     def _keep(self, arguments: Sequence[Any], results: Sequence[Tensor]) -> tuple[Sequence[Any], Any]:
@@ -192,7 +199,13 @@ class AttentionLike(ABC):
 
     def _fake_backward(self, wanted: list[bool], _deterministic: bool, *arguments: Any) -> list[Tensor]:
         _dout, q, k, v, *_, options = arguments
-        return [empty_dense_like(like, like.shape) for like in self._wanted_inputs(wanted, q, k, v, options)]
+        return [
+            empty_dense_like(like, like.shape).to(q.device) for like in self._wanted_inputs(wanted, q, k, v, options)
+        ]
+
+
+def _has_8_bits(k: Any) -> bool:
+    return getattr(getattr(k, "dtype", None), "itemsize", None) == 1
 
 
 def _is_training(arguments: Sequence[Any]) -> bool:

@@ -61,6 +61,10 @@ def _split_window(subject: str, window: Any) -> _Slots:
     return sides
 
 
+def _split_sizes(_subject: str, sizes: Any) -> _Slots:
+    return (list(sizes) if isinstance(sizes, (list, tuple, range)) else None if sizes is None else [sizes, sizes],)
+
+
 def _split_masked_dropout(subject: str, dropout: Any) -> _Slots:
     """Leave out the mask, which is a result. Tensors are copied, so that a backward sees what the forward saw."""
     if dropout is None:
@@ -117,6 +121,7 @@ FORMS = {
         lambda number, tensor, is_last: "last" if is_last else _either(number, tensor),
     ),
     Kind.WINDOW: Form("SymInt? left, SymInt? right", _split_window, lambda left, right: (left, right)),
+    Kind.SIZES: Form("SymInt[]? {0}", _split_sizes),
     Kind.FLAG: Form("bool {0}", lambda _, value: (bool(value),)),
     Kind.OPTIONAL_FLAG: Form("bool? {0}"),
     Kind.REAL: Form("float? {0}"),

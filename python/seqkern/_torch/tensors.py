@@ -72,8 +72,8 @@ def _shared(array: Any) -> Tensor:
     is_numpy = isinstance(array, np.ndarray)
     if any(stride < 0 for stride in getattr(array, "strides", ())) or (is_numpy and not array.flags.aligned):
         array = array.copy()
-    if is_numpy and array.dtype == ml_dtypes.bfloat16:  # NumPy cannot export it.
-        return from_dlpack(array.view(np.int16)).view(torch.bfloat16)
+    if is_numpy and array.dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn):  # NumPy cannot export them.
+        return from_dlpack(array.view(f"i{array.itemsize}")).view(getattr(torch, array.dtype.name))
     return from_dlpack(array)
 
 

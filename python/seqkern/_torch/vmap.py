@@ -61,7 +61,7 @@ def attention_backward(
     inputs = dict(zip(("dout", "q", "k", "v", "out", "lse", "dlse", "remainder"), tensors, strict=False))
     if (folded := _into_batch(axes, samples, inputs, options)) is None:
         return None
-    sources = (*tensors[1:4], *(options[place] for place in axes.table.differentiable))
+    sources = (*tensors[1:4], *(axes.table.get(options, name) for name in axes.table.computed))
     shapes = [samples.shape_of(source) for flag, source in zip(wanted, sources, strict=False) if flag]
     batch, gradients = samples.shape_of(inputs["q"])[0], call(wanted, deterministic, *folded)
     return [_summed(x.unflatten(0, (samples.size, batch)), shape) for x, shape in zip(gradients, shapes, strict=True)]

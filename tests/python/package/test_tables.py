@@ -47,6 +47,9 @@ def intercept(*arguments):
 def test_a_function_passes_each_option_in_its_tables_order(monkeypatch, name, table):
     function = getattr(sk, name)
     parameters = inspect.signature(function).parameters
+    if name == "attention_backward":  # It takes the forward's options, whichever they are.
+        parameters = inspect.signature(sk.attention).parameters | parameters
+        del parameters["options"]
     given = {key: np.zeros(1) for key, parameter in parameters.items() if parameter.default is parameter.empty}
     pairs = {key: CONVERTED.get(key, (key, key)) for key in table.names if key in parameters}
     monkeypatch.setattr(_native, name, intercept)
