@@ -20,7 +20,7 @@ import torch
 import seqkern as sk
 from seqkern._libraries import is_tensor
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, relative_error
-from seqkern.cli._bench.contenders import bind_torch
+from seqkern.cli._bench.contenders import FLASH_ATTENTION_4, bind_torch
 from seqkern.cli._bench.measure import Bench
 from seqkern.cli._bench.race import Runner, is_installed
 from seqkern.cli._problems import Call, Contender, Inputs
@@ -120,7 +120,7 @@ def runners(bench: Bench, backend: str, batch: Batch, trains: bool, dtype: torch
     runner = partial(runner_on, bench)
     packed = bench._meter.input_sets(lambda: make(1, sum(lengths["q_starts"]), keys) | starts)
     ours = runner(Contender("seqkern", partial(bind_ours, causal=batch.causal)), packed)
-    flash = Contender("FlashAttention-4", partial(bind_flash, batch=batch), ("flash_attn",))
+    flash = Contender("FlashAttention-4", partial(bind_flash, batch=batch), FLASH_ATTENTION_4)
     is_ragged = not batch.queries and (len(set(batch.lengths)) > 1 or batch.lengths[0] < 64)
     if is_ragged and backend == "cpu":
         return ours, runner(Contender("a call for each", partial(bind_each, batch=batch)), packed), 1

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
-from importlib import import_module
+from importlib import import_module, metadata
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
@@ -16,7 +16,7 @@ from typing import TypeVar
 import seqkern as sk
 from seqkern.cli._bench import markdown
 from seqkern.cli._bench.measure import Bench
-from seqkern.cli._bench.race import is_installed
+from seqkern.cli._bench.race import has_module, is_installed
 from seqkern.cli._bench.results import Result
 from seqkern.cli._bench.runs import Run, as_json, load
 from seqkern.cli._info import describe_machine
@@ -24,6 +24,8 @@ from seqkern.cli._operators import OPERATORS
 from seqkern.cli._problems import Row
 
 _FILTERS = ("operator", "backend", "case", "shape", "dtype")
+# These take seconds to import, and may fail to, so their distributions are asked for the version.
+_DISTRIBUTIONS = {"flash_attn.cute": "flash-attn-4", "flashinfer": "flashinfer-python", "quack": "quack-kernels"}
 _Line = TypeVar("_Line", Row, Result)
 _Source = tuple[dict[str, str], Iterable[Result]]  # A machine, and its results as they come.
 
@@ -111,12 +113,20 @@ def _measure(rows: list[Row], budget: float) -> Iterator[Result]:
             yield bench.measure(row)
 
 
+def _version(module: str) -> str:
+    if not has_module(module):
+        return "not installed"
+    if module not in _DISTRIBUTIONS:
+        return str(import_module(module).__version__)
+    return next((found.version for found in metadata.distributions(name=_DISTRIBUTIONS[module])), "unknown")
+
+
 def _measured_run(arguments: argparse.Namespace) -> _Source:
     rows = _runnable(_choose_rows(arguments), bool(arguments.backend))
     # Pinned before PyTorch is imported, which changes OpenMP's default.
     sk.set_num_threads(sk.get_num_threads() if arguments.threads is None else arguments.threads)
     libraries = sorted({name for row in rows for peer in row.peers for name in peer.needs})
-    versions = {name: import_module(name).__version__ if find_spec(name) else "not installed" for name in libraries}
+    versions = {_DISTRIBUTIONS.get(name, name): _version(name) for name in libraries}
     return describe_machine() | versions | {"budget": f"{arguments.budget:g} s"}, _measure(rows, arguments.budget)
 
 

@@ -29,9 +29,17 @@ class Meter(Protocol):
         """Return a function that gives the time of a call and, where that is kernel time, its whole time."""
 
 
+def has_module(name: str) -> bool:
+    """Tell whether a module is installed. For a dotted name, that imports its package."""
+    try:
+        return find_spec(name) is not None
+    except ImportError:
+        return False
+
+
 def is_installed(contender: Contender) -> bool:
     """Tell whether a contender has the modules that it needs."""
-    return all(map(find_spec, contender.needs))
+    return all(map(has_module, contender.needs))
 
 
 class Runner:

@@ -12,8 +12,16 @@ import numpy as np
 import seqkern as sk
 from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import aligned_array, as_tensor
-from seqkern.cli._bench.contenders import TORCH, bind_compiled, bind_flash_window, bind_torch, only_sdpa_kernel
+from seqkern.cli._bench.contenders import (
+    FLASH_ATTENTION_4,
+    TORCH,
+    bind_compiled,
+    bind_flash_window,
+    bind_torch,
+    only_sdpa_kernel,
+)
 from seqkern.cli._bench.onnx_runtime import ONNX_RUNTIME, bind_node
+from seqkern.cli._operators.attention.patterns import rule_beside
 from seqkern.cli._operators.attention.problem import Problem
 from seqkern.cli._problems import Call, Contender, Inputs
 
@@ -35,6 +43,8 @@ def ours(problem: Problem) -> Contender:
     def bind(inputs: Inputs) -> Call:
         window = problem.window and (problem.window - 1, 0)
         options = _given(mask=inputs.get("mask"), causal=problem.causal, window=window, softcap=problem.softcap)
+        if problem.dropout:
+            options["dropout"] = sk.Dropout(problem.dropout, 1)
         q, k, v = (inputs[name] for name in "qkv")
         if is_tensor(q) or trains_halves:
             return bind_torch(partial(sk.attention, **options), inputs)
@@ -73,6 +83,8 @@ def sdpa(problem: Problem) -> Contender:
             mask = hidden.triu(1) + hidden.tril(-problem.window)
         grouped = q.shape[1] != inputs["k"].shape[1]
         options = _given(attn_mask=mask, is_causal=problem.causal and not problem.window, enable_gqa=grouped)
+        if problem.dropout:
+            options["dropout_p"] = problem.dropout
         return bind_torch(partial(scaled_dot_product_attention, **options), inputs)
 
     return Contender("torch SDPA", bind, TORCH)
@@ -86,6 +98,26 @@ def sdpa_kernel(problem: Problem, name: str) -> Contender:
 def flash_window(window: int) -> Contender:
     """Call FlashAttention-2, the one kernel in PyTorch that skips what a window hides without being compiled."""
     return Contender("FlashAttention-2", partial(bind_flash_window, left=window - 1, right=0), TORCH)
+
+
+def flash_4(problem: Problem) -> Contender:
+    """Call FlashAttention-4, on views that have the tokens before the heads."""
+
+    def bind(inputs: Inputs) -> Call:
+        from flash_attn.cute import flash_attn_func
+
+        window = problem.window and (problem.window - 1, 0)
+        options = _given(
+            causal=problem.causal, window_size=window, softcap=problem.softcap, deterministic=problem.deterministic
+        )
+
+        def forward(*qkv: Any) -> Any:
+            out, _ = flash_attn_func(*(x.transpose(1, 2) for x in qkv), **options)
+            return out.transpose(1, 2)
+
+        return bind_torch(forward, inputs)
+
+    return Contender("FlashAttention-4", bind, FLASH_ATTENTION_4)
 
 
 def unfused(problem: Problem, *, compiled: bool = False) -> Contender:
@@ -132,6 +164,21 @@ def flex(problem: Problem) -> Contender:
     return Contender("FlexAttention", bind, TORCH)
 
 
+def sparse_flex(pattern: str) -> Contender:
+    """Call compiled FlexAttention with a block mask made beforehand."""
+
+    def bind(inputs: Inputs) -> Call:
+        from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+        q = as_tensor(inputs["q"])
+        tokens = q.shape[2]
+        sees = rule_beside(pattern, tokens, q)
+        blocks = create_block_mask(lambda _b, _h, query, key: sees(query, key), None, None, tokens, tokens, q.device)
+        return bind_compiled(lambda q, k, v: flex_attention(q, k, v, block_mask=blocks), inputs)
+
+    return Contender("FlexAttention", bind, TORCH)
+
+
 def ort_attention(problem: Problem) -> Contender:
     """Call ONNX Runtime's standard Attention operator."""
 
@@ -162,6 +209,35 @@ def folded(peer: Contender) -> Contender:
     def bind(inputs: Inputs) -> Call:
         q, k = inputs["q"], inputs["k"]
         call = peer.bind(inputs | {"q": q.reshape(*k.shape[:2], -1, q.shape[3])})
-        return lambda: call().reshape(q.shape)
+        return lambda: call().reshape(*q.shape[:3], -1)
 
     return replace(peer, name=f"{peer.name}, heads folded", bind=bind)
+
+
+def deterministic(contender: Contender) -> Contender:
+    """Turn on PyTorch's deterministic algorithms, without the filling of new memory that comes with them."""
+
+    @contextmanager
+    def settings() -> Iterator[None]:
+        import torch
+
+        memory: Any = torch.utils.deterministic
+        before = torch.are_deterministic_algorithms_enabled(), memory.fill_uninitialized_memory
+        torch.use_deterministic_algorithms(True)
+        memory.fill_uninitialized_memory = False
+        try:
+            with contender.settings():
+                yield
+        finally:
+            torch.use_deterministic_algorithms(before[0])
+            memory.fill_uninitialized_memory = before[1]
+
+    return replace(contender, settings=settings)
+
+
+def difference_beyond_dropout(p: float, found: Any, expected: Any) -> float:
+    """Compare results of dropout with different masks, whose squared distance is 2 p of either's squared norm."""
+    if isinstance(found, tuple):
+        return float(np.max([difference_beyond_dropout(p, *pair) for pair in zip(found, expected, strict=True)]))
+    found, expected = as_tensor(found).float(), as_tensor(expected).float()
+    return abs(float((found - expected).square().sum() / expected.square().sum()) - 2 * p)

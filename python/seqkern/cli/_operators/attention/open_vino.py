@@ -46,7 +46,7 @@ def stateful(problem: Problem) -> Contender:
         import openvino
 
         ops, kind = openvino.opset13, element_type(inputs["q"])
-        batch, heads, _, channels = problem.shape.kv
+        batch, heads, _, channels = problem.shape.k
         shape = openvino.PartialShape([-1, heads, -1, channels])
         q, k, v = (ops.parameter(shape, kind) for _ in range(3))
         beams = ops.parameter([-1], np.int32)

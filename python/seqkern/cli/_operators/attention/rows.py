@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE
 from seqkern.cli._bench.ceilings import product_type
 from seqkern.cli._bench.contenders import widened
-from seqkern.cli._operators.attention import contenders, open_vino
+from seqkern.cli._operators.attention import contenders, flash_infer, open_vino
+from seqkern.cli._operators.attention.patterns import PATTERNS
 from seqkern.cli._operators.attention.problem import Problem, Shape
 from seqkern.cli._problems import Bound, Contender, Row
 
@@ -17,8 +19,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "window": {"causal": True, "window": 512},
     "cap": {"softcap": 30.0},
     "mask": {"mask": True},
+    "dropout": {"dropout": 0.1},
     "train": {"train": True},
+    "deterministic": {"deterministic": True},
+    **{pattern: {"pattern": pattern} for pattern in PATTERNS},
 }
+SPARSE_CASES = (*PATTERNS, *(f"train-{pattern}" for pattern in PATTERNS))
+DROPOUT_CASES = ("dropout", "train-dropout")
+# Twice this is half of what a contender that drops nothing would differ by.
+DROPOUT_TOLERANCE = OPTIONS["dropout"]["dropout"] / 4
 
 CPU_SHAPES = (Shape(1, 12, 512, 64), Shape(1, 12, 2048, 64), Shape(1, 16, 1024, 128))
 CPU_EXTRAS = (
@@ -30,6 +39,7 @@ CPU_EXTRAS = (
     ("forward", Shape(8, 12, 197, 64)),  # ViT-B/16
     ("forward", Shape(2, 8, 77, 40, queries=4096)),  # Stable Diffusion's cross attention
     ("window", Shape(1, 4, 1536, 256, kv_heads=1)),  # Gemma 3 1B
+    ("decode", Shape(2, 16, 4096, 576, kv_heads=1, queries=1, value_channels=512, latent=True)),  # DeepSeek-V2-Lite
 )
 
 CUDA_SHAPES = (Shape(4, 16, 4096, 128), Shape(1, 16, 16384, 128), Shape(4, 32, 4096, 64), Shape(32, 12, 512, 64))
@@ -45,6 +55,14 @@ CUDA_EXTRAS = (
     ("train", Shape(128, 16, 197, 64), "bf16"),  # ViT-L/16
     ("forward", Shape(16, 10, 77, 64, queries=4096), "f16"),  # SDXL's cross attention
     ("window", Shape(8, 4, 8192, 256, kv_heads=1), "bf16"),  # Gemma 3 1B
+    ("train-causal-deterministic", Shape(2, 32, 8192, 128, kv_heads=8), "bf16"),
+    ("causal", Shape(2, 32, 4096, 192, value_channels=128), "bf16"),  # DeepSeek-V3's heads
+    ("train-causal", Shape(2, 32, 4096, 192, value_channels=128), "bf16"),
+    ("causal", Shape(2, 8, 4096, 512), "bf16"),
+    ("train-causal", Shape(2, 8, 4096, 512), "bf16"),
+    ("decode", Shape(1, 32, 2048, 128, kv_heads=8, queries=1), "bf16"),
+    ("decode", Shape(32, 16, 4096, 576, kv_heads=1, queries=1, value_channels=512, latent=True), "bf16"),
+    ("decode", Shape(32, 128, 4096, 576, kv_heads=1, queries=1, value_channels=512, latent=True), "bf16"),
 )
 
 OPENCL_EXTRAS = (
@@ -68,8 +86,12 @@ def _cpu_peers(problem: Problem, case: str) -> list[Contender]:
         # Where the CPU lacks this type's products, the peers emulate them so slowly that a user would convert.
         native = [] if problem.softcap else [contenders.folded(sdpa) if case == "decode" else sdpa]
         return [*native, *map(widened, _cpu_peers(replace(problem, dtype="f32"), case))]
-    if problem.window:
+    if problem.pattern and not problem.train:  # On the CPU, FlexAttention has no backward.
+        return [sdpa, contenders.sparse_flex(problem.pattern)]
+    if problem.window or problem.pattern or problem.dropout:
         return [sdpa]
+    if problem.shape.latent:
+        return [contenders.folded(sdpa), contenders.folded(unfused)]
     # On the CPU, ONNX Runtime has neither bf16 nor a backward.
     has_ort = problem.dtype == "f32" and not problem.train
     ort = [contenders.ort_attention(problem), contenders.ort_multi_head(problem)] if has_ort else []
@@ -91,46 +113,69 @@ def _cuda_peers(problem: Problem, case: str) -> list[Contender]:
         return [flash]
     if problem.dtype == "f32":
         return [contenders.folded(efficient) if case == "decode" else efficient]
+    if problem.pattern:
+        return [contenders.sparse_flex(problem.pattern)]
+    if problem.shape.latent:
+        return [contenders.folded(contenders.unfused(problem)), flash_infer.LATENT]
+    if case == "decode":
+        return [cudnn, flash, contenders.folded(cudnn), flash_infer.DECODING]
+    if problem.shape.channels > 256:
+        return [efficient]
+    has_flash_4 = problem.backend == "cuda" and not problem.mask and not problem.dropout
+    flash_4 = [contenders.flash_4(problem)] * has_flash_4
     if problem.window:
-        return [contenders.flash_window(problem.window)]
+        return [contenders.flash_window(problem.window), *flash_4]
     if problem.softcap:
-        return [contenders.flex(problem)]
-    if case == "decode":
-        return [cudnn, flash, contenders.folded(cudnn)]
-    return [cudnn, efficient if problem.mask else flash]
+        return [contenders.flex(problem), *flash_4]
+    if problem.deterministic:
+        return [contenders.deterministic(flash), *flash_4]
+    return [cudnn, efficient if problem.mask or problem.shape.value_channels else flash, *flash_4]
 
 
-def _bound(problem: Problem, case: str) -> Bound | None:
-    if case == "decode":
-        return "read"
+def _work(problem: Problem, case: str) -> tuple[int, Bound | None]:
+    """Return the bytes of a row that reading bounds, or else its operations, and the bound."""
+    if case == "tiny" or problem.pattern:
+        return 0, None
+    # With many heads on one latent cache, the products take longer than the reads.
+    if case == "decode" and problem.shape.heads < 64 * problem.shape.k[1]:
+        return problem.traffic, "read"
     # In f32 our CUDA kernels use the tensor cores, and cuBLAS does not.
-    return None if case == "tiny" or (problem.backend, problem.dtype) == ("cuda", "f32") else "product"
+    return problem.flops, None if (problem.backend, problem.dtype) == ("cuda", "f32") else "product"
 
 
 def _row(backend: str, case: str, shape: Shape, dtype: str, *, is_extra: bool = False) -> Row:
     options = {name: value for word in case.split("-") for name, value in OPTIONS.get(word, {}).items()}
     problem = Problem(backend, shape, dtype, **options)
     ours = contenders.ours(problem)
-    return Row(
+    if case.startswith("ampere"):
+        ours = replace(ours, settings=contenders.ampere_path)
+    work, bound = _work(problem, case)
+    row = Row(
         operator="attention",
         backend=backend,
         case=case,
         shape=str(shape),
         dtype=dtype,
-        work={"tiny": 0, "decode": problem.traffic}.get(case, problem.flops),
-        unit="B" if case == "decode" else "FLOP",
+        work=work,
+        unit="B" if bound == "read" else "FLOP",
         make_inputs=problem.make_inputs,
-        ours=replace(ours, settings=contenders.ampere_path) if case.startswith("ampere") else ours,
+        ours=contenders.deterministic(ours) if problem.deterministic else ours,
         peers=(_cpu_peers if backend == "cpu" else _cuda_peers)(problem, case),
         tolerance=(GRADIENT_TOLERANCE if problem.train else RESULT_TOLERANCE)[dtype],
-        bound=_bound(problem, case),
+        bound=bound,
         is_extra=is_extra,
     )
+    if not problem.dropout:
+        return row
+    difference = partial(contenders.difference_beyond_dropout, problem.dropout)
+    return replace(row, tolerance=DROPOUT_TOLERANCE, difference=difference)
 
 
 def _cpu_rows(dtype: str) -> Iterator[Row]:
     for case in ("forward", "causal", "cap-mask", "train", "train-causal"):
         yield from (_row("cpu", case, shape, dtype) for shape in CPU_SHAPES)
+    yield from (_row("cpu", case, CPU_SHAPES[2], dtype) for case in DROPOUT_CASES)
+    yield from (_row("cpu", case, CPU_SHAPES[1], dtype, is_extra=True) for case in SPARSE_CASES)
     yield _row("cpu", "decode", Shape(1, 32, 4096, 128, kv_heads=8, queries=1), dtype)
     yield from (_row("cpu", "tiny", Shape(1, 1, 4, 16, tensors=tensors), dtype) for tensors in (False, True))
     yield from (_row("cpu", case, shape, dtype, is_extra=True) for case, shape in CPU_EXTRAS)
@@ -146,6 +191,8 @@ def _cuda_rows() -> Iterator[Row]:
         (("ampere", "ampere-causal", "ampere-train", "ampere-train-causal"), first, "bf16"),
         (("decode",), decode, "bf16"),
         (("cap", "cap-mask", "train-cap", "train-cap-mask"), first, "bf16"),
+        (DROPOUT_CASES, (CUDA_SHAPES[0], CUDA_SHAPES[3]), "bf16"),
+        (SPARSE_CASES, (Shape(1, 16, 8192, 128),), "bf16"),
     ):
         yield from (_row("cuda", case, shape, dtype) for case in cases for shape in shapes)
     yield from (_row("cuda", *extra, is_extra=True) for extra in CUDA_EXTRAS)

@@ -55,7 +55,7 @@ class Problem:
     @property
     def flops(self) -> int:
         """The operations, counted as attention's are."""
-        return attention.flops_of(self.pairs, self.shape.channels, self.train)
+        return attention.flops_of(self.pairs, self.shape, self.train)
 
     @property
     def is_global(self) -> np.ndarray:

@@ -54,6 +54,17 @@ def pytorch(problem: Problem, *, compiled: bool = False) -> Contender:
     return Contender("torch.compile" if compiled else "torch", bind, TORCH)
 
 
+def quack(problem: Problem) -> Contender:
+    """Call QuACK's softmax of a matrix's rows, or the kernel that its autograd calls."""
+
+    def bind(inputs: Inputs) -> Call:
+        from quack.softmax import softmax_bwd, softmax_fwd
+
+        return partial(softmax_bwd if problem.backward else softmax_fwd, *inputs.values())
+
+    return Contender("QuACK", bind, (*TORCH, "quack"))
+
+
 def onnx_runtime(problem: Problem) -> Contender:
     """Call ONNX Runtime's Softmax or LogSoftmax."""
 

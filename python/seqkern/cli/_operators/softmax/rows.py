@@ -52,6 +52,10 @@ def _peers(problem: Problem) -> list[Contender]:
     is_plain = not problem.backward and not problem.dropout
     if is_plain and problem.backend != "opencl":
         peers.append(contenders.pytorch(problem, compiled=True))
+    # QuACK holds a row in the shared memory of one cluster.
+    suits_quack = problem.shape.axis == -1 and problem.shape.sizes[-1] <= 2**18 and not (problem.log or problem.dropout)
+    if suits_quack and problem.backend == "cuda":
+        peers.append(contenders.quack(problem))
     if is_plain and problem.backend == "cpu":
         peers.append(contenders.openvino(problem))
     # On the CPU, ONNX Runtime has neither bf16 nor a backward.
@@ -94,7 +98,7 @@ def _gpu_rows(backend: str, dtype: str) -> Iterator[Row]:
     yield from (_row(backend, case, shape, dtype, is_extra=True) for case, shape in GPU_EXTRAS)
     for case, shape in GPU_EAGER_EXTRAS:
         row = _row(backend, case, shape, dtype, is_extra=True)
-        yield replace(row, peers=row.peers[:1])
+        yield replace(row, peers=[peer for peer in row.peers if peer.name != "torch.compile"])
 
 
 def benchmarks() -> Iterator[Row]:
