@@ -24,8 +24,7 @@ struct Prefix {
 
   std::array<Paths, 2> ending;
   double sum;  // Of both.
-  // The hashes of its labels, and of all but the last. A prefix that was dropped and found again has the
-  // same.
+  // The hashes of its labels, and of all but the last. A prefix that is found again has the same.
   uint64_t hash, parent_hash;
   int32_t label;  // The last, or the blank.
   Text text;

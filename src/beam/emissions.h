@@ -1,5 +1,4 @@
-// One frame as the search sees it: scores that count from the frame's best, and kImpossible for a class that
-// is pruned.
+// One frame as the search sees it: scores that count from its best, and kImpossible for a pruned class.
 #pragma once
 
 #include <cstdint>

@@ -11,8 +11,7 @@ namespace {
 constexpr int kInLabel = Prefix::kInLabel;
 constexpr int kFramesBetweenVariantChecks = 32;
 
-// The model and the hotwords are what lets a text overtake another, so the margin follows what one word can
-// do.
+// Only the model and the hotwords let a text overtake another, so the margin follows what one word can do.
 double default_margin(const CtcBeamOptions& options, const Scorer& scorer) {
   constexpr double kLeast = 7;  // A thousandth of the probability.
   if (!options.lm || !options.prune) return -kImpossible;

@@ -12,8 +12,7 @@ Spellings::Spellings(std::vector<Word>& words) : nodes_(2 * kBytes) {
   nodes_.shrink_to_fit();
 }
 
-// `words` are all that start with the `depth` bytes of `node`. They have kMaxWordBytes at most, which bounds
-// the recursion.
+// `words` are all that start with the `depth` bytes of `node`. kMaxWordBytes bounds the recursion.
 // NOLINTNEXTLINE(misc-no-recursion)
 void Spellings::add_branch(Node node, std::span<const Word> words, size_t depth, Node& first_vacant) {
   std::array<uint8_t, kBytes> bytes;
@@ -41,8 +40,7 @@ void Spellings::add_branch(Node node, std::span<const Word> words, size_t depth,
   }
 }
 
-// Takes the first place with room for all the children. Gaps far from the end are given up, which bounds the
-// search.
+// Takes the first place with room for all the children. Giving up gaps far from the end bounds the search.
 Spellings::Node Spellings::base_for(std::span<const uint8_t> bytes, Node& first_vacant) {
   first_vacant = std::max<Node>(first_vacant, nodes_.size() - 2 * kBytes);
   while (nodes_[first_vacant].parent != kVacant) ++first_vacant;

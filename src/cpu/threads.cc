@@ -89,8 +89,7 @@ bool can_have_team(int size) {
   return true;
 }
 
-// Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and starts them anew
-// later.
+// Always the whole team: GNU OpenMP ends the threads that a smaller one leaves out, and must restart them.
 void run_on_team(int size, int workers, const auto& work) {
   if (!can_have_team(size)) return work(0);
 #pragma omp parallel num_threads(size)
@@ -190,8 +189,7 @@ void Threads::launch(int workers, void (*body)(void* closure, int worker), void*
 }
 
 void Turnstile::wait(int64_t ticket) const {
-  // The task ahead is mostly microseconds from done, unless its thread has lost its core, perhaps to this
-  // one.
+  // The task ahead is mostly microseconds from done, unless it has lost its core, perhaps to this thread.
   constexpr int kSpinsBeforeYield = 1 << 12;
   for (int64_t spins = 0; __atomic_load_n(&serving_, __ATOMIC_ACQUIRE) != ticket; ++spins) {
     if (spins >= kSpinsBeforeYield) std::this_thread::yield();

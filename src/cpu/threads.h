@@ -8,8 +8,7 @@
 
 namespace seqkern::cpu {
 
-// Hands out task numbers in rising order. A task may therefore wait for an earlier one: that one is under
-// way.
+// Hands out task numbers in rising order. So a task may wait for an earlier one, which is under way.
 class TaskQueue {
  public:
   SEQKERN_HOST_INLINE explicit TaskQueue(int64_t count) : count_(count) {}
@@ -28,8 +27,7 @@ class Threads {
  public:
   explicit Threads(const CpuOptions& options);
 
-  // How many workers `tasks` tasks are worth, given the multiplications or other vector operands in all of
-  // them.
+  // How many workers `tasks` tasks are worth, given all their multiplications or other vector operands.
   int workers_for(int64_t tasks, double operations) const;
 
   // Calls body(worker, queue) for each worker below `workers`. They need not run at the same time.
@@ -39,6 +37,14 @@ class Threads {
     auto work = [&](int worker) { body(worker, queue); };
     launch(
         workers, [](void* closure, int worker) { (*static_cast<decltype(work)*>(closure))(worker); }, &work);
+  }
+
+  // Calls body(worker, task) for each task.
+  template <class Body>
+  SEQKERN_HOST_INLINE void for_each(int workers, int64_t tasks, Body body) const {
+    run(workers, tasks, [&](int worker, TaskQueue& queue) {
+      for (int64_t task = 0; queue.pop(task);) body(worker, task);
+    });
   }
 
  private:

@@ -80,9 +80,7 @@ class LatticeJob {
 
   template <class Body>
   void for_each_task(int64_t tasks, Body body) const {
-    threads_.run(static_cast<int>(lesser(workers_, tasks)), tasks, [&](int worker, TaskQueue& queue) {
-      for (int64_t task = 0; queue.pop(task);) body(worker, task);
-    });
+    threads_.for_each(static_cast<int>(lesser(workers_, tasks)), tasks, body);
   }
 
   double operations() const {

@@ -29,8 +29,7 @@ struct Idle {
   void operator()() const {}
 };
 
-// A microkernel calls meanwhile() before each turn of this many steps along the depth, until it returns
-// false.
+// Until it returns false, meanwhile() is called before each turn of this many steps along the depth.
 // A narrow tile moves less memory in a step, and so needs fewer turns.
 inline constexpr int64_t kTurnSteps = kVectorBytes == 64 ? 16 : 64;
 
@@ -76,8 +75,7 @@ SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, in
   for_each_sum([](Real* target, Vec<Real> sum) { store(target, sum); });
 }
 
-// kRows rows of the result, in the widest pieces that fit. Few rows need more width to hide the FMA's
-// latency.
+// kRows rows of the result, in the widest pieces that fit. Few rows need width to hide the FMA's latency.
 template <class Step, int kRows, int kVectors = (kRows <= 2 ? 4 : kMicroVectors), class Left, class Right,
           class Real>
 [[gnu::flatten]] void multiply_strip(Left a, Matrix<Right> b, Matrix<Real> c, int64_t columns, int64_t depth,

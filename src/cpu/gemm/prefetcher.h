@@ -1,7 +1,6 @@
 // Brings what a kernel will read next into the level 2 cache, a little at a time between its microkernels.
 //
-// Prefetching it all at once would stall just as reading it does, as a core can wait for only a few lines at
-// a time.
+// Prefetching it all at once would stall as reading it does: a core awaits only a few lines at a time.
 #pragma once
 
 #include "cpu/gemm/matrix.h"

@@ -1,8 +1,7 @@
 // Longformer attention, forward or backward, as two passes of the attention kernel `Pass`.
 //
 // The first takes the ordinary rows over their band, in which the global tokens are masked, and then over the
-// gathered global keys. It leaves zeros in the other rows. The second takes the gathered global rows over all
-// keys.
+// gathered global keys. It leaves zeros in the other rows. The second takes the global rows over all keys.
 #pragma once
 
 #include "cpu/attention/result_row.h"
@@ -18,8 +17,7 @@ class Longformer {
  public:
   Longformer(const Problem& problem, const Threads& threads, WorkspaceCarver& carver)
       : problem_(problem), threads_(threads), index_(problem.ordinary, problem.roles, carver) {
-    // The global tokens are counted only when the kernel runs, so make room for every capacity that may
-    // follow.
+    // The global tokens are counted only when the kernel runs, so make room for any capacity.
     size_t bytes = 0;
     const int64_t most_globals = problem.roles.is_global ? lesser(problem.roles.global_q_rows, length()) : 0;
     for (int64_t capacity = kLeastCapacity; capacity <= capacity_for(most_globals); capacity *= 2) {
@@ -74,10 +72,9 @@ class Longformer {
     const int64_t heads = part.batch * part.q_heads;
     const int64_t rows = problem_.roles.global_q_rows;
     const int workers = threads_.workers_for(heads, 4 * static_cast<double>(heads * rows * part.head_dim));
-    threads_.run(workers, heads, [&](int /*worker*/, TaskQueue& queue) {
-      for (int64_t task = 0; queue.pop(task);)
-        write_zeros<typename Pass::Real>(part.dq, task / part.q_heads, task % part.q_heads, {0, rows},
-                                         part.head_dim);
+    threads_.for_each(workers, heads, [&](int /*worker*/, int64_t task) {
+      write_zeros<typename Pass::Real>(part.dq, task / part.q_heads, task % part.q_heads, {0, rows},
+                                       part.head_dim);
     });
   }
 

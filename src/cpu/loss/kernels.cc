@@ -16,11 +16,8 @@ void for_each_item(const Backend& backend, int64_t items, int64_t elements, Body
   const Threads& threads = threads_of(backend);
   const int workers =
       threads.workers_for(tasks, kOperationsPerElement * static_cast<double>(items * elements));
-  threads.run(workers, tasks, [&](int /*worker*/, TaskQueue& queue) {
-    for (int64_t task = 0; queue.pop(task);) {
-      for (int64_t item = task * task_items; item < lesser((task + 1) * task_items, items); ++item)
-        body(item);
-    }
+  threads.for_each(workers, tasks, [&](int /*worker*/, int64_t task) {
+    for (int64_t item = task * task_items; item < lesser((task + 1) * task_items, items); ++item) body(item);
   });
 }
 

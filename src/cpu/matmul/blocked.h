@@ -91,8 +91,7 @@ class BlockWorker {
     return round_up(block.items.size() * ceil_div(block.depth.size(), kPack), Engine::kWordStep);
   }
 
-  // Calls body(offsets, first word, words) for each item of `sums` in the block. The last one takes the
-  // padding.
+  // Calls body(offsets, first word, words) for each item of `sums` in the block. The last takes the padding.
   template <class Body>
   void for_each_item(const DepthBlocks::Block& block, Body body) const {
     const int64_t words = ceil_div(block.depth.size(), kPack);

@@ -4,8 +4,8 @@
 #include "cpu/isa.h"
 #include "cpu/matmul/packing.h"
 #include "cpu/matmul/partition.h"
-#include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
+#include "cpu/matmul/splits.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -99,8 +99,7 @@ class Blocking {
     return greater(lesser(16 / pieces, blocks.count() / 8), 1);
   }
 
-  // A task's panels get a part of the level 2 cache, or more of a small one, so that they repay the packing
-  // of x.
+  // A task's panels get a part of the level 2 cache, or more of a small one, to repay the packing of x.
   Partition divided() const {
     const int64_t share = kSharedBytes / workers;
     const int64_t panel_bytes = (most_words() + 2 * kLanes<Word>)*kPanel * int64_t{sizeof(Word)};

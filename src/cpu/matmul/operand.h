@@ -50,8 +50,7 @@ inline Operand right_operand(const MatmulProblem& problem) {
           problem.k.stride.y};
 }
 
-// Serves what an encoding's `along` and `across` cannot: vectors at any stride and place, with zeros outside
-// the operand.
+// What an encoding's `along` and `across` cannot serve: vectors at any stride and place, padded with zeros.
 template <class Encoding, class Stored>
 class Reader {
   using Word = typename Encoding::Word;

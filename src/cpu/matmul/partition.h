@@ -53,8 +53,7 @@ struct Partition {
   }
 
  private:
-  // Cores differ in speed, so that even tasks that divide evenly do not end together. Rows pack at half the
-  // cost.
+  // Cores differ in speed, so even equal tasks do not end together. Rows pack at half the cost.
   double time(int workers, int64_t packing_cost) const {
     const auto height = static_cast<double>(rows.most_size());
     const auto width = static_cast<double>(columns.most_size());

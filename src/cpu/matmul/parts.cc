@@ -16,8 +16,8 @@ void for_each_run(const Backend& backend, int64_t count, int64_t operations, Bod
   const int64_t tasks = ceil_div(count, run);
   const Threads& threads = threads_of(backend);
   const int workers = threads.workers_for(tasks, static_cast<double>(count * operations));
-  threads.run(workers, tasks, [&](int /*worker*/, TaskQueue& queue) {
-    for (int64_t task = 0; queue.pop(task);) body(Range{task * run, lesser((task + 1) * run, count)});
+  threads.for_each(workers, tasks, [&](int /*worker*/, int64_t task) {
+    body(Range{task * run, lesser((task + 1) * run, count)});
   });
 }
 

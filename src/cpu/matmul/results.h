@@ -1,4 +1,4 @@
-// From sums to the result: scales, bias, conversion, and the adding up of a sum that several tasks shared.
+// From sums to the result: scales, bias and conversion.
 #pragma once
 
 #include "backend/matmul_problem.h"
@@ -229,68 +229,12 @@ void for_each_block(const MatmulProblem& problem, const Threads& threads, BlockW
   const int64_t column_blocks = ceil_div(problem.n.size, work.columns);
   const int64_t tasks = problem.batches.count() * row_blocks * column_blocks;
   const auto operations = static_cast<double>(work.operations * count_results(problem));
-  threads.run(threads.workers_for(tasks, operations), tasks, [&](int /*worker*/, TaskQueue& queue) {
-    for (int64_t task = 0; queue.pop(task);) {
-      const int64_t row = task / column_blocks % row_blocks * work.rows;
-      const int64_t column = task % column_blocks * work.columns;
-      body(task / column_blocks / row_blocks, Range{row, lesser(row + work.rows, problem.m.size)},
-           Range{column, lesser(column + work.columns, problem.n.size)});
-    }
+  threads.for_each(threads.workers_for(tasks, operations), tasks, [&](int /*worker*/, int64_t task) {
+    const int64_t row = task / column_blocks % row_blocks * work.rows;
+    const int64_t column = task % column_blocks * work.columns;
+    body(task / column_blocks / row_blocks, Range{row, lesser(row + work.rows, problem.m.size)},
+         Range{column, lesser(column + work.columns, problem.n.size)});
   });
 }
-
-// A small result with a long sum has too few blocks for all threads, so that its depth is split too. The
-// splits follow from the shape alone and are added in order, which gives the same bits on any number of
-// threads.
-template <class Sum>
-class Splits {
-  static constexpr int64_t kRows = 16;
-  static constexpr int64_t kColumns = 256;
-
- public:
-  // `rows` is m, or more where a microkernel writes beyond it.
-  Splits(const MatmulProblem& problem, int64_t count, int64_t rows, WorkspaceCarver& carver)
-      : count_(count), items_(problem.batches.count()), rows_(rows) {
-    if (count > 1)
-      parts_ = take_dense<Sum>(carver, count * items_ * rows, round_up(problem.n.size, kLanes<Sum>));
-  }
-
-  int64_t count() const { return count_; }
-  Range share(int64_t split, int64_t blocks) const {
-    return {split * blocks / count_, (split + 1) * blocks / count_};
-  }
-
-  // Where a split leaves its sums, if there are several.
-  Matrix<Sum> part(int64_t split, int64_t item) const { return parts_.from((split * items_ + item) * rows_); }
-
-  void add_up(const MatmulProblem& problem, const Threads& threads) const {
-    if (count_ == 1) return;
-    // Each sum comes from another core's cache, which takes as long as many multiplications.
-    for_each_block(problem, threads, {kRows, kColumns, 16 * count_},
-                   [&](int64_t item, Range rows, Range columns) { add_block(problem, item, rows, columns); });
-  }
-
- private:
-  void add_block(const MatmulProblem& problem, int64_t item, Range rows, Range columns) const {
-    const Matrix<Sum> total = part(0, item);
-    for (int64_t split = 1; split < count_; ++split) {
-      const Matrix<Sum> other = part(split, item);
-      for (int64_t row = rows.begin; row < rows.end; ++row) {
-        for (int64_t column = columns.begin; column < columns.end; column += kLanes<Sum>) {
-          store(&total(row, column), load(&total(row, column)) + load(&other(row, column)));
-        }
-      }
-    }
-    typename ResultWriter<Sum>::Real memory[ResultWriter<Sum>::room_for(kColumns)];
-    ResultWriter<Sum> writer(problem, memory);
-    writer.select(columns);
-    writer.write(total.from(rows.begin, columns.begin), problem.batches.offsets(item).out, rows, columns);
-  }
-
-  int64_t count_;
-  int64_t items_;
-  int64_t rows_;
-  Matrix<Sum> parts_;
-};
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -20,8 +20,7 @@ struct RunKernel {
   static constexpr int64_t kRun = kRunBytes / sizeof(Word);
   static constexpr int64_t kVectorRows = kWidth / kRun;
 
-  // 4 x 6 sums, 4 vectors of x and a run take 29 of 32 registers; 4 x 3 take all of 16, and x stays in
-  // memory.
+  // 4 x 6 sums, 4 vectors of x and a run take 29 of 32 registers; 4 x 3 take all 16, with x in memory.
   static constexpr int kMostVectors = 4;
   static constexpr int kLines = kVectorRegisters == 32 ? 6 : 3;
   static constexpr int64_t kGroupRows = kMostVectors * kVectorRows;

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cpu/matmul/packing.h"
-#include "cpu/matmul/results.h"
 #include "cpu/matmul/shapes.h"
+#include "cpu/matmul/splits.h"
 #include "cpu/matmul/team.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {

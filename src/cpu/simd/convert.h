@@ -1,5 +1,4 @@
-// Between tensors' elements, of any floating type and stride, and vectors of the type that arithmetic is done
-// in.
+// Between tensors' elements, of any floating type and stride, and vectors of the type of arithmetic.
 #pragma once
 
 #include "core/integers.h"

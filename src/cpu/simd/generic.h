@@ -1,5 +1,4 @@
-// Every primitive in portable form. All are templates, so that an instruction set's own overloads take
-// precedence.
+// Every primitive in portable form. All are templates, so that an instruction set's own overloads win.
 #pragma once
 
 #include "core/half.h"

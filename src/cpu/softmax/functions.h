@@ -114,8 +114,7 @@ SEQKERN_HOST_INLINE V normal_distribution(V x) {
     unroll<kLanes<double>>([&](int lane) { x[lane] = __builtin_erfc(x[lane] * -0.70710678118654752) / 2; });
     return x;
   } else {
-    // The tail over e^(-x^2 / 2) is a smooth function of t. This is its Chebyshev interpolant, highest power
-    // first.
+    // The tail over e^(-x^2 / 2) is a smooth function of t. Its Chebyshev interpolant, highest power first:
     constexpr float kFit[] = {0.0286067873F, -0.166599706F, 0.324103117F, -0.237157479F, 0.222962499F,
                               0.0241057072F, 0.105948336F,  0.098216027F, 0.0998146981F};
     const V t = 1 / (1 + 0.25F * absolute(x));

@@ -73,8 +73,7 @@ SEQKERN_HOST_INLINE void store_elements(Stored* target, V vector) {
   }
 }
 
-// Calls body(line, index) so that vectors from those places cover the lines, which are at least one vector
-// long.
+// Calls body(line, index) so that vectors from those places cover the lines, none shorter than a vector.
 template <class Real, class Body>
 SEQKERN_HOST_INLINE void for_each_vector(Extent extent, Body body) {
   const int64_t last = extent.count - kLanes<Real>;

@@ -124,8 +124,7 @@ class TiledTensor {
     if (streams_) return {reinterpret_cast<uintptr_t>(this), 0, 0};
     const Lines lines = lines_at(tile.start);
     int64_t stride = lines.stride;
-    // Fetches come at multiples of 16 positions, each of which begins a block if the size of those divides
-    // it.
+    // Fetches come at multiples of 16 positions, each of which begins a block if their size divides it.
     if (is_in_pieces_ && !tile.across && 16 % geometry_.along().size == 0)
       stride = geometry_.dimensions[geometry_.rank - 2].stride.*field_ / geometry_.along().size;
     return {reinterpret_cast<uintptr_t>(lines.data), lines.line_stride * element_bytes_,

@@ -1,5 +1,4 @@
-// Cuts a softmax into tiles that stay in the cache from one sweep to the next. The cuts follow from the
-// shapes alone.
+// Cuts a softmax, by the shapes alone, into tiles that stay in the cache from one sweep to the next.
 //
 // A group is some neighbouring rows, and a tile is a range of their positions. It is held as lines of whole
 // vectors, either along the rows (a line is a row) or across them (a line is a position, and a lane a row).

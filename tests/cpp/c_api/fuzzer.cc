@@ -1,5 +1,4 @@
-// libFuzzer's entry. Whatever the layouts or the ARPA file, a call is served or refused, and stays inside its
-// memory.
+// libFuzzer's entry. Whatever the layouts or the ARPA file, a call is served or refused within its memory.
 #include <cstdlib>
 
 #include "c_api/damage.h"

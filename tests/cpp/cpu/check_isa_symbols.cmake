@@ -5,8 +5,8 @@ if(NOT symbols MATCHES "seqkern::cpu::${ISA}::select")
   message(FATAL_ERROR "${OBJECTS} does not hold the kernels of ${ISA}")
 endif()
 string(REGEX MATCHALL " W [^\n]*" shared "${symbols}")
-# nm leaves a name mangled where lambdas are nested too deeply for it.
-list(FILTER shared EXCLUDE REGEX "seqkern::cpu::${ISA}::|7seqkern3cpu[0-9]${ISA}[0-9]|__clang_call_terminate")
+# nm leaves a name mangled where lambdas are nested too deeply for it. After its first use, seqkern::cpu is S0_.
+list(FILTER shared EXCLUDE REGEX "seqkern::cpu::${ISA}::|(7seqkern3cpu|S0_)[0-9]+${ISA}[0-9]|__clang_call_terminate")
 if(shared)
   list(JOIN shared "\n" shared)
   message(FATAL_ERROR "Compiled for ${ISA}, but shared with other code:\n${shared}")

@@ -1,5 +1,4 @@
-// The Hopper backward's division of work is host code too. A wrong turn would hang a GPU, so it is checked
-// here.
+// The Hopper backward's division of work is host code too. A wrong turn would hang a GPU, so check it here.
 #include <gtest/gtest.h>
 
 #include <map>

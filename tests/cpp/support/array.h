@@ -28,8 +28,7 @@ T one_of(Random& random, std::initializer_list<T> choices) {
   return choices.begin()[random() % choices.size()];
 }
 
-// Of rank 4 or less. It starts as all one bits, which is NaN in every floating type, and so do the gaps in
-// it.
+// Of rank 4 or less. It starts as all one bits, which is NaN in every floating type, as do its gaps.
 class Array {
  public:
   Array(DType dtype, const Dims& shape) : layout_(Layout::dense(dtype, shape)) { allocate(); }
