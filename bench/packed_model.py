@@ -10,32 +10,24 @@ ratio is the dense step's time over the packed one's: the median over paired tur
 import argparse
 import statistics
 import time
+from dataclasses import replace
+from typing import Any
 
 import torch
-import transformers as hf
 
 import seqkern.transformers  # noqa: F401
+from seqkern.cli._operators.models.models import LLAMA
 
 DOCUMENTS = [200, 700, 1500, 96, 300, 1300] * 4  # 16,384 tokens.
 DENSE_ROWS = 8
 
 
-def llama(shrink: int, device: torch.device) -> torch.nn.Module:
+def llama(shrink: int, device: str) -> Any:
     """Make a model of Llama 3.2 1B's shape, or with its sizes divided by `shrink`."""
-    config = hf.LlamaConfig(
-        vocab_size=128_256 // shrink,
-        hidden_size=2048 // shrink,
-        intermediate_size=8192 // shrink,
-        num_hidden_layers=16 // shrink,
-        num_attention_heads=32 // min(shrink, 8),
-        num_key_value_heads=8 // min(shrink, 8),
-        max_position_embeddings=16_384,
-        tie_word_embeddings=True,
-    )
-    with device:
-        model: torch.nn.Module = hf.AutoModelForCausalLM.from_config(
-            config, dtype=torch.bfloat16, attn_implementation="seqkern"
-        )
+    sizes = {name: LLAMA.settings[name] // shrink for name in ("vocab_size", "hidden_size", "intermediate_size")}
+    heads = {name: max(LLAMA.settings[name] // shrink, 1) for name in ("num_attention_heads", "num_key_value_heads")}
+    model = replace(LLAMA, layers=LLAMA.layers // shrink, settings=LLAMA.settings | sizes | heads).build(device, "bf16")
+    model.set_attn_implementation("seqkern")
     return model.train()
 
 
@@ -52,15 +44,14 @@ def seconds_of_step(model: torch.nn.Module, ids: torch.Tensor, position_ids: tor
 def main() -> None:
     """Print a Markdown table."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument("--device", default="cuda")
     parser.add_argument("--shrink", type=int, default=1, choices=(1, 2, 4, 8, 16), help="divides sizes and lengths")
     parser.add_argument("--turns", type=int, default=7)
     arguments = parser.parse_args()
-    torch.manual_seed(0)
     model = llama(arguments.shrink, arguments.device)
     tokens = sum(DOCUMENTS) // arguments.shrink
     positions = torch.cat([torch.arange(length) for length in DOCUMENTS])[:: arguments.shrink] // arguments.shrink
-    ids = torch.randint(128_256 // arguments.shrink, (1, tokens), device=arguments.device)
+    ids = torch.randint(model.config.vocab_size, (1, tokens), device=arguments.device)
     steps = (ids.view(DENSE_ROWS, -1), None), (ids, positions.to(ids.device)[None])
     _warm_up, *turns = [[seconds_of_step(model, *step) for step in steps] for _ in range(arguments.turns + 1)]
     low, ratio, high = statistics.quantiles(dense / packed for dense, packed in turns)

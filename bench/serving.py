@@ -9,12 +9,9 @@ import torch
 import transformers as hf
 
 import seqkern.transformers  # noqa: F401  (registers attn_implementation="seqkern")
+from seqkern.cli._operators.models.models import LLAMA, SMOLLM
 
-SHAPES = {  # Width, inner width, layers, heads, key heads and vocabulary.
-    "Llama-1B": (2048, 8192, 16, 32, 8, 128256),
-    "SmolLM2-135M": (576, 1536, 30, 9, 3, 49152),
-}
-FIELDS = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
+MODELS = {model.name: model for model in (LLAMA, SMOLLM)}
 
 
 def seconds_of(model: Any, prompts: list[list[int]], tokens: int, settings: dict[str, Any]) -> float:
@@ -31,7 +28,7 @@ def seconds_of(model: Any, prompts: list[list[int]], tokens: int, settings: dict
 def main() -> None:
     """Let the two take turns, after a short call of each."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="Llama-1B")
+    parser.add_argument("--model", choices=MODELS, default=LLAMA.name)
     parser.add_argument("--device", default="cuda")
     parser.add_argument("--prompts", type=int, default=64)
     parser.add_argument("--longest", type=int, default=1024, help="lengths are uniform from a sixteenth of this")
@@ -40,15 +37,10 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
 
-    torch.manual_seed(0)
-    sizes: dict[str, Any] = dict(zip((*FIELDS, "vocab_size"), SHAPES[arguments.model], strict=True))
-    config = hf.LlamaConfig(**sizes, max_position_embeddings=65536, tie_word_embeddings=True)
-    dtype = torch.float32 if arguments.device == "cpu" else torch.bfloat16
-    with torch.device(arguments.device):
-        model = hf.AutoModelForCausalLM.from_config(config, dtype=dtype)
+    model = MODELS[arguments.model].build(arguments.device, "f32" if arguments.device == "cpu" else "bf16")
     model._supports_flash_attn = False  # Or transformers would put FlashAttention in the place of "sdpa", if it could.
     lengths = torch.randint(arguments.longest // 16, arguments.longest + 1, (arguments.prompts,)).tolist()
-    prompts = [torch.randint(3, config.vocab_size, (length,)).tolist() for length in lengths]
+    prompts = [torch.randint(3, model.config.vocab_size, (length,)).tolist() for length in lengths]
 
     times: dict[str, list[float]] = {"seqkern": [], "sdpa": []}
     for name in times:
@@ -58,9 +50,8 @@ def main() -> None:
         for name, samples in times.items():
             model.set_attn_implementation(name)
             samples.append(seconds_of(model, prompts, arguments.tokens, {"num_blocks": arguments.pages}))
-            print(
-                f"{name}: {samples[-1]:.2f} s, {len(prompts) * arguments.tokens / samples[-1]:.0f} tokens/s", flush=True
-            )
+            rate = len(prompts) * arguments.tokens / samples[-1]
+            print(f"{name}: {samples[-1]:.2f} s, {rate:.0f} tokens/s", flush=True)
     ratios = [theirs / ours for ours, theirs in zip(*times.values(), strict=True)]
     print(
         f"{sum(lengths)} prompt tokens; ratio {statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"

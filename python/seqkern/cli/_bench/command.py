@@ -1,43 +1,32 @@
-"""The arguments of `seqkern bench`, and its run from the choice of rows to the report."""
+"""The arguments of `seqkern bench`, and its run from the chosen rows to the report."""
 
 import argparse
 import math
 import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
-from fnmatch import fnmatchcase
 from importlib import import_module, metadata
 from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
-from typing import TypeVar
 
 import seqkern as sk
-from seqkern.cli._bench import markdown
+from seqkern.cli._bench import choice, markdown
 from seqkern.cli._bench.measure import Bench
-from seqkern.cli._bench.race import has_module, is_installed
+from seqkern.cli._bench.race import has_module
 from seqkern.cli._bench.results import Result
 from seqkern.cli._bench.runs import Run, as_json, load
 from seqkern.cli._info import describe_machine
-from seqkern.cli._operators import OPERATORS
 from seqkern.cli._problems import Row
 
-_FILTERS = ("operator", "backend", "case", "shape", "dtype")
 # These take seconds to import, and may fail to, so their distributions are asked for the version.
 _DISTRIBUTIONS = {"flash_attn.cute": "flash-attn-4", "flashinfer": "flashinfer-python", "quack": "quack-kernels"}
-_Line = TypeVar("_Line", Row, Result)
 _Source = tuple[dict[str, str], Iterable[Result]]  # A machine, and its results as they come.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     """Declare the command's options."""
-    choice = parser.add_argument_group("choice of rows", "Each filter takes names or patterns such as 'train*'.")
-    for name in _FILTERS:
-        choice.add_argument(f"--{name}", nargs="+", metavar="NAME", help=f"only the rows with such a {name}")
-    choice.add_argument("--peer", nargs="+", metavar="NAME", help="only these peers (default: all that are installed)")
-    choice.add_argument("--no-extras", action="store_true", help="leave out odd shapes, and those of real models")
-    choice.add_argument("--list", action="store_true", help="name the rows and their peers, and run nothing")
+    choice.add_arguments(parser)
     parser.add_argument("--budget", type=float, default=1, metavar="SECONDS", help="timing for each row (default: 1)")
     parser.add_argument("--threads", type=int, metavar="N", help="CPU threads of every library (default: seqkern's)")
     parser.add_argument("--json", metavar="FILE", help="also save every sample; '-' prints JSON in place of Markdown")
@@ -60,50 +49,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise RuntimeError("bench: --chart needs matplotlib, which the package's `bench` extra installs")
 
 
-def _select(option: str, patterns: list[str] | None, names: Iterable[str]) -> list[str]:
-    known = list(dict.fromkeys(names))
-    chosen = []
-    for pattern in patterns or ["*"]:
-        matches = [name for name in known if fnmatchcase(name.lower(), pattern.lower())]
-        if not matches:
-            raise ValueError(f"bench: --{option} is {pattern!r}, expected one of {', '.join(map(repr, known))}")
-        chosen += matches
-    return chosen
-
-
-def _filtered(lines: list[_Line], arguments: argparse.Namespace) -> list[_Line]:
-    for option in _FILTERS:
-        if patterns := getattr(arguments, option):
-            chosen = _select(option, patterns, (getattr(line, option) for line in lines))
-            lines = [line for line in lines if getattr(line, option) in chosen]
-    return lines
-
-
-def _choose_rows(arguments: argparse.Namespace) -> list[Row]:
-    rows = [row for operator in OPERATORS for row in operator.benchmarks()]
-    peers = _select("peer", arguments.peer, (peer.name for row in rows for peer in row.peers))
-    rows = _filtered([row for row in rows if not (row.is_extra and arguments.no_extras)], arguments)
-    return [replace(row, peers=[peer for peer in row.peers if peer.name in peers]) for row in rows]
-
-
-def _runnable(rows: list[Row], backends_are_named: bool) -> list[Row]:
-    missing = ", ".join(sorted({row.backend for row in rows} - set(sk.backends())))
-    runnable = [row for row in rows if row.backend in sk.backends() and is_installed(row.ours)]
-    if any(row.backend == "opencl" for row in runnable):
-        if backends_are_named and not find_spec("pyopencl"):
-            raise RuntimeError("bench: the OpenCL rows need pyopencl, which the package's `bench` extra installs")
-        # Their sizes are meant for a GPU, so another device runs them only when asked to.
-        if not backends_are_named and not (
-            find_spec("pyopencl") and sk.opencl_devices()[sk.get_opencl_device()].is_gpu
-        ):
-            runnable = [row for row in runnable if row.backend != "opencl"]
-    if missing and (backends_are_named or not runnable):
-        raise RuntimeError(f"bench: the back end {missing} is missing; this machine has {', '.join(sk.backends())}")
-    if not runnable:
-        raise RuntimeError("bench: these rows need PyTorch or transformers, which the package's `bench` extra installs")
-    return runnable
-
-
 def _measure(rows: list[Row], budget: float) -> Iterator[Result]:
     start = time.perf_counter()
     for backend, numbered in groupby(enumerate(rows, 1), lambda item: item[1].backend):
@@ -122,7 +67,7 @@ def _version(module: str) -> str:
 
 
 def _measured_run(arguments: argparse.Namespace) -> _Source:
-    rows = _runnable(_choose_rows(arguments), bool(arguments.backend))
+    rows = choice.runnable(choice.chosen_rows(arguments), bool(arguments.backend))
     # Pinned before PyTorch is imported, which changes OpenMP's default.
     sk.set_num_threads(sk.get_num_threads() if arguments.threads is None else arguments.threads)
     libraries = sorted({name for row in rows for peer in row.peers for name in peer.needs})
@@ -132,7 +77,7 @@ def _measured_run(arguments: argparse.Namespace) -> _Source:
 
 def _saved_runs(arguments: argparse.Namespace) -> list[_Source]:
     runs = [run for path in arguments.load for run in load(path)]
-    chosen = set(map(id, _filtered([result for run in runs for result in run.results], arguments)))
+    chosen = set(map(id, choice.filtered([result for run in runs for result in run.results], arguments)))
     sources = [(run.machine, [result for result in run.results if id(result) in chosen]) for run in runs]
     return [(machine, results) for machine, results in sources if results]
 
@@ -171,7 +116,7 @@ def run(arguments: argparse.Namespace) -> int:
     """Measure and report. The status is 1 if a row fails or is wrong; speed has no part in it."""
     _check(arguments)
     if arguments.list:
-        for row in _choose_rows(arguments):
+        for row in choice.chosen_rows(arguments):
             print(f"{row.label}: {'; '.join(peer.name for peer in row.peers) or 'alone'}")
         return 0
 

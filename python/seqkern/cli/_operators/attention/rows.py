@@ -6,12 +6,12 @@ from functools import partial
 from typing import Any
 
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE
-from seqkern.cli._bench.ceilings import product_type
-from seqkern.cli._bench.contenders import widened
-from seqkern.cli._operators.attention import contenders, flash_infer, open_vino
+from seqkern.cli._operators.attention import contenders, peers
 from seqkern.cli._operators.attention.patterns import PATTERNS
 from seqkern.cli._operators.attention.problem import Problem, Shape
-from seqkern.cli._problems import Bound, Contender, Row
+from seqkern.cli._problems import Bound, Row
+
+DROPOUT_P = 0.1
 
 # A case's name is these words, joined by hyphens. The others ("forward", "decode", "tiny", "ampere") set no option.
 OPTIONS: dict[str, dict[str, Any]] = {
@@ -19,15 +19,15 @@ OPTIONS: dict[str, dict[str, Any]] = {
     "window": {"causal": True, "window": 512},
     "cap": {"softcap": 30.0},
     "mask": {"mask": True},
-    "dropout": {"dropout": 0.1},
+    "dropout": {"dropout": DROPOUT_P},
     "train": {"train": True},
     "deterministic": {"deterministic": True},
     **{pattern: {"pattern": pattern} for pattern in PATTERNS},
 }
 SPARSE_CASES = (*PATTERNS, *(f"train-{pattern}" for pattern in PATTERNS))
 DROPOUT_CASES = ("dropout", "train-dropout")
-# Twice this is half of what a contender that drops nothing would differ by.
-DROPOUT_TOLERANCE = OPTIONS["dropout"]["dropout"] / 4
+# Results agree within twice this. One that drops nothing would differ by p.
+DROPOUT_TOLERANCE = DROPOUT_P / 4
 
 CPU_SHAPES = (Shape(1, 12, 512, 64), Shape(1, 12, 2048, 64), Shape(1, 16, 1024, 128))
 CPU_EXTRAS = (
@@ -78,60 +78,6 @@ OPENCL_EXTRAS = (
 )
 
 
-def _cpu_peers(problem: Problem, case: str) -> list[Contender]:
-    sdpa, unfused = contenders.sdpa(problem), contenders.unfused(problem)
-    if case == "tiny":
-        return [sdpa]
-    if product_type("cpu", problem.dtype) != problem.dtype:
-        # Where the CPU lacks this type's products, the peers emulate them so slowly that a user would convert.
-        native = [] if problem.softcap else [contenders.folded(sdpa) if case == "decode" else sdpa]
-        return [*native, *map(widened, _cpu_peers(replace(problem, dtype="f32"), case))]
-    if problem.pattern and not problem.train:  # On the CPU, FlexAttention has no backward.
-        return [sdpa, contenders.sparse_flex(problem.pattern)]
-    if problem.window or problem.pattern or problem.dropout:
-        return [sdpa]
-    if problem.shape.latent:
-        return [contenders.folded(sdpa), contenders.folded(unfused)]
-    # On the CPU, ONNX Runtime has neither bf16 nor a backward.
-    has_ort = problem.dtype == "f32" and not problem.train
-    ort = [contenders.ort_attention(problem), contenders.ort_multi_head(problem)] if has_ort else []
-    if problem.softcap:
-        return [unfused, contenders.unfused(problem, compiled=True), *ort[:1]]
-    # OpenVINO has no backward either.
-    vino = [] if problem.train else [open_vino.sdpa(problem), *[open_vino.CHAIN] * (not problem.causal)]
-    if case == "decode":
-        return [sdpa, *ort[:1], *map(contenders.folded, [sdpa, unfused, *ort, *vino])]
-    is_prefill = not problem.train and not problem.shape.queries
-    return [sdpa, unfused, *ort, *vino, *[open_vino.stateful(problem)] * is_prefill]
-
-
-def _cuda_peers(problem: Problem, case: str) -> list[Contender]:
-    cudnn, flash, efficient = (
-        contenders.sdpa_kernel(problem, name) for name in ("cuDNN", "FlashAttention-2", "mem-efficient")
-    )
-    if case.startswith("ampere"):
-        return [flash]
-    if problem.dtype == "f32":
-        return [contenders.folded(efficient) if case == "decode" else efficient]
-    if problem.pattern:
-        return [contenders.sparse_flex(problem.pattern)]
-    if problem.shape.latent:
-        return [contenders.folded(contenders.unfused(problem)), flash_infer.LATENT]
-    if case == "decode":
-        return [cudnn, flash, contenders.folded(cudnn), flash_infer.DECODING]
-    if problem.shape.channels > 256:
-        return [efficient]
-    has_flash_4 = problem.backend == "cuda" and not problem.mask and not problem.dropout
-    flash_4 = [contenders.flash_4(problem)] * has_flash_4
-    if problem.window:
-        return [contenders.flash_window(problem.window), *flash_4]
-    if problem.softcap:
-        return [contenders.flex(problem), *flash_4]
-    if problem.deterministic:
-        return [contenders.deterministic(flash), *flash_4]
-    return [cudnn, efficient if problem.mask or problem.shape.value_channels else flash, *flash_4]
-
-
 def _work(problem: Problem, case: str) -> tuple[int, Bound | None]:
     """Return the bytes of a row that reading bounds, or else its operations, and the bound."""
     if case == "tiny" or problem.pattern:
@@ -160,7 +106,7 @@ def _row(backend: str, case: str, shape: Shape, dtype: str, *, is_extra: bool = 
         unit="B" if bound == "read" else "FLOP",
         make_inputs=problem.make_inputs,
         ours=contenders.deterministic(ours) if problem.deterministic else ours,
-        peers=(_cpu_peers if backend == "cpu" else _cuda_peers)(problem, case),
+        peers=(peers.on_cpu if backend == "cpu" else peers.on_gpu)(problem, case),
         tolerance=(GRADIENT_TOLERANCE if problem.train else RESULT_TOLERANCE)[dtype],
         bound=bound,
         is_extra=is_extra,
