@@ -15,6 +15,8 @@ from seqkern.transformers._packing import PREFIX
 from seqkern.transformers._paged import STEP, Step, can_read_in_place
 
 _MASKING_BY_VALUES = ("doge",)
+_MEMORY_HANDLER = getattr(cache, "PagedAttentionMemoryHandler", None)
+_STEP_TOKENS = 8192  # The default of later releases.
 
 
 def allow_batching(name: str) -> None:
@@ -44,6 +46,15 @@ def allow_batching(name: str) -> None:
     def _allow_table(stock: Any, config: Any, *others: Any) -> None:
         if not (is_ours(config) and can_read_in_place(config)):
             stock(config, *others)
+
+    # Given only `num_blocks`, early releases let a step have all the tokens that fit, which on a GPU can be 100,000.
+    # The warm-up then attends to them as one text, for longer than most batches take.
+    @_around(_MEMORY_HANDLER, "infer_max_batch_tokens_and_num_blocks")
+    @_around(_MEMORY_HANDLER, "infer_max_batch_tokens_and_num_sectors")
+    def _limit_steps(stock: Any, handler: Any) -> tuple[int, int]:
+        tokens, blocks = stock(handler)
+        is_limited = is_ours(handler.config) and handler.cb_config.max_batch_tokens is None
+        return min(tokens, _STEP_TOKENS) if is_limited else tokens, blocks
 
     # 5.17 would attend to the whole cache, which takes seconds, to reserve the memory of a copy that we do not make.
     @_around(ModelRunner, "run_one_warmup")

@@ -87,6 +87,13 @@ def test_graphs_are_on_by_default(cuda):
         assert manager.continuous_batching_config.cuda_graph_booleans == (True, True)
 
 
+@pytest.mark.parametrize(("given", "expected"), [(None, 8192), (9000, 9000)])
+def test_a_step_is_no_larger_for_a_given_number_of_pages(given, expected):
+    settings = hf.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=given)
+    manager = tiny_model("llama", "seqkern").init_continuous_batching(hf.GenerationConfig(), settings)
+    assert manager._create_batch_processor().max_batch_tokens == expected
+
+
 def test_a_model_that_masks_by_its_cached_values_is_refused(prompts):
     with pytest.raises(RuntimeError, match="DogeForCausalLM makes its mask from its cached values"):
         served(tiny_model("doge", "seqkern"), prompts)
