@@ -6,11 +6,14 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from seqkern._torch.private import DisableTorchFunctionSubclass
 from seqkern.transformers._documents import same_document, starts_of_last_rows
 
 Sides = tuple[int | None, int | None]
 _PARTS = ("hidden_score", "q_offset", "kv_lengths", "visible", "starts")
 _aten = torch.ops.aten
+_QUESTIONS = {Tensor.size, Tensor.dim, Tensor.numel, Tensor.is_floating_point}
+_QUESTIONS |= {getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")}
 
 
 class BandMask(Tensor):
@@ -143,6 +146,21 @@ class BandMask(Tensor):
         mask = BandMask(shape, window, tensors["hidden_score"], *map(tensors.get, _PARTS[1:]))
         mask._elements = tensors.get("elements")
         return mask
+
+
+class ExportedMask(BandMask):
+    """A mask under `torch.export`, which records each operator before a subclass is asked, and keeps unused results."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func not in _QUESTIONS:
+            args, kwargs = tree_map_only(cls, cls._given_away, (args, kwargs))
+        with DisableTorchFunctionSubclass():
+            return func(*args, **kwargs or {})
+
+    def _given_away(self) -> Tensor:
+        self._drop_description()  # The model may write to the elements.
+        return self.elements
 
 
 def mask_options(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:

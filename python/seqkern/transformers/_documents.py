@@ -5,7 +5,6 @@ A document's *number* rises along its row. *Starts* are those of `packed_attenti
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers.utils.import_utils import is_tracing
 
 
@@ -22,13 +21,15 @@ def numbers_from_positions(position_ids: Tensor, is_real: Tensor | None) -> Tens
 
 def starts_from_numbers(numbers: Tensor, is_real: Tensor | None) -> Tensor | None:
     """Return starts that set padding apart as well, or None if it lies inside a document."""
-    is_start = numbers.diff(dim=1) != 0
+    # Rolled, as a slice that is one shorter would keep an export from taking two tokens.
+    is_start = (numbers != numbers.roll(1, 1)) | (torch.arange(numbers.size(1), device=numbers.device) == 0)
     if is_real is not None:
-        resumes = is_real[:, 1:] & ~is_real[:, :-1] & (is_real.cumsum(1)[:, :-1] > 0)
+        was_real = is_real.roll(1, 1)
+        resumes = is_real & ~was_real & (is_real.cumsum(1) > 1)
         if (resumes & ~is_start).any():
             return None
-        is_start = is_start | (is_real[:, 1:] != is_real[:, :-1])
-    counts = pad(is_start, (1, 0), value=True).flatten().cumsum(0)
+        is_start = is_start | (is_real != was_real)
+    counts = is_start.flatten().cumsum(0)
     # A traced shape cannot follow the data, so there most sequences are empty.
     sequences = counts.size(0) if is_tracing(counts) else int(counts[-1])
     return torch.searchsorted(counts, torch.arange(sequences + 1, device=counts.device), right=True)

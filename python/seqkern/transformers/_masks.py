@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from transformers import masking_utils
 from transformers.utils.import_utils import is_jit_tracing, is_tracing
 
-from seqkern.transformers._band_mask import BandMask, Sides
+from seqkern.transformers._band_mask import BandMask, ExportedMask, Sides
 from seqkern.transformers._documents import starts_from_numbers
 from seqkern.transformers._sdpa_support import supports_sdpa
 
@@ -30,10 +31,14 @@ def make_mask(**arguments: Any) -> Tensor | None:
     config = arguments.get("config")
     if getattr(config, "model_type", None) in _READ_AS_BOOLEAN and supports_sdpa(type(config)):
         return masking_utils.sdpa_mask(**arguments)
-    # An exported program holds ordinary tensors only.
-    if is_jit_tracing() or (torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()):
+    # An ONNX file holds all the scores anyway, and has no packed sequences.
+    if is_jit_tracing() or (_is_run_by_export() and torch.onnx.is_in_onnx_export()):
         return masking_utils.eager_mask(**arguments)
     return _band_mask(arguments, **arguments)
+
+
+def _is_run_by_export() -> bool:
+    return torch.compiler.is_compiling() and not torch.compiler.is_dynamo_compiling()
 
 
 def _band_mask(
@@ -57,7 +62,9 @@ def _band_mask(
     is_static_step = q_length == 1 and not (allow_is_causal_skip or allow_is_bidirectional_skip)
     is_per_item = attention_mask is None or attention_mask.shape[:-1] == (batch_size,)
     pattern, numbers = _without_packing(mask_function)
-    window = _window_of(pattern, local_size) if is_per_item and not is_static_step else None
+    window = None
+    if is_per_item and not is_static_step:
+        window = _window_of(pattern, local_size) or _window_by_flags(**arguments)
     shape: tuple[int, ...] = (batch_size, 1, q_length, kv_length)
     is_real = None if window is None else _real_keys(attention_mask, kv_length, kv_offset)
     kv_lengths = visible = starts = None
@@ -78,14 +85,16 @@ def _band_mask(
     elif is_real is not None:
         kv_lengths, visible = _lengths_or_mask(is_real, q_length)
     is_unpadded = kv_lengths is None and visible is None
-    if allow_is_bidirectional_skip and is_unpadded and (local_size is None or kv_length < local_size):
+    holds_all_keys = local_size is None or statically_known_true(kv_length < local_size)
+    if allow_is_bidirectional_skip and is_unpadded and holds_all_keys:
         return None
 
     offset: Any = None if window == _OPEN else q_offset - kv_offset  # A copy: a static cache advances its tensor.
     if offset is not None and not isinstance(offset, Tensor):
         offset = None if offset == kv_length - q_length else torch.full((), offset, dtype=torch.long, device=device)
     hidden_score = torch.full((), torch.finfo(dtype).min, dtype=dtype, device=device)
-    return BandMask(shape, window, hidden_score, offset, kv_lengths, visible, starts)
+    kind = ExportedMask if _is_run_by_export() else BandMask
+    return kind(shape, window, hidden_score, offset, kv_lengths, visible, starts)
 
 
 def _real_keys(attention_mask: Tensor | None, kv_length: int, kv_offset: int) -> Tensor | None:
@@ -108,7 +117,7 @@ def _without_packing(mask_function: Callable[..., Any]) -> tuple[Callable[..., A
 
 
 def _can_read_closures() -> bool:
-    return _COMPILER_READS_CLOSURES or not torch.compiler.is_compiling()
+    return _COMPILER_READS_CLOSURES or not torch.compiler.is_dynamo_compiling()
 
 
 def _is_made_by(function: Any, maker: str) -> bool:
@@ -132,6 +141,22 @@ def _window_of(mask_function: Callable[..., Any], size: int | None) -> Sides | N
         if _is_same(mask_function, masking_utils.sliding_window_bidirectional_mask_function(size)):
             return size, size
     return None
+
+
+def _window_by_flags(
+    *,
+    config: Any = None,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = False,
+    allow_is_bidirectional_skip: bool = False,
+    **_: Any,
+) -> Sides | None:
+    """Serve an older compiler. transformers allows a skip only if nothing is laid over its window or its chunks."""
+    if _can_read_closures() or not local_size or local_size == getattr(config, "attention_chunk_size", None):
+        return None
+    if allow_is_causal_skip == allow_is_bidirectional_skip or local_size != getattr(config, "sliding_window", None):
+        return None
+    return (local_size - 1, 0) if allow_is_causal_skip else (local_size, local_size)
 
 
 def _is_same(found: Any, stock: Any) -> bool:

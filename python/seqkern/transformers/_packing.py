@@ -14,6 +14,8 @@ from seqkern.transformers._documents import numbers_from_positions, starts_from_
 PREFIX = "attn_implementation=seqkern"
 # The keyword by which a stack tells its layers each token's document.
 NUMBERS = "seqkern_document_numbers"
+# The keyword by which it tells them that it counts the positions itself, which traced code cannot see from them.
+UNPACKED = "seqkern_is_unpacked"
 
 
 def find_documents(
@@ -64,6 +66,8 @@ def with_documents(
     q_starts: Any = keywords.get("cu_seq_lens_q")
     kv_starts: Any = q_starts if keywords.get("cu_seq_lens_k") is None else keywords["cu_seq_lens_k"]
     has_boundaries = q_starts is not None and len(q_starts) > 2
+    if keywords.get(UNPACKED) and not has_boundaries:
+        return {**options, "kv_starts": None}
     if (starts := options.get("kv_starts")) is not None:
         if has_boundaries and batch > 1:
             _require_end("cu_seq_lens_k", kv_starts, batch * keys)

@@ -17,7 +17,7 @@ from seqkern._torch.private import assert_async
 from seqkern.transformers._documents import starts_from_numbers
 from seqkern.transformers._interception import intercept
 from seqkern.transformers._own_attention import looks_up_attention
-from seqkern.transformers._packing import NUMBERS, PREFIX, find_documents
+from seqkern.transformers._packing import NUMBERS, PREFIX, UNPACKED, find_documents
 
 
 def watch_stacks(model: nn.Module, implementation: str) -> None:
@@ -28,13 +28,15 @@ def watch_stacks(model: nn.Module, implementation: str) -> None:
         # A model around a stack that refuses may hand it ready masks, which hide the padding, and so is watched too.
         stack = part if stacks == [part] else next((stack for stack in texts if _mixers_of(stack)), None)
         if stack is not None:
-            intercept(part, _Watch(stack, implementation).keywords_for)
+            intercept(part, _Watch(part, stack, implementation).keywords_for)
 
 
 class _Watch:
-    def __init__(self, stack: Any, implementation: str) -> None:
+    def __init__(self, model: nn.Module, stack: Any, implementation: str) -> None:
         self.implementation, self.config = implementation, stack.config
         self.mixers = " and ".join(_mixers_of(stack))
+        # Where it is given no positions, a stack of another author's may derive some that restart.
+        self.counts_positions = model is stack and type(stack).forward.__module__.startswith("transformers.models.")
         # An indexer chooses its keys before attention is called, and knows documents only by `cu_seq_lens_q`.
         self.has_indexer = any(type(layer).__name__.endswith("Indexer") for layer in _own_layers(stack)) and hasattr(
             sys.modules[type(stack).__module__], "create_compression_mask"
@@ -50,6 +52,8 @@ class _Watch:
                 raise RuntimeError(f"{PREFIX}: cu_seq_lens_q marks packed documents, {why}")
             return {}
         positions: Any = given.get("position_ids")
+        if positions is None:
+            return {UNPACKED: True} if self.counts_positions and torch.compiler.is_compiling() else {}
         # The text's positions may come before the three of a multimodal rotary model, which tells only its masks.
         has_four = isinstance(positions, Tensor) and positions.dim() == 3 and len(positions) == 4
         if has_four and (self.mixers or self.has_indexer):

@@ -7,11 +7,12 @@ import pytest
 import torch
 import transformers as hf
 from transformers import masking_utils
+from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
 from seqkern.transformers import patch
 from seqkern.transformers._registration import CHUNKS_FOLLOW_DOCUMENTS
 from support.architectures import inputs_for, padding_mask, tiny_config, tiny_model
-from support.tensors import assert_within, qkv
+from support.tensors import LargestTensor, assert_within, qkv
 
 attention_forward = hf.AttentionInterface()["seqkern"]
 
@@ -197,22 +198,66 @@ def test_compiled(device, part, padding):
         assert_within(*(model(ids, mask, use_cache=False).logits[mask.bool()] for model in (ours, theirs)), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["gemma2", "modernbert"])
 @torch.no_grad()
-def test_a_compiled_model_makes_no_square_mask(native_calls):
-    ours, theirs = pair("llama", "cpu")
+def test_a_compiled_model_makes_no_square_mask(name, native_calls):
+    ours, theirs = pair(name, "cpu")
     ours.compile(fullgraph=True, backend="aot_eager")
     ids, mask = batch("left", "cpu").values()
     assert_within(*(model(ids, mask).logits[mask.bool()] for model in (ours, theirs)), 1e-4)
     assert ["mask=bool(3, 1, 1, 12)" in call for call in native_calls()] == [True, True]
 
 
-@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize(
+    ("name", "is_padded", "strict"),
+    [("gemma2", True, True), ("gemma2", True, False), ("gemma2", False, False), ("modernbert", False, False)],
+)
 @torch.no_grad()
-def test_exported(strict):
-    ours, theirs = pair("llama", "cpu")
-    program = torch.export.export(ours, (), batch("none", "cpu") | {"use_cache": False}, strict=strict).module()
-    inputs = batch("right", "cpu")
-    assert_within(*(model(**inputs, use_cache=False).logits for model in (program, theirs)), 1e-4)
+def test_an_exported_model_takes_any_length_in_linear_memory(name, is_padded, strict, native_calls):
+    def inputs(length):
+        ids = torch.randint(5, 50, (3, length))
+        return {"input_ids": ids} | ({"attention_mask": padding_mask("left", length)} if is_padded else {})
+
+    (ours, theirs), length = pair(name, "cpu"), torch.export.Dim("length", max=1000)
+    ours.config.use_cache, sizes = False, {key: {1: length} for key in inputs(12)}
+    module = torch.export.export(ours, (), inputs(12), dynamic_shapes=sizes, strict=strict).module()
+    long = inputs(300)
+    with LargestTensor() as largest:
+        logits = module(**long).logits
+    assert_within(logits[:, 150:], theirs(**long).logits[:, 150:], 1e-4)
+    assert largest.elements < 3 * 300 * 300
+    assert ["q_starts" in call for call in native_calls()] == [False, False]
+
+
+@torch.no_grad()
+def test_an_exported_model_keeps_documents_apart():
+    ours, theirs = pair("gemma2", "cpu")
+    inputs = {"input_ids": batch("none", "cpu")["input_ids"], "use_cache": False}
+    program = torch.export.export(ours, (), inputs | {"position_ids": torch.arange(12)[None]}).module()
+    inputs["position_ids"] = torch.arange(12)[None] % 7
+    assert_within(program(**inputs).logits, theirs(**inputs).logits, 1e-4)
+
+
+def test_an_edit_of_a_mask_counts_in_an_export():
+    class Editor(torch.nn.Module):
+        def forward(self, is_real, q, k, v):
+            mask = hf.AttentionMaskInterface()["seqkern"](batch_size=2, q_length=5, kv_length=7, attention_mask=is_real)
+            mask[:, :, 1:, 4] = 0
+            return attention_forward(None, q, k, v, mask)[0]
+
+    inputs = (torch.ones(2, 7, dtype=torch.bool), *qkv())
+    assert_within(torch.export.export(Editor(), inputs).module()(*inputs), Editor()(*inputs), 1e-6)
+
+
+@torch.no_grad()
+def test_an_exported_static_cache_needs_no_square_mask(native_calls):
+    (ours, theirs), ids = pair("llama", "cpu"), batch("none", "cpu")["input_ids"][:1]
+    ours.generation_config.update(cache_implementation="static", cache_config={"batch_size": 1, "max_cache_len": 40})
+    inputs = {"input_ids": ids[:, :4], "cache_position": torch.arange(4)}
+    program = torch.export.export(TorchExportableModuleWithStaticCache(ours), (), inputs).module()
+    parts = [program(input_ids=ids[:, n : n + 4], cache_position=torch.arange(n, n + 4)) for n in (0, 4, 8)]
+    assert_within(torch.cat(parts, 1), theirs(ids).logits, 1e-4)
+    assert ["mask" in call for call in native_calls()] == [False] * 6
 
 
 def test_compiled_steps_on_a_static_cache(device):
