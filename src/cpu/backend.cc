@@ -3,7 +3,6 @@
 #include <cstring>
 
 #include "backend/attention/by_length.h"
-#include "backend/attention/missing_options.h"
 #include "core/views.h"
 #include "cpu/attention/decoding_rule.h"
 #include "cpu/ctc/frame_scan.h"
@@ -56,11 +55,9 @@ class CpuBackend final : public Backend {
   }
 
   Kernel<AttentionProblem> select(const AttentionProblem& problem) const override {
-    refuse_missing_options("cpu", problem);
     return select_by_length(problem);
   }
   Kernel<AttentionBackwardProblem> select(const AttentionBackwardProblem& problem) const override {
-    refuse_missing_options("cpu", problem);
     return select_by_length(problem);
   }
   Kernel<MergeAttentionProblem> select(const MergeAttentionProblem& problem) const override {

@@ -38,6 +38,8 @@ struct alignas(4 * sizeof(Real)) QueryTerms {
   SEQKERN_INLINE Real sink_gradient(Real sink, Real lse, Real dlse, Real unit) const {
     if (lse == -kInfinity || sink == -kInfinity) return 0;
     if (log_sum == kInfinity) return dlse;
+    // Far above all keys it has the whole weight, which a log_sum that large is too coarse to show.
+    if (log_sum > 64 && sink >= lse) return -delta;
     return -delta * static_cast<Real>(::exp2((sink - double{shift} * unit) * kLog2E - log_sum));
   }
 };

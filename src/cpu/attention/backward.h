@@ -5,9 +5,10 @@
 #pragma once
 
 #include "cpu/attention/chains.h"
-#include "cpu/attention/mask_gradient.h"
+#include "cpu/attention/line_gradient.h"
 #include "cpu/attention/refined_rows.h"
 #include "cpu/attention/result_row.h"
+#include "cpu/attention/sink_gradient.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -33,23 +34,31 @@ class TiledBackward {
         workers_(threads.workers_for(pattern_.most_tasks(kRows), pattern_.operations(5))),
         blocking_(pattern_.units(), ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(),
                   kPackingCost<Tiles>),
+        mask_map_(problem_, carver),
+        sink_gradient_(problem_, carver),
+        distance_gradient_(problem_, LineOf::kDistanceBias, mask_map_, threads, carver),
         refining_memory_(carver),
-        refined_rows_(problem_, pattern_, blocking_, workers_, refining_memory_),
+        refined_rows_(problem_, pattern_, mask_map_, blocking_, workers_, refining_memory_),
         chains_(pattern_.sequences() / sharers(), problem.kv_heads, !problem.packing,
                 tiles_for(problem.k_len), workers_, carver),
         key_sums_(take_sums(problem.dk, key_channels_, carver)),
         value_sums_(take_sums(problem.dv, value_channels_, carver)),
-        mask_gradient_(problem_, threads, carver) {
+        mask_gradient_(problem_, mask_map_, threads, carver),
+        broadcast_mask_gradient_(problem_, LineOf::kMask, mask_map_, threads, carver) {
     crew_.reserve(*this, workers_, carver);
     if (refining_memory_.size() > carver.size()) carver = refining_memory_;
   }
 
   void run() {
+    mask_map_.forget();
     refined_rows_.run(threads_);
-    const bool wants_any = problem_.dq || problem_.dk || problem_.dv;
+    const bool wants_any = wants_products() || problem_.dsinks;
     if (wants_any && chains_.deal([&](int64_t index) { return chain_of(pattern_.sequence(index)); }) > 0)
       crew_.run(*this, threads_, workers_);
+    sink_gradient_.write(pattern_);
+    distance_gradient_.run();
     mask_gradient_.run();
+    broadcast_mask_gradient_.run();
   }
 
  private:
@@ -68,7 +77,7 @@ class TiledBackward {
           problem_(job.problem_),
           key_channels_(job.key_channels_),
           value_channels_(job.value_channels_),
-          gradients_(problem_, job.pattern_, true, ahead_, carver),
+          gradients_(problem_, job.pattern_, job.mask_map_, true, ahead_, carver),
           panels_(carver.take<Panel>(job.blocking_.panels_per_block)),
           panel_memory_(take_dense<Word>(carver, job.blocking_.panels_per_block, gradients_.panel_words())),
           dq_memory_(take_dense<Real>(carver, job.blocking_.panels_per_block, key_channels_.padded * kRows)),
@@ -101,6 +110,7 @@ class TiledBackward {
       const QueryRows rows = job_.pattern_.rows_of(sequence, link.head);
       const Range block = job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows));
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
+      if (!job_.wants_products()) return;
       const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
       const KeyList band = job_.pattern_.band_of(sequence, link.head);
       pass_over(band, {0, extra_tiles.begin}, link, block.size());
@@ -113,15 +123,11 @@ class TiledBackward {
 
     // `tiles` are the list's among those of the running sums.
     void pass_over(const KeyList& list, Range tiles, const Link& link, int64_t panels) {
-      const Range queries =
-          panels > 0 ? Range{panels_[0].queries().begin, panels_[panels - 1].queries().end} : Range{};
-      const Range keys = panels > 0 ? computed_keys<Tiles>(list, queries) : Range{};
+      gradients_.walk().start(list, panels_, panels);
       const Range rows_of_gradients{0, list.length};
       for (int64_t number = tiles.begin; number < tiles.end; ++number) {
         const Range whole_tile{(number - tiles.begin) * kKeys, (number - tiles.begin + 1) * kKeys};
-        const Range tile = keys.intersect(whole_tile);
-        if (!tile.empty()) gradients_.load_tile(list, tile, queries);
-        if (!tile.empty() && problem_.dq) gradients_.keys().prepare_weighting();
+        bool has_stop = load_stop_in(whole_tile);
 
         const int64_t first_row = (link.slot * job_.chains_.tiles() + number) * kKeys;
         if (problem_.dk) key_sums_ = job_.key_sums_.from(first_row);
@@ -129,13 +135,22 @@ class TiledBackward {
         Turnstile& turnstile = job_.chains_.turnstile(link, number);
         turnstile.enter(link.ticket);
         if (link.position == 0) clear_sums(whole_tile.intersect(rows_of_gradients));
-        for (int64_t index = 0; !tile.empty() && index < panels; ++index) {
-          gradients_.scores().expect_next(panels_, panels, index, tile);
-          add(panels_[index], list, whole_tile);
+        for (; has_stop; has_stop = load_stop_in(whole_tile)) {
+          gradients_.visit(
+              panels_, [&](const Panel& panel, Range keys) { add(panel, keys.begin - whole_tile.begin); });
+          gradients_.walk().advance();
         }
         if (link.position == link.length - 1) write_sums(list, whole_tile.intersect(rows_of_gradients));
         turnstile.leave(link.ticket);
       }
+    }
+
+    // Returns false if the walk's stop is in a later tile.
+    bool load_stop_in(Range tile) {
+      if (gradients_.walk().is_done() || gradients_.walk().keys().begin >= tile.end) return false;
+      gradients_.load_tile();
+      if (problem_.dq) gradients_.keys().prepare_weighting();
+      return true;
     }
 
     void start(int64_t index, const QueryRows& rows, int64_t panel_number) {
@@ -146,6 +161,7 @@ class TiledBackward {
       const Matrix<Word> packed_queries = kPack > 1 ? unpaired_rows_ : queries;
       gradients_.load_panel(panel, rows, panel_number, panel_memory_[index], packed_douts);
       gradients_.load_terms(panel);
+      job_.sink_gradient_.put(panel, gradients_.scores().tile_scale());
       panel.douts_by_row = Tiles::repack_as_right(packed_douts, panel.width, value_channels_.count, douts);
       gradients_.pack_live_rows(panel, problem_.q, panel.q_row, key_channels_, packed_queries);
       panel.queries_by_row =
@@ -154,16 +170,16 @@ class TiledBackward {
       clear(panel.dq_by_channel, key_channels_.padded, panel.width);
     }
 
-    void add(const Panel& panel, const KeyList& list, Range whole_tile) {
-      const Range keys = whole_tile.intersect(computed_keys<Tiles>(list, panel.queries()));
-      if (keys.empty() || !gradients_.compute(panel, list, keys)) return;
+    // The visit's keys begin at `first_row` of the tile's sums.
+    void add(const Panel& panel, int64_t first_row) {
+      gradients_.differentiate(panel);
       const Staircase<Tiles>& stairs = gradients_.scores().staircase();
       const auto add_over_queries = [&](Matrix<Word> left, Matrix<Word> rows, int64_t channels,
                                         Matrix<Real> sums) {
         for (const Stair& stair : stairs) {
           const int64_t first_word = stair.lanes.begin / kPack;
           Tiles::multiply(left.from(stair.keys.begin, first_word), rows.from(first_word),
-                          sums.from(keys.begin - whole_tile.begin + stair.keys.begin),
+                          sums.from(first_row + stair.keys.begin),
                           {stair.keys.size(), round_up(channels, kWidth), stair.lanes.size() / kPack},
                           Update::kAdd, ahead_);
         }
@@ -244,6 +260,8 @@ class TiledBackward {
     return problem;
   }
 
+  bool wants_products() const { return problem_.dq || problem_.dk || problem_.dv; }
+
   // A chain runs through all items when they share their keys.
   int64_t sharers() const { return problem_.batch / problem_.kv_batch; }
 
@@ -276,12 +294,16 @@ class TiledBackward {
   int64_t extra_tiles_;
   int workers_;
   Blocking blocking_;
+  MaskMap<Real> mask_map_;
+  SinkGradient<Tiles> sink_gradient_;  // These two come before all memory that depends on Tiles.
+  LineGradient<Tiles> distance_gradient_;
   WorkspaceCarver refining_memory_;  // That pass ends before the others start, and so shares their memory.
   RefinedRows<Tiles> refined_rows_;
   Chains chains_;
   Matrix<Real> key_sums_;  // [slot][key][channel]
   Matrix<Real> value_sums_;
   MaskGradient<Tiles> mask_gradient_;
+  LineGradient<Tiles> broadcast_mask_gradient_;
   Crew<Worker> crew_;
 };
 

@@ -32,7 +32,10 @@ bool suits_long_tiles(const AttentionInputs& inputs, int64_t fewest_keys) {
 
 template <>
 Kernel<AttentionProblem> select(const AttentionProblem& problem, const Threads& threads) {
-  if (problem.dtype != DType::kBF16 || suits_decode(problem)) return avx512::select(problem, threads);
+  // Pairs round 8-bit values to bf16 once they are scaled.
+  const bool is_too_coarse = problem.has_8_bit_keys() && problem.wants_exact_out();
+  if (problem.dtype != DType::kBF16 || suits_decode(problem) || is_too_coarse)
+    return avx512::select(problem, threads);
   constexpr const char* kName = SEQKERN_ISA_NAME "_forward";
   // The batch sets k_len, which may therefore choose only where both sizes make one tile and round alike.
   if (suits_long_tiles(problem, ForwardTiles::kTileKeys + 1))

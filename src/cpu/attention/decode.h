@@ -4,8 +4,10 @@
 // channels, and keys and values are read once, in place, for all the heads of a group.
 #pragma once
 
-#include "cpu/attention/decode_products.h"
+#include "cpu/attention/distance_tile.h"
 #include "cpu/attention/key_splits.h"
+#include "cpu/attention/mask_tile.h"
+#include "cpu/attention/streamed_rows.h"
 #include "cpu/shares.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -21,7 +23,8 @@ class Decode {
       : problem_(problem),
         threads_(threads),
         pattern_(problem),
-        splits_(problem, pattern_, kDecodeRows, carver),
+        mask_map_(problem, carver),
+        splits_(problem, pattern_, mask_map_, kDecodeRows, carver),
         schedule_(pattern_, kDecodeRows, carver) {
     // Reading a key's numbers takes about as long as multiplying them with four more rows.
     const auto rows = static_cast<double>(pattern_.rows_per_unit());
@@ -30,64 +33,14 @@ class Decode {
   }
 
   void run() {
+    mask_map_.forget();
     splits_.run(schedule_, [&](Range tasks) { crew_.run(*this, threads_, tasks); });
   }
 
  private:
-  // Keys or values, a tile at a time: in place where their rows are whole vectors, and otherwise as a padded
-  // copy.
-  class Source {
-   public:
-    Source(const ConstHeadsView& view, int64_t channels, bool may_skip, WorkspaceCarver& carver)
-        : view_(view),
-          channels_(channels),
-          in_place_(view.channel_stride == 1 && channels % kWidth == 0),
-          copy_(take_staggered<Real>(carver, in_place_ && !may_skip ? 0 : kKeys, padded())) {}
-
-    int64_t padded() const { return round_up(channels_, kWidth); }
-
-    // Makes the next tile the present one. The rows of the new next tile are then noted, a run at a time.
-    void advance() {
-      present_ = 1 - present_;
-      next_keys_ = 0;
-    }
-
-    void note_next(const KeyList& list, Range run, KeyPlace place) {
-      rows_[1 - present_].set(run, list.row_in(view_, place), view_.token_stride * view_.element_size);
-      next_keys_ = run.end;
-    }
-
-    // Calls body(a StreamedTile) for the present tile. Unless `is_seen` is null, the keys for which it is 0
-    // count as zero.
-    template <class Body>
-    void with_tile(int64_t keys, int64_t query_rows, const Real* is_seen, Body body) {
-      TileRows& rows = rows_[present_];
-      rows.pad(keys);
-      NextTile next;
-      if (next_keys_ > 0) {
-        rows_[1 - present_].pad(next_keys_);
-        next = {view_, rows_[1 - present_], channels_, query_rows};
-      }
-      if (in_place_ && !is_seen) {
-        return with_stored_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
-          body(StreamedTile<Stored>{rows, keys, channels_, next});
-        });
-      }
-      for (int64_t key = 0; key < keys; ++key)
-        read_row(view_, rows[key], is_seen && is_seen[key] == 0 ? 0 : channels_, copy_[key], padded());
-      rows.set({0, keys}, copy_.data, copy_.pitch * static_cast<int64_t>(sizeof(Real)));
-      rows.pad(keys);
-      body(StreamedTile<Real>{rows, keys, padded(), next});
-    }
-
-   private:
-    const ConstHeadsView& view_;
-    int64_t channels_;
-    bool in_place_;
-    Matrix<Real> copy_;
-    int64_t next_keys_ = 0;
-    int present_ = 0;
-    TileRows rows_[2];
+  struct Tile {
+    Range keys = {};
+    bool is_masked = false;
   };
 
   class Worker {
@@ -98,13 +51,17 @@ class Decode {
         : job_(job),
           problem_(job.problem_),
           rules_(problem_, 1),
-          keys_(problem_.k, problem_.head_dim, false, carver),
-          values_(problem_.v, problem_.value_dim, static_cast<bool>(problem_.mask), carver),
+          keys_(problem_.k, problem_.k_scale, problem_.head_dim, carver),
+          values_(problem_.v, problem_.v_scale, problem_.value_dim, carver),
           scales_(carver.take<Real>(keys_.padded())),
           queries_(take_dense<Real>(carver, kDecodeRows, keys_.padded())),
           outputs_(take_dense<Real>(carver, kDecodeRows, values_.padded())) {}
 
-    void prepare() const { read_scales(problem_, 1, scales_, keys_.padded()); }
+    void prepare() {
+      read_scales(problem_, 1, scales_, keys_.padded());
+      keys_.prepare();
+      values_.prepare();
+    }
 
     void run(int64_t task) {
       const Work work = job_.schedule_.work(task);
@@ -122,23 +79,64 @@ class Decode {
 
    private:
     void pass_over(const KeyList& list, Range share) {
-      const Matrix<Real> scores{scores_[0], kKeys};
       const Range all = list.keys_of_any(rows_.queries());
       const Range keys = all.intersect(share);
       // Unless other heads come first, this thread is likely to go on with the next split.
-      const int64_t end_of_reading = job_.pattern_.has_heads_side_by_side() ? keys.end : all.end;
-      advance(list, {keys.begin, lesser(keys.begin + kKeys, keys.end)});
+      const int64_t end_of_reading =
+          job_.pattern_.has_heads_side_by_side() ? keys.end : job_.splits_.visible_keys(rows_.sequence).end;
+      known_keys_ = {};
+      Tile tile = first_tile_in(keys);
+      advance(list, tile.keys);
+      while (!tile.keys.empty()) {
+        const Tile next = first_tile_in({tile.keys.end, keys.end});
+        advance(list,
+                next.keys.empty() ? Range{keys.end, lesser(keys.end + kKeys, end_of_reading)} : next.keys);
+        attend(list, tile);
+        tile = next;
+      }
+    }
+
+    // Passes over the tiles that the mask hides.
+    Tile first_tile_in(Range keys) {
+      if (!problem_.mask) return {{keys.begin, lesser(keys.begin + kKeys, keys.end)}};
       for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
         const Range tile{first, lesser(first + kKeys, keys.end)};
-        advance(list, {tile.end, lesser(tile.end + kKeys, end_of_reading)});
-        keys_.with_tile(tile.size(), rows_.count, nullptr,
-                        [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
-        if (problem_.mask) fill(is_seen_, kKeys, Real{});
-        for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile);
-        const int64_t seen = problem_.mask ? count_seen() : tile.size();
-        if (seen == 0) continue;
-        values_.with_tile(tile.size(), rows_.count, seen < tile.size() ? is_seen_ : nullptr,
-                          [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
+        if (!known_keys_.contains(tile)) {
+          known_keys_ = {first, lesser(first + MaskMap<Real>::kMostKeys, keys.end)};
+          known_cells_ = job_.mask_map_.cells(rows_.sequence.index, rows_.heads, rows_.queries(), known_keys_,
+                                              round_down(first, kStripKeys));
+        }
+        const uint64_t bits = known_cells_.bits_of(tile);
+        if ((known_cells_.shown & bits) != 0) return {tile, (known_cells_.altered & bits) != 0};
+      }
+      return {};
+    }
+
+    void attend(const KeyList& list, Tile tile) {
+      const Matrix<Real> scores{scores_[0], kKeys};
+      const int64_t keys = tile.keys.size();
+      const Real* key_factors = keys_.factors(keys);
+      const Real* value_factors = values_.factors(keys);
+      keys_.with_tile(keys, rows_.count, nullptr,
+                      [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
+      if (problem_.has_8_bit_keys()) scale_columns(key_factors, keys);
+      const bool may_hide = tile.is_masked || problem_.distance_bias;
+      if (may_hide) fill(is_seen_, kKeys, Real{});
+      for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile);
+      const int64_t seen = may_hide ? count_seen() : keys;
+      if (seen == 0) return;
+      if (problem_.has_8_bit_keys()) scale_columns(value_factors, keys);
+      values_.with_tile(keys, rows_.count, seen < keys ? is_seen_ : nullptr,
+                        [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
+    }
+
+    // Scales scores or weights. A zero stays one: a hidden key's factor may be anything.
+    void scale_columns(const Real* factors, int64_t keys) {
+      for (int64_t row = 0; row < rows_.count; ++row) {
+        for (int64_t key = 0; key < keys; key += kWidth) {
+          const V numbers = load(scores_[row] + key);
+          store(scores_[row] + key, numbers == 0 ? numbers : numbers * load(factors + key));
+        }
       }
     }
 
@@ -172,21 +170,28 @@ class Decode {
     }
 
     // Turns a row of scores_ into weights.
-    [[gnu::flatten]] void weigh(int64_t row, const KeyPattern& pattern, Range tile) {
+    [[gnu::flatten]] void weigh(int64_t row, const KeyPattern& pattern, Tile tile) {
       Real* scores = scores_[row];
-      const int64_t padded = round_up(tile.size(), kWidth);
-      Real bias[kKeys];
-      if (problem_.mask)
-        read_row(problem_.mask, rows_.row_in(problem_.mask, row, tile.begin), tile.size(), bias, padded);
-      const Range seen = pattern.keys_of(rows_.query[row]).intersect(tile);
+      const int64_t first = tile.keys.begin;
+      const int64_t padded = round_up(tile.keys.size(), kWidth);
+      const bool has_distances = static_cast<bool>(problem_.distance_bias);
+      Real distances[kKeys + kWidth];
+      Real mask[kKeys];
+      if (has_distances) {
+        read_distances(problem_.distance_bias, pattern, rows_.head[row], rows_.query[row],
+                       {first, first + padded}, distances);
+      }
+      if (tile.is_masked) read_mask_row(problem_, rows_, row, tile.keys, mask, padded);
+      const Range seen = pattern.keys_of(rows_.query[row]).intersect(tile.keys);
       V highest = splat(references_[row]);
       for (int64_t key = 0; key < padded; key += kWidth) {
         V vector = load(scores + key);
         if (rules_.has_cap()) vector = rules_.capped(vector);
-        if (problem_.mask) vector = rules_.biased(vector, load(bias + key));
-        if (seen.size() != padded) vector = hide(vector, seen, tile.begin + key);
+        if (has_distances) vector = rules_.biased(vector, load(distances + key));
+        if (tile.is_masked) vector = rules_.biased(vector, load(mask + key));
+        if (seen.size() != padded) vector = hide(vector, seen, first + key);
         store(scores + key, vector);
-        if (problem_.mask)
+        if (has_distances || tile.is_masked)
           store(is_seen_ + key, vector != -kInfinity<Real> ? splat(Real{1}) : load(is_seen_ + key));
         highest = max(highest, vector);
       }
@@ -222,8 +227,8 @@ class Decode {
     const Decode& job_;
     const AttentionProblem& problem_;
     ScoreRules<Real> rules_;
-    Source keys_;
-    Source values_;
+    StreamedRows<Real> keys_;
+    StreamedRows<Real> values_;
     Real* scales_;
     Matrix<Real> queries_;
     Matrix<Real> outputs_;
@@ -231,13 +236,16 @@ class Decode {
     Real references_[kDecodeRows];
     V sums_[kDecodeRows];
     Real damping_ = 1;
-    alignas(kCacheLine) Real is_seen_[kKeys];  // Under a mask: 1 for the tile's keys that some row sees.
+    Range known_keys_;  // Those of known_cells_.
+    Cells known_cells_;
+    alignas(kCacheLine) Real is_seen_[kKeys];  // Where may_hide: 1 for the keys that some row sees.
     alignas(kCacheLine) Real scores_[kDecodeRows][kKeys];
   };
 
   const AttentionProblem& problem_;
   const Threads& threads_;
   Pattern pattern_;
+  MaskMap<Real> mask_map_;
   KeySplits<Real> splits_;
   Schedule schedule_;
   StretchCrew<Worker> crew_;

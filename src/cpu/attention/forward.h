@@ -21,7 +21,8 @@ class TiledForward {
       : problem_(problem),
         threads_(threads),
         pattern_(problem, gathering),
-        splits_(problem, pattern_, kRows, carver),
+        mask_map_(problem, carver),
+        splits_(problem, pattern_, mask_map_, kRows, carver),
         workers_(threads.workers_for(pattern_.most_tasks(kRows) * splits_.most(), pattern_.operations(2))),
         blocking_(splits_.parts_at_once(), ceil_div(pattern_.rows_per_unit(), kRows), workers_, panel_bytes(),
                   kPackingCost<Tiles>),
@@ -30,6 +31,7 @@ class TiledForward {
   }
 
   void run() {
+    mask_map_.forget();
     splits_.run(schedule_, [&](Range tasks) { crew_.run(*this, threads_, tasks); });
   }
 
@@ -47,10 +49,11 @@ class TiledForward {
         : job_(job),
           problem_(job.problem_),
           value_channels_(problem_.value_dim),
+          walk_(job.mask_map_),
           scores_(problem_, false, ahead_, carver),
           dropout_(problem_, false, carver),
-          keys_(problem_.k, problem_.head_dim, false, ahead_, kKeyStream, carver),
-          values_(problem_.v, problem_.value_dim, true, ahead_, kValueStream, carver),
+          keys_(problem_, kKeyStream, false, ahead_, carver),
+          values_(problem_, kValueStream, true, ahead_, carver),
           panels_(carver.take<Panel>(job.blocking_.panels_per_block)),
           queries_(take_dense<Word>(carver, job.blocking_.panels_per_block, scores_.panel_words())),
           outputs_(take_dense<Real>(carver, job.blocking_.panels_per_block, value_channels_.padded * kRows)),
@@ -77,7 +80,8 @@ class TiledForward {
           compute(work, {number, number + 1}, damping);
           panel = panels_;
         };
-        if (problem_.mask) repeat_if_not_finite(1);  // It may hide a NaN that another panel sees.
+        // They may hide a NaN that another panel sees.
+        if (problem_.mask || problem_.distance_bias) repeat_if_not_finite(1);
         repeat_if_not_finite(damping_for<Real>(work.sequence));
         finish(*panel, work.split);
       }
@@ -102,19 +106,12 @@ class TiledForward {
     }
 
     void pass_over(const KeyList& list, Range share, int64_t panels) {
-      const Range queries{panels_[0].queries().begin, panels_[panels - 1].queries().end};
-      const Range keys = computed_keys<Tiles>(list, queries).intersect(share);
-      if (keys.empty()) return;
-      for (int64_t first = round_down(keys.begin, kKeys); first < keys.end; first += kKeys) {
-        const Range tile = keys.intersect({first, first + kKeys});
-        keys_.load(list, tile);
-        values_.load(list, tile);
-        values_.clear_spoiled(problem_, list, queries);
+      for (walk_.start(list, panels_, panels, share); !walk_.is_done(); walk_.advance()) {
+        keys_.load(walk_);
+        values_.load(walk_);
+        values_.clear_spoiled(walk_);
         values_.prepare_weighting();
-        for (int64_t index = 0; index < panels; ++index) {
-          scores_.expect_next(panels_, panels, index, tile);
-          attend(panels_[index], list, tile);
-        }
+        scores_.visit(walk_, panels_, [&](Panel& panel, Range keys) { attend(panel, list, keys); });
       }
     }
 
@@ -128,9 +125,7 @@ class TiledForward {
                           damping_);
     }
 
-    void attend(Panel& panel, const KeyList& list, Range tile) {
-      const Range keys = tile.intersect(computed_keys<Tiles>(list, panel.queries()));
-      if (keys.empty() || !scores_.open(panel, list, keys)) return;
+    void attend(Panel& panel, const KeyList& list, Range keys) {
       if (!weigh_overlapped(panel, list)) {
         scores_.compute(panel, list, keys_);
         panel.softmax.weigh(scores_.tile(), keys.size(), dropout_.generate(panel, list, keys, panel.width),
@@ -166,6 +161,7 @@ class TiledForward {
     const AttentionProblem& problem_;
     Channels<Tiles> value_channels_;
     Prefetcher ahead_;
+    TileWalk<Tiles> walk_;
     Scores<Tiles> scores_;
     DropoutTile<Tiles> dropout_;
     KeyTile<Tiles> keys_;
@@ -186,6 +182,7 @@ class TiledForward {
   const AttentionProblem& problem_;
   const Threads& threads_;
   Pattern pattern_;
+  MaskMap<Real> mask_map_;
   KeySplits<Real> splits_;
   int workers_;
   Blocking blocking_;

@@ -2,9 +2,9 @@
 // so their number follows from a sequence's own lengths, and not from the threads or from other sequences.
 #pragma once
 
+#include "cpu/attention/mask_map.h"
 #include "cpu/attention/result_row.h"
 #include "cpu/attention/schedule.h"
-#include "cpu/attention/tiling.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -16,16 +16,18 @@ class KeySplits {
   static constexpr int64_t kMostBytes = 8 << 20;
 
  public:
-  KeySplits(const AttentionProblem& problem, const Pattern& pattern, int64_t panel_rows,
-            WorkspaceCarver& carver)
+  KeySplits(const AttentionProblem& problem, const Pattern& pattern, const MaskMap<Real>& map,
+            int64_t panel_rows, WorkspaceCarver& carver)
       : problem_(problem),
         pattern_(pattern),
+        map_(map),
         panel_rows_(panel_rows),
         padded_(round_up(problem.value_dim, kLanes<Real>)),
         most_slots_(kMostBytes / ((padded_ + 4) * static_cast<int64_t>(sizeof(Real)))),
         most_(count_for(pattern.has_even_rows() ? pattern.rows_per_unit() : 1, pattern.keys_per_query())),
         capacity_(most_ > 1 ? lesser(pattern.total_rows() * (most_ + kMergeSlots), most_slots_) : 0),
         slots_(pattern.sequences(), pattern.is_even() || capacity_ == 0, carver),
+        shown_keys_(carver.take<Range>(pattern.splits_by_mask() ? pattern.sequences() : 0)),
         arrivals_(carver.take<int>(capacity_)),
         normalisers_(carver.take<Normaliser<Real>>(capacity_)),
         values_(take_dense<Real>(carver, capacity_, padded_)) {}
@@ -43,7 +45,9 @@ class KeySplits {
   void run(Schedule& schedule, RunTasks run_tasks) {
     schedule.deal([&](const Sequence& sequence) {
       const int64_t rows = pattern_.rows(sequence);
-      const int64_t count = most_ > 1 && rows > 0 ? count_for(rows, pattern_.keys_per_query(sequence)) : 1;
+      if (pattern_.splits_by_mask()) shown_keys_[sequence.index] = map_.shown_span(sequence);
+      const int64_t keys = clamped(visible_keys(sequence).size(), 0, pattern_.keys_per_query());
+      const int64_t count = most_ > 1 && rows > 0 ? count_for(rows, keys) : 1;
       slots_.set(sequence.index, count > 1 ? pattern_.kv_heads() * rows * (count + kMergeSlots) : 0);
       return count;
     });
@@ -56,9 +60,14 @@ class KeySplits {
     }
   }
 
-  // A sequence's visible keys are dealt out in whole tiles.
-  static Range keys_of(const Work& work, int64_t tile_keys) {
-    const Range keys = align_outward(work.sequence.keys_of_any({0, work.sequence.q_len}), tile_keys);
+  Range visible_keys(const Sequence& sequence) const {
+    return pattern_.splits_by_mask() ? shown_keys_[sequence.index]
+                                     : sequence.keys_of_any({0, sequence.q_len});
+  }
+
+  // They are dealt out in whole tiles.
+  Range keys_of(const Work& work, int64_t tile_keys) const {
+    const Range keys = align_outward(visible_keys(work.sequence), tile_keys);
     const auto edge = [&](int64_t split) {
       return keys.begin + keys.size() / tile_keys * split / work.split.count * tile_keys;
     };
@@ -98,7 +107,8 @@ class KeySplits {
 
   template <class Rows>
   void write(const Rows& set, int64_t row, const Real* values, Normaliser<Real> normaliser) const {
-    write_result(problem_, set.sequence.q_origin, set.head[row], set.query[row], values, normaliser);
+    write_result(problem_, set.sequence.q_origin, set.head[row], set.query[row], values, normaliser,
+                 sink_of<Real>(problem_, set, row));
   }
 
   // For the rows of one key head. It never falls with more keys or fewer rows.
@@ -116,12 +126,14 @@ class KeySplits {
 
   const AttentionProblem& problem_;
   const Pattern& pattern_;
+  const MaskMap<Real>& map_;
   int64_t panel_rows_;
   int64_t padded_;
   int64_t most_slots_;
   int64_t most_;
   int64_t capacity_;
   Numbering slots_;
+  Range* shown_keys_;
   int64_t first_slot_ = 0;  // Of the wave.
   int* arrivals_;           // At a set's first slot, the parts that it has.
   Normaliser<Real>* normalisers_;

@@ -1,9 +1,10 @@
 // Fetches a tile of keys or values and packs it.
 #pragma once
 
-#include "backend/attention/unseen_keys.h"
 #include "cpu/attention/row_addresses.h"
 #include "cpu/attention/staircase.h"
+#include "cpu/attention/tile_walk.h"
+#include "cpu/simd/bytes.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
@@ -14,41 +15,47 @@ class KeyTile {
   static constexpr int64_t kPack = Tiles::kPack;
 
  public:
-  // `is_weighted` says whether add_weighted will be called.
-  KeyTile(const ConstHeadsView& source, int64_t channels, bool is_weighted, Prefetcher& ahead, Stream stream,
+  // `stream` chooses the keys or the values. `is_weighted` says whether add_weighted will be called.
+  KeyTile(const AttentionInputs& inputs, Stream stream, bool is_weighted, Prefetcher& ahead,
           WorkspaceCarver& carver)
-      : source_(source),
+      : inputs_(inputs),
+        source_(stream == kKeyStream ? inputs.k : inputs.v),
         ahead_(ahead),
         stream_(stream),
-        channels_(channels),
+        channels_(stream == kKeyStream ? inputs.head_dim : inputs.value_dim),
         packed_(take_staggered<Word>(carver, Tiles::kTileKeys, channels_.words)),
-        transposed_(Tiles::take_left_scratch(carver, Tiles::kTileKeys, is_weighted ? channels : 0)) {}
+        transposed_(Tiles::take_left_scratch(carver, Tiles::kTileKeys, is_weighted ? channels_.count : 0)),
+        pending_scales_(carver.take<Real>(defers_scales() ? Tiles::kTileKeys : 0)) {}
 
   // Keys outside the list's band are not read, and count as zero.
-  void load(const KeyList& list, Range keys) {
-    keys_ = keys;
+  void load(const TileWalk<Tiles>& walk) {
+    const KeyList& list = walk.list();
+    keys_ = walk.keys();
     const Range band{list.first_shift, list.key_count};
-    expect(list, band.intersect({keys.end, keys.end + Tiles::kTileKeys}));
-    const void* first_row = band.contains(keys) ? start_of_run(list, keys) : nullptr;
+    expect(list, band.intersect(walk.next_keys()));
+    const void* first_row = band.contains(keys_) ? start_of_run(list, keys_) : nullptr;
     if (!first_row || !is_usable_in_place(first_row)) return pack(list);
     rows_ = {static_cast<Word*>(const_cast<void*>(first_row)), source_.token_stride / kPack};
   }
 
-  // Zeroes the wild rows that the mask hides from all of these queries.
-  void clear_spoiled(const AttentionInputs& inputs, const KeyList& list, Range queries) {
-    if (!inputs.mask || list.tokens) return;
+  // Zeroes the wild rows that the mask and the bias hide from all queries of the walk.
+  void clear_spoiled(const TileWalk<Tiles>& walk) {
+    if (!walk.may_hide() && !inputs_.distance_bias) return;
     const auto pack_if_in_place = [&] {
-      if (rows_.data != packed_.data) pack(list);
+      if (rows_.data != packed_.data) pack(walk.list());
     };
     if (channels_.count != channels_.padded) pack_if_in_place();
     if (!is_wild(rows_, keys_.size())) return;
     pack_if_in_place();
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
-      const Range seeing = list.queries_of_any({key, key + 1}, inputs.q_len).intersect(queries);
-      if (is_wild(rows_from(key), 1) && !mask_shows_key(inputs, list.sequence, list.head, seeing, key))
+      if (is_wild(rows_from(key), 1) && !is_seen(walk, key))
         fill(rows_from(key).data, channels_.words, Word{});
     }
   }
+
+  // An 8-bit key is exact in bf16, but not once it is scaled. So pairs leave its scale to its products.
+  bool defers_scales() const { return kPack > 1 && stream_ == kKeyStream && inputs_.has_8_bit_keys(); }
+  Real pending_scale(int64_t key) const { return pending_scales_[key - keys_.begin]; }
 
   // Call after load, before add_weighted.
   void prepare_weighting() {
@@ -123,15 +130,58 @@ class KeyTile {
 
   void pack(const KeyList& list) {
     rows_ = packed_;
+    if (defers_scales()) fill(pending_scales_, keys_.size(), Real{});
     const Range read = keys_.intersect({list.first_shift, list.key_count});
     list.for_each_run(read, [&](Range run, KeyPlace place) {
-      for (int64_t key = read.begin + run.begin; key < read.begin + run.end; ++key, ++place.token)
+      const Range keys{read.begin + run.begin, read.begin + run.end};
+      if constexpr (std::is_same_v<Real, float>) {
+        if (inputs_.has_8_bit_keys())
+          return with_byte_type(source_.dtype,
+                                [&]<class Byte>(Byte) { pack_bytes<Byte>(list, keys, place); });
+      }
+      for (int64_t key = keys.begin; key < keys.end; ++key, ++place.token)
         Tiles::pack_row(source_, list.row_in(source_, place), channels_.count, rows_from(key).data,
                         channels_.words);
     });
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
       if (key < read.begin || key >= read.end) fill(rows_from(key).data, channels_.words, Word{});
     }
+  }
+
+  template <class Byte>
+  [[gnu::flatten, gnu::noinline]] void pack_bytes(const KeyList& list, Range run, KeyPlace place) const {
+    const RowScales& scales = stream_ == kKeyStream ? inputs_.k_scale : inputs_.v_scale;
+    const int64_t stride = source_.channel_stride;
+    const Channels<Tiles> channels = channels_;  // A copy, which the stores below cannot change.
+    for (int64_t key = run.begin; key < run.end; ++key, ++place.token) {
+      const Real scale = scales.at(place, list.head);
+      if (defers_scales()) pending_scales_[key - keys_.begin] = scale;
+      const Real factor = defers_scales() ? 1 : scale;
+      const auto* source = static_cast<const Byte*>(list.row_in(source_, place));
+      Word* target = rows_from(key).data;
+      for (int64_t word = 0; word < channels.words; word += kLanes<Word>) {
+        Vec<Real> numbers[kPack];
+        unroll<kPack>([&](int part) {
+          const int64_t channel = word * kPack + part * kLanes<Real>;
+          numbers[part] = load_as<Real>(source + channel * stride, stride, channels.count - channel) * factor;
+        });
+        store(target + word, Tiles::pack_along_row(numbers));
+      }
+    }
+  }
+
+  bool is_seen(const TileWalk<Tiles>& walk, int64_t key) const {
+    const Sequence& sequence = walk.sequence();
+    const Range queries = sequence.queries_of_any({key, key + 1}, sequence.q_len).intersect(walk.queries());
+    if (inputs_.mask && !blocks_show_key(inputs_, sequence.index, walk.list().head, queries, key))
+      return false;
+    if (!inputs_.distance_bias) return true;
+    for (int64_t head = walk.heads().begin; head < walk.heads().end; ++head) {
+      for (int64_t query = queries.begin; query < queries.end; ++query) {
+        if (modifiers_show(inputs_, sequence, head, query, key)) return true;
+      }
+    }
+    return false;
   }
 
   // The lower half of an f64 may seem wild too, which is only slower.
@@ -154,6 +204,7 @@ class KeyTile {
                           reinterpret_cast<uintptr_t>(first_row) % kCacheLine == 0);
   }
 
+  const AttentionInputs& inputs_;
   const ConstHeadsView& source_;
   Prefetcher& ahead_;
   Stream stream_;
@@ -162,6 +213,7 @@ class KeyTile {
   Matrix<Word> rows_;  // The tensor itself, which is only read, or packed_.
   Matrix<Word> packed_;
   Matrix<Word> transposed_;
+  Real* pending_scales_;
   typename Tiles::Left by_channel_;
   RowAddresses<Tiles::kTileKeys> next_rows_;
 };

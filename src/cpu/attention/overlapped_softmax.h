@@ -44,7 +44,7 @@ class OverlappedTiling<kKeys>::Overlap {
       ahead.advance(6);
       tile_microkernel<2, 2, PairTileStep>(key_tile.rows_from(first), panel.queries_by_channel, chunk,
                                            key_tile.depth(), Update::kAssign, meanwhile);
-      scores.adjust(panel, list, {first, first + kChunkKeys}, chunk.data);
+      scores.adjust(panel, list, key_tile, {first, first + kChunkKeys}, chunk.data);
       weigher.scores = chunk.data;
       weigher.end = chunk[kChunkKeys];
       weigher.weights = weights[(first - keys.begin) / Tiles::kPack];

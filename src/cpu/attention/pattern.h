@@ -42,6 +42,7 @@ struct RowSet {
   Sequence sequence;
   int64_t count;
   int64_t first_id;
+  Range heads;  // Those of the whole list.
   int64_t head[kCapacity];
   int64_t query[kCapacity];  // The position in the sequence.
   int64_t q_row[kCapacity];  // The row of q, which differs where q is compact.
@@ -51,6 +52,7 @@ struct RowSet {
     sequence = rows.sequence;
     count = lesser(kCapacity, rows.count - first_row);
     first_id = rows.first_id + first_row;
+    heads = {rows.first_head, rows.first_head + rows.heads};
     int64_t member = first_row % rows.heads;
     int64_t place = first_row / rows.heads;
     for (int64_t row = 0; row < count; ++row) {
@@ -77,6 +79,13 @@ struct RowSet {
     return view.at(sequence.q_origin, head[row], q_row[row]);
   }
 };
+
+// A row's sink, or -inf where it has none.
+template <class Real, class Rows>
+Real sink_of(const AttentionInputs& inputs, const Rows& rows, int64_t row) {
+  const bool has_sink = inputs.sinks && rows.sequence.index < inputs.batch;
+  return static_cast<Real>(has_sink ? inputs.sinks.real(rows.head[row]) : -__builtin_inf());
+}
 
 // Keys of one sequence and key head, numbered from 0: its own, or gathered tokens.
 struct KeyList : KeyPattern {
@@ -131,6 +140,13 @@ class Pattern {
     return inputs_.packing.served.contains({sequence.q_len, sequence.q_len + 1});
   }
 
+  // Whether this is the second part of a call (by_length.h). It finds in the workspace what the first has
+  // summed over its sequences, so both must keep those sums in the same place.
+  bool continues() const { return inputs_.packing.served.begin > 0; }
+
+  // Whether a sequence's keys are split by what its mask shows. With few queries that is quickly found.
+  bool splits_by_mask() const { return inputs_.mask && is_decoding(); }
+
   // For each key head.
   int64_t rows(const Sequence& sequence) const {
     const int64_t* counts = gathering_.queries.counts;
@@ -167,16 +183,12 @@ class Pattern {
             inputs_.store};
   }
 
-  // About how many keys a query sees.
-  int64_t keys_per_query(const Sequence& sequence) const {
-    return clamped(sequence.keys_of_any({0, sequence.q_len}).size(), 0, keys_per_query());
-  }
-
   // The rest serves to plan a kernel, and so reads no lengths. Packed sequences count as one long one.
 
   bool has_even_rows() const { return !inputs_.packing && gathering_.queries.capacity == 0; }
   bool is_even() const {
-    return has_even_rows() && !inputs_.visibility.kv_lengths && !inputs_.visibility.q_offsets;
+    return has_even_rows() && !inputs_.visibility.kv_lengths && !inputs_.visibility.q_offsets &&
+           !splits_by_mask();
   }
 
   // A unit is a key head of a sequence.
@@ -191,6 +203,7 @@ class Pattern {
     return units() * (ceil_div(rows_per_unit(), rows_per_task) + (inputs_.packing ? inputs_.batch : 0));
   }
 
+  // About how many keys a query sees.
   int64_t keys_per_query() const {
     const auto reach = [&](int64_t side) {
       return side == KeyVisibility::kUnlimited ? inputs_.k_len : lesser(side, inputs_.k_len);

@@ -13,13 +13,13 @@ class RefinedRows {
   using Word = typename Tiles::Word;
   using V = Vec<Real>;
   static constexpr int64_t kRows = Tiles::kPanelRows;
-  static constexpr int64_t kKeys = Tiles::kTileKeys;
 
  public:
-  RefinedRows(const AttentionBackwardProblem& problem, const Pattern& pattern, const Blocking& blocking,
-              int workers, WorkspaceCarver& carver)
+  RefinedRows(const AttentionBackwardProblem& problem, const Pattern& pattern, const MaskMap<Real>& map,
+              const Blocking& blocking, int workers, WorkspaceCarver& carver)
       : problem_(problem),
         pattern_(pattern),
+        map_(map),
         blocking_(blocking),
         refinement_(problem),
         schedule_(pattern, blocking.panels_per_block * kRows, carver) {
@@ -44,7 +44,7 @@ class RefinedRows {
 
     Worker(const RefinedRows& job, WorkspaceCarver& carver)
         : job_(job),
-          products_(job.problem_, job.pattern_, false, ahead_, carver),
+          products_(job.problem_, job.pattern_, job.map_, false, ahead_, carver),
           panels_(carver.take<Panel>(job.blocking_.panels_per_block)),
           panel_memory_(take_dense<Word>(carver, job.blocking_.panels_per_block, products_.panel_words())),
           dout_rows_(take_staggered<Word>(carver, kRows, Channels<Tiles>(job.problem_.value_dim).words)) {}
@@ -77,16 +77,12 @@ class RefinedRows {
     }
 
     void pass_over(const KeyList& list) {
-      const Range queries{panels_[0].queries().begin, panels_[count_ - 1].queries().end};
-      const Range all = computed_keys<Tiles>(list, queries);
-      for (int64_t first = round_down(all.begin, kKeys); first < all.end; first += kKeys) {
-        const Range tile = all.intersect({first, first + kKeys});
-        products_.load_tile(list, tile, queries);
-        for (Panel* panel = panels_; panel < panels_ + count_; ++panel) {
-          const Range keys = tile.intersect(computed_keys<Tiles>(list, panel->queries()));
-          if (keys.empty() || !products_.multiply(*panel, list, keys)) continue;
-          for (int64_t lane = 0; lane < panel->width; lane += kLanes<Real>) add(*panel, keys.size(), lane);
-        }
+      TileWalk<Tiles>& walk = products_.walk();
+      for (walk.start(list, panels_, count_); !walk.is_done(); walk.advance()) {
+        products_.load_tile();
+        products_.visit(panels_, [&](Panel& panel, Range keys) {
+          for (int64_t lane = 0; lane < panel.width; lane += kLanes<Real>) add(panel, keys.size(), lane);
+        });
       }
     }
 
@@ -119,8 +115,9 @@ class RefinedRows {
         const RowTotals<Real> totals{sum == 0 ? -kInfinity<Real> : panel.maxima[row],
                                      static_cast<Real>(__builtin_log2(sum)),
                                      panel.weighted_gradients[row] / sum};
-        products_.refined_terms(panel, row) =
-            job_.refinement_.refined(panel.lse[row], totals, products_.scores().tile_scale());
+        const Real unit = products_.scores().tile_scale();
+        products_.refined_terms(panel, row) = job_.refinement_.refined(
+            panel.lse[row], totals.with_sink(sink_of<Real>(job_.problem_, panel, row), unit), unit);
       }
     }
 
@@ -148,6 +145,7 @@ class RefinedRows {
 
   const AttentionBackwardProblem& problem_;
   const Pattern& pattern_;
+  const MaskMap<Real>& map_;
   const Blocking& blocking_;
   Refinement refinement_;
   Schedule schedule_;

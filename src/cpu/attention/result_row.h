@@ -20,6 +20,17 @@ struct Normaliser {
   Real sum;                // 0 for a row that sees nothing.
   Real rounded_sum = sum;  // Of the weights as the product with the values took them.
   Real damping = 1;        // A power of two that the weighted values have been multiplied by.
+
+  // With one more score, which has no value. Only write_result takes the damping that this leaves.
+  Normaliser with_sink(Real sink) const {
+    if (sum == 0) return {sink, 1};
+    if (sink <= reference) {
+      const Real weight = exponential(sink - reference);
+      return {reference, sum + weight, rounded_sum + weight, damping};
+    }
+    const Real decay = exponential(reference - sink);
+    return {sink, sum * decay + 1, rounded_sum * decay + 1, damping * exponential(sink - reference)};
+  }
 };
 
 // Values near the largest number overflow in a weighted sum that is not normalised yet. A kernel that finds
@@ -51,8 +62,9 @@ void write_zeros(const HeadsView& view, int64_t origin, int64_t head, Range toke
 // Divides a row's weighted sum of values by its normaliser, and writes it and its log-sum-exp.
 template <class Real, class Problem>
 void write_result(const Problem& problem, int64_t item, int64_t head, int64_t query, const Real* values,
-                  Normaliser<Real> normaliser) {
+                  Normaliser<Real> normaliser, Real sink = -kInfinity<Real>) {
   const bool is_empty = normaliser.sum == 0;
+  if (sink != -kInfinity<Real>) normaliser = normaliser.with_sink(sink);
   Real factor = is_empty ? 0 : 1 / (normaliser.sum * normaliser.damping);
   if constexpr (std::is_same_v<Problem, AttentionProblem> && std::is_same_v<Real, float>) {
     if (problem.wants_exact_out()) {
@@ -76,7 +88,7 @@ void write_result(const Problem& problem, int64_t item, int64_t head, int64_t qu
                   [&](int64_t channel) { return is_empty ? Vec<Real>{} : load(values + channel) * factor; });
   if (!problem.lse) return;
   *static_cast<Real*>(problem.lse.at(item, head, query)) =
-      is_empty ? -kInfinity<Real> : normaliser.reference + logarithm(normaliser.sum);
+      is_empty ? sink : normaliser.reference + logarithm(normaliser.sum);
 }
 
 // Adds up the weighted values of `parts` parts of a row in the first of the two rows of `scratch`. Parts that

@@ -21,6 +21,8 @@ class RowAddresses {
       __builtin_memcpy(static_cast<void*>(rows_ + row), &addresses, sizeof(addresses));
   }
 
+  void replace(int64_t row, const void* address) { rows_[row] = static_cast<const char*>(address); }
+
   // Makes all rows from `count` on repeat the one before them.
   void pad(int64_t count) {
     if (count < kRows) set({count, kRows}, rows_[count - 1], 0);

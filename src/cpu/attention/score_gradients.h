@@ -39,14 +39,15 @@ class ScoreGradients {
 
   // `for_products` asks for operands(), with the gradients of the scores before the cap. Otherwise there is
   // gradients(), with those after it.
-  ScoreGradients(const AttentionBackwardProblem& problem, const Pattern& pattern, bool for_products,
-                 Prefetcher& ahead, WorkspaceCarver& carver)
+  ScoreGradients(const AttentionBackwardProblem& problem, const Pattern& pattern, const MaskMap<Real>& map,
+                 bool for_products, Prefetcher& ahead, WorkspaceCarver& carver)
       : problem_(problem),
         value_channels_(problem.value_dim),
+        walk_(map),
         scores_(problem, for_products, ahead, carver),
         dropout_(problem, true, carver),
-        keys_(problem.k, problem.head_dim, static_cast<bool>(problem.dq), ahead, kKeyStream, carver),
-        values_(problem.v, problem.value_dim, false, ahead, kValueStream, carver),
+        keys_(problem, kKeyStream, static_cast<bool>(problem.dq), ahead, carver),
+        values_(problem, kValueStream, false, ahead, carver),
         gradients_(take_dense<Real>(carver, Tiles::kTileKeys, kRows)),
         two_rows_(take_dense<Real>(carver, 2, value_channels_.padded)),
         for_products_(for_products),
@@ -114,32 +115,34 @@ class ScoreGradients {
     }
   }
 
-  void load_tile(const KeyList& list, Range keys, Range queries) {
+  TileWalk<Tiles>& walk() { return walk_; }
+
+  // The keys and values of the walk's stop.
+  void load_tile() {
     for (KeyTile<Tiles>* tile : {&keys_, &values_}) {
-      tile->load(list, keys);
-      tile->clear_spoiled(problem_, list, queries);
+      tile->load(walk_);
+      tile->clear_spoiled(walk_);
     }
   }
 
-  // Leaves the scores in scores(), dout . v in gradients(), and the factors of dropout, if any, in dropout().
-  // Returns false, with nothing done, if the mask hides all of these keys.
-  bool multiply(const Panel& panel, const KeyList& list, Range keys) {
-    if (!scores_.open(panel, list, keys)) return false;
-    scores_.compute(panel, list, keys_, as_decoding_);
-    values_.dot(scores_.staircase(), panel.douts_by_channel, gradients_, Update::kAssign);
-    factors_ = dropout_.generate(panel, list, keys, panel.width);
-    return true;
+  // Calls body(panel, keys) for each visit to that stop, with the scores in scores(), dout . v in
+  // gradients(), and the factors of dropout, if any, in dropout().
+  template <class AnyPanel, class Body>
+  void visit(AnyPanel* panels, Body body) {
+    scores_.visit(walk_, panels, [&](AnyPanel& panel, Range keys) {
+      multiply(panel, keys);
+      body(panel, keys);
+    });
   }
 
-  // The same, and then fills operands() or gradients().
-  bool compute(const Panel& panel, const KeyList& list, Range keys) {
-    if (!multiply(panel, list, keys)) return false;
+  // Within a visit, fills operands() or gradients().
+  void differentiate(const Panel& panel) const {
+    const int64_t keys = scores_.staircase().keys().size();
     if (factors_.data || scores_.cap_slopes().data) {
-      differentiate<true>(panel, keys.size(), factors_.data);
+      differentiate_keys<true>(panel, keys, factors_.data);
     } else {
-      differentiate<false>(panel, keys.size(), nullptr);
+      differentiate_keys<false>(panel, keys, nullptr);
     }
-    return true;
   }
 
   const Operands& operands() const { return operands_; }
@@ -149,6 +152,12 @@ class ScoreGradients {
   KeyTile<Tiles>& keys() { return keys_; }
 
  private:
+  void multiply(const Panel& panel, Range keys) {
+    scores_.compute(panel, walk_.list(), keys_, as_decoding_);
+    values_.dot(scores_.staircase(), panel.douts_by_channel, gradients_, Update::kAssign);
+    factors_ = dropout_.generate(panel, walk_.list(), keys, panel.width);
+  }
+
   static Real number_in(const ConstHeadsView& view, const Panel& panel, int64_t row) {
     return *static_cast<const Real*>(panel.row_in(view, row));
   }
@@ -168,8 +177,8 @@ class ScoreGradients {
   }
 
   template <bool kHasFactors>
-  [[gnu::flatten, gnu::noinline]] void differentiate(const Panel& panel, int64_t keys,
-                                                     const Real* dropout) const {
+  [[gnu::flatten, gnu::noinline]] void differentiate_keys(const Panel& panel, int64_t keys,
+                                                          const Real* dropout) const {
     const Real* scores = scores_.tile().data;
     Real* products = gradients_.data;
     const Real* slopes = scores_.cap_slopes().data;
@@ -225,6 +234,7 @@ class ScoreGradients {
 
   const AttentionBackwardProblem& problem_;
   Channels<Tiles> value_channels_;
+  TileWalk<Tiles> walk_;
   Scores<Tiles> scores_;
   DropoutTile<Tiles> dropout_;
   KeyTile<Tiles> keys_;

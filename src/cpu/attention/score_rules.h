@@ -22,6 +22,20 @@ void read_scales(const AttentionInputs& inputs, double divisor, Real* scales, in
   }
 }
 
+// What is to be added to a tile of scores, [key][lane].
+template <class Real>
+struct Biases {
+  const Real* first = nullptr;
+  int64_t pitch = 0;
+  bool is_uniform = false;  // A key has one number for all lanes.
+
+  Biases from(int64_t key) const { return {first + key * pitch, pitch, is_uniform}; }
+
+  Vec<Real> operator()(int64_t key, int64_t lane) const {
+    return is_uniform ? splat(first[key * pitch]) : load(first + key * pitch + lane);
+  }
+};
+
 template <class Real>
 class ScoreRules {
  public:

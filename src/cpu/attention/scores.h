@@ -1,6 +1,7 @@
 // The scores of a panel of queries against a tile of keys, as the forward and the backward both need them.
 #pragma once
 
+#include "cpu/attention/distance_tile.h"
 #include "cpu/attention/dropout_tile.h"
 #include "cpu/attention/key_tile.h"
 #include "cpu/attention/mask_tile.h"
@@ -32,6 +33,7 @@ class Scores {
         channels_(inputs.head_dim),
         rules_(inputs, pending_scale()),
         mask_(inputs, ahead, carver),
+        distances_(inputs, carver),
         tile_(take_dense<Real>(carver, Tiles::kTileKeys, kRows)),
         scales_(carver.take<Real>(channels_.padded)),
         packed_(take_staggered<Word>(carver, parts() * kRows, channels_.words)) {
@@ -65,19 +67,16 @@ class Scores {
       transpose(packed_.from(kRows), panel.width, channels_.words, panel.remainders_by_channel);
   }
 
-  // Says what comes after panels[index], when a block of panels passes over the tiles of keys.
-  template <class AnyPanel>
-  void expect_next(const AnyPanel* panels, int64_t count, int64_t index, Range tile) const {
-    index + 1 < count ? mask_.expect(panels[index + 1], tile.begin) : mask_.expect(panels[0], tile.end);
-  }
-
-  // Makes these keys the subject of the functions below. Returns false if the mask hides all of them.
-  bool open(const Panel& panel, const KeyList& list, Range keys) {
-    const MaskEffect effect =
-        inputs_.mask && !list.tokens ? mask_.load(panel, keys, panel.width) : MaskEffect::kNone;
-    is_masked_ = effect == MaskEffect::kSome;
-    staircase_.assign(panel, panel.width, list, keys);
-    return effect != MaskEffect::kHidesAll;
+  // Calls body(panel, keys) for each visit to the walk's stop, with them as the subject of the functions
+  // below.
+  template <class AnyPanel, class Body>
+  void visit(const TileWalk<Tiles>& walk, AnyPanel* panels, Body body) {
+    if (inputs_.distance_bias) distances_.load(walk);
+    walk.for_each_visit([&](const Visit& visit, const Visit& following) {
+      if (!following.masked.empty()) mask_.expect(panels[following.panel], following.masked);
+      open(panels[visit.panel], walk.list(), visit);
+      body(panels[visit.panel], visit.keys);
+    });
   }
 
   const Staircase<Tiles>& staircase() const { return staircase_; }
@@ -90,17 +89,25 @@ class Scores {
     }
     if (!as_decoding) key_tile.dot(staircase_, panel.queries_by_channel, tile_, Update::kAssign);
     if (splits_queries()) key_tile.dot(staircase_, panel.remainders_by_channel, tile_, Update::kAdd);
-    adjust(panel, list, staircase_.keys(), tile_.data);
+    adjust(panel, list, key_tile, staircase_.keys(), tile_.data);
   }
 
   // Turns the products of some of the keys into scores.
-  void adjust(const Panel& panel, const KeyList& list, Range keys, Real* products) const {
-    if (rules_.has_cap()) {
-      is_masked_ ? modify<true, true>(panel, keys, products) : modify<true, false>(panel, keys, products);
-    } else if (is_masked_) {
-      modify<false, true>(panel, keys, products);
-    } else if (kPack > 1 && scales_tile()) {
-      modify<false, false>(panel, keys, products);
+  void adjust(const Panel& panel, const KeyList& list, const KeyTile<Tiles>& key_tile, Range keys,
+              Real* products) const {
+    if (key_tile.defers_scales()) scale_by_key(panel, key_tile, keys, products);
+    const auto row_of = [&](int64_t key) { return products + (key - keys.begin) * kRows; };
+    const Range masked = keys.intersect(masked_);
+    const auto mask_biases = [&] { return mask_biases_.from(masked.begin - masked_.begin); };
+    if (inputs_.distance_bias) {
+      to_scores(panel, keys, products, distances_.biases(panel, keys.begin));
+      if (!masked.empty()) modify<false, true>(panel, masked, row_of(masked.begin), false, mask_biases());
+    } else if (masked.empty()) {
+      to_scores(panel, keys, products, {});
+    } else {
+      to_scores(panel, {keys.begin, masked.begin}, products, {});
+      to_scores(panel, masked, row_of(masked.begin), mask_biases());
+      to_scores(panel, {masked.end, keys.end}, row_of(masked.end), {});
     }
     if (!list.keys_of_all(panel.queries()).contains(keys)) hide(panel, list, keys, {products, kRows});
   }
@@ -113,6 +120,12 @@ class Scores {
   Matrix<Real> cap_slopes() const { return slopes_; }
 
  private:
+  void open(const Panel& panel, const KeyList& list, const Visit& visit) {
+    masked_ = visit.masked;
+    if (!masked_.empty()) mask_biases_ = mask_.load(panel, masked_, panel.width);
+    staircase_.assign(panel, panel.width, list, visit.keys);
+  }
+
   // Rounding scaled queries to bf16 would cost accuracy. So pairs take only the sign of a common scale, and
   // leave its size for later. A scale per channel cannot wait: those queries are the sum of two bf16 numbers.
   double pending_scale() const {
@@ -124,7 +137,7 @@ class Scores {
 
   // Whether the pending scale must come before the softmax. Hiding keys needs none.
   bool scales_tile() const {
-    return rules_.has_cap() || (inputs_.mask && inputs_.mask.dtype != DType::kBool);
+    return rules_.has_cap() || inputs_.distance_bias || (inputs_.mask && inputs_.mask.dtype != DType::kBool);
   }
 
   int64_t parts() const { return splits_queries() ? 2 : 1; }
@@ -148,12 +161,33 @@ class Scores {
     }
   }
 
-  template <bool kCap, bool kMask>
-  [[gnu::flatten, gnu::noinline]] void modify(const Panel& panel, Range keys, Real* tile) const {
-    const ScoreRules<Real> rules = rules_;  // A copy, which the stores below cannot change.
+  [[gnu::noinline]] static void scale_by_key(const Panel& panel, const KeyTile<Tiles>& key_tile, Range keys,
+                                             Real* row) {
+    for (int64_t key = keys.begin; key < keys.end; ++key, row += kRows) {
+      const Real scale = key_tile.pending_scale(key);
+      for (int64_t lane = 0; lane < panel.width; lane += kWidth) store(row + lane, load(row + lane) * scale);
+    }
+  }
+
+  // Scales or caps products, and adds `biases` if there are any.
+  void to_scores(const Panel& panel, Range keys, Real* tile, Biases<Real> biases) const {
+    if (keys.empty()) return;
     const bool is_scaled = kPack > 1 && scales_tile();
-    Real* slopes = slopes_.data;
-    const auto bias = mask_.bias_from(keys.begin - staircase_.keys().begin);
+    if (rules_.has_cap()) {
+      biases.first ? modify<true, true>(panel, keys, tile, is_scaled, biases)
+                   : modify<true, false>(panel, keys, tile, is_scaled, biases);
+    } else if (biases.first) {
+      modify<false, true>(panel, keys, tile, is_scaled, biases);
+    } else if (is_scaled) {
+      modify<false, false>(panel, keys, tile, is_scaled, biases);
+    }
+  }
+
+  template <bool kCap, bool kBias>
+  [[gnu::flatten, gnu::noinline]] void modify(const Panel& panel, Range keys, Real* tile, bool is_scaled,
+                                              Biases<Real> bias) const {
+    const ScoreRules<Real> rules = rules_;  // A copy, which the stores below cannot change.
+    Real* slopes = slopes_.data ? slopes_[keys.begin - staircase_.keys().begin] : nullptr;
     for (int64_t lane = 0; lane < panel.width; lane += kWidth) {
       for (int64_t key = 0; key < keys.size(); key += 4) {
         const auto at = [&](int part) { return (key + part) * kRows + lane; };
@@ -167,10 +201,10 @@ class Scores {
             });
           }
           unroll<4>([&](int part) { four[part] = rules.uncap(four[part]); });
-        } else if (is_scaled) {
+        } else if (kPack > 1 && is_scaled) {
           unroll<4>([&](int part) { four[part] = rules.scaled(four[part]); });
         }
-        if constexpr (kMask)
+        if constexpr (kBias)
           unroll<4>([&](int part) { four[part] = rules.biased(four[part], bias(key + part, lane)); });
         unroll<4>([&](int part) { store(tile + at(part), four[part]); });
       }
@@ -208,7 +242,9 @@ class Scores {
   Channels<Tiles> channels_;
   ScoreRules<Real> rules_;
   MaskTile<Tiles> mask_;
-  bool is_masked_ = false;
+  DistanceTile<Tiles> distances_;
+  Range masked_;
+  Biases<Real> mask_biases_;  // Of masked_.
   Staircase<Tiles> staircase_;
   Matrix<Real> tile_;
   Matrix<Real> slopes_;

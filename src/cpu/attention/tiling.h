@@ -60,6 +60,8 @@ Range computed_keys(const KeyPattern& pattern, Range queries) {
 // A task is a block of panels that pass over the key tiles together, so that each tile is packed once for
 // all. Results do not depend on the size of a block, which can therefore suit the number of threads.
 struct Blocking {
+  static constexpr int64_t kMostPanels = 16;
+
   int64_t panels_per_block = 1;
 
   // For `units` lists of `panels` panels each. Packing a tile takes `packing_cost` times a panel's work on
@@ -68,7 +70,7 @@ struct Blocking {
     // Where the level 2 cache is small, long heads lose more by packing for few panels than by overflowing
     // it.
     const int64_t block_bytes = greater(l2_cache_bytes() / 2, 512 << 10);
-    const int64_t most = clamped(block_bytes / panel_bytes, 1, lesser(panels, 16));
+    const int64_t most = clamped(block_bytes / panel_bytes, 1, lesser(panels, kMostPanels));
     double least_time = kInfinity<double>;
     for (int64_t size = 1; size <= most; ++size) {
       const int64_t rounds = ceil_div(units * ceil_div(panels, size), workers);
