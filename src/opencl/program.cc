@@ -39,6 +39,11 @@ Program& Program::define(std::string_view name, int64_t value) {
   return *this;
 }
 
+Program& Program::limit_registers(int count) {
+  macros_.append(" -cl-nv-maxrregcount=").append(std::to_string(count));
+  return *this;
+}
+
 std::string Program::source() const {
   std::set<std::string_view> seen;
   std::string text;

@@ -19,6 +19,9 @@ class Program {
   // As one of the prelude's DTYPE_ constants.
   Program& define(std::string_view name, DType dtype) { return define(name, static_cast<int64_t>(dtype)); }
 
+  // For each work-item. Only for a device with `has_ptx`.
+  Program& limit_registers(int count);
+
   std::string_view path() const { return path_; }
   const std::string& macros() const { return macros_; }
 

@@ -63,6 +63,7 @@ INLINE Sum4 widened(Bits4 bits, int dtype) {
   return convert_int4(as_char4(bits)) & (dtype == DTYPE_U8 ? 0xFF : -1);
 }
 #define MULTIPLY_ADD mad24
+#define AS_BITS4(words) as_uchar4((words).x)
 #else
 typedef float Sum;
 typedef float4 Sum4;
@@ -70,11 +71,13 @@ typedef float4 Sum4;
 #if OPERAND_SIZE == 2
 typedef ushort Bits;
 typedef ushort4 Bits4;
+#define AS_BITS4(words) as_ushort4((words).lo)
 
 INLINE Sum4 widened(Bits4 bits, int dtype) { return dtype == DTYPE_F16 ? from_f164(bits) : from_bf164(bits); }
 #else
 typedef float Bits;
 typedef float4 Bits4;
+#define AS_BITS4 as_float4
 
 INLINE Sum4 widened(Bits4 bits, int dtype) { return bits; }
 #endif

@@ -121,10 +121,15 @@ TiledPlan tiled_plan(const MatmulProblem& problem, const DeviceInfo& device) {
 void launch_tiled(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
   const TiledPlan plan = tiled_plan(problem, queue.device());
   const MatmulLoops& loops = plan.loops;
+  Program program = program_of("matmul/tiled.cl", problem);
+  // On a CPU another program would take longer to compile than it saves.
+  program.define("SIDE", plan.side)
+      .define("HAS_FEW_ROWS", queue.device().is_gpu && loops.rows.count <= plan.side / 2);
+  // The plan counts on 512 work-items in each compute unit, which share 65,536 registers.
+  if (queue.device().has_ptx) program.limit_registers(128);
   launch_in_parts(queue, problem, loops, plan.split, workspace, [&](const Product& product, void* out) {
-    queue.launch(program_of("matmul/tiled.cl", problem).define("SIDE", plan.side), "tiled",
-                 {plan.count_blocks(), group_size_of(plan.side)}, problem.x, problem.y, out, problem.scales,
-                 product, plan.work(), QuadAccess(problem, loops, plan.split));
+    queue.launch(program, "tiled", {plan.count_blocks(), group_size_of(plan.side)}, problem.x, problem.y, out,
+                 problem.scales, product, plan.work(), QuadAccess(problem, loops, plan.split));
   });
 }
 

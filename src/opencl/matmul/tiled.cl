@@ -1,9 +1,10 @@
 // The tiled kernel of gpu/matmul/plans.h, for tiles of SIDE, which is 64 or 128. A work-item has 8 x 8 sums,
 // as four squares that lie SIDE / 2 apart. It fetches the next step into registers while it multiplies this
-// one.
+// one. HAS_FEW_ROWS promises that the rows fit the tile's upper half. Memory then sets the pace.
 #include "matmul/tiled_operand.cl"
 
 #define GROUP_SIZE (SIDE * SIDE / 64)
+#define ROW_HALVES (HAS_FEW_ROWS ? 1 : 2)
 #define BAND_TILES 16
 // The next step is put in local memory before the end of this one, so that the barrier waits for no store.
 #define EARLY_TERMS (DEPTH * 3 / 4)
@@ -28,7 +29,7 @@ INLINE void add_step(RowSums* sums, const local Sum4* x, const local Sum4* y, in
   UNROLL for (int term = first; term < last; ++term) {
     const Sum4 left = y[term * PITCH / 4];
     const Sum4 right = y[(term * PITCH + HALF) / 4];
-    UNROLL for (int square = 0; square < 2; ++square) {
+    UNROLL for (int square = 0; square < ROW_HALVES; ++square) {
       const Sum4 column = x[(term * PITCH + square * HALF) / 4];
       add_terms(sums + 4 * square, column.x, left, right);
       add_terms(sums + 4 * square + 1, column.y, left, right);
@@ -52,8 +53,15 @@ typedef struct {
   long out, scale;
 } ResultPlace;
 
-kernel GROUP_OF(GROUP_SIZE) void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), VECTOR(scales),
-                                       Product product, TiledWork work, QuadAccess access) {
+// NVIDIA's compiler heeds the host's limit on registers only where the group's size is left open.
+#if HAS_PTX
+#define TILED_GROUP
+#else
+#define TILED_GROUP GROUP_OF(GROUP_SIZE)
+#endif
+
+kernel TILED_GROUP void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), VECTOR(scales), Product product,
+                              TiledWork work, QuadAccess access) {
   local Sum4 steps_of[2][2][DEPTH * PITCH / 4];  // By parity of the step, and by operand.
   local long starts[2][SIDE];                    // By operand.
   local ResultPlace places[2][SIDE];             // Of the rows, and of the columns.
@@ -98,47 +106,50 @@ kernel GROUP_OF(GROUP_SIZE) void tiled(READ_ONLY(x), READ_ONLY(y), BUFFER(out), 
   // The sums of earlier runs. An index that the compiler cannot know to be 0 keeps them out of the registers.
   RowSums room[9];
   RowSums* earlier = room + (work.steps < 0);
-  const int run_steps = RUN_TERMS / DEPTH;
+  const int run_steps = OPERAND_SIZE == 1 ? steps : RUN_TERMS / DEPTH;
   int steps_along_k = 0;  // That follow the last one fetched.
-  for (int step = 0; step <= steps; ++step) {
-    if (steps_along_k-- > 0) {
-      advance(&x, k.stride.x * DEPTH);
-      advance(&y, k.stride.y * DEPTH);
-    } else {
-      long term = (first_step + step) * DEPTH;
-      const int terms = step < steps ? min(loops->depth.count - term, (long)DEPTH) : 0;
-      seek(&x, moved_in(no_offsets(), loops, &loops->depth, term + x.term).x, terms);
-      seek(&y, moved_in(no_offsets(), loops, &loops->depth, term + y.term).y, terms);
-      steps_along_k = min((k.size.value - take_place(&term, k.size)) / DEPTH, (long)steps - step) - 1;
-    }
-    const Quads of_x = fetch(&x);
-    const Quads of_y = fetch(&y);
-    const local Sum4* own_x = steps_of[~step & 1][0] + own_row / 4;
-    const local Sum4* own_y = steps_of[~step & 1][1] + own_column / 4;
-    if (step > 0) add_step(sums, own_x, own_y, 0, EARLY_TERMS);
-    Sum4 first = widened(of_y.first, product.y_dtype);
-    Sum4 second = widened(of_y.second, product.y_dtype);
-#if OPERAND_SIZE > 1
-    if (product.scales_terms) {
-      const float4 factors = term_scales(loops, scales, &y, (first_step + step) * DEPTH + y.term);
-      first *= factors;
-      second *= factors;
-    }
-#endif
-    put(steps_of[step & 1][0], &x, widened(of_x.first, product.x_dtype),
-        widened(of_x.second, product.x_dtype));
-    put(steps_of[step & 1][1], &y, first, second);
-    if (step > 0) add_step(sums, own_x, own_y, EARLY_TERMS, DEPTH);
-    sync_group();
-    if (OPERAND_SIZE > 1 && step % run_steps == 0 && step > 0 && step < steps) {
-      UNROLL for (int row = 0; row < 8; ++row) {
-        earlier[row] = step > run_steps ? both(earlier[row], sums[row]) : sums[row];
-        sums[row].left = sums[row].right = 0;
+  for (int step = 0, run_end = run_steps;; run_end += run_steps) {
+    for (; step <= min(run_end, steps); ++step) {
+      if (steps_along_k-- > 0) {
+        advance(&x, k.stride.x * DEPTH);
+        advance(&y, k.stride.y * DEPTH);
+      } else {
+        long term = (first_step + step) * DEPTH;
+        const int terms = step < steps ? min(loops->depth.count - term, (long)DEPTH) : 0;
+        seek(&x, moved_in(no_offsets(), loops, &loops->depth, term + x.term).x, terms);
+        seek(&y, moved_in(no_offsets(), loops, &loops->depth, term + y.term).y, terms);
+        steps_along_k = min((k.size.value - take_place(&term, k.size)) / DEPTH, (long)steps - step) - 1;
       }
+      const Quads of_x = fetch(&x);
+      const Quads of_y = fetch(&y);
+      const local Sum4* own_x = steps_of[~step & 1][0] + own_row / 4;
+      const local Sum4* own_y = steps_of[~step & 1][1] + own_column / 4;
+      const bool adds = step > 0 && (!HAS_FEW_ROWS || own_row < rows);
+      if (adds) add_step(sums, own_x, own_y, 0, EARLY_TERMS);
+      Sum4 first = widened(of_y.first, product.y_dtype);
+      Sum4 second = widened(of_y.second, product.y_dtype);
+#if OPERAND_SIZE > 1
+      if (product.scales_terms) {
+        const float4 factors = term_scales(loops, scales, &y, (first_step + step) * DEPTH + y.term);
+        first *= factors;
+        second *= factors;
+      }
+#endif
+      put(steps_of[step & 1][0], &x, widened(of_x.first, product.x_dtype),
+          widened(of_x.second, product.x_dtype), ROW_HALVES);
+      put(steps_of[step & 1][1], &y, first, second, 2);
+      if (adds) add_step(sums, own_x, own_y, EARLY_TERMS, DEPTH);
+      sync_group();
     }
-  }
-  if (OPERAND_SIZE > 1 && steps > run_steps) {
-    UNROLL for (int row = 0; row < 8; ++row) sums[row] = both(earlier[row], sums[row]);
+    if (steps <= run_steps) break;
+    UNROLL for (int row = 0; row < 4 * ROW_HALVES; ++row) {
+      if (step > run_steps + 1) sums[row] = both(earlier[row], sums[row]);
+    }
+    if (step > steps) break;
+    UNROLL for (int row = 0; row < 4 * ROW_HALVES; ++row) {
+      earlier[row] = sums[row];
+      sums[row].left = sums[row].right = 0;
+    }
   }
 
   if (access.stores_vectors && product.out_dtype == DTYPE_F32 && !product.scales_sums) {

@@ -55,8 +55,8 @@ INLINE Bits4 gather(const global Bits* data, const local long* starts) {
 INLINE Quads fetch(const Loader* loader) {
   Quads quads = {(Bits4)(0), (Bits4)(0)};
   if (loader->exists && loader->by_vectors) {
-    quads.first = *(const global Bits4*)loader->first;
-    quads.second = *(const global Bits4*)loader->second;
+    quads.first = AS_BITS4(load_words(loader->first, OPERAND_SIZE, HAS_FEW_ROWS));
+    quads.second = AS_BITS4(load_words(loader->second, OPERAND_SIZE, HAS_FEW_ROWS));
   } else if (loader->exists) {
     quads.first = gather(loader->first, loader->starts);
     quads.second = gather(loader->first, loader->starts + HALF);
@@ -75,7 +75,7 @@ INLINE void put_quad(local Sum* to, Sum4 quad, bool holds_terms) {
   }
 }
 
-INLINE void put(local Sum4* step, const Loader* loader, Sum4 first, Sum4 second) {
+INLINE void put(local Sum4* step, const Loader* loader, Sum4 first, Sum4 second, int halves) {
   put_quad((local Sum*)step + loader->place, first, loader->holds_terms);
-  put_quad((local Sum*)step + loader->place + HALF, second, loader->holds_terms);
+  if (halves == 2) put_quad((local Sum*)step + loader->place + HALF, second, loader->holds_terms);
 }

@@ -15,6 +15,7 @@
 #define DTYPE_BF16 10
 #define DTYPE_F32 11
 #define DTYPE_F64 12
+#define DTYPE_F8E4M3 13  // Only attention reads it.
 
 // A constant expression for a constant type, also in #if.
 #define SIZE_OF(dtype)                                                         \
@@ -89,6 +90,26 @@ INLINE float from_f64(ulong bits) {
 
 DEFINE_ELEMENTS()
 DEFINE_ELEMENTS(4)
+
+// 1, 2 or 4 aligned words, and zeros. With `reads_ahead` the cache may take the next 256 bytes along.
+INLINE uint4 load_words(const global void* address, int words, bool reads_ahead) {
+  uint x = 0, y = 0, z = 0, w = 0;
+#if HAS_PTX
+  if (reads_ahead) {
+    if (words == 1) asm("ld.global.L2::256B.u32 %0, [%1];" : "=r"(x) : "l"(address));
+    if (words == 2) asm("ld.global.L2::256B.v2.u32 {%0, %1}, [%2];" : "=r"(x), "=r"(y) : "l"(address));
+    if (words == 4) {
+      asm("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
+          : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
+          : "l"(address));
+    }
+    return (uint4)(x, y, z, w);
+  }
+#endif
+  return words == 1   ? (uint4)(ELEMENT(uint, address, 0), y, z, w)
+         : words == 2 ? (uint4)(ELEMENT(uint2, address, 0), z, w)
+                      : ELEMENT(uint4, address, 0);
+}
 
 // As `load`, and f64 too.
 INLINE float load_real(const global void* data, long index, int dtype) {
