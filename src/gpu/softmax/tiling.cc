@@ -72,8 +72,11 @@ SoftmaxTiling tile_softmax(const SoftmaxGeometry& geometry, bool aligned, const 
   const int most_bits = bits_for(goals.max_threads);
   const int least_row_bits = std::min(least_row_lane_bits(geometry, tiling), most_bits);
   // Two lanes of a row fill a sector of 32 bytes, and four are better; a step over whole blocks is linear.
-  const int64_t least_axis_lanes = greater(
-      tiling.rows_first ? 1 : lesser(tiling.vectors > 16 ? 4 : 2, tiling.vectors), lesser(block / span, 8));
+  const int64_t least_axis_lanes = greater(tiling.rows_first                     ? 1
+                                           : tiling.vectors > 16                 ? 4
+                                           : tiling.vectors > goals.lone_vectors ? 2
+                                                                                 : 1,
+                                           lesser(block / span, 8));
   tiling.axis_lane_bits = std::min(bits_for(greater(ceil_div(tiling.vectors, steps), least_axis_lanes)),
                                    most_bits - least_row_bits);
   tiling.row_lane_bits =

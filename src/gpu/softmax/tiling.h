@@ -45,6 +45,7 @@ struct SoftmaxTilingGoals {
   int threads;           // Per group, unless a row needs more.
   int max_threads;       // Per group.
   int64_t busy_threads;  // Problems that would have fewer threads in all take fewer steps.
+  int lone_vectors = 1;  // A row of up to so many may be one thread's. More lanes make better accesses.
 };
 
 // The positions in a step of the axis's first dimension: 1 unless it is blocked.

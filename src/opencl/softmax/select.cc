@@ -75,7 +75,8 @@ struct Schedule {
                                 .steps = device.is_gpu ? steps : 64,
                                 .threads = fitting(threads),
                                 .max_threads = fitting(max_threads),
-                                .busy_threads = int64_t{device.compute_units} * (device.is_gpu ? 512 : 1)});
+                                .busy_threads = int64_t{device.compute_units} * (device.is_gpu ? 512 : 1),
+                                .lone_vectors = 2});
     };
     // Every variant takes a second or two to compile, so a CPU goes without one that would gain it little.
     whole = aligned && (gpu::has_whole_columns(problem.geometry, kWidth) ||
@@ -88,6 +89,8 @@ struct Schedule {
       batch = !device.is_gpu ? 2 : whole ? 8 : 4;
       tiling = tile(batch, 128, 512);
       if (tiling.threads() > 128) tiling = tile(batch = 4, 512, 512);
+      // A batch is worked through whole, however little of it a short row fills.
+      if (device.is_gpu) batch = static_cast<int>(std::bit_ceil<uint64_t>(lesser(tiling.steps, batch)));
     }
 
     // A second launch is worth it to occupy the device, and keeps a work-item's running sums short.
