@@ -20,7 +20,10 @@ add_library(seqkern_opencl OBJECT
   api.cc
   arguments.cc
   attention/engine.cc
+  attention/mask_map.cc
   attention/merge.cc
+  attention/modifier_gradients.cc
+  attention/parameters.cc
   attention/select.cc
   attention/sweep.cc
   attention/tiling.cc

@@ -11,7 +11,7 @@ void ArgumentList::add(const Dropout& dropout) {
 }
 
 void ArgumentList::add(const VectorView& vector) {
-  const int64_t layout[] = {add_buffer(vector.data), vector.stride, static_cast<int64_t>(vector.dtype)};
+  const int64_t layout[] = {add_start(vector.data, vector.dtype), vector.stride};
   add_bytes(layout, sizeof(layout));
 }
 

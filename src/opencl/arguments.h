@@ -52,8 +52,8 @@ class ArgumentList {
 
   template <class Void>
   void add(const BasicHeadsView<Void>& view) {
-    const int64_t layout[] = {add_buffer(view.data), view.batch_stride,   view.head_stride,
-                              view.token_stride,     view.channel_stride, static_cast<int64_t>(view.dtype)};
+    const int64_t layout[] = {add_start(view.data, view.dtype), view.batch_stride, view.head_stride,
+                              view.token_stride, view.channel_stride};
     add_bytes(layout, sizeof(layout));
   }
 
@@ -64,6 +64,10 @@ class ArgumentList {
  private:
   // Returns the address's offset in the buffer. That of an empty tensor may stand for none, and gives null.
   int64_t add_buffer(const void* address);
+  // As add_buffer, with the type in a byte below the offset.
+  int64_t add_start(const void* address, DType dtype) {
+    return add_buffer(address) << 8 | static_cast<int64_t>(dtype);
+  }
   void add_bytes(const void* value, size_t size);
   void check_scalar(const void* address, int64_t size) const;
 

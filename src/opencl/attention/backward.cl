@@ -1,6 +1,14 @@
 // One of dq, dk and dv. Each has a sweep of its own, so no two work-groups add to the same element.
 #include "attention/score_gradients.cl"
 
+// Moves on to the task's next tile, from any source. False if there is none.
+STEP bool seek_tile(Columns* columns, const Walk* walk, const Rules* rules, const Matrix* matrix, Task task) {
+  while (!seek_shown(columns, &walk->sweep, rules, matrix, TILE_COLUMNS)) {
+    if (!enter_next_source(columns, walk, matrix, task, TILE_COLUMNS)) return false;
+  }
+  return true;
+}
+
 kernel GROUP_OF(GROUP_SIZE) void sum_gradient(WALK, RULES, RESULTS, OPERANDS) {
   local Shared shared;
   const int item = get_local_id(0);
@@ -21,14 +29,11 @@ kernel GROUP_OF(GROUP_SIZE) void sum_gradient(WALK, RULES, RESULTS, OPERANDS) {
     Sums sums;
     clear(&sums);
     Columns columns = no_columns_yet(&matrix);
-    while (true) {
-      seek_columns(&columns, &walk, &matrix, task, TILE_COLUMNS);
-      if (columns.first >= columns.end) break;
+    for (; seek_tile(&columns, &walk, &rules, &matrix, task); pass_tile(&columns, &matrix, TILE_COLUMNS)) {
       fill_tile(&shared, &sweep, &rules, &operands, &matrix, task.first_row, &columns, !is_dv, item);
       ValueChunk chunk;
       fetch_values(&chunk, &shared, &summed, &columns, 0, worker.slice, item);
       add_weighted(&sums, &shared, &summed, &chunk, &columns, worker.slice, item);
-      columns.first += TILE_COLUMNS;
     }
     sync_group();
     if (item < TILE_ROWS) {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <vector>
 
-#include "backend/attention/missing_options.h"
 #include "core/checker.h"
 #include "gpu/reject_f64.h"
+#include "opencl/attention/modifier_gradients.h"
 #include "opencl/attention/rows.h"
 
 namespace seqkern::opencl::attention {
@@ -45,14 +45,13 @@ KeyStore send_pages(const Queue& queue, const AttentionInputs& inputs, int32_t* 
 
 void check_supported(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "opencl", inputs.dtype);
-  refuse_missing_options("opencl", inputs);
   const int64_t longest =
       std::max({inputs.batch / inputs.kv_batch * inputs.q_heads, inputs.q_len * inputs.group_size() / 16,
                 inputs.packing ? inputs.batch : 0, inputs.q_len, inputs.k_len, inputs.store.pool_pages,
-                inputs.head_dim, inputs.value_dim});
+                inputs.head_dim, inputs.value_dim, inputs.distance_bias.reach});
   if (longest > kMostOfAnAxis) {
     Checker{operator_name}.fail<BackendError>(
-        "there are ", longest, " tokens, sequences, pages, heads or channels, expected at most ",
+        "there are ", longest, " tokens, sequences, pages, heads, channels or distances, expected at most ",
         kMostOfAnAxis, " on the opencl back end");
   }
 }
@@ -67,13 +66,16 @@ Engine::Engine(const DeviceInfo& device, const AttentionInputs& inputs,
       kv_lengths_(room_for(carver, inputs.visibility.kv_lengths, inputs.batch)),
       q_starts_(room_for(carver, inputs.packing.q_starts, inputs.batch + 1)),
       kv_starts_(room_for(carver, inputs.packing.kv_starts, inputs.batch + 1)),
+      sinks_(room_for(carver, inputs.sinks, inputs.q_heads)),
       pages_(carver.take<int32_t>(entries_to_send(inputs))),
+      maps_(take_mask_maps(inputs, backward != nullptr, carver)),
       sent_scales_(room_for(carver, inputs.channel_scale, inputs.head_dim)),
       scales_(inputs.channel_scale ? carver.take<float>(padded_scales(inputs)) : nullptr),
       query_terms_(backward ? carver.take<float>(inputs.total_queries(), 4 * inputs.q_heads) : nullptr) {
   const Scratch scratch = scratch_of(sweeps, device);
   packed_workers_ = carver.take<int32_t>(scratch.packed_workers);
-  partials_ = carver.take<float>(scratch.partials);
+  partials_ =
+      carver.take<float>(greater(scratch.partials, backward ? modifier_partials(*backward, device) : 0));
 }
 
 void Engine::run(const Queue& queue, int32_t* token_index) const {
@@ -81,12 +83,15 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
                           queue.send(kv_lengths_, inputs_.visibility.kv_lengths, inputs_.batch),
                           queue.send(q_starts_, inputs_.packing.q_starts, inputs_.batch + 1),
                           queue.send(kv_starts_, inputs_.packing.kv_starts, inputs_.batch + 1),
+                          queue.send(sinks_, inputs_.sinks, inputs_.q_heads),
                           send_pages(queue, inputs_, pages_),
+                          maps_,
                           scales_,
                           query_terms_,
                           token_index,
                           packed_workers_,
                           partials_};
+  survey_mask(queue, inputs_, maps_);
   if (inputs_.channel_scale) {
     launch_on_rows(queue, "widen_scales", padded_scales(inputs_),
                    queue.send(sent_scales_, inputs_.channel_scale, inputs_.head_dim),
@@ -99,7 +104,12 @@ void Engine::run(const Queue& queue, int32_t* token_index) const {
                    inputs_.q_len, static_cast<int32_t>(inputs_.value_dim), query_terms_);
   }
   for (const Sweep& sweep : sweeps_) launch_sweep(queue, sweep, prepared);
-  if (backward_ && backward_->dmask) launch_mask_gradient(queue, *backward_, prepared);
+  if (!backward_) return;
+  launch_modifier_gradients(queue, *backward_, prepared);
+  if (backward_->dsinks) {
+    launch_on_rows(queue, "sum_sink_gradient", inputs_.q_heads * kRowGroupSize, prepared.sinks, query_terms_,
+                   inputs_.total_queries() / inputs_.q_len, inputs_.q_len, backward_->dsinks);
+  }
 }
 
 }  // namespace seqkern::opencl::attention

@@ -33,7 +33,9 @@ class Engine {
   int64_t* kv_lengths_;
   int64_t* q_starts_;
   int64_t* kv_starts_;
+  int64_t* sinks_;
   int32_t* pages_;
+  MaskMaps maps_;
   int64_t* sent_scales_;
   float* scales_;
   float* query_terms_;

@@ -1,16 +1,22 @@
 // The forward: online softmax over the tiles of a sweep whose rows are queries.
+#include "attention/key_scales.cl"
 #include "attention/key_store.cl"
 #include "attention/online_softmax.cl"
 
-// Looks up the pages of the columns that this work-item has listed. Other entries of the table are not read.
+#define LISTED_COLUMNS ((TILE_COLUMNS + GROUP_SIZE - 1) / GROUP_SIZE)
+
+// Looks up the pages of the columns that this work-item has listed.
 STEP void place_columns(local Shared* shared, const KeyStore* store, long sequence, int item) {
 #if MAY_BE_PAGED
-  if (!store->pages.data) return;
-  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
-    const int key = shared->columns[column];
-    const int2 place = key < 0 ? (int2)(-1) : key_place(*store, sequence, key);
-    shared->places[column] = place.x < 0 ? (int2)(-1) : place;
-    if (key >= 0 && place.x < 0) shared->columns[column] = MISSING_KEY;
+  if (!store->pages.data || item >= TILE_COLUMNS) return;
+  int keys[LISTED_COLUMNS];
+  int2 places[LISTED_COLUMNS];
+  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) keys[index] =
+      shared->columns[item + index * GROUP_SIZE];
+  place_keys(places, *store, sequence, keys, LISTED_COLUMNS);
+  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
+    shared->places[item + index * GROUP_SIZE] = places[index];
+    if (keys[index] >= 0 && places[index].x < 0) shared->columns[item + index * GROUP_SIZE] = MISSING_KEY;
   }
 #endif
 }
@@ -32,34 +38,42 @@ STEP void finish_row(local Shared* shared, const Results* results, const Sweep* 
   }
 }
 
-kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k), HEADS(v), KEY_STORE) {
+kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k), HEADS(v), VECTOR(sinks),
+                                        KEY_STORE, ROW_SCALES(k), ROW_SCALES(v)) {
   local Shared shared;
   const int item = get_local_id(0);
   const Walk walk = AS_WALK;
   const Rules rules = AS_RULES;
   const Results results = AS_RESULTS;
   const KeyStore store = AS_KEY_STORE;
-  const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0]);
-  const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0]);
-  const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1]);
+  const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0], QUERY_TYPE);
+  const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0], KEY_TYPE);
+  const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1], KEY_TYPE);
+  const RowScales k_scales = AS_ROW_SCALES(k, k.form);
+  const RowScales v_scales = AS_ROW_SCALES(v, v.form);
   const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
   for (int number = worker.first_task; number < matrix.tiles * matrix.splits; number += worker.step) {
     const Task task = task_at(&sweep, &matrix, number);
     if (item < TILE_ROWS) shared.rows[item] = row_at(&sweep, &matrix, task.first_row + item);
-    RowState state = {-INFINITY, 0};
+    RowState state = first_state(AS_VECTOR(sinks), &sweep, &matrix, &task, item);
     Sums sums;
     clear(&sums);
     Columns columns = no_columns_yet(&matrix);
-    seek_columns(&columns, &walk, &matrix, task, TILE_COLUMNS);
-    for (; columns.first < columns.end; columns.first += TILE_COLUMNS) {
+    enter_only_source(&columns, &sweep, &matrix, task, TILE_COLUMNS);
+    for (; seek_shown(&columns, &sweep, &rules, &matrix, TILE_COLUMNS);
+         pass_tile(&columns, &matrix, TILE_COLUMNS)) {
       list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
       place_columns(&shared, &store, matrix.item, item);
       sync_group();
-      const Sums products =
+      ColumnScales scales;
+      if (has_8_bits(&k)) fetch_scales(&scales, &shared, &k_scales, &columns, item);
+      Sums products =
           multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
+      if (has_8_bits(&k)) scale_products(&products, &scales);
       store_scores(&shared, &products, sweep.scale, item);
+      if (has_8_bits(&k)) fetch_scales(&scales, &shared, &v_scales, &columns, item);
       ValueChunk values;
       fetch_values(&values, &shared, &v, &columns, 0, worker.slice, item);
       sync_group();
@@ -67,6 +81,7 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       if (STRETCHES > 1) sync_group();
       weigh(&state, &shared, &sweep, &rules, &matrix, item);
       sync_group();
+      if (has_8_bits(&k)) scale_weights(&shared, &scales, item);
       const float8 factors = load_rows(shared.notes[0], item);
       UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) sums.column[index] *= factors;
       add_weighted(&sums, &shared, &v, &values, &columns, worker.slice, item);

@@ -11,10 +11,25 @@ typedef struct {
 #define AS_KEY_STORE \
   { AS_VECTOR(pages), row_bytes, page_size, pool_pages }
 
-// The batch and token coordinates of a key, in k and in v. The first is -1 for a page outside the pool.
-INLINE int2 key_place(KeyStore store, long sequence, int key) {
+// The batch and token coordinates of `count` keys, in k and in v: both -1 for a negative key, or a page
+// outside the pool.
+INLINE void place_keys(int2* places, KeyStore store, long sequence, const int* keys, int count) {
   store.pages.data += sequence * store.row_bytes;
-  const int entry = key / store.page_size;
-  const long page = vector_integer(store.pages, entry);
-  return (int2)(page >= 0 && page < store.pool_pages ? (int)page : -1, key - entry * store.page_size);
+  UNROLL for (int index = 0; index < count; ++index) {
+    const uint key = max(keys[index], 0);
+    places[index] = (int2)(key / store.page_size, key % store.page_size);
+  }
+  // The usual type is tested once, so that the loads are under way together.
+  if (store.pages.dtype == DTYPE_I32) {
+    UNROLL for (int index = 0; index < count; ++index) {
+      places[index].x = ELEMENT(int, store.pages.data, places[index].x* store.pages.stride);
+    }
+  } else {
+    UNROLL for (int index = 0; index < count; ++index) {
+      places[index].x = clamp(vector_integer(store.pages, places[index].x), -1L, (long)INT_MAX);
+    }
+  }
+  UNROLL for (int index = 0; index < count; ++index) {
+    if (keys[index] < 0 || places[index].x < 0 || places[index].x >= store.pool_pages) places[index] = -1;
+  }
 }

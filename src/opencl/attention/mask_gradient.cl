@@ -1,9 +1,11 @@
-// A work-group owns one tile of dmask, and visits every tile of the scores that the mask broadcasts it to.
-#include "attention/score_gradients.cl"
+// A work-group owns one tile of dmask, and visits the tiles of the scores that the mask broadcasts it to.
+// Where dmask has too few tiles to fill the device, each has several work-groups, which take those in turn.
+#include "attention/visits.cl"
 
-// By axis: items, heads, tiles of queries and tiles of keys. Of each pair one is 1.
+// As in modifier_gradients.cc.
 typedef struct {
   long owned[4], summed[4];
+  long parts, part_stride;
 } Axes;
 
 INLINE long4 unravel(long index, const long* sizes) {
@@ -12,29 +14,29 @@ INLINE long4 unravel(long index, const long* sizes) {
   return (long4)(heads / sizes[1], heads % sizes[1], rows % sizes[2], index % sizes[3]);
 }
 
-// Moves `step` on to the first tile from there that the band reaches, and returns where it lies.
-STEP long4 seek_tile(long* step, long steps, Columns* columns, const Walk* walk, const Axes* axes,
-                     long4 own) {
-  long4 place = own;
-  for (; *step < steps; ++*step) {
-    place = own + unravel(*step, axes->summed);
-    const Band band = columns->band = band_of(walk, place.x);
-    columns->valid = columns->valid && band.valid;
-    columns->item = place.x;
-    columns->head = place.y / walk->sweep.group;
-    columns->first = place.w * TILE_COLUMNS;
-    columns->end = columns->band_size = band.column_count;
-    const long begin = max(place.z * TILE_ROWS + band.first_shift, (long)columns->first);
-    const long end = min((place.z + 1) * TILE_ROWS + band.last_shift,
-                         (long)min(columns->first + TILE_COLUMNS, columns->end));
-    if (begin < end) break;
+STEP Visit first_mask_visit(const Axes* axes, long group) {
+  const Visit visit = {0, 0, 0, group % axes->parts};
+  return visit;
+}
+
+STEP bool seek_mask_tile(Visit* visit, Columns* columns, const Walk* walk, const Rules* rules,
+                         const Axes* axes, long group) {
+  const long4 own = unravel(group / axes->parts, axes->owned);
+  while (visit->next < axes->summed[0] * axes->summed[1] * axes->summed[2] * axes->summed[3]) {
+    const long4 place = own + unravel(visit->next, axes->summed);
+    const Visit found = {place.x, place.y, place.z * TILE_ROWS, visit->next + axes->parts};
+    *visit = found;
+    enter_item(columns, walk, visit->item);
+    if (enter_tile(columns, &walk->sweep, rules, visit, place.w * TILE_COLUMNS)) return true;
   }
-  return place;
+  return false;
 }
 
 // The tile's sums, over its rows or columns too where the mask has only one.
-STEP void write_mask_tile(local Shared* shared, const Sweep* sweep, const Heads* dmask, long4 own, bool valid,
-                          int item) {
+STEP void write_mask_tile(local Shared* shared, const Sweep* sweep, const Heads* dmask, const Axes* axes,
+                          long group, bool valid, int item) {
+  const long4 own = unravel(group / axes->parts, axes->owned);
+  const long first = group % axes->parts * axes->part_stride + heads_offset(*dmask, own.x, own.y, 0);
   const int summed_rows = dmask->token_stride == 0 ? TILE_ROWS : 1;
   const int summed_columns = dmask->channel_stride == 0 ? TILE_COLUMNS : 1;
   const int columns = TILE_COLUMNS / summed_columns;
@@ -47,37 +49,23 @@ STEP void write_mask_tile(local Shared* shared, const Sweep* sweep, const Heads*
       sum += shared->tile[rotated(element / columns + term / summed_columns,
                                   element % columns + term % summed_columns)];
     }
-    store(sum, dmask->data, heads_offset(*dmask, own.x, own.y, query) + key * dmask->channel_stride,
-          dmask->dtype);
+    store(sum, dmask->data, first + query * dmask->token_stride + key * dmask->channel_stride, dmask->dtype);
   }
 }
 
-kernel GROUP_OF(GROUP_SIZE) void sum_mask_gradient(WALK, RULES, OPERANDS, Axes axes, HEADS(dmask)) {
-  local Shared shared;
-  const int item = get_local_id(0);
-  const Walk walk = AS_WALK;
-  const Rules rules = AS_RULES;
-  const Operands operands = AS_OPERANDS;
-  const Heads dmask = AS_HEADS(dmask);
-  const long4 own = unravel(get_group_id(0), axes.owned);
-  const long steps = axes.summed[0] * axes.summed[1] * axes.summed[2] * axes.summed[3];
-  Matrix matrix = matrix_at(&walk, 0);
-  Columns columns = no_columns_yet(&matrix);
-  Sums sums;
-  clear(&sums);
-  for (long step = 0;; ++step) {
-    const long4 place = seek_tile(&step, steps, &columns, &walk, &axes, own);
-    if (step == steps) break;
-    matrix.origin = place.x;
-    const long query = place.z * TILE_ROWS + item;
-    if (item < TILE_ROWS) shared.rows[item] = (int2)((int)place.y, query < sweep.q_len ? (int)query : -1);
-    fill_tile(&shared, &sweep, &rules, &operands, &matrix, 0, &columns, false, item);
-    UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
-      sums.column[index] += load_rows(shared.tile + own_column(item, index) * TILE_ROWS, item);
-    }
+typedef struct {
+  long size[4];
+} Shape;
+
+// The parts are dense, each of this shape. A work-item has an element.
+kernel void join_mask_parts(READ_ONLY(parts), Axes axes, Shape shape, HEADS(dmask)) {
+  if (global_item() >= axes.part_stride) return;
+  float sum = 0;
+  UNROLL_BY_8 for (long part = 0; part < axes.parts; ++part) {
+    sum += AS_POINTER(const float, parts)[part * axes.part_stride + global_item()];
   }
-  sync_group();
-  store_rotated(&shared, &sums, item);
-  sync_group();
-  write_mask_tile(&shared, &sweep, &dmask, own, columns.valid && rules.dropout.valid, item);
+  const Heads dmask = AS_HEADS(dmask);
+  const long4 place = unravel(global_item(), shape.size);
+  store(sum, dmask.data, heads_offset(dmask, place.x, place.y, place.z) + place.w * dmask.channel_stride,
+        dmask.dtype);
 }

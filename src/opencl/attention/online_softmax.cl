@@ -1,7 +1,7 @@
 // The softmax of rows that are queries, a tile at a time.
 #include "attention/finish.cl"
 
-// Applies the cap, the mask and the band to a work-item's stretch, and returns its maximum.
+// Applies the cap, the modifiers and the band to a work-item's stretch, and returns its maximum.
 STEP float finish_scores(local Shared* shared, const Sweep* sweep, const Rules* rules, const Columns* columns,
                          int item) {
   local float* scores = shared->tile + stretch_row(item);
@@ -15,14 +15,12 @@ STEP float finish_scores(local Shared* shared, const Sweep* sweep, const Rules* 
         scores[column * TILE_ROWS] = sweep->softcap * tanh(scores[column * TILE_ROWS] * inverse);
     }
   }
-  if (rules->mask.data && row.y >= 0) {
-    // With a mask the columns are consecutive keys.
-    const long stride = rules->mask.channel_stride;
-    const long first = heads_offset(rules->mask, columns->item, row.x, row.y) +
-                       (columns->band_begin + columns->first) * stride;
-    const int last = min(end, columns->end - columns->first);
-    UNROLL_BY_8 for (int column = begin; column < last; ++column) {
-      scores[column * TILE_ROWS] = masked(scores[column * TILE_ROWS], rules->mask, first + column * stride);
+  const int last = is_modified(rules, columns) && row.y >= 0 ? min(end, columns->end - columns->first) : 0;
+  NO_UNROLL for (int first = begin; first < last; first += 8) {
+    float8 biases = row_biases(rules, columns, false, row, first);
+    UNROLL_BY_8 for (int step = 0; step < 8; ++step, biases = biases.s12345670) {
+      local float* score = scores + (first + step) * TILE_ROWS;
+      *score = biased(*score, first + step < last ? biases.s0 : -INFINITY);
     }
   }
   const int3 hidden = hidden_columns(columns, row.y, TILE_COLUMNS);
@@ -41,6 +39,18 @@ STEP float finish_scores(local Shared* shared, const Sweep* sweep, const Rules* 
 typedef struct {
   float maximum, sum;
 } RowState;
+
+// A row begins with its sink, in its first split and stretch. The rows outside all packed sequences have
+// none.
+STEP RowState first_state(Vector sinks, const Sweep* sweep, const Matrix* matrix, const Task* task,
+                          int item) {
+  RowState state = {-INFINITY, 0};
+  if (!sinks.data || task->split > 0 || (is_packed(sweep) && matrix->item >= sweep->packed_count))
+    return state;
+  state.maximum = vector_real(sinks, row_at(sweep, matrix, task->first_row + stretch_row(item)).x);
+  if (item < TILE_ROWS && state.maximum != -INFINITY) state.sum = matrix->damping;
+  return state;
+}
 
 // Turns a stretch into weights under the row's new maximum, from notes[1]. Leaves the factor that brings the
 // row's earlier sums to that maximum in notes[0].
@@ -66,11 +76,10 @@ STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const
   state->sum = state->sum * factor + sum;
   if (!rules->dropout.active) return;
 
-  DropoutBlock block = NO_DROPOUT_BLOCK;
+  KeptBits bits = NO_KEPT_BITS;
   const int2 query = shared->rows[row];
   for (int step = 0; step < STRETCH; ++step) {
     const int key = shared->columns[stretch_begin(item) + step];
-    if (!keeps_weight(&block, rules->dropout, sweep, matrix->item, query.x, query.y, key))
-      scores[step * TILE_ROWS] = 0;
+    if (!keeps(&bits, rules, sweep, matrix->item, query.x, query.y, key)) scores[step * TILE_ROWS] = 0;
   }
 }

@@ -53,17 +53,17 @@ STEP void finish_row(global float4* terms, const local Shared* shared, Refinemen
       refined(*terms, rule, maximum, log(sum / matrix->damping), weighted / sum * rules->dropout.kept_scale);
 }
 
-kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(dout), HEADS(v), BUFFER(terms),
-                                        Refinement rule) {
+kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(dout), HEADS(v), VECTOR(sinks),
+                                        BUFFER(terms), Refinement rule) {
   local Shared shared;
   local int is_wanted;
   const int item = get_local_id(0);
   const Walk walk = AS_WALK;
   const Rules rules = AS_RULES;
-  const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0]);
-  const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0]);
-  const Operand dout = make_operand(AS_HEADS(dout), sweep.row_forms[1]);
-  const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1]);
+  const Operand q = make_operand(AS_HEADS(q), sweep.row_forms[0], QUERY_TYPE);
+  const Operand k = make_operand(AS_HEADS(k), sweep.column_forms[0], KEY_TYPE);
+  const Operand dout = make_operand(AS_HEADS(dout), sweep.row_forms[1], QUERY_TYPE);
+  const Operand v = make_operand(AS_HEADS(v), sweep.column_forms[1], KEY_TYPE);
   const Worker worker = worker_at(&walk, get_group_id(0));
   const Matrix matrix = matrix_at(&walk, worker.matrix);
 
@@ -78,12 +78,13 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
     }
     if (terms) atomic_or(&is_wanted, 1);
     sync_group();
-    RowState state = {-INFINITY, 0};
+    RowState state = first_state(AS_VECTOR(sinks), &sweep, &matrix, &task, item);
     Sums sums;
     clear(&sums);
     Columns columns = no_columns_yet(&matrix);
-    if (is_wanted) seek_columns(&columns, &walk, &matrix, task, TILE_COLUMNS);
-    for (; columns.first < columns.end; columns.first += TILE_COLUMNS) {
+    if (is_wanted) enter_only_source(&columns, &sweep, &matrix, task, TILE_COLUMNS);
+    for (; seek_shown(&columns, &sweep, &rules, &matrix, TILE_COLUMNS);
+         pass_tile(&columns, &matrix, TILE_COLUMNS)) {
       list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
       sync_group();
       const Sums products =

@@ -40,6 +40,24 @@ kernel GROUP_OF(GROUP_SIZE) void find_query_terms(HEADS(dout), HEADS(out), HEADS
       (float4)(ELEMENT(float, lse.data, row_offset(lse, row, heads, tokens)), sum - own_dlse, 0, own_dlse);
 }
 
+// A work-group has a head, and adds up its rows as QueryTerms::sink_gradient does.
+kernel GROUP_OF(GROUP_SIZE) void sum_sink_gradient(VECTOR(sinks), READ_ONLY(terms), long items, long tokens,
+                                                   HEADS(dsinks)) {
+  local float scratch[GROUP_SIZE];
+  const long head = get_group_id(0);
+  const float sink = vector_real(AS_VECTOR(sinks), head);
+  float sum = 0;
+  UNROLL_BY_8 for (long row = get_local_id(0); row < items * tokens; row += GROUP_SIZE) {
+    const long item = row / tokens;
+    const float4 terms =
+        AS_POINTER(const float4, terms)[row + (item * (get_num_groups(0) - 1) + head) * tokens];
+    if (terms.x != -INFINITY && sink != -INFINITY) sum -= terms.y * exp(sink - terms.x - terms.z);
+  }
+  sum = group_sum(sum, GROUP_SIZE, scratch);
+  const Heads dsinks = AS_HEADS(dsinks);
+  if (get_local_id(0) == 0) store(sum, dsinks.data, head * dsinks.head_stride, dsinks.dtype);
+}
+
 // Packed sequences share the workers of a key head. A sequence's first follows from its starts and leaves
 // room for those before it, so a work-item finds a worker's sequence, first task and step by bisection.
 kernel void list_workers(WALK, BUFFER(list)) {
@@ -68,44 +86,62 @@ kernel void list_workers(WALK, BUFFER(list)) {
 
 INLINE float shift_for(float maximum) { return maximum == -INFINITY ? 0 : maximum; }
 
-// Joins an element of the partial results: by their lse in the forward, and else by adding. The channel after
-// the last is the lse.
-INLINE void join_element(const Results* results, const Sweep* sweep, const Matrix* matrix, long rank,
-                         int channel, bool by_lse) {
-  const global float* parts = partial_row(results, sweep, matrix->first_partial + rank);
-  const long step = matrix->row_count * (sweep->width + 2);
-  float maximum = -INFINITY;
-  UNROLL_BY_8 for (int split = 0; split < (by_lse ? matrix->splits : 0); ++split) {
-    maximum = fmax(maximum, parts[split * step + sweep->width]);
+// Four channels of a row, which lie a quarter of its width apart.
+typedef struct {
+  float4 sums;
+  float maximum, total;
+} Joined;
+
+// Joins a row's partial results: by their lse in the forward, and else by adding. Eight are loaded together.
+INLINE Joined joined(const global float* parts, long step, int splits, int4 channels, int width,
+                     bool by_lse) {
+  Joined row = {(float4)(0), -INFINITY, 0};
+  NO_UNROLL for (int first = 0; first < splits; first += 8) {
+    float4 values[8];
+    float2 totals[8];
+    float maximum = row.maximum;
+    UNROLL_BY_8 for (int index = 0; index < 8; ++index) {
+      const global float* part = parts + min(first + index, splits - 1) * step;
+      values[index] = (float4)(part[channels.x], part[channels.y], part[channels.z], part[channels.w]);
+      const float2 own = vload2(0, part + width);
+      totals[index] = by_lse ? own : (float2)(0, 1);
+      maximum = fmax(maximum, totals[index].x);
+    }
+    const float factor = exp(row.maximum - shift_for(maximum));
+    const Joined earlier = {row.sums * factor, maximum, row.total * factor};
+    row = earlier;
+    UNROLL_BY_8 for (int index = 0; index < 8; ++index) {
+      if (first + index >= splits) break;
+      const float weight = exp(totals[index].x - shift_for(maximum)) * totals[index].y;
+      row.sums += weight * values[index];
+      row.total += weight;
+    }
   }
-  float value = 0;
-  float total = 0;
-  UNROLL_BY_8 for (int split = 0; split < matrix->splits; ++split) {
-    const global float* totals = parts + split * step + sweep->width;
-    const float weight = by_lse ? exp(totals[0] - shift_for(maximum)) * totals[1] : 1;
-    value += weight * parts[split * step + channel];
-    total += weight;
-  }
-  const int2 row = row_at(sweep, matrix, rank);
-  if (channel == sweep->width) {
-    write_lse(maximum + log(total / matrix->damping), results, matrix->origin, row);
-  } else {
-    write_result(by_lse && total != 0 ? value / total : value, results, sweep, matrix->origin, row, rank,
-                 channel);
-  }
+  return row;
 }
 
-// A work-item takes one channel of every `rows`-th row of a sequence and key head.
-kernel void join_splits(WALK, RESULTS, long matrices, long rows, int by_lse) {
+// `lanes` work-items share every `rows`-th row of a sequence and key head, four channels to each.
+kernel void join_splits(WALK, RESULTS, long matrices, long rows, int lanes, int by_lse) {
   const Walk walk = AS_WALK;
   const Results results = AS_RESULTS;
-  const long line = global_item() / (sweep.width + 1);
-  const int channel = global_item() - line * (sweep.width + 1);
-  if (line >= matrices * rows || (channel == sweep.width && !by_lse)) return;
+  const long line = global_item() / lanes;
+  if (line >= matrices * rows) return;
   const Matrix matrix = matrix_at(&walk, line / rows);
   if (matrix.splits == 1) return;
-  for (long rank = line % rows; rank < matrix.row_count; rank += rows)
-    join_element(&results, &sweep, &matrix, rank, channel, by_lse);
+  const int lane = global_item() - line * lanes;
+  const int4 channels = min(lane + lanes * (int4)(0, 1, 2, 3), sweep.width);
+  for (long rank = line % rows; rank < matrix.row_count; rank += rows) {
+    const Joined own =
+        joined(partial_row(&results, &sweep, matrix.first_partial + rank),
+               matrix.row_count * (sweep.width + 2), matrix.splits, channels, sweep.width, by_lse);
+    const int2 row = row_at(&sweep, &matrix, rank);
+    if (by_lse && lane == 0)
+      write_lse(own.maximum + log(own.total / matrix.damping), &results, matrix.origin, row);
+    float4 values = by_lse && own.total != 0 ? own.sums / own.total : own.sums;
+    NO_UNROLL for (int channel = lane; channel < sweep.width; channel += lanes, values = values.yzwx) {
+      write_result(values.x, &results, &sweep, matrix.origin, row, rank, channel);
+    }
+  }
 }
 
 // merge_attention for up to four parts. `out` may be the first part's own, but not `lse`.

@@ -8,15 +8,16 @@ typedef struct {
   const global float4* query_terms;
 } Operands;
 
+// In the backward, the types of queries and keys are known together.
 #define OPERANDS \
   HEADS(first_rows), HEADS(first_columns), HEADS(second_rows), HEADS(second_columns), READ_ONLY(query_terms)
-#define AS_OPERANDS                                                      \
-  {                                                                      \
-    {make_operand(AS_HEADS(first_rows), sweep.row_forms[0]),             \
-     make_operand(AS_HEADS(second_rows), sweep.row_forms[1])},           \
-        {make_operand(AS_HEADS(first_columns), sweep.column_forms[0]),   \
-         make_operand(AS_HEADS(second_columns), sweep.column_forms[1])}, \
-        AS_POINTER(const float4, query_terms)                            \
+#define AS_OPERANDS                                                                  \
+  {                                                                                  \
+    {make_operand(AS_HEADS(first_rows), sweep.row_forms[0], QUERY_TYPE),             \
+     make_operand(AS_HEADS(second_rows), sweep.row_forms[1], QUERY_TYPE)},           \
+        {make_operand(AS_HEADS(first_columns), sweep.column_forms[0], QUERY_TYPE),   \
+         make_operand(AS_HEADS(second_columns), sweep.column_forms[1], QUERY_TYPE)}, \
+        AS_POINTER(const float4, query_terms)                                        \
   }
 
 // Puts each query's shift in notes[0], its delta in notes[1], and its log_sum in notes[2]. Each
@@ -50,7 +51,7 @@ STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules*
   const int head = is_key ? columns->head : own.x;
   const float inverse_cap = 1 / sweep->softcap;
   const float if_dropped = sweep->products == 2 ? -1 : 0;
-  const bool is_plain = sweep->softcap == 0 && !rules->mask.data && !rules->dropout.active;
+  const bool is_plain = sweep->softcap == 0 && !is_modified(rules, columns) && !rules->dropout.active;
   local float* scores = shared->tile + row;
   const int begin = stretch_begin(item);
 #define IS_HIDDEN(column) ((column) < hidden.x || ((column) >= hidden.y && (column) < hidden.z))
@@ -61,8 +62,11 @@ STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules*
     }
     return;
   }
-  DropoutBlock block = NO_DROPOUT_BLOCK;
-  for (int column = begin; column < begin + STRETCH; ++column) {
+  KeptBits bits = NO_KEPT_BITS;
+  float8 biases = 0;
+  NO_UNROLL for (int column = begin; column < begin + STRETCH; ++column, biases = biases.s12345670) {
+    if (is_modified(rules, columns) && own.y >= 0 && column % 8 == 0)
+      biases = row_biases(rules, columns, is_key, own, column);
     const int other = shared->columns[column];
     float weight = 0;
     if (own.y >= 0 && other >= 0 && !IS_HIDDEN(column)) {
@@ -75,14 +79,9 @@ STEP void recover_weights(local Shared* shared, const Sweep* sweep, const Rules*
         score = sweep->softcap * ratio;
         if (through_cap) slope = 1 - ratio * ratio;
       }
-      if (rules->mask.data) {
-        score =
-            masked(score, rules->mask,
-                   heads_offset(rules->mask, columns->item, head, query) + key * rules->mask.channel_stride);
-      }
+      if (MAY_BE_MODIFIED) score = biased(score, biases.s0);
       if (score != -INFINITY) weight = weight_of(score, shared, is_key ? column : row) * slope;
-      if (rules->dropout.active &&
-          !keeps_weight(&block, rules->dropout, sweep, columns->item, head, query, key))
+      if (rules->dropout.active && !keeps(&bits, rules, sweep, columns->item, head, query, key))
         weight *= if_dropped;
     }
     scores[column * TILE_ROWS] = weight;

@@ -1,19 +1,21 @@
 // What a sweep is given, and where each of its sequences lies: the mirror of backend/attention/sequence.h.
 #include "attention/steps.cl"
 
-// As in sweep.cc, which explains the fields.
+// As in parameters.h, which explains the fields.
 typedef struct {
-  int channels, is_aligned, is_by_rank, is_scaled, is_paged;
+  int channels;
+  uchar is_aligned, is_by_rank, is_scaled, is_paged;
 } OperandForm;
 
 typedef struct {
   long matrices, row_count, left, right, q_offset;
-  long room, fewest_rows, most_rows, worker_rows;
+  long most_rows, worker_rows;
+  int room, fewest_rows, fair_splits, long_split;
   int kv_heads, group, sources, q_len, k_len;
-  int packed_count, aligns_last, split_columns, own_workers;
-  int rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
-  int tile_rows, workers, slices, most_splits;
-  int width, result_is_by_rank, accumulates, scales_result, products;
+  int packed_count, split_columns, own_workers;
+  int tile_rows, workers, slices, most_splits, width;
+  uchar aligns_last, rows_are_keys, row_roles, gathers_rows, band_roles, gathers_columns;
+  uchar result_is_by_rank, accumulates, scales_result, products;
   float scale, softcap, damping;
   OperandForm row_forms[2], column_forms[2];
 } Sweep;
@@ -40,8 +42,7 @@ INLINE bool is_packed(const Sweep* sweep) { return MAY_BE_RAGGED && sweep->packe
 // A sequence's queries or its keys.
 typedef struct {
   long origin;
-  int count;
-  bool is_in_order;
+  int count, is_in_order;
 } Stretch;
 
 INLINE Stretch stretch_of(const Walk* walk, long item, bool of_keys) {
@@ -65,6 +66,8 @@ typedef struct {
   int row_count, column_count;
   bool valid;
   long q_origin, column_origin;
+  Stretch rows;  // With the keys that a length hides.
+  int position;  // Of query 0 among the keys. Past 2^30 either way all distances are beyond any reach.
 } Band;
 
 // As KeyVisibility::pattern, and seen from the keys where they are the rows.
@@ -92,8 +95,11 @@ INLINE Band band_of(const Walk* walk, long item) {
                         ? highest
                         : clamp(offset + sweep->right, lowest, highest);
   const int key_count = valid ? length : 0;
-  const Band from_queries = {first, last, queries.count, key_count, valid, queries.origin, keys.origin};
-  const Band from_keys = {-last, -first, key_count, queries.count, valid, queries.origin, queries.origin};
+  const int position = clamp(offset, -(1L << 30), 1L << 30);
+  const Band from_queries = {first,          last,        queries.count, key_count, valid,
+                             queries.origin, keys.origin, queries,       position};
+  const Band from_keys = {-last,          -first,         key_count, queries.count, valid,
+                          queries.origin, queries.origin, keys,      position};
   if (sweep->rows_are_keys) return from_keys;
   return from_queries;
 }

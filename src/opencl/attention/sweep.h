@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backend/longformer_problem.h"
+#include "opencl/attention/mask_map.h"
 #include "opencl/attention/tiling.h"
 #include "opencl/queue.h"
 
@@ -39,6 +40,8 @@ struct Sweep {
   int64_t compact_rows = -1;  // If not negative, q and dq have this many rows: one for each global token.
   bool accumulates = false;   // Adds to what the result holds.
   HeadsView remainder = {};   // Of the forward.
+
+  bool rows_are_keys() const { return quantity == Quantity::kDk || quantity == Quantity::kDv; }
 };
 
 // What the sweeps of one call find on the device. All but the partial results may be absent.
@@ -47,7 +50,9 @@ struct Prepared {
   VectorView kv_lengths;
   VectorView q_starts;
   VectorView kv_starts;
+  VectorView sinks;
   KeyStore store;
+  MaskMaps maps;
   float* scales;
   float* query_terms;
   int32_t* token_index;
@@ -63,7 +68,5 @@ struct Scratch {
 
 Scratch scratch_of(std::span<const Sweep> sweeps, const DeviceInfo& device);
 void launch_sweep(const Queue& queue, const Sweep& sweep, const Prepared& prepared);
-void launch_mask_gradient(const Queue& queue, const AttentionBackwardProblem& problem,
-                          const Prepared& prepared);
 
 }  // namespace seqkern::opencl::attention

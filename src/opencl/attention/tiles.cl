@@ -3,11 +3,14 @@
 // registers while this one is multiplied.
 //
 // The host defines TILE_ROWS, TILE_COLUMNS, and ITEM_COLUMNS, which is 4 or 8. A work-item sums 8 rows by
-// ITEM_COLUMNS columns. ONLY_ALIGNED_F32 promises that no operand needs a conversion or a scale. Only
-// the forward has MAY_BE_PAGED, and it needs one line of notes fewer.
+// ITEM_COLUMNS columns. QUERY_TYPE is that of q and dout, and KEY_TYPE that of k and v. Unless it is
+// ANY_TYPE, it promises that they are aligned and have no scales of channels. Only the forward has
+// MAY_HAVE_8_BITS, and MAY_BE_PAGED, for which it needs one line of notes fewer.
 #include "attention/walk.cl"
 
+#define ANY_TYPE DTYPE_BOOL
 #define CHUNK 16
+#define IS_FLAT (TILE_ROWS <= 16)
 #define ROW_LANES (TILE_ROWS / 8)
 #define GROUP_SIZE (ROW_LANES * TILE_COLUMNS / ITEM_COLUMNS)
 // The padding spreads transposing stores over the banks.
@@ -25,7 +28,7 @@ typedef struct __attribute__((aligned(16))) {
   int2 rows[TILE_ROWS];       // As row_at.
   int columns[TILE_COLUMNS];  // As column_token, or MISSING_KEY.
 #if MAY_BE_PAGED
-  int2 places[TILE_COLUMNS];  // As key_place, with a token of -1 where there is nothing to read.
+  int2 places[TILE_COLUMNS];  // As place_keys, with a token of -1 where there is nothing to read.
 #endif
 } Shared;
 
@@ -58,18 +61,36 @@ INLINE void store_rows(float8 values, local float* line, int item) {
   first[TILE_ROWS / 8] = values.hi;
 }
 
-STEP void multiply_chunk(Sums* sums, const local float* rows, int row_pitch, const local float* columns,
-                         int item) {
-  Sums own = *sums;
+INLINE void add_terms(float8* sums, float8 left, float right, bool skips_half) {
+  if (skips_half) {
+    sums->lo += left.lo * right;
+  } else {
+    *sums += left * right;
+  }
+}
+
+INLINE void multiply_rows(Sums* sums, const local float* rows, int row_pitch, const local float* columns,
+                          bool skips_half, int item) {
   UNROLL_ON_GPUS for (int term = 0; term < CHUNK; ++term) {
     const float8 left = load_rows(rows + term * row_pitch, item);
     UNROLL for (int index = 0; index < ITEM_COLUMNS; index += 4) {
       const float4 right = *(const local float4*)(columns + term * COLUMN_PITCH + own_column(item, index));
-      own.column[index] += left * right.x;
-      own.column[index + 1] += left * right.y;
-      own.column[index + 2] += left * right.z;
-      own.column[index + 3] += left * right.w;
+      add_terms(&sums->column[index], left, right.x, skips_half);
+      add_terms(&sums->column[index + 1], left, right.y, skips_half);
+      add_terms(&sums->column[index + 2], left, right.z, skips_half);
+      add_terms(&sums->column[index + 3], left, right.w, skips_half);
     }
+  }
+}
+
+// Adds the products of `rows` with the column chunk. In decoding the tile's second half is usually empty.
+STEP void multiply_chunk(Sums* sums, const local Shared* shared, const local float* rows, int row_pitch,
+                         int item) {
+  Sums own = *sums;
+  if (IS_FLAT && shared->rows[TILE_ROWS / 2].y < 0) {
+    multiply_rows(&own, rows, row_pitch, shared->column_chunk, true, item);
+  } else {
+    multiply_rows(&own, rows, row_pitch, shared->column_chunk, false, item);
   }
   *sums = own;
 }
@@ -79,9 +100,9 @@ typedef struct {
   OperandForm form;
 } Operand;
 
-INLINE Operand make_operand(Heads view, OperandForm form) {
-  if (ONLY_ALIGNED_F32) {
-    view.dtype = DTYPE_F32;
+INLINE Operand make_operand(Heads view, OperandForm form, int known_type) {
+  if (known_type != ANY_TYPE) {
+    view.dtype = known_type;
     form.is_aligned = true;
     form.is_scaled = false;
   }
@@ -90,10 +111,17 @@ INLINE Operand make_operand(Heads view, OperandForm form) {
   return operand;
 }
 
-// Null for a token of -1.
+INLINE bool has_8_bits(const Operand* operand) {
+  return MAY_HAVE_8_BITS && (operand->view.dtype == DTYPE_I8 || operand->view.dtype == DTYPE_F8E4M3);
+}
+
+// Null for a negative token.
 INLINE const global char* token_address(const Operand* operand, long origin, int head, int token, int rank) {
   const long offset = heads_offset(operand->view, origin, head, operand->form.is_by_rank ? rank : token);
-  return token < 0 ? 0 : operand->view.data + offset * (operand->view.dtype == DTYPE_F32 ? 4 : 2);
+  return token < 0 ? 0
+                   : operand->view.data + offset * (operand->view.dtype == DTYPE_F32 ? 4
+                                                    : has_8_bits(operand)            ? 1
+                                                                                     : 2);
 }
 
 INLINE const global char* column_address(const local Shared* shared, const Operand* operand,
@@ -111,22 +139,12 @@ INLINE const global char* column_address(const local Shared* shared, const Opera
 INLINE uint fetch_element(const Operand* operand, const global char* token, int channel) {
   if (channel >= operand->form.channels) return 0;
   const long index = channel * operand->view.channel_stride;
+  if (has_8_bits(operand)) return ELEMENT(uchar, token, index);
   return operand->view.dtype == DTYPE_F32 ? ELEMENT(uint, token, index) : ELEMENT(ushort, token, index);
 }
 
-// A chunk is a short piece of each token. Where few rows share it, memory sets the pace, and is faster if the
-// cache takes the next pieces along.
-INLINE uint4 load_ahead(const global uint4* address) {
-#if HAS_PTX && TILE_ROWS <= 16
-  uint x, y, z, w;
-  asm("ld.global.L2::256B.v4.u32 {%0, %1, %2, %3}, [%4];"
-      : "=r"(x), "=r"(y), "=r"(z), "=r"(w)
-      : "l"(address));
-  return (uint4)(x, y, z, w);
-#else
-  return *address;
-#endif
-}
+// A chunk is a short piece of each token. Where few rows share it, memory sets the pace.
+#define READS_AHEAD IS_FLAT
 
 // The bits of four channels, and zeros where there are none. Converting them here would wait for the load.
 STEP uint4 fetch_quad(const Operand* operand, const global char* token, int channel) {
@@ -136,15 +154,29 @@ STEP uint4 fetch_quad(const Operand* operand, const global char* token, int chan
     bits = (uint4)(fetch_element(operand, token, channel), fetch_element(operand, token, channel + 1),
                    fetch_element(operand, token, channel + 2), fetch_element(operand, token, channel + 3));
   } else if (operand->view.dtype == DTYPE_F32) {
-    bits = load_ahead((const global uint4*)&ELEMENT(uint, token, channel));
+    bits = load_words(&ELEMENT(uint, token, channel), 4, READS_AHEAD);
+  } else if (has_8_bits(operand)) {
+    bits = load_words(&ELEMENT(uchar, token, channel), 1, READS_AHEAD);
   } else {
-    bits.lo = *(const global uint2*)&ELEMENT(ushort, token, channel);
+    bits = load_words(&ELEMENT(ushort, token, channel), 2, READS_AHEAD);
   }
   return bits;
 }
 
+// Two e4m3 numbers, in bytes 0 and 2, as two f16 that are 256 times smaller. NaN gains the exponent's top
+// bit.
+INLINE uint e4m3_as_halves(uint bytes) {
+  const uint magnitudes = bytes & 0x007F007F;
+  return (bytes & 0x00800080) << 8 | (magnitudes | ((magnitudes + 0x00010001) & 0x00800080)) << 7;
+}
+
 STEP float4 quad_values(const Operand* operand, uint4 bits) {
   if (operand->view.dtype == DTYPE_F32) return as_float4(bits);
+  if (has_8_bits(operand)) {
+    const uint bytes = operand->form.is_aligned ? bits.x : as_uint(convert_uchar4(bits));
+    if (operand->view.dtype == DTYPE_I8) return convert_float4(as_char4(bytes));
+    return from_f164(as_ushort4((uint2)(e4m3_as_halves(bytes), e4m3_as_halves(bytes >> 8)))).xzyw * 256;
+  }
   const ushort4 halves = operand->form.is_aligned ? as_ushort4(bits.lo) : convert_ushort4(bits);
   return operand->view.dtype == DTYPE_F16 ? from_f164(halves) : from_bf164(halves);
 }
@@ -203,7 +235,7 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
     UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
       column_quads[quad] = fetch_quad(right, column_tokens[quad], channel + own_channel);
     }
-    multiply_chunk(&sums, shared->row_chunk, ROW_PITCH, shared->column_chunk, item);
+    multiply_chunk(&sums, shared, shared->row_chunk, ROW_PITCH, item);
   } while (channel < left->form.channels);
   return sums;
 }
@@ -239,7 +271,7 @@ INLINE void add_weighted(Sums* sums, local Shared* shared, const Operand* values
     }
     sync_group();
     if (column + CHUNK < count) fetch_values(chunk, shared, values, columns, column + CHUNK, slice, item);
-    multiply_chunk(sums, shared->tile + column * TILE_ROWS, TILE_ROWS, shared->column_chunk, item);
+    multiply_chunk(sums, shared, shared->tile + column * TILE_ROWS, TILE_ROWS, item);
     column += CHUNK;
   } while (column < count);
 }

@@ -88,6 +88,9 @@ Tiling split_packed(const Extent& extent, Tiling tiling, const DeviceInfo& devic
 Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device) {
   // Decoding gets more workers than fill the device, since a few sequences may have most of the keys.
   constexpr int64_t kUnevenness = 16;
+  // Beyond its fair share a sequence only gets more for long tasks, and whole shares of them. So an even
+  // batch ends with a full device, and pays for few starts.
+  constexpr int64_t kTilesInALongSplit = 6;
   // An invariant sequence is split even in a full batch, so its partial results must be small.
   constexpr int64_t kColumnsPerPartialRow = 4;
   constexpr int64_t kMostPartialRows = 8192;
@@ -101,7 +104,10 @@ Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device)
   const int64_t alone = lesser(wanted_workers(tiling, extent.heads, device), most_tasks);
   const int64_t share = wanted_workers(tiling, extent.heads, device) *
                         (rows <= kFlatTile.rows || extent.is_decoding ? kUnevenness : 1) / extent.sequences;
-  const int64_t workers = greater(lesser(share, alone), 1);
+  const int64_t fair = greater(wanted_workers(tiling, extent.heads, device) / extent.sequences, 1);
+  const int64_t long_split = kTilesInALongSplit * tile.columns;
+  const int64_t workers =
+      greater(std::min({share, alone, ceil_div(extent.columns, fair * long_split) * fair}), 1);
   const int64_t splits = lesser(extent.is_invariant ? alone : workers, kMostSplits);
   const int64_t room = std::min({extent.is_invariant ? kMostPartialRows / extent.heads : workers * tile.rows,
                                  most_tasks * lesser(rows, tile.rows), splits * rows});
@@ -111,6 +117,8 @@ Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device)
     const bool lie_end_to_end = extent.is_packed && !extent.is_paged;
     tiling.most_splits = splits;
     tiling.split_columns = split_columns;
+    tiling.fair_splits = extent.is_invariant ? 0 : fair;
+    tiling.long_split = long_split;
     tiling.room = room;
     tiling.partial_rows = extent.heads * (lie_end_to_end ? most_tasks * tile.rows : extent.sequences * room);
     tiling.rows_joined = extent.is_packed ? lesser(ceil_div(extent.rows, extent.sequences), tile.rows) : rows;
@@ -152,9 +160,10 @@ std::vector<Tiling> choose_tilings(const Extent& extent, const DeviceInfo& devic
     return tile_each(extent, device);
   const Tile tile =
       choose_tile(extent, extent.is_packed ? ceil_div(extent.rows, extent.sequences) : extent.rows, device);
-  const auto split = extent.goes_by_own_lengths() ? split_each
-                     : extent.is_packed           ? split_packed
-                                                  : split_evenly;
+  const bool is_uneven = extent.is_paged && (extent.is_packed || extent.rows <= kFlatTile.rows);
+  const auto split = extent.is_invariant || is_uneven ? split_each
+                     : extent.is_packed               ? split_packed
+                                                      : split_evenly;
   return {split(extent, whole_rows(extent, tile, slices_of(extent, tile)), device)};
 }
 

@@ -11,6 +11,7 @@ typedef struct {
   int kv_head, splits;
   float damping;
   TokenIndex tokens;
+  Band band;  // Of its item.
 } Matrix;
 
 INLINE int rows_per_token(const Sweep* sweep) { return sweep->rows_are_keys ? 1 : sweep->group; }
@@ -18,34 +19,40 @@ INLINE int rows_per_token(const Sweep* sweep) { return sweep->rows_are_keys ? 1 
 STEP Matrix matrix_at(const Walk* walk, long index) {
   const Sweep* sweep = &walk->sweep;
   const long item = index / sweep->kv_heads;
-  const Stretch rows = stretch_of(walk, item, sweep->rows_are_keys);
-  Matrix matrix = {item, rows.origin, sweep->row_count};
+  const Band band = band_of(walk, item);
+  Matrix matrix = {item, band.rows.origin, sweep->row_count};
+  matrix.band = band;
   matrix.kv_head = index - item * sweep->kv_heads;
   matrix.tokens = token_index_of(walk->token_index, item, sweep->k_len);
   if (sweep->gathers_rows) matrix.row_count = matrix.tokens.global_count;
   if (is_packed(sweep)) {
-    matrix.row_count = (long)rows.count * rows_per_token(sweep);
+    matrix.row_count = (long)band.rows.count * rows_per_token(sweep);
     if (matrix.row_count < sweep->fewest_rows || matrix.row_count > sweep->most_rows) matrix.row_count = 0;
   }
   matrix.tiles = (matrix.row_count + sweep->tile_rows - 1) / sweep->tile_rows;
   matrix.first_partial = index * sweep->room;
-  int splits = sweep->workers / max(matrix.tiles, 1L);
+  int splits = 1;
   if (MAY_BE_RAGGED && sweep->split_columns != INT_MAX && matrix.tiles > 0) {
-    const Band band = band_of(walk, item);
     const long end = band.row_count > 0 ? min(band.row_count + band.last_shift, (long)band.column_count) : 0;
     const int seen = end - max(band.first_shift, 0L);
-    splits = min(seen / sweep->split_columns / matrix.tiles, sweep->room / matrix.row_count);
+    int tasks = seen / sweep->split_columns;
+    if (sweep->fair_splits > 0) {
+      const int in_a_round = sweep->fair_splits * sweep->long_split;
+      tasks = min(tasks, (seen + in_a_round - 1) / in_a_round * sweep->fair_splits);
+    }
+    splits = min(tasks / matrix.tiles, sweep->room / matrix.row_count);
     if (walk->kv_starts.data) {
       // It may fill a tile of partial results for each multiple of split_columns among its columns.
       const int all = (sweep->rows_are_keys ? sweep->q_len : sweep->k_len) / sweep->split_columns;
       matrix.first_partial =
           ((long)matrix.kv_head * all + (int)band.column_origin / sweep->split_columns) * sweep->tile_rows;
     }
+  } else if (matrix.tiles > 0) {
+    splits = sweep->workers / matrix.tiles;
   }
   matrix.splits = clamp(splits, 1, sweep->most_splits);
   matrix.damping = sweep->damping;
-  if (MAY_BE_RAGGED && sweep->damping == 0)
-    matrix.damping = ldexp(1.0F, clz(band_of(walk, item).column_count) - 32);
+  if (MAY_BE_RAGGED && sweep->damping == 0) matrix.damping = ldexp(1.0F, clz(band.column_count) - 32);
   return matrix;
 }
 
@@ -97,48 +104,68 @@ STEP int2 row_at(const Sweep* sweep, const Matrix* matrix, long row) {
 
 // The columns [first, end) that are left of one source: an item and a head. Queries have one source, and keys
 // have all that share them. Column c is token band_begin + c if c < band_size, and else a global token.
+// The splits take the tiles in turn, so that they share out evenly what a mask leaves.
 typedef struct {
   long item;
   int head, source;
   Band band;
   int band_begin, band_size, first, end;
-  int2 queries;  // The task's, from x up to y, if its rows are queries.
-  bool valid;    // Of all sources so far.
+  int2 rows;       // The task's tokens, from x up to y.
+  bool is_masked;  // The mask may change some score of the present tile.
+  int plain_end;   // It is known to change none from there up to this column.
+  bool valid;      // Of all sources so far.
 } Columns;
-
-// Moves on to the next source that has columns for this task, if the present one has no more.
-STEP void seek_columns(Columns* columns, const Walk* walk, const Matrix* matrix, Task task,
-                       int tile_columns) {
-  const Sweep* sweep = &walk->sweep;
-  while (columns->first >= columns->end && columns->source + 1 < sweep->sources) {
-    const int source = ++columns->source;
-    columns->item = matrix->item + source / sweep->group;
-    columns->head =
-        sweep->rows_are_keys ? matrix->kv_head * sweep->group + source % sweep->group : matrix->kv_head;
-    const Band band = columns->band = band_of(walk, columns->item);
-    columns->valid = columns->valid && band.valid;
-
-    const long last_row = min(task.first_row + sweep->tile_rows, matrix->row_count) - 1;
-    const int first_token = row_at(sweep, matrix, task.first_row).y;
-    const int last_token = min(row_at(sweep, matrix, last_row).y, band.row_count - 1);
-    const long begin = max(first_token + band.first_shift, 0L);
-    const long end = min(last_token + band.last_shift + 1, (long)band.column_count);
-    columns->band_begin = begin;
-    if (!sweep->rows_are_keys) columns->queries = (int2)(first_token, last_token + 1);
-    columns->band_size = sweep->band_roles && first_token <= last_token ? max(end - begin, 0L) : 0;
-
-    const int count = columns->band_size + (sweep->gathers_columns ? matrix->tokens.global_count : 0);
-    const long tiles = (count + tile_columns - 1) / tile_columns;
-    columns->first = tiles * task.split / matrix->splits * tile_columns;
-    columns->end = min(tiles * (task.split + 1) / matrix->splits * tile_columns, (long)count);
-  }
-}
 
 INLINE Columns no_columns_yet(const Matrix* matrix) {
   Columns columns = {0};
   columns.source = -1;
   columns.valid = matrix->tokens.valid;
   return columns;
+}
+
+// Goes to the task's first tile of the source whose band `columns` has.
+STEP void enter_source(Columns* columns, const Sweep* sweep, const Matrix* matrix, Task task,
+                       int tile_columns) {
+  const Band* band = &columns->band;
+  columns->valid = columns->valid && band->valid;
+  const long last_row = min(task.first_row + sweep->tile_rows, matrix->row_count) - 1;
+  const int first_token = row_at(sweep, matrix, task.first_row).y;
+  const int last_token = min(row_at(sweep, matrix, last_row).y, band->row_count - 1);
+  const long begin = max(first_token + band->first_shift, 0L);
+  const long end = min(last_token + band->last_shift + 1, (long)band->column_count);
+  columns->rows = (int2)(first_token, last_token + 1);
+  columns->band_begin = begin;
+  columns->band_size = sweep->band_roles && first_token <= last_token ? max(end - begin, 0L) : 0;
+  columns->first = task.split * tile_columns;
+  columns->end = columns->band_size + (sweep->gathers_columns ? matrix->tokens.global_count : 0);
+  columns->plain_end = 0;
+}
+
+// For rows that are queries.
+STEP void enter_only_source(Columns* columns, const Sweep* sweep, const Matrix* matrix, Task task,
+                            int tile_columns) {
+  columns->item = matrix->item;
+  columns->head = matrix->kv_head;
+  columns->band = matrix->band;
+  enter_source(columns, sweep, matrix, task, tile_columns);
+}
+
+// False if there is no other.
+STEP bool enter_next_source(Columns* columns, const Walk* walk, const Matrix* matrix, Task task,
+                            int tile_columns) {
+  const Sweep* sweep = &walk->sweep;
+  if (columns->source + 1 >= sweep->sources) return false;
+  const int source = ++columns->source;
+  columns->item = matrix->item + source / sweep->group;
+  columns->head =
+      sweep->rows_are_keys ? matrix->kv_head * sweep->group + source % sweep->group : matrix->kv_head;
+  columns->band = band_of(walk, columns->item);
+  enter_source(columns, sweep, matrix, task, tile_columns);
+  return true;
+}
+
+INLINE void pass_tile(Columns* columns, const Matrix* matrix, int tile_columns) {
+  columns->first += matrix->splits * tile_columns;
 }
 
 // The token of a column of the present tile, or -1 if it takes no part.

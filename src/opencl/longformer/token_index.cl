@@ -10,8 +10,7 @@
 typedef struct {
   const global int* roles;  // Null in plain attention.
   const global int* globals;
-  int global_count;
-  bool valid;
+  int global_count, valid;
 } TokenIndex;
 
 INLINE long token_index_offset(long item, int length) { return item * (1 + 2L * length); }

@@ -9,8 +9,12 @@
 #define SCALAR(T, name) READ_ONLY(name), T name##_value
 #define AS_SCALAR(T, name) (name##_buffer ? *AS_POINTER(const T, name) : name##_value)
 
+// A view's offset and type share a word, since a kernel's parameters may have only 1,024 bytes.
+INLINE long offset_in(long start) { return start >> 8; }
+INLINE int dtype_in(long start) { return (int)start & 0xFF; }
+
 typedef struct {
-  long offset, stride, dtype;
+  long start, stride;
 } VectorLayout;
 
 typedef struct {
@@ -23,7 +27,7 @@ typedef struct {
 #define AS_VECTOR(name) make_vector(name##_buffer, name##_layout)
 
 INLINE Vector make_vector(const global char* buffer, VectorLayout layout) {
-  const Vector vector = {buffer + layout.offset, layout.stride, (int)layout.dtype};
+  const Vector vector = {buffer + offset_in(layout.start), layout.stride, dtype_in(layout.start)};
   return vector;
 }
 
@@ -35,7 +39,7 @@ INLINE float vector_real(Vector vector, long index) {
 }
 
 typedef struct {
-  long offset, batch_stride, head_stride, token_stride, channel_stride, dtype;
+  long start, batch_stride, head_stride, token_stride, channel_stride;
 } HeadsLayout;
 
 typedef struct {
@@ -48,8 +52,12 @@ typedef struct {
 #define AS_HEADS(name) make_heads(name##_buffer, name##_layout)
 
 INLINE Heads make_heads(global char* buffer, HeadsLayout layout) {
-  const Heads heads = {buffer + layout.offset, layout.batch_stride,   layout.head_stride,
-                       layout.token_stride,    layout.channel_stride, (int)layout.dtype};
+  const Heads heads = {buffer + offset_in(layout.start),
+                       layout.batch_stride,
+                       layout.head_stride,
+                       layout.token_stride,
+                       layout.channel_stride,
+                       dtype_in(layout.start)};
   return heads;
 }
 

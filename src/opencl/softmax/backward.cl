@@ -6,7 +6,7 @@ typedef struct {
   Cursor y, dy;
 #if GENERAL
   Cursor indices;
-  DropoutRule rule;
+  DropoutNumbers dropout;
   bool drops;
 #endif
 } Inputs;
@@ -22,7 +22,7 @@ INLINE void read_batch(real4* y, real4* dy, const Share* share, const Inputs* in
     dy[i] = converted(loaded[i][1]);
 #if GENERAL
     if (inputs->drops)
-      dy[i] = only(kept_elements(share, &inputs->indices, inputs->rule, first + i), dy[i], 0);
+      dy[i] = only(kept_elements(share, &inputs->indices, inputs->dropout, first + i), dy[i], 0);
 #endif
   }
 }

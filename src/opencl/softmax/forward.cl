@@ -93,7 +93,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
 #if GENERAL
   const Cursor mask = make_cursor(&share, MASK, plan.second, AS_POINTER(char, mask), DTYPE_U8);
   const Cursor indices = make_cursor(&share, INDEX, plan.index, 0, DTYPE_U8);
-  const DropoutRule rule = AS_DROPOUT(dropout);
+  const DropoutNumbers dropout = AS_DROPOUT(dropout);
 #endif
   NO_UNROLL for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
     if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, sign);
@@ -104,7 +104,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
       real4 values = plan.log ? (below * size + normaliser) * gain : power_of_2(below * slope) * normaliser;
 #if GENERAL
       values = apply_post_ops(values, AS_TABLE, plan.post_op_count, operands, &share, &result, step);
-      const int kept = factors.drops ? kept_elements(&share, &indices, rule, step) : ALL;
+      const int kept = factors.drops ? kept_elements(&share, &indices, dropout, step) : ALL;
       values = only(kept, values * factors.after_post_ops, 0);
       if (mask_buffer) write(only(kept, 1, 0), &share, &mask, step);
 #endif

@@ -150,14 +150,16 @@ INLINE void write(real4 values, const Share* share, const Cursor* cursor, int st
   }
 }
 
-// The elements of a vector that dropout keeps. `indices` walks the logical indices.
-INLINE int kept_elements(const Share* share, const Cursor* indices, DropoutRule rule, int step) {
+// The elements of a vector that dropout keeps, for a p in (0, 1]. `indices` walks the logical indices.
+INLINE int kept_elements(const Share* share, const Cursor* indices, DropoutNumbers dropout, int step) {
+  // This is floor(p * (2^32 - 1)), which needs no double.
+  const uint threshold = (ulong)ceil(dropout.p * 0x1p32F) - 1;
   const ulong first = offset_at(share, indices, step);
   int kept = 0;
   NO_UNROLL for (int i = 0; i < 4;) {
     const ulong index = first + i * indices->element;
     const int word = index % 4;
-    const int4 bits = (dropout_words(rule, index - word) > rule.threshold) & (int4)(1, 2, 4, 8);
+    const int4 bits = (dropout_block(dropout, index - word, 10) > threshold) & (int4)(1, 2, 4, 8);
     kept |= ((bits.x | bits.y | bits.z | bits.w) >> word & (indices->element == 1 ? ALL : 1)) << i;
     i += indices->element == 1 ? 4 - word : 1;
   }
