@@ -14,6 +14,7 @@ namespace {
 
 constexpr int kWarps = 4;
 constexpr int kSide = 16;
+constexpr int kGoodBundle = 2;  // With four, the registers leave room for too few warps.
 
 struct Work {
   QuadAccess access;
@@ -23,11 +24,12 @@ struct Work {
   Divisor k_blocks;
   int steps;
   int blocks;
+  int matrices;
 };
 
 // A warp does so little that finding its elements takes most of its time. So there is a kernel for the simple
 // case: vectors throughout, 32-bit offsets within a matrix, one run of k, and results of the operands' type
-// under one scale.
+// under one scale. Where it has matrices to spare, a warp takes the same block of kBundle neighbouring ones.
 template <bool kSimple>
 using Offset = std::conditional_t<kSimple, int, int64_t>;
 
@@ -36,9 +38,11 @@ struct Block {
   uint32_t halves[2][2];
 };
 
-__device__ __forceinline__ int lane_line(int half) {
+// Rows of x that run along k are never neighbours in a lane. They stay `in_order`, so that each half of the
+// results is one piece of memory.
+__device__ __forceinline__ int lane_line(int half, bool in_order) {
   const int place = threadIdx.x % kWarpSize / 4;
-  return place / 2 * 4 + half * 2 + place % 2;
+  return in_order ? half * 8 + place : place / 2 * 4 + half * 2 + place % 2;
 }
 
 __device__ __forceinline__ int lane_element() { return threadIdx.x % 4 * kQuad; }
@@ -46,7 +50,7 @@ __device__ __forceinline__ int lane_element() { return threadIdx.x % 4 * kQuad; 
 // What lies past `others` rows or columns, or past `terms`, is zero.
 template <bool kSimple, class T>
 __device__ __forceinline__ Block load_block(const T* origin, const QuadReading& reading, int others,
-                                            int terms) {
+                                            int terms, bool in_order) {
   const int lines = reading.along_depth ? others : terms;
   const int elements = (reading.along_depth ? terms : others) - lane_element();
   const Offset<kSimple> element_stride = kSimple ? 1 : reading.element_stride;
@@ -54,27 +58,33 @@ __device__ __forceinline__ Block load_block(const T* origin, const QuadReading& 
   Block block;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const T* first = origin + (lane_line(half) * line_stride + lane_element() * element_stride);
-    const auto quad = Quad<T>::template load<kSimple>(first, reading, lane_line(half) < lines ? elements : 0);
+    const int line = lane_line(half, in_order);
+    const T* first = origin + (line * line_stride + lane_element() * element_stride);
+    const auto quad = Quad<T>::template load<kSimple>(first, reading, line < lines ? elements : 0);
     block.halves[half][0] = quad.words[0];
     block.halves[half][1] = quad.words[1];
   }
   return block;
 }
 
-__device__ __forceinline__ Block transposed(const Block& block) {
-  Block other;
+template <int kCount>
+__device__ __forceinline__ void transpose(Block (&blocks)[kCount]) {
 #pragma unroll
-  for (int index = 0; index < 4; ++index) {
-    asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
-                 : "=r"(other.halves[index % 2][index / 2])
-                 : "r"(block.halves[index / 2][index % 2]));
+  for (Block& block : blocks) {
+    const Block old = block;
+#pragma unroll
+    for (int index = 0; index < 4; ++index) {
+      asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %1;"
+                   : "=r"(block.halves[index % 2][index / 2])
+                   : "r"(old.halves[index / 2][index % 2]));
+    }
   }
-  return other;
 }
 
-template <class T, bool kSimple>
-__global__ void __launch_bounds__(kWarps* kWarpSize, kSimple ? 16 : 12)
+template <class T, bool kSimple, int kBundle = 1>
+__global__ void __launch_bounds__(kWarps* kWarpSize, kBundle > 1 ? 8
+                                                     : kSimple   ? 16
+                                                                 : 12)
     tiny_kernel(const __grid_constant__ Product product, const __grid_constant__ Work work) {
   const MatmulLoops& loops = product.loops;
   const QuadAccess& access = work.access;
@@ -83,7 +93,7 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSimple ? 16 : 12)
   if (block >= work.blocks) return;
   const int column = block % work.column_blocks * kSide;
   const int row = block / work.column_blocks % work.row_blocks * kSide;
-  const int matrix = block / work.column_blocks / work.row_blocks;
+  const int matrix = block / work.column_blocks / work.row_blocks * kBundle;
   const int part = kSimple ? 0 : matrix / work.batches;
   const int rows = static_cast<int>(loops.rows.count) - row;
   const int columns = static_cast<int>(loops.columns.count) - column;
@@ -91,7 +101,12 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSimple ? 16 : 12)
   const auto* x = static_cast<const T*>(product.x) + origin.x + times(row, loops.rows.inner.stride.x);
   const auto* y = static_cast<const T*>(product.y) + origin.y + times(column, loops.columns.inner.stride.y);
 
-  float sums[2][4] = {};  // By the half of the columns.
+  // Past the last matrix it repeats that one.
+  const auto apart = [&](int member) {
+    return loops.batches.inner.stride * (member == 0 ? 0 : min(member, work.matrices - 1 - matrix));
+  };
+
+  float sums[kBundle][2][4] = {};  // By the half of the columns.
   const Loop& k = loops.depth.inner;
   const int steps_per_part = product.steps_per_part;
   const int end = kSimple ? work.steps : min((part + 1) * steps_per_part, work.steps);
@@ -102,28 +117,41 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, kSimple ? 16 : 12)
     const LoopOffsets at = kSimple
                                ? LoopOffsets{times(first, k.stride.x), times(first, k.stride.y)}
                                : offsets_in(loops, loops.depth, step / work.k_blocks * k.size.value + first);
-    Block a = load_block<kSimple>(x + at.x, access.x, rows, terms);
-    Block b = load_block<kSimple>(y + at.y, access.y, columns, terms);
-    if (!access.x.along_depth) a = transposed(a);
-    if (!access.y.along_depth) b = transposed(b);
-    const uint32_t left[4] = {a.halves[0][0], a.halves[1][0], a.halves[0][1], a.halves[1][1]};
-    ptx::mma<T>(sums[0], left, b.halves[0][0], b.halves[0][1]);
-    ptx::mma<T>(sums[1], left, b.halves[1][0], b.halves[1][1]);
+    Block a[kBundle];
+    Block b[kBundle];
+#pragma unroll
+    for (int member = 0; member < kBundle; ++member) {
+      a[member] =
+          load_block<kSimple>(x + at.x + apart(member).x, access.x, rows, terms, access.x.along_depth);
+      b[member] = load_block<kSimple>(y + at.y + apart(member).y, access.y, columns, terms, false);
+    }
+    if (!access.x.along_depth) transpose(a);
+    if (!access.y.along_depth) transpose(b);
+#pragma unroll
+    for (int member = 0; member < kBundle; ++member) {
+      const auto& [upper, lower] = a[member].halves;
+      const uint32_t left[4] = {upper[0], lower[0], upper[1], lower[1]};
+      for (int half = 0; half < 2; ++half)
+        ptx::mma<T>(sums[member][half], left, b[member].halves[half][0], b[member].halves[half][1]);
+    }
   }
 
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    if (lane_line(half) >= rows || lane_element() >= columns) continue;
-    const float line[kQuad] = {sums[0][2 * half], sums[0][2 * half + 1], sums[1][2 * half],
-                               sums[1][2 * half + 1]};
+  for (int index = 0; index < 2 * kBundle; ++index) {
+    const int member = index / 2;
+    const int half = index % 2;
+    const int own_row = lane_line(half, access.x.along_depth);
+    if (own_row >= rows || lane_element() >= columns) continue;
+    const auto& [left, right] = sums[member];
+    const float line[kQuad] = {left[2 * half], left[2 * half + 1], right[2 * half], right[2 * half + 1]};
     if constexpr (kSimple) {
       const float scale = product.out.scale;
-      T* out = static_cast<T*>(product.out.data) + origin.out;
+      T* out = static_cast<T*>(product.out.data) + origin.out + apart(member).out;
       __stwb(reinterpret_cast<uint2*>(
-                 out + (times(row + lane_line(half), loops.rows.inner.stride.out) + column + lane_element())),
+                 out + (times(row + own_row, loops.rows.inner.stride.out) + column + lane_element())),
              narrowed<T>({line[0] * scale, line[1] * scale, line[2] * scale, line[3] * scale}));
     } else {
-      LoopOffsets at = origin + loops.rows.inner.stride * (row + lane_line(half)) +
+      LoopOffsets at = origin + loops.rows.inner.stride * (row + own_row) +
                        loops.columns.inner.stride * (column + lane_element());
       at.out += part * product.part_stride;
       store_quad(product, at, line, columns - lane_element(), access.stores_vectors);
@@ -179,15 +207,25 @@ void launch_tiny(const Queue& queue, const MatmulProblem& problem, std::byte* wo
   const TinyPlan plan(problem, queue.device);
   const MatmulLoops& loops = plan.loops;
   const Product product = make_product(problem, loops, plan.split, workspace);
-  const Work work{.access = {problem, loops, plan.split},
-                  .column_blocks = Divisor(ceil_div(problem.n.size, kSide)),
-                  .row_blocks = Divisor(ceil_div(problem.m.size, kSide)),
-                  .batches = Divisor(loops.batches.count),
-                  .k_blocks = Divisor(ceil_div(problem.k.size, kSide)),
-                  .steps = static_cast<int>(plan.steps),
-                  .blocks = static_cast<int>(plan.blocks * plan.split.parts)};
+  const QuadAccess access(problem, loops, plan.split);
+  const bool simple = is_simple(problem, product, access);
+  const int64_t matrices = loops.batches.count;
+  const bool has_matrices_to_spare =
+      problem.batches.rank == 1 && matrices >= queue.device.multiprocessors * 64;
+  const int bundle = simple && has_matrices_to_spare ? kGoodBundle : 1;
+  const Work work{
+      .access = access,
+      .column_blocks = Divisor(ceil_div(problem.n.size, kSide)),
+      .row_blocks = Divisor(ceil_div(problem.m.size, kSide)),
+      .batches = Divisor(loops.batches.count),
+      .k_blocks = Divisor(ceil_div(problem.k.size, kSide)),
+      .steps = static_cast<int>(plan.steps),
+      .blocks = static_cast<int>(plan.blocks / matrices * ceil_div(matrices, bundle) * plan.split.parts),
+      .matrices = static_cast<int>(matrices)};
   const auto kernel_for = [&]<class T>(T) {
-    return is_simple(problem, product, work.access) ? tiny_kernel<T, true> : tiny_kernel<T, false>;
+    return bundle > 1 ? tiny_kernel<T, true, kGoodBundle>
+           : simple   ? tiny_kernel<T, true>
+                      : tiny_kernel<T, false>;
   };
   launch(queue, problem.x_dtype == DType::kF16 ? kernel_for(Float16{}) : kernel_for(BFloat16{}),
          {ceil_div(work.blocks, kWarps), kWarps * kWarpSize}, product, work);
