@@ -143,7 +143,8 @@ seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   softmax/kernels_bf16.cu
   softmax/kernels_f16.cu
   softmax/kernels_f32.cu
-  softmax/kernels_f64.cu)
+  softmax/kernels_f64.cu
+  softmax/long_rows.cu)
 
 seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/backward.cc

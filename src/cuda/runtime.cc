@@ -103,6 +103,10 @@ void launch_untyped(const Queue& queue, const void* kernel, const Grid& grid,
     attributes[config.numAttrs].id = id;
     return attributes[config.numAttrs++].val;
   };
+  constexpr int kClusterWithoutAsking = 8;
+  if (grid.cluster_size > kClusterWithoutAsking)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+          "allowing large clusters");
   if (grid.cluster_size > 0) {
     add(cudaLaunchAttributeClusterDimension).clusterDim = {static_cast<unsigned>(grid.cluster_size), 1, 1};
   }

@@ -33,16 +33,6 @@ struct QuickPowers {
   }
 };
 
-template <class Half>
-__device__ __forceinline__ uint32_t larger_halves(uint32_t a, uint32_t b) {
-  if constexpr (std::is_same_v<Half, BFloat16>) {
-    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  } else {
-    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
-  }
-  return a;
-}
-
 // Of sign * x, for each element of the thread's vectors. NaN is ignored here, and shows in the sum.
 template <class F>
 __device__ __forceinline__ typename F::Values peaks_of(const Share<F>& share, const Staged<F>& x,

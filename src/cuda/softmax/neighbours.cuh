@@ -21,17 +21,21 @@ __device__ __forceinline__ ptx::Mbarrier& inbox() {
   return *reinterpret_cast<ptx::Mbarrier*>(shared_memory());
 }
 
-// Every thread calls this first.
-__device__ __forceinline__ void announce_start(const Plan& plan) {
+// Every thread of a cluster calls this early.
+__device__ __forceinline__ void open_inbox() {
   if constexpr (kOnHopper) {
-    if (plan.phase == Phase::kSummarise) ptx::let_next_kernel_start();
-    if (plan.phase != Phase::kCluster) return;
     if (threadIdx.x == 0) {
       inbox().init(1);
       ptx::fence_barrier_init();
     }
     asm volatile("barrier.cluster.arrive.relaxed;");
   }
+}
+
+// Every thread of a general kernel calls this first.
+__device__ __forceinline__ void announce_start(const Plan& plan) {
+  if (plan.phase == Phase::kSummarise) ptx::let_next_kernel_start();
+  if (plan.phase == Phase::kCluster) open_inbox();
 }
 
 // Every thread of a cluster calls this before any sends.

@@ -41,6 +41,11 @@ struct PlainArguments {
   SEQKERN_INLINE int rows_at_once() const { return kPlainThreads >> lane_bits; }
 };
 
+template <class T>
+inline constexpr DType kPlainType = !kIsHalf<T>                  ? DType::kF32
+                                    : std::is_same_v<T, Float16> ? DType::kF16
+                                                                 : DType::kBF16;
+
 // Returns choose(T{}) for the C++ type of f32, f16 or bf16.
 template <class Choose>
 auto for_plain_type(DType type, Choose choose) {

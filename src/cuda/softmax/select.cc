@@ -174,6 +174,9 @@ Kernel<Problem> select(const Problem& problem, const DeviceInfo& device, CudaPat
   if (aligned && gpu::is_plain(problem, extras)) {
     if (const auto kernel = short_rows(problem)) return *kernel;
     if (const auto kernel = slabs(problem)) return *kernel;
+    if constexpr (std::is_same_v<Problem, SoftmaxProblem>) {
+      if (const auto kernel = long_rows(problem, device, path)) return *kernel;
+    }
   }
   constexpr decltype(&offer_for<Problem, false, false>) kOffers[2][2] = {
       {offer_for<Problem, false, false>, offer_for<Problem, false, true>},

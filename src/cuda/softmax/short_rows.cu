@@ -19,9 +19,7 @@ template <class T>
 class Lane {
  public:
   static constexpr int kWidth = 16 / sizeof(T);
-  static constexpr DType kType = !kIsHalf<T>                  ? DType::kF32
-                                 : std::is_same_v<T, Float16> ? DType::kF16
-                                                              : DType::kBF16;
+  static constexpr DType kType = kPlainType<T>;
   using Values = Vector<float, kWidth>;
 
   __device__ __forceinline__ explicit Lane(const PlainArguments& arguments) : arguments_(arguments) {

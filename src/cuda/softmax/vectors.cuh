@@ -65,6 +65,16 @@ __device__ __forceinline__ T narrow(Real value) {
   }
 }
 
+template <class Half>
+__device__ __forceinline__ uint32_t larger_halves(uint32_t a, uint32_t b) {
+  if constexpr (std::is_same_v<Half, BFloat16>) {
+    asm("max.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  } else {
+    asm("max.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  }
+  return a;
+}
+
 template <class Real, int kWidth>
 struct Vectors {
   using Values = Vector<Real, kWidth>;

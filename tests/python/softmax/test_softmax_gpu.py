@@ -30,6 +30,14 @@ def test_enough_work_for_every_thread_to_take_many_steps(target, shape, dtype):
     Problem(random_values(shape, dtype), 1, out=IN_PLACE).check(target)
 
 
+@pytest.mark.targets("cuda-hopper", "cuda-ampere")
+@pytest.mark.parametrize("options", [{}, {"log": True, "logit_scale": -0.7}], ids=["plain", "log"])
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+@pytest.mark.parametrize("shape", [(5, 1032), (300, 9000), (3, 17_000), (17, 151_936)], ids=str)
+def test_rows_in_the_registers_of_a_block_or_a_cluster(target, shape, dtype, options):
+    Problem(random_values(shape, dtype), 1, out=IN_PLACE, **options).check_forward(target)
+
+
 def test_dropout_of_many_steps(target):
     Problem(random_values((301, 4099), BF16), dropout=sk.Dropout(0.2, 3)).check(target)
 

@@ -15,6 +15,7 @@ ARRANGEMENTS = {
     "short": ((9, 5), False, ()),
     "medium": ((9, 300), False, ()),
     "long": ((9, 20001), False, ()),
+    "whole_vectors": ((9, 9000), False, ()),
     "split": ((7, 150001), False, ()),
     "columns": ((19, 50), True, ()),
     "long_columns": ((9, 9001), True, ()),
