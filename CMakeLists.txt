@@ -52,6 +52,7 @@ add_library(seqkern STATIC
   src/ops/matmul_pieces.cc
   src/ops/matmul_planner.cc
   src/ops/merge_attention.cc
+  src/ops/scaled_gradient.cc
   src/ops/shared_keys.cc
   src/ops/softmax.cc
   src/ops/softmax_layout.cc)

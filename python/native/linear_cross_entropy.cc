@@ -5,6 +5,7 @@
 #include "call.h"
 #include "fields.h"
 #include "operators.h"
+#include "ops/scaled_gradient.h"
 #include "values.h"
 
 namespace seqkern::python {
@@ -86,11 +87,23 @@ nb::list backward(nb::handle dloss, nb::handle x, nb::handle weight, nb::handle 
   return gradients;
 }
 
+// Of a gradient that `forward` has made. Without a type it is scaled in place.
+nb::object scale(nb::handle gradient, nb::handle dloss, nb::handle dtype) {
+  Call call("linear_cross_entropy_backward", nb::none());
+  const ConstTensor source = call.input("gradient", gradient);
+  Layout layout = source;
+  layout.dtype = to_optional_dtype(dtype).value_or(source.dtype);
+  const Result out = dtype.is_none() ? call.result("gradient", gradient) : call.result(layout);
+  call.run(scale_gradient, ScaledGradientTensors{source, call.input("dloss", dloss), *out.tensor});
+  return out.array;
+}
+
 }  // namespace
 
 void bind_linear_cross_entropy(nb::module_& module) {
   define_operator(module, "linear_cross_entropy", forward);
   define_operator(module, "linear_cross_entropy_backward", backward);
+  define_operator(module, "scale_gradient", scale);
 }
 
 }  // namespace seqkern::python

@@ -15,6 +15,7 @@ longformer_attention_with_remainder: ForwardWithRemainder
 longformer_attention_backward: Backward
 linear_cross_entropy: Callable[..., list[Any]]
 linear_cross_entropy_backward: Callable[..., list[Any]]
+scale_gradient: Callable[[Any, Any, int | None], Any]
 CTC_LOG_SUM_TOLERANCE: float
 
 class NgramModel:

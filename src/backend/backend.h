@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 
 #include "backend/kernel.h"
 #include "seqkern/tensor.h"
@@ -25,6 +26,7 @@ struct MatmulFlipProblem;
 struct LossWeightsProblem;
 struct LossRowsProblem;
 struct RowCopyProblem;
+struct FusedLossProblem;
 
 class Backend {
  public:
@@ -70,6 +72,11 @@ class Backend {
   virtual Kernel<LossWeightsProblem> select(const LossWeightsProblem&) const = 0;
   virtual Kernel<LossRowsProblem> select(const LossRowsProblem&) const = 0;
   virtual Kernel<RowCopyProblem> select(const RowCopyProblem&) const = 0;
+
+  // Empty where the product and the rows' losses are to be steps of their own.
+  virtual std::optional<Kernel<FusedLossProblem>> offer(const FusedLossProblem& /*problem*/) const {
+    return {};
+  }
 };
 
 }  // namespace seqkern

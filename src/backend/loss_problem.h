@@ -113,7 +113,8 @@ struct RowCopyProblem {
   int64_t channels;
   RowsView target;
   RowsView source = {};
-  const void* scale = nullptr;  // One Real, or null for 1.
+  const void* scale = nullptr;     // One Real, or null for 1.
+  const float* factors = nullptr;  // Null, or those that a FusedLossProblem has left for the rows.
 };
 
 }  // namespace seqkern

@@ -176,6 +176,7 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   longformer/narrow/backward_rows.cu
   longformer/narrow/forward_rows.cu
   longformer/narrow/global_keys.cu
+  loss/fused.cu
   matmul/hopper/kernel.cu
   matmul/hopper/plan.cc
   ptx/tensor_map.cc)

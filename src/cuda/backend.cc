@@ -121,6 +121,10 @@ class CudaBackend final : public Backend {
     return select_kernel(problem);
   }
 
+  Candidate<FusedLossProblem> offer(const FusedLossProblem& problem) const override {
+    return offer_kernel(problem, queue_.device, path_);
+  }
+
   Kernel<SoftmaxProblem> select(const SoftmaxProblem& problem) const override {
     return select_kernel(problem, queue_.device, path_);
   }
@@ -183,6 +187,7 @@ template void run_on_device(const Backend&, Launcher<LossWeightsProblem>, const 
                             std::byte*);
 template void run_on_device(const Backend&, Launcher<LossRowsProblem>, const LossRowsProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<RowCopyProblem>, const RowCopyProblem&, std::byte*);
+template void run_on_device(const Backend&, Launcher<FusedLossProblem>, const FusedLossProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxProblem>, const SoftmaxProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<SoftmaxBackwardProblem>, const SoftmaxBackwardProblem&,
                             std::byte*);

@@ -32,9 +32,18 @@ int64_t most_rows(const Backend& backend, int64_t rows_that_fit) {
 }
 
 // An odd number of steps, so that the rows fall in different sets of a cache.
-int64_t pitch_of(int64_t classes) {
-  return (ceil_div(classes, LossRowsProblem::kPitchStep) | 1) * LossRowsProblem::kPitchStep;
+int64_t pitch_of(int64_t classes, bool is_fused) {
+  const int64_t step = is_fused ? FusedLossProblem::kPitchStep : LossRowsProblem::kPitchStep;
+  return (ceil_div(classes, step) | 1) * step;
 }
+
+bool wants_gradients(const LinearLoss& call) { return call.dx || call.dweight || call.dbias; }
+
+// Fused logits are in the workspace only as their gradients.
+DType logits_type(const LinearLoss& call, bool is_fused) {
+  return is_fused ? call.x.dtype : accumulator_of(call.x.dtype);
+}
+bool stores_logits(const LinearLoss& call, bool is_fused) { return !is_fused || wants_gradients(call); }
 
 // Of the first `rank` dimensions, merged where they can be.
 TokenAxes axes_of(const Layout& layout, int rank) {
@@ -117,11 +126,13 @@ struct ChunkSum {
 
 // What the workspace holds, and the steps on it. Without a workspace it is for choosing kernels.
 struct Chunk {
-  Chunk(const LinearLoss& given, int64_t row_count, bool is_one_of_several, std::byte* workspace)
+  Chunk(const LinearLoss& given, int64_t row_count, bool is_one_of_several, bool is_fused,
+        std::byte* workspace)
       : call(given),
         rows(row_count),
         classes(call.weight.size(0)),
         channels(call.weight.size(1)),
+        pitch(pitch_of(classes, is_fused)),
         real(accumulator_of(call.x.dtype)),
         carver(workspace),
         table(carver.take<LossRow>(rows)),
@@ -131,14 +142,14 @@ struct Chunk {
         gradient_scale(take(real, 1, 1)),
         real_zero(take(real, 1, 1)),
         real_ones(take(real, rows, 1)),
+        factors(is_fused ? carver.take<float>(rows) : nullptr),
         ones(take(call.x.dtype, rows, 1)),
-        bias(take(real, call.bias ? 1 : 0, pitch_of(classes))),
+        bias(take(real, call.bias ? 1 : 0, pitch)),
         x(take(call.x.dtype, rows, channels)),
-        logits(take(real, rows, pitch_of(classes))),
+        logits(take(logits_type(call, is_fused), stores_logits(call, is_fused) ? rows : 0, pitch)),
         dx(take(real, call.dx ? rows : 0, channels)) {
-    logits.shape[1] = classes;
-    dlogits =
-        matrix(logits.data, x.dtype, rows, classes, logits.strides[0] * size_of(real) / size_of(x.dtype));
+    logits.shape = {rows, classes};
+    dlogits = matrix(logits.data, x.dtype, rows, classes, pitch * size_of(logits.dtype) / size_of(x.dtype));
     if (call.dweight) sums[0] = {transposed(dlogits), x, *call.dweight, gradient_scale};
     if (call.dbias) sums[1] = {transposed(dlogits), ones, as_column(*call.dbias), gradient_scale};
     if (call.loss && !has_token_losses())
@@ -188,16 +199,22 @@ struct Chunk {
     return {.dtype = x.dtype,
             .rows = rows,
             .classes = classes,
-            .pitch = logits.strides[0],
+            .pitch = pitch,
             .logits = logits.data,
             .bias = call.bias ? bias.data : nullptr,
             .logit_scale = call.options.logit_scale,
             .softcap = call.options.softcap.value_or(0),
             .label_smoothing = call.options.label_smoothing,
-            .wants_gradients = call.dx || call.dweight || call.dbias,
+            .wants_gradients = wants_gradients(call),
             .table = table,
             .weights = weights.data,
             .losses = losses.data};
+  }
+
+  std::optional<FusedLossProblem> fused_losses() const {
+    const std::optional<MatmulProblem> product = logits_product();
+    if (!product) return std::nullopt;
+    return FusedLossProblem{*product, row_losses(), factors, ones.data, x.data};
   }
 
   // Zeroes the results that no chunk will write, and fills what all chunks read.
@@ -230,6 +247,7 @@ struct Chunk {
   int64_t rows;
   int64_t classes;
   int64_t channels;
+  int64_t pitch;  // Of the logits and the bias.
   DType real;
   WorkspaceCarver carver;  // The products' own workspace follows what it has handed out.
   LossRow* table;
@@ -239,7 +257,8 @@ struct Chunk {
   Tensor gradient_scale;
   Tensor real_zero;
   Tensor real_ones;
-  Tensor ones;
+  float* factors;  // Of fused rows.
+  Tensor ones;     // Or those factors.
   Tensor bias;
   Tensor x;
   Tensor logits;
@@ -248,6 +267,20 @@ struct Chunk {
   std::array<std::optional<ChunkSum>, 3> sums;  // dweight, dbias and the loss.
   size_t totals_size = 0;
 };
+
+std::optional<Kernel<FusedLossProblem>> fused_kernel(const Backend& backend, const LinearLoss& call,
+                                                     int64_t rows) {
+  if (size_of(call.x.dtype) != 2) return std::nullopt;
+  const std::optional<FusedLossProblem> problem = Chunk(call, rows, false, true, nullptr).fused_losses();
+  return problem ? backend.offer(*problem) : std::nullopt;
+}
+
+// What a row takes of the workspace, up to more than any may.
+int64_t bytes_of_row(const LinearLoss& call, bool is_fused) {
+  const int64_t logits = stores_logits(call, is_fused) ? pitch_of(call.weight.size(0), is_fused) : 1;
+  return lesser(logits, kMostRowBytes) * size_of(logits_type(call, is_fused)) +
+         lesser(2 * call.weight.size(1), kMostRowBytes) * size_of(accumulator_of(call.x.dtype));
+}
 
 // Lists the next tokens that are not ignored, and returns the one after them.
 int64_t list_tokens(const LossLabels& labels, int64_t token, std::span<LossRow> table) {
@@ -270,10 +303,9 @@ LossLabels labels_of(const LinearLoss& call) {
 }
 
 LossKernels::LossKernels(const Backend& backend, const LinearLoss& call, int64_t most_tokens) {
-  const int64_t real_size = size_of(accumulator_of(call.x.dtype));
-  const int64_t row_bytes =
-      lesser(pitch_of(call.weight.size(0)) + 2 * call.weight.size(1), kMostRowBytes) * real_size;
   const int64_t tokens = greater(most_tokens, 1);
+  const int64_t row_bytes =
+      bytes_of_row(call, fused_kernel(backend, call, lesser(tokens, kMostRows)).has_value());
   const int64_t spare = spare_bytes(backend, call);
   // The products' own needs are known only once they are chosen.
   for (int64_t most = most_rows(backend, (kMostRowBytes + spare) / row_bytes);; most = rows_ * 3 / 4) {
@@ -284,15 +316,16 @@ LossKernels::LossKernels(const Backend& backend, const LinearLoss& call, int64_t
 }
 
 size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
-  const Chunk chunk(call, rows_, has_several_chunks_, nullptr);
-  name_ = backend.select(chunk.row_losses()).name;
-  size_t most = 0;
+  fused_ = fused_kernel(backend, call, rows_);
+  const Chunk chunk(call, rows_, has_several_chunks_, fused_.has_value(), nullptr);
+  name_ = fused_ ? fused_->name : backend.select(chunk.row_losses()).name;
+  size_t most = fused_ ? fused_->workspace_size : 0;
   const auto kernels_of = [&](const std::optional<MatmulProblem>& product, ProductRole role) {
     MatmulKernels kernels = product ? MatmulKernels(backend, *product, role) : MatmulKernels();
     most = std::max(most, kernels.workspace_size());
     return kernels;
   };
-  logits_ = kernels_of(chunk.logits_product(), ProductRole::kResult);
+  if (!fused_) logits_ = kernels_of(chunk.logits_product(), ProductRole::kResult);
   dx_ = kernels_of(chunk.dx_product(), ProductRole::kWideGradient);
   for (size_t index = 0; index < sums_.size(); ++index) {
     const std::optional<ChunkSum>& sum = chunk.sums[index];
@@ -308,7 +341,7 @@ size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
 
 void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t tokens,
                       std::byte* workspace) const {
-  const Chunk chunk(call, rows_, has_several_chunks_, workspace);
+  const Chunk chunk(call, rows_, has_several_chunks_, fused_.has_value(), workspace);
   const auto multiply = [&](const MatmulKernels& kernels, const std::optional<MatmulProblem>& product) {
     if (product) kernels.run(backend, *product, workspace + chunk.carver.size());
   };
@@ -324,14 +357,18 @@ void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t to
     weighing.first_token = first;
     step(weighing);
     copy_rows(backend, {rows_, chunk.channels, rows_of(chunk.x), rows_of(call.x, chunk.table)});
-    multiply(logits_, chunk.logits_product());
-    step(chunk.row_losses());
+    if (fused_) {
+      fused_->run(backend, *chunk.fused_losses(), workspace + chunk.carver.size());
+    } else {
+      multiply(logits_, chunk.logits_product());
+      step(chunk.row_losses());
+    }
     if (chunk.has_token_losses())
       copy_rows(backend, {rows_, 1, column_of(*call.loss, chunk.table), column_of(chunk.losses)});
     if (call.dx) {
       multiply(dx_, chunk.dx_product());
       copy_rows(backend, {rows_, chunk.channels, rows_of(*call.dx, chunk.table), rows_of(chunk.dx),
-                          chunk.gradient_scale.data});
+                          chunk.gradient_scale.data, chunk.factors});
     }
     const Tensor& keeps_out = first == 0 ? chunk.real_zero : chunk.real_ones;
     for (size_t index = 0; index < sums_.size(); ++index) {

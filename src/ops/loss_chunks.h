@@ -5,12 +5,14 @@
 //   losses, and logits -> dlogits           in place, in x's type
 //   dx = dlogits @ weight                   scattered to the tokens
 //   dweight += dlogits.T @ rows             and likewise dbias and the loss, with ones for the rows
+//
+// A back end may fuse the second and third step: see backend/fused_loss_problem.h.
 #pragma once
 
 #include <array>
 #include <optional>
 
-#include "backend/loss_problem.h"
+#include "backend/fused_loss_problem.h"
 #include "ops/matmul_pieces.h"
 #include "seqkern/linear_cross_entropy.h"
 
@@ -51,7 +53,8 @@ class LossKernels {
   bool has_several_chunks_ = false;
   const char* name_ = nullptr;
   size_t workspace_size_ = 0;
-  MatmulKernels logits_;
+  std::optional<Kernel<FusedLossProblem>> fused_;
+  MatmulKernels logits_;  // Unless they are fused.
   MatmulKernels dx_;
   std::array<std::array<MatmulKernels, 2>, 3> sums_;  // For the body and the tail of each.
 };

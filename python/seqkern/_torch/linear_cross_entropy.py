@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from seqkern import _native
+from seqkern._libraries import dtype_index
 from seqkern._tables import LINEAR_CROSS_ENTROPY
 from seqkern._torch.dispatch import DIRECT, DISPATCHED, autocast, refuse_tangents, route
 from seqkern._torch.options import OperatorWithOptions, Schema
@@ -38,7 +39,10 @@ def linear_cross_entropy(x: Tensor, weight: Any, options: Options) -> Any:
     if way == DIRECT:
         return loss
     # Under autocast the float32 gradients go straight to the tensors that were given.
-    return record(_in_place, loss, (x, as_tensor(weight), [gradients] if is_early else [], options), given)
+    made = [
+        None if gradient is None else (gradient, value.dtype) for gradient, value in zip(gradients, given, strict=True)
+    ]
+    return record(_in_place, loss, (x, as_tensor(weight), [made] if is_early else [], options), given)
 
 
 def linear_cross_entropy_backward(dloss: Any, x: Tensor, weight: Any, wanted: Sequence[bool], options: Options) -> Any:
@@ -73,12 +77,18 @@ def _keep_once(arguments: Sequence[Any], _loss: Tensor) -> tuple[Sequence[Any], 
     return (x, weight, *tensors), (unused, rest)
 
 
+def _used_up(dloss: Tensor, gradient: Tensor, dtype: torch.dtype) -> Any:
+    """Scale and round in one pass, where PyTorch would take two."""
+    return _native.scale_gradient(gradient, dloss, None if dtype == gradient.dtype else dtype_index(_NAME, dtype))
+
+
 def _scale_in_place(saved: Sequence[Any], others: Any, needed: Sequence[bool], dloss: Tensor) -> Sequence[Any]:
-    """Scale the forward's gradients, which autograd converts to their inputs' types. The last backward uses them up."""
+    """Scale the forward's gradients. The last backward uses them up."""
     (x, weight, *tensors), (unused, rest) = saved, others
     if unused and not torch.is_grad_enabled() and route((dloss,)) == DIRECT:
-        scale, gradients = (Tensor.mul_, unused.pop()) if may_use_up_saved_tensors(dloss) else (Tensor.mul, unused[0])
-        return [None if gradient is None else scale(gradient, dloss) for gradient in gradients]
+        if may_use_up_saved_tensors(dloss):
+            return [None if made is None else _used_up(dloss, *made) for made in unused.pop()]
+        return [None if made is None else made[0] * dloss for made in unused[0]]
     return _gradients(dloss, x, weight, needed, _SCHEMA.restore(tensors, rest))
 
 

@@ -4,86 +4,35 @@
 
 #include <cfloat>
 
-#include "backend/loss_rules.h"
 #include "cuda/candidate.h"
 #include "cuda/element.cuh"
-#include "cuda/exponential.cuh"
-#include "cuda/lanes.cuh"
+#include "cuda/loss/block.cuh"
 #include "cuda/loss/select.h"
 #include "cuda/parcels.h"
 #include "cuda/ptx/mma.cuh"
+#include "cuda/softmax/vectors.cuh"
 #include "gpu/reject_f64.h"
 
 namespace seqkern::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / kWarpSize;
-
-// A thread takes this many neighbours at once: 16 bytes of 16-bit gradients.
-constexpr int kRun = 8;
-static_assert(LossRowsProblem::kPitchStep % kRun == 0);
+using namespace loss;
 
 constexpr int64_t kMostClasses = 1 << 30;  // So that an int counts them.
 constexpr int kMostBlocks = 8;             // That every Hopper device can schedule as a cluster.
 // Three blocks fit on a multiprocessor of Hopper, so that some load while others compute.
 constexpr int64_t kGoodSpan = (72 << 10) / sizeof(float);
 
-// The start of shared memory. A block's logits follow.
-struct alignas(128) Exchange {
-  float of_warps[kWarps];
-  RowTotals<float> of_block;
-};
-
-__device__ __forceinline__ Exchange& shared_exchange() {
-  extern __shared__ Exchange loss_memory[];
-  return *loss_memory;
-}
-
-// The team of backend/loss_rules.h. Its reductions are barriers too.
-struct Block {
-  int64_t rank;
-  int64_t size = kThreads;
-
-  __device__ static float sum(float value) {
-    return sum_over_lanes(exchange(sum_over_lanes(value, kWarpSize)), kWarps);
-  }
-  __device__ static float max(float value) {
-    return maximum_over_lanes(exchange(maximum_over_lanes(value, kWarpSize)), kWarps);
-  }
-
-  // Gives each kWarps neighbouring lanes the values of all warps.
-  __device__ static float exchange(float value) {
-    float* of_warps = shared_exchange().of_warps;
-    __syncthreads();
-    if (threadIdx.x % kWarpSize == 0) of_warps[threadIdx.x / kWarpSize] = value;
-    __syncthreads();
-    return of_warps[threadIdx.x % kWarps];
-  }
-};
-
 __global__ void __launch_bounds__(kThreads) weigh_kernel(const __grid_constant__ LossWeightsProblem problem) {
   weigh_rows<float>(problem, Block{threadIdx.x});
 }
 
-template <class T>
-struct alignas(16) Run {
-  T values[kRun];
-};
-
 // A block's share of a row's logits, after the bias, the scale and the cap. Columns count from its first.
-struct Logits {
+struct Logits : LogitRule {
   const float* products;
   const float* bias;
   int count;
   int label;  // Perhaps outside.
-  float scale;
-  float cap;  // 0 for none.
-  float inverse_cap;
-
-  // The intrinsics are never fused with what follows, so a logit has the same bits wherever it is used.
-  __device__ float scaled(float biased) const { return __fmul_rn(biased, scale); }
-  __device__ float capped(float logit) const { return __fmul_rn(cap, tanhf(logit * inverse_cap)); }
 
   __device__ Run<float> run_at(int first) const {
     Run<float> run = *reinterpret_cast<const Run<float>*>(products + first);
@@ -97,8 +46,6 @@ struct Logits {
     return run;
   }
 };
-
-__device__ __forceinline__ float power(float logit, float top) { return fast_exp2((logit - top) * kLog2e); }
 
 __device__ __forceinline__ RowTotals<float> add_up(const Logits& logits) {
   // A finite top keeps runs of -inf from giving NaN.
@@ -198,15 +145,9 @@ __global__ void __launch_bounds__(kThreads, 4)
       ptx::copy_async<16>(staged + first, products + begin + first, true);
     ptx::commit_copies();
   }
-  const auto cap = static_cast<float>(problem.softcap);
   const auto* bias = static_cast<const float*>(problem.bias);
-  const Logits logits{kIsStaged ? staged : products,
-                      bias ? bias + begin : nullptr,
-                      count,
-                      label - begin,
-                      static_cast<float>(problem.logit_scale),
-                      cap,
-                      cap > 0 ? 1 / cap : 0};
+  const Logits logits{LogitRule(problem), kIsStaged ? staged : products, bias ? bias + begin : nullptr, count,
+                      label - begin};
   const float uncapped = label >= 0 ? logits.scaled(products[label] + (bias ? bias[label] : 0)) : NAN;
   const float weight = static_cast<const float*>(problem.weights)[row];
   if constexpr (kIsStaged) {
@@ -215,41 +156,36 @@ __global__ void __launch_bounds__(kThreads, 4)
   }
   RowTotals<float> totals = merged_over_cluster(add_up(logits), blocks);
   totals.uncapped = uncapped;
-  totals.at_label = cap > 0 ? logits.capped(uncapped) : uncapped;
+  totals.at_label = logits.cap > 0 ? logits.capped(uncapped) : uncapped;
   const RowResult<float> result = result_of(problem, totals, weight);
   if (is_first_thread) loss = result.loss;
   if (problem.wants_gradients) write_gradients<Stored, kIsStaged>(logits, totals.top, result, gradients);
   leave_cluster(blocks);
 }
 
-// A block takes up to kCopyThreads * kCopiedEach channels of one row.
+// A block takes up to kCopyThreads runs of one row.
 constexpr int kCopyThreads = 128;
-constexpr int kCopiedEach = 4;
 
 __global__ void __launch_bounds__(kCopyThreads)
     copy_kernel(const __grid_constant__ RowCopyProblem problem, int64_t pieces) {
+  using Runs = softmax::Vectors<float, kRun>;
+  const RowsView& source = problem.source;
+  const RowsView& target = problem.target;
   const float scale = problem.scale ? *static_cast<const float*>(problem.scale) : 1;
   for (int64_t item = blockIdx.x; item < problem.rows * pieces; item += gridDim.x) {
     const int64_t row = item / pieces;
-    if (!problem.target.has(row)) continue;
-    const int64_t first = item % pieces * kCopyThreads * kCopiedEach + threadIdx.x;
-    const auto for_each_channel = [&](const RowsView& view, auto body) {
-      const int64_t start = view.offset(row);
-#pragma unroll
-      for (int index = 0; index < kCopiedEach; ++index) {
-        const int64_t channel = first + index * kCopyThreads;
-        if (channel < problem.channels) body(index, start + channel * view.channel_stride);
-      }
+    const int64_t first = (item % pieces * kCopyThreads + threadIdx.x) * kRun;
+    if (first >= problem.channels || !target.has(row)) continue;
+    const unsigned wanted = (1U << lesser(problem.channels - first, kRun)) - 1;
+    const auto start_in = [&](const RowsView& view) {
+      return view.offset(row) + first * view.channel_stride;
     };
-    float values[kCopiedEach] = {};
-    if (const RowsView& source = problem.source; source.has(row)) {
-      for_each_channel(source, [&](int index, int64_t at) {
-        values[index] = load_element(source.data, source.dtype, at);
-      });
-    }
-    for_each_channel(problem.target, [&](int index, int64_t at) {
-      store_element(problem.target.data, problem.target.dtype, at, scale * values[index]);
-    });
+    const float factor = problem.factors ? problem.factors[row] : 1;
+    Runs::Values values = source.has(row) ? Runs::gather(source.data, source.dtype, start_in(source),
+                                                         source.channel_stride, wanted)
+                                          : Runs::filled(0);
+    for (float& value : values.element) value = scale * (factor * value);
+    Runs::scatter(target.data, target.dtype, start_in(target), target.channel_stride, wanted, values);
   }
 }
 
@@ -281,7 +217,7 @@ void launch_rows(const Queue& queue, const LossRowsProblem& problem, std::byte* 
 }
 
 void launch_copy(const Queue& queue, const RowCopyProblem& problem, std::byte* /*workspace*/) {
-  const int64_t pieces = ceil_div(problem.channels, kCopyThreads * kCopiedEach);
+  const int64_t pieces = ceil_div(problem.channels, kCopyThreads * kRun);
   launch(queue, copy_kernel, {lesser(problem.rows * pieces, kMaxBlocks), kCopyThreads}, problem, pieces);
 }
 

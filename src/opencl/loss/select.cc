@@ -84,7 +84,7 @@ void run_copy(const Backend& backend, const RowCopyProblem& problem, std::byte* 
   const auto layout = [](const RowsView& view) {
     return RowsLayout{view.axes, view.channel_stride, static_cast<int64_t>(view.dtype)};
   };
-  const auto& [rows, channels, target, source, scale] = problem;
+  const auto& [rows, channels, target, source, scale, no_factors] = problem;
   launch(queue, "copy_rows", rows * pieces, channels, pieces, target.data, target.table, layout(target),
          source.data, source.table, layout(source), scale);
 }

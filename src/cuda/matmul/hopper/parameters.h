@@ -57,11 +57,16 @@ struct Parameters {
   TensorBoxes y;
   TensorBoxes out;
   bool stores_boxes;       // Or else single elements.
-  const float* keeps_out;  // As in MatmulProblem. Only with boxes.
+  const float* keeps_out;  // As in MatmulProblem. Only with boxes, and one matrix.
   OuterAxis outer[kOuterAxes];
   Schedule schedule;
   Product product;
 };
+
+struct NoOptions {};  // Of an epilogue.
+
+// For an epilogue of the caller's. If that `stores`, out's rows are aligned and padded to whole vectors.
+Parameters parameters_of_whole_sums(const MatmulProblem& problem, int width, bool stores);
 
 // `width`, the columns of a tile, is 128 or 256.
 void launch_kernel(const Queue& queue, const Parameters& parameters, int width);

@@ -103,11 +103,14 @@ struct HopperPlan {
   DepthSplit split;
 
   HopperPlan(const MatmulProblem& problem, const DeviceInfo& device)
+      : HopperPlan(problem, choose_width(MatmulLoops(problem), device), device.multiprocessors) {}
+
+  // The sums are split to occupy so many blocks.
+  HopperPlan(const MatmulProblem& problem, int tile_width, int blocks)
       : loops(problem),
-        width(choose_width(loops, device)),
+        width(tile_width),
         step_terms(kStepBytes / size_of(problem.x_dtype)),
-        split(loops, tiles_of(loops.depth, step_terms), device.multiprocessors / count_tiles(loops, width),
-              8) {}
+        split(loops, tiles_of(loops.depth, step_terms), blocks / count_tiles(loops, width), 8) {}
 
   bool stores_boxes(const MatmulProblem& problem) const {
     return split.parts == 1 && is_aligned(problem.out) &&
@@ -138,7 +141,38 @@ struct HopperPlan {
   }
 };
 
+Parameters parameters_of(const MatmulProblem& problem, const HopperPlan& plan, bool stores_boxes,
+                         std::byte* workspace) {
+  const MatmulLoops& loops = plan.loops;
+  const OuterLoops outer(loops);
+  const auto operand = [&](const MatmulProblem& as_x, const Loop& lines, int64_t LoopOffsets::*tensor) {
+    const bool along_depth = x_runs_along_depth(as_x);
+    const Loop& terms = loops.depth.inner;
+    // TMA is slow to fill lines with zeros, and the sums of lines that do not exist are dropped.
+    const auto box_lines = static_cast<int>(along_depth ? lesser(lines.size.value, kBoxLines) : kBoxLines);
+    TensorBoxes boxes = describe(as_x.x, as_x.x_dtype, along_depth ? terms : lines,
+                                 along_depth ? lines : terms, outer, tensor, box_lines);
+    boxes.along_depth = along_depth;
+    return boxes;
+  };
+  return {.x = operand(problem, loops.rows.inner, &LoopOffsets::x),
+          .y = operand(problem.transposed(), loops.columns.inner, &LoopOffsets::y),
+          .out = stores_boxes ? describe(problem.out, problem.out_dtype, loops.columns.inner,
+                                         loops.rows.inner, outer, &LoopOffsets::out, kWarpRows)
+                              : TensorBoxes{},
+          .stores_boxes = stores_boxes,
+          .keeps_out = static_cast<const float*>(problem.keeps_out),
+          .outer = {outer.axes[0], outer.axes[1], outer.axes[2]},
+          .schedule = plan.schedule(),
+          .product = make_product(problem, loops, plan.split, workspace)};
+}
+
 }  // namespace
+
+Parameters parameters_of_whole_sums(const MatmulProblem& problem, int width, bool stores) {
+  return parameters_of(problem, HopperPlan(problem, width, 1), stores, nullptr);
+}
+
 }  // namespace hopper
 
 bool suits_hopper(const MatmulProblem& problem) {
@@ -164,8 +198,8 @@ bool hopper_reads_x(const MatmulProblem& problem) {
 }
 
 bool hopper_keeps_out(const MatmulProblem& problem, const DeviceInfo& device) {
-  return suits_hopper(problem) && hopper_reads_x(problem) && hopper_reads_x(problem.transposed()) &&
-         hopper::HopperPlan(problem, device).stores_boxes(problem);
+  return problem.batches.rank == 0 && suits_hopper(problem) && hopper_reads_x(problem) &&
+         hopper_reads_x(problem.transposed()) && hopper::HopperPlan(problem, device).stores_boxes(problem);
 }
 
 size_t hopper_workspace(const MatmulProblem& problem, const DeviceInfo& device) {
@@ -176,32 +210,8 @@ size_t hopper_workspace(const MatmulProblem& problem, const DeviceInfo& device) 
 void launch_hopper(const Queue& queue, const MatmulProblem& problem, std::byte* workspace) {
   using namespace hopper;
   const HopperPlan plan(problem, queue.device);
-  const MatmulLoops& loops = plan.loops;
-  const OuterLoops outer(loops);
-  const auto operand = [&](const MatmulProblem& as_x, const Loop& lines, int64_t LoopOffsets::*tensor) {
-    const bool along_depth = x_runs_along_depth(as_x);
-    const Loop& terms = loops.depth.inner;
-    // TMA is slow to fill lines with zeros, and the sums of lines that do not exist are dropped.
-    const auto box_lines = static_cast<int>(along_depth ? lesser(lines.size.value, kBoxLines) : kBoxLines);
-    TensorBoxes boxes = describe(as_x.x, as_x.x_dtype, along_depth ? terms : lines,
-                                 along_depth ? lines : terms, outer, tensor, box_lines);
-    boxes.along_depth = along_depth;
-    return boxes;
-  };
-  const bool stores_boxes = plan.stores_boxes(problem);
-  const Parameters parameters{.x = operand(problem, loops.rows.inner, &LoopOffsets::x),
-                              .y = operand(problem.transposed(), loops.columns.inner, &LoopOffsets::y),
-                              .out = stores_boxes
-                                         ? describe(problem.out, problem.out_dtype, loops.columns.inner,
-                                                    loops.rows.inner, outer, &LoopOffsets::out, kWarpRows)
-                                         : TensorBoxes{},
-                              .stores_boxes = stores_boxes,
-                              .keeps_out = static_cast<const float*>(problem.keeps_out),
-                              .outer = {outer.axes[0], outer.axes[1], outer.axes[2]},
-                              .schedule = plan.schedule(),
-                              .product = make_product(problem, loops, plan.split, workspace)};
-  launch_kernel(queue, parameters, plan.width);
-  add_parts(queue, problem, loops, plan.split, workspace);
+  launch_kernel(queue, parameters_of(problem, plan, plan.stores_boxes(problem), workspace), plan.width);
+  add_parts(queue, problem, plan.loops, plan.split, workspace);
 }
 
 }  // namespace seqkern::cuda::matmul

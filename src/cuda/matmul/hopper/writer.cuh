@@ -1,20 +1,20 @@
-// A warp's way from its sums to out: panels of 16 rows of 128 bytes, through shared memory.
+// The epilogue that scales a warp's sums and writes them to out, in any type and layout.
 #pragma once
 
-#include "cuda/matmul/hopper/tile.cuh"
+#include "cuda/matmul/hopper/panels.cuh"
 #include "cuda/matmul/product.cuh"
-#include "cuda/ptx/swizzled_tile.cuh"
 
 namespace seqkern::cuda::matmul::hopper {
-
-using Panel = ptx::SwizzledTile<uint8_t, kWarpRows, ptx::kSwizzleBytes>;
 
 template <class Sum, int kWidth>
 class Writer {
  public:
-  // One panel is filled while the copy engine reads the other.
-  __device__ __forceinline__ Writer(const Parameters& parameters, Panel (&panels)[2], int first_row)
+  __device__ __forceinline__ Writer(const Parameters& parameters, Panels panels, int first_row,
+                                    NoOptions /*none*/)
       : parameters_(parameters), panels_(panels), first_row_(first_row) {}
+
+  __device__ __forceinline__ void begin(const Tile& /*tile*/) const {}
+  __device__ __forceinline__ void during(int /*step*/) const {}
 
   __device__ __forceinline__ void write(Sum (&sums)[kWidth / 2], const Tile& tile) {
     const Results& out = parameters_.product.out;
@@ -33,13 +33,9 @@ class Writer {
     }
   }
 
-  __device__ __forceinline__ void finish() const {
-    if (lane() == 0) ptx::bulk_wait_read();
-  }
+  __device__ __forceinline__ void finish() const { Panels::finish(); }
 
  private:
-  __device__ __forceinline__ static int lane() { return threadIdx.x % kWarpSize; }
-
   __device__ __forceinline__ int rows_left(const Tile& tile) const {
     return static_cast<int>(parameters_.product.loops.rows.inner.size.value) - tile.m - first_row_;
   }
@@ -60,7 +56,7 @@ class Writer {
       const float* scales = out.scales + tile.n * column_stride;
 #pragma unroll
       for (int column = 0; column < kWidth / 4; ++column) {
-        const int place = column / 2 * 8 + column % 2 + lane() % 4 * 2;
+        const int place = column / 2 * 8 + column % 2 + own_first_column();
         const float factor = __ldg(scales + min(place, columns_left(tile) - 1) * column_stride);
         multiply(column / 2 * 4 + column % 2, factor);
         multiply(column / 2 * 4 + column % 2 + 2, factor);
@@ -68,7 +64,7 @@ class Writer {
     } else if (std::is_integral_v<Sum> || out.scales || out.scale != 1) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const int row = tile.m + first_row_ + min(half * 8 + lane() / 4, rows_left(tile) - 1);
+        const int row = tile.m + first_row_ + min(own_row(half), rows_left(tile) - 1);
         const float factor = scale_at(out, row * loops.rows.inner.stride.scale);
 #pragma unroll
         for (int column = 0; column < kWidth / 4; ++column)
@@ -79,32 +75,18 @@ class Writer {
 
   template <class Bits, class Convert>
   __device__ __forceinline__ void write_as(const Sum (&sums)[kWidth / 2], const Tile& tile, Convert convert) {
-    constexpr int kColumns = ptx::kSwizzleBytes / sizeof(Bits);
     const Coordinates at = tile.coordinates(parameters_, 0);
-    constexpr bool kMayAdd = std::is_floating_point_v<Sum> && sizeof(Bits) == sizeof(Sum);
-    const bool adds = kMayAdd && parameters_.keeps_out && __ldg(parameters_.keeps_out) != 0;
 #pragma unroll
-    for (int first = 0; first < kWidth; first += kColumns) {
+    for (int first = 0; first < kWidth; first += kPanelColumns<Bits>) {
       if (first >= columns_left(tile)) break;
-      Panel& panel = panels_[next_];
-      next_ ^= 1;
-      if (lane() == 0) ptx::bulk_wait_read<1>();
-      __syncwarp();
-#pragma unroll
-      for (int pair = 0; pair < kColumns / 4; ++pair) {
-        const Sum* from = &sums[first / 2 + 2 * pair];
-        const auto results = convert(bits_as<float>(from[0]), bits_as<float>(from[1]));
-        const int offset =
-            Panel::offset(pair % 2 * 8 + lane() / 4, (pair / 2 * 8 + lane() % 4 * 2) * sizeof(Bits));
-        *reinterpret_cast<std::remove_const_t<decltype(results)>*>(panel.bytes + offset) = results;
-      }
-      ptx::fence_async_shared();
-      __syncwarp();
-      if (!parameters_.stores_boxes) {
+      const Panel& panel = panels_.fill<Bits>([&](int index) {
+        const Sum* from = &sums[first / 2 + index];
+        return convert(bits_as<float>(from[0]), bits_as<float>(from[1]));
+      });
+      if (parameters_.stores_boxes) {
+        Panels::store(panel, parameters_.out, tile.m + first_row_, tile.n + first, at);
+      } else {
         store_elements<Bits>(panel, tile, first);
-      } else if (lane() == 0) {
-        store_box(parameters_.out, tile.m + first_row_, tile.n + first, at, panel.address(), adds);
-        ptx::bulk_commit();
       }
     }
   }
@@ -118,7 +100,7 @@ class Writer {
     Bits* corner = static_cast<Bits*>(product.out.data) + tile.part * product.part_stride +
                    offsets_in(loops, loops.batches, tile.batch).out + offsets_in(loops, loops.rows, row).out +
                    offsets_in(loops, loops.columns, column).out;
-    const int columns = min(columns_left(tile) - first, static_cast<int>(ptx::kSwizzleBytes / sizeof(Bits)));
+    const int columns = min(columns_left(tile) - first, kPanelColumns<Bits>);
     const int rows = min(rows_left(tile), kWarpRows);
 #pragma unroll 1
     for (int place = lane(); place < columns; place += kWarpSize) {
@@ -131,9 +113,8 @@ class Writer {
   }
 
   const Parameters& parameters_;
-  Panel (&panels_)[2];
+  Panels panels_;
   int first_row_;
-  int next_ = 0;
 };
 
 }  // namespace seqkern::cuda::matmul::hopper
