@@ -132,10 +132,11 @@ class Decode {
 
     // Scales scores or weights. A zero stays one: a hidden key's factor may be anything.
     void scale_columns(const Real* factors, int64_t keys) {
+      const Real unit = unit_of_bytes(problem_.k.dtype);
       for (int64_t row = 0; row < rows_.count; ++row) {
         for (int64_t key = 0; key < keys; key += kWidth) {
           const V numbers = load(scores_[row] + key);
-          store(scores_[row] + key, numbers == 0 ? numbers : numbers * load(factors + key));
+          store(scores_[row] + key, numbers == 0 ? numbers : numbers * load(factors + key) * unit);
         }
       }
     }

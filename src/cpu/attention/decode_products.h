@@ -11,17 +11,18 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// A tile's values stay in the level 1 cache while they are read by columns.
-inline constexpr int64_t kDecodeKeys = 32;
+// A usual tile's values stay in the level 1 cache while they are read by columns. With half as many keys, the
+// work between the products would take a tenth more of the time.
+inline constexpr int64_t kDecodeKeys = 64;
 
 // The queries that share a reading of the tile.
 inline constexpr int kRowsAtOnce = 4;
 
 using TileRows = RowAddresses<kDecodeKeys>;  // A short tile is padded.
 
-// Goes through the quarters of a tile side by side, a line of each at a time.
+// Goes through the eighths of a tile side by side, a line of each at a time.
 class NextTile {
-  static constexpr int kParts = 4;
+  static constexpr int kParts = 8;
   static constexpr int64_t kPartRows = kDecodeKeys / kParts;
 
  public:
@@ -41,7 +42,7 @@ class NextTile {
     if (bytes_until_step_ >= 0) [[likely]]
       return;
     bytes_until_step_ += interval_;
-#pragma GCC unroll 4  // GCC drops the call of a lambda that only prefetches.
+#pragma GCC unroll 8  // GCC drops the call of a lambda that only prefetches.
     for (int part = 0; part < kParts; ++part) __builtin_prefetch(rows_[part * kPartRows] + byte_, 0, 2);
     byte_ += kCacheLine;
     if (byte_ < row_bytes_) return;

@@ -16,6 +16,10 @@ void read_distances(const DistanceBias& bias, const KeyPattern& band, int64_t he
   with_stored_type<Real>(bias.table.dtype, [&]<class Stored>(Stored) {
     const auto* row = static_cast<const Stored*>(bias.table.at(0, head, 0));
     const int64_t stride = bias.table.channel_stride;
+    // What follows is read next. Decoding has too many such streams for the processor to notice them.
+    const Range ahead = Range{first + keys.size(), first + 2 * keys.size()}.intersect({0, bias.columns()});
+    for (int64_t column = ahead.begin; column < ahead.end; column += kCacheLine / sizeof(Stored))
+      __builtin_prefetch(row + column * stride);
     if (inside.begin > 0) fill<Real>(target, inside.begin, row[0]);
     if (!inside.empty())
       read_elements(row + (first + inside.begin) * stride, stride, inside.size(), target + inside.begin, 0);

@@ -22,6 +22,7 @@ class KeyTile {
         source_(stream == kKeyStream ? inputs.k : inputs.v),
         ahead_(ahead),
         stream_(stream),
+        is_weighted_(is_weighted),
         channels_(stream == kKeyStream ? inputs.head_dim : inputs.value_dim),
         packed_(take_staggered<Word>(carver, Tiles::kTileKeys, channels_.words)),
         transposed_(Tiles::take_left_scratch(carver, Tiles::kTileKeys, is_weighted ? channels_.count : 0)),
@@ -33,18 +34,20 @@ class KeyTile {
     keys_ = walk.keys();
     const Range band{list.first_shift, list.key_count};
     expect(list, band.intersect(walk.next_keys()));
-    const void* first_row = band.contains(keys_) ? start_of_run(list, keys_) : nullptr;
-    if (!first_row || !is_usable_in_place(first_row)) return pack(list);
-    rows_ = {static_cast<Word*>(const_cast<void*>(first_row)), source_.token_stride / kPack};
+    list_ = &list;
+    is_scattered_ = list.store.end_of_run(keys_.begin) < keys_.end;
+    if (!band.contains(keys_) || list.tokens || (is_scattered_ && !can_use_pages())) return pack();
+    rows_ = in_place(keys_.begin);
+    if (!is_usable_in_place(rows_.data)) pack();
   }
 
   // Zeroes the wild rows that the mask and the bias hide from all queries of the walk.
   void clear_spoiled(const TileWalk<Tiles>& walk) {
     if (!walk.may_hide() && !inputs_.distance_bias) return;
     const auto pack_if_in_place = [&] {
-      if (rows_.data != packed_.data) pack(walk.list());
+      if (rows_.data != packed_.data) pack();
     };
-    if (channels_.count != channels_.padded) pack_if_in_place();
+    if (is_scattered_ || channels_.count != channels_.padded) pack_if_in_place();
     if (!is_wild(rows_, keys_.size())) return;
     pack_if_in_place();
     for (int64_t key = keys_.begin; key < keys_.end; ++key) {
@@ -59,11 +62,21 @@ class KeyTile {
 
   // Call after load, before add_weighted.
   void prepare_weighting() {
-    by_channel_ = Tiles::transpose_as_left(rows_, keys_.size(), channels_.count, transposed_);
+    if (!is_scattered_) {
+      by_channel_ = Tiles::transpose_as_left(rows_, keys_.size(), channels_.count, transposed_);
+      return;
+    }
+    by_channel_ = {transposed_.data, transposed_.pitch};
+    for_each_part(keys_, [&](Range part, Matrix<Word> rows) {
+      const auto target = by_channel_.from(0, (part.begin - keys_.begin) / kPack);
+      Tiles::transpose_as_left(rows, part.size(), channels_.count, {target.data, target.pitch});
+    });
   }
 
-  // The packed rows from `key` on, and the words in each.
-  Matrix<Word> rows_from(int64_t key) const { return rows_.from(key - keys_.begin); }
+  // The packed rows from `key` to the next multiple of kKeyStep at least, and the words in each.
+  Matrix<Word> rows_from(int64_t key) const {
+    return is_scattered_ ? in_place(key) : rows_.from(key - keys_.begin);
+  }
   int64_t depth() const { return channels_.depth; }
 
   // As `dot` with kAssign, but each sum in the order of dot_with_keys, which has channels for lanes.
@@ -90,10 +103,14 @@ class KeyTile {
 
   // result[key][lane] (+)= the dot product of the key's row and column `lane`, or zero beside the stairs.
   void dot(const Staircase<Tiles>& stairs, Matrix<Word> columns, Matrix<Real> result, Update update) const {
-    for (const auto [keys, lanes] : stairs) {
-      Tiles::multiply(rows_from(stairs.keys().begin + keys.begin), columns.from(0, lanes.begin),
-                      result.from(keys.begin, lanes.begin), {keys.size(), lanes.size(), depth()}, update,
-                      ahead_);
+    const int64_t first = stairs.keys().begin;
+    for (const Stair& stair : stairs) {
+      const Range keys = stair.keys;
+      const Range lanes = stair.lanes;
+      for_each_part({first + keys.begin, first + keys.end}, [&](Range part, Matrix<Word> rows) {
+        Tiles::multiply(rows, columns.from(0, lanes.begin), result.from(part.begin - first, lanes.begin),
+                        {part.size(), lanes.size(), depth()}, update, ahead_);
+      });
       if (lanes.size() == stairs.width()) continue;
       clear(result.from(keys.begin), keys.size(), lanes.begin);
       clear(result.from(keys.begin, lanes.end), keys.size(), stairs.width() - lanes.end);
@@ -113,6 +130,27 @@ class KeyTile {
  private:
   int64_t pitch() const { return source_.token_stride * source_.element_size; }
 
+  Matrix<Word> in_place(int64_t key) const {
+    const void* row = list_->row_in(source_, list_->store.place(list_->sequence, list_->origin, key));
+    return {static_cast<Word*>(const_cast<void*>(row)), source_.token_stride / kPack};
+  }
+
+  // A sum over the keys must not be cut at a page's end, which would change its bits. Pairs copy those rows
+  // anyway.
+  bool can_use_pages() const {
+    return (kPack > 1 || !is_weighted_) && inputs_.store.page_size % kKeyStep<Tiles> == 0 &&
+           source_.batch_stride * source_.element_size % kCacheLine == 0;
+  }
+
+  // Calls body(part, its packed rows) for each part of these keys whose rows are evenly spaced.
+  template <class Body>
+  SEQKERN_HOST_INLINE void for_each_part(Range keys, Body body) const {
+    for (int64_t first = keys.begin, end = 0; first < keys.end; first = end) {
+      end = is_scattered_ ? lesser(inputs_.store.end_of_run(first), keys.end) : keys.end;
+      body(Range{first, end}, rows_from(first));
+    }
+  }
+
   // Null unless these keys are one run.
   const void* start_of_run(const KeyList& list, Range keys) const {
     if (list.tokens || list.store.end_of_run(keys.begin) < keys.end) return nullptr;
@@ -128,7 +166,9 @@ class KeyTile {
     ahead_.follow_listed(stream_, source_, next_rows_.data(), next.size(), channels_.count);
   }
 
-  void pack(const KeyList& list) {
+  void pack() {
+    const KeyList& list = *list_;
+    is_scattered_ = false;
     rows_ = packed_;
     if (defers_scales()) fill(pending_scales_, keys_.size(), Real{});
     const Range read = keys_.intersect({list.first_shift, list.key_count});
@@ -152,6 +192,7 @@ class KeyTile {
   [[gnu::flatten, gnu::noinline]] void pack_bytes(const KeyList& list, Range run, KeyPlace place) const {
     const RowScales& scales = stream_ == kKeyStream ? inputs_.k_scale : inputs_.v_scale;
     const int64_t stride = source_.channel_stride;
+    const Real unit = unit_of_bytes(source_.dtype);
     const Channels<Tiles> channels = channels_;  // A copy, which the stores below cannot change.
     for (int64_t key = run.begin; key < run.end; ++key, ++place.token) {
       const Real scale = scales.at(place, list.head);
@@ -163,7 +204,8 @@ class KeyTile {
         Vec<Real> numbers[kPack];
         unroll<kPack>([&](int part) {
           const int64_t channel = word * kPack + part * kLanes<Real>;
-          numbers[part] = load_as<Real>(source + channel * stride, stride, channels.count - channel) * factor;
+          numbers[part] =
+              load_as<Real>(source + channel * stride, stride, channels.count - channel) * unit * factor;
         });
         store(target + word, Tiles::pack_along_row(numbers));
       }
@@ -208,7 +250,10 @@ class KeyTile {
   const ConstHeadsView& source_;
   Prefetcher& ahead_;
   Stream stream_;
+  bool is_weighted_;
+  bool is_scattered_ = false;  // The rows are read in their pages, of which rows_ is the first.
   Channels<Tiles> channels_;
+  const KeyList* list_ = nullptr;
   Range keys_;
   Matrix<Word> rows_;  // The tensor itself, which is only read, or packed_.
   Matrix<Word> packed_;

@@ -11,7 +11,15 @@ struct IntegerByte {
   SEQKERN_HOST_INLINE operator float() const { return value; }
 };
 
-struct FloatByte : Float8E4M3 {};
+// Reads as a 256th of its value, which is what it is as an f16. That spares each load a product.
+struct FloatByte {
+  Float8E4M3 number;
+
+  SEQKERN_HOST_INLINE operator float() const { return number / 256; }
+};
+
+// What these types' numbers are to be multiplied by, as they are read.
+SEQKERN_HOST_INLINE float unit_of_bytes(DType dtype) { return dtype == DType::kF8E4M3 ? 256 : 1; }
 
 // GCC widens a generic vector in several steps.
 SEQKERN_HOST_INLINE F32 load_floats(const IntegerByte* source) {
@@ -45,7 +53,7 @@ SEQKERN_HOST_INLINE F32 load_floats(const FloatByte* source) {
   const Halves halves = shifted ^ ((shifted + 0x80) & 0x4000);
   Float16 numbers[kLanes<float>];
   __builtin_memcpy(numbers, &halves, sizeof(numbers));
-  return load_floats(numbers) * 256;
+  return load_floats(numbers);
 }
 
 // Calls body(Stored{}) with the C++ type of an 8-bit `dtype`.
