@@ -163,6 +163,13 @@ STEP uint4 fetch_quad(const Operand* operand, const global char* token, int chan
   return bits;
 }
 
+// GPUs are slow to convert bytes. So each, made unsigned, becomes the units of a float of 2^23 or 2^15.
+INLINE float4 int8_values(uint bytes) {
+  const uint4 pairs = ((uint2)(bytes, bytes >> 16) ^ 0x8080).xxyy & (uint4)(0xFF, 0xFF00, 0xFF, 0xFF00);
+  const float4 bases = (float4)(0x1p23F, 0x1p15F, 0x1p23F, 0x1p15F);
+  return as_float4(pairs | as_uint4(bases)) - (bases + 128);
+}
+
 // Two e4m3 numbers, in bytes 0 and 2, as two f16 that are 256 times smaller. NaN gains the exponent's top
 // bit.
 INLINE uint e4m3_as_halves(uint bytes) {
@@ -174,7 +181,7 @@ STEP float4 quad_values(const Operand* operand, uint4 bits) {
   if (operand->view.dtype == DTYPE_F32) return as_float4(bits);
   if (has_8_bits(operand)) {
     const uint bytes = operand->form.is_aligned ? bits.x : as_uint(convert_uchar4(bits));
-    if (operand->view.dtype == DTYPE_I8) return convert_float4(as_char4(bytes));
+    if (operand->view.dtype == DTYPE_I8) return int8_values(bytes);
     return from_f164(as_ushort4((uint2)(e4m3_as_halves(bytes), e4m3_as_halves(bytes >> 8)))).xzyw * 256;
   }
   const ushort4 halves = operand->form.is_aligned ? as_ushort4(bits.lo) : convert_ushort4(bits);
