@@ -100,7 +100,7 @@ INLINE Joined joined(const global float* parts, long step, int splits, int4 chan
     float4 values[8];
     float2 totals[8];
     float maximum = row.maximum;
-    UNROLL_BY_8 for (int index = 0; index < 8; ++index) {
+    UNROLL_ON_GPUS for (int index = 0; index < 8; ++index) {
       const global float* part = parts + min(first + index, splits - 1) * step;
       values[index] = (float4)(part[channels.x], part[channels.y], part[channels.z], part[channels.w]);
       const float2 own = vload2(0, part + width);
@@ -110,11 +110,11 @@ INLINE Joined joined(const global float* parts, long step, int splits, int4 chan
     const float factor = exp(row.maximum - shift_for(maximum));
     const Joined earlier = {row.sums * factor, maximum, row.total * factor};
     row = earlier;
-    UNROLL_BY_8 for (int index = 0; index < 8; ++index) {
-      if (first + index >= splits) break;
+    UNROLL_ON_GPUS for (int index = 0; index < 8; ++index) {
+      const bool exists = first + index < splits;
       const float weight = exp(totals[index].x - shift_for(maximum)) * totals[index].y;
-      row.sums += weight * values[index];
-      row.total += weight;
+      row.sums += exists ? weight * values[index] : 0;
+      row.total += exists ? weight : 0;
     }
   }
   return row;

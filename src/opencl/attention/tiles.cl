@@ -1,6 +1,7 @@
 // A work-group's tile of scores, and the two products around it. Operands of any type and strides pass
 // through local memory as floats, CHUNK terms of the sums at a time, and the next chunk is fetched into
-// registers while this one is multiplied.
+// registers while this one is multiplied. Those loads stand before the barrier, since after it NVIDIA's
+// compiler puts them off until the products are done.
 //
 // The host defines TILE_ROWS, TILE_COLUMNS, and ITEM_COLUMNS, which is 4 or 8. A work-item sums 8 rows by
 // ITEM_COLUMNS columns. QUERY_TYPE is that of q and dout, and KEY_TYPE that of k and v. Unless it is
@@ -234,7 +235,6 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
     sync_group();
     stash_transposed(shared->row_chunk, TILE_ROWS, left, row_quads, scales, channel, item);
     stash_transposed(shared->column_chunk, TILE_COLUMNS, right, column_quads, scales, channel, item);
-    sync_group();
     channel += CHUNK;
     UNROLL for (int quad = 0; quad < QUADS(TILE_ROWS); ++quad) {
       row_quads[quad] = fetch_quad(left, row_tokens[quad], channel + own_channel);
@@ -242,6 +242,7 @@ INLINE Sums multiply_tokens(local Shared* shared, const Operand* left, const Ope
     UNROLL for (int quad = 0; quad < QUADS(TILE_COLUMNS); ++quad) {
       column_quads[quad] = fetch_quad(right, column_tokens[quad], channel + own_channel);
     }
+    sync_group();
     multiply_chunk(&sums, shared, shared->row_chunk, ROW_PITCH, item);
   } while (channel < left->form.channels);
   return sums;
@@ -276,8 +277,8 @@ INLINE void add_weighted(Sums* sums, local Shared* shared, const Operand* values
           shared->column_chunk + value_token(item, quad) * COLUMN_PITCH + value_channel(item);
       *(local float4*)place = quad_values(values, chunk->quad[quad]);
     }
-    sync_group();
     if (column + CHUNK < count) fetch_values(chunk, shared, values, columns, column + CHUNK, slice, item);
+    sync_group();
     multiply_chunk(sums, shared, shared->tile + column * TILE_ROWS, TILE_ROWS, item);
     column += CHUNK;
   } while (column < count);

@@ -74,7 +74,7 @@ Tiling split_packed(const Extent& extent, Tiling tiling, const DeviceInfo& devic
   const int64_t split_columns = greater(ceil_div(extent.columns, wanted * (is_flat ? kFlatWaves : 1)),
                                         int64_t{kFewestTilesInASplit} * tile.columns);
   if (extent.rows / tile.rows >= wanted || extent.columns / split_columns < 2) return tiling;
-  tiling.most_splits = kMostSplits;
+  tiling.most_splits = lesser(greater(wanted, 2), kMostSplits);
   tiling.split_columns = split_columns;
   tiling.room = extent.columns / split_columns * tile.rows;
   tiling.partial_rows = extent.heads * tiling.room;
@@ -90,7 +90,7 @@ Tiling split_each(const Extent& extent, Tiling tiling, const DeviceInfo& device)
   constexpr int64_t kUnevenness = 16;
   // Beyond its fair share a sequence only gets more for long tasks, and whole shares of them. So an even
   // batch ends with a full device, and pays for few starts.
-  constexpr int64_t kTilesInALongSplit = 6;
+  constexpr int64_t kTilesInALongSplit = 4;
   // An invariant sequence is split even in a full batch, so its partial results must be small.
   constexpr int64_t kColumnsPerPartialRow = 4;
   constexpr int64_t kMostPartialRows = 8192;
