@@ -13,6 +13,9 @@ class KeyTile {
   using Real = typename Tiles::Real;
   using Word = typename Tiles::Word;
   static constexpr int64_t kPack = Tiles::kPack;
+  static constexpr bool kIsAmx = Tiles::kStep > kPack;
+  static constexpr int64_t kAlignment =
+      kIsAmx ? kCacheLine : sizeof(Word);  // Of rows that are read in place.
 
  public:
   // `stream` chooses the keys or the values. `is_weighted` says whether add_weighted will be called.
@@ -38,7 +41,7 @@ class KeyTile {
     is_scattered_ = list.store.end_of_run(keys_.begin) < keys_.end;
     if (!band.contains(keys_) || list.tokens || (is_scattered_ && !can_use_pages())) return pack();
     rows_ = in_place(keys_.begin);
-    if (!is_usable_in_place(rows_.data)) pack();
+    if (!is_usable_in_place(rows_.data, walk.panels())) pack();
   }
 
   // Zeroes the wild rows that the mask and the bias hide from all queries of the walk.
@@ -139,7 +142,7 @@ class KeyTile {
   // anyway.
   bool can_use_pages() const {
     return (kPack > 1 || !is_weighted_) && inputs_.store.page_size % kKeyStep<Tiles> == 0 &&
-           source_.batch_stride * source_.element_size % kCacheLine == 0;
+           source_.batch_stride * source_.element_size % kAlignment == 0;
   }
 
   // Calls body(part, its packed rows) for each part of these keys whose rows are evenly spaced.
@@ -237,13 +240,19 @@ class KeyTile {
     return any(wild != 0);
   }
 
-  bool is_usable_in_place(const void* first_row) const {
+  // And a few rows at a time, which AMX does not do.
+  bool is_read_once(int64_t panels) const {
+    if (kIsAmx) return false;
+    return is_weighted_ ? kPack > 1 && stream_ == kValueStream : panels == 1;
+  }
+
+  bool is_usable_in_place(const void* first_row, int64_t panels) const {
     if (source_.element_size * kPack != sizeof(Word) || source_.channel_stride != 1) return false;
     // Rows that lie further apart crowd into a few cache sets, and are faster when copied.
-    if (pitch() <= 0 || pitch() > 512) return false;
-    // Pairs are read in whole cache lines.
-    return kPack == 1 || (channels_.count == channels_.padded && pitch() % kCacheLine == 0 &&
-                          reinterpret_cast<uintptr_t>(first_row) % kCacheLine == 0);
+    if (pitch() <= 0 || (pitch() > 512 && !is_read_once(panels))) return false;
+    // Pairs are read in whole vectors.
+    return kPack == 1 || (channels_.count == channels_.padded && pitch() % kAlignment == 0 &&
+                          reinterpret_cast<uintptr_t>(first_row) % kAlignment == 0);
   }
 
   const AttentionInputs& inputs_;

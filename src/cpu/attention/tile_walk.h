@@ -54,6 +54,7 @@ class TileWalk {
 
   const KeyList& list() const { return *list_; }
   const Sequence& sequence() const { return rows_->sequence; }
+  int64_t panels() const { return count_; }
   Range heads() const { return rows_->heads; }
   Range queries() const { return {queries_[0].begin, queries_[count_ - 1].end}; }
   Range keys() const { return present_.keys; }

@@ -51,7 +51,7 @@ struct FloatProducts {
   template <class AnyLeft>
   static void multiply(AnyLeft a, Matrix<Word> b, Matrix<Real> c, ProductShape shape, Update update,
                        Prefetcher& ahead) {
-    multiply_on_vectors(a, b, c, shape, update, ahead);
+    multiply_any_width(a, b, c, shape, update, ahead);
   }
 };
 

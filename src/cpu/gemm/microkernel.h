@@ -110,4 +110,19 @@ template <int kRows = kMicroRows, class Step = FloatStep, class Left, class Righ
   }
 }
 
+// The same for a result that may be a single vector wide. That takes more rows at once, to hide the FMA's
+// latency.
+template <class Left, class Right, class Real>
+[[gnu::noinline]] void multiply_any_width(Left a, Matrix<Right> b, Matrix<Real> c, ProductShape shape,
+                                          Update update, Prefetcher& ahead) {
+  constexpr int kRows = 2 * kMicroRows;
+  int64_t row = 0;
+  for (; shape.columns == kLanes<Real> && row + kRows <= shape.rows; row += kRows) {
+    ahead.advance(kMicroVectors);
+    microkernel<kRows, 1, FloatStep>(a.from(row), b, c.from(row), shape.depth, update);
+  }
+  multiply_on_vectors(a.from(row), b, c.from(row), {shape.rows - row, shape.columns, shape.depth}, update,
+                      ahead);
+}
+
 }  // namespace seqkern::cpu::SEQKERN_ISA

@@ -55,7 +55,7 @@ struct PairProducts {
   template <class AnyLeft>
   static void multiply(AnyLeft a, Matrix<Word> b, Matrix<Real> c, ProductShape shape, Update update,
                        Prefetcher& ahead) {
-    multiply_on_vectors(a, b, c, shape, update, ahead);
+    multiply_any_width(a, b, c, shape, update, ahead);
   }
 
  protected:
