@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqkern._packed.alibi import attend_with_slopes, checked_slopes
 from seqkern._packed.flash import BATCH, POOL, TOKENS, attend, is_batch_invariant, require_shape, window_of
 from seqkern._packed.kvcache import Slots, rotated
 from seqkern._torch.dropout import draw_dropout
@@ -35,14 +36,15 @@ def flash_attn_func(
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    alibi_slopes: None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
 ) -> Any:
     """Attend within each item. `return_attn_probs` gives (out, lse, an empty tensor), and is refused with dropout."""
     caller = "flash_attn_func"
     require_shape(caller, BATCH, q=q, k=k, v=v)
-    options = _score_options(caller, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _score_options(caller, softmax_scale, causal, window_size, softcap)
+    options["slopes"] = checked_slopes(caller, alibi_slopes, q, q.size(0))
     return _trainable(caller, q, k, v, dropout_p, return_attn_probs, deterministic=deterministic, **options)
 
 
@@ -59,7 +61,7 @@ def flash_attn_varlen_func(
     causal: bool = False,
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
-    alibi_slopes: None = None,
+    alibi_slopes: Tensor | None = None,
     deterministic: bool = False,
     return_attn_probs: bool = False,
     block_table: Tensor | None = None,
@@ -70,7 +72,8 @@ def flash_attn_varlen_func(
     require_shape(caller, TOKENS if block_table is None else POOL, k=k, v=v)
     require_shape(caller, ("sequences + 1",), cu_seqlens_q=cu_seqlens_q)
     require_shape(caller, cu_seqlens_q.shape, cu_seqlens_k=cu_seqlens_k)
-    options = _score_options(caller, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _score_options(caller, softmax_scale, causal, window_size, softcap)
+    options["slopes"] = checked_slopes(caller, alibi_slopes, q, cu_seqlens_q.size(0) - 1)
     if block_table is None:
         options.update(kv_starts=cu_seqlens_k, deterministic=deterministic)
     else:
@@ -126,7 +129,7 @@ def flash_attn_with_kvcache(
     window_size: tuple[int, int] = (-1, -1),
     softcap: float = 0.0,
     rotary_interleaved: bool = True,
-    alibi_slopes: None = None,
+    alibi_slopes: Tensor | None = None,
     num_splits: int = 0,
     return_softmax_lse: bool = False,
 ) -> Any:
@@ -140,8 +143,9 @@ def flash_attn_with_kvcache(
     require_shape(_CACHED, BATCH if block_table is None else POOL, k_cache=k_cache)
     require_shape(_CACHED, (*k_cache.shape[:3], "channels"), v_cache=v_cache)
     _refuse_gradients(q=q, k_cache=k_cache, v_cache=v_cache, k=k, v=v)
-    options = _score_options(_CACHED, softmax_scale, causal, window_size, softcap, alibi_slopes)
+    options = _score_options(_CACHED, softmax_scale, causal, window_size, softcap)
     options.update(q_offset="last", batch_invariant=is_batch_invariant(_CACHED, num_splits))
+    slopes = checked_slopes(_CACHED, alibi_slopes, q, q.size(0))
 
     table = _page_table(q, k_cache, block_table, cache_batch_idx)
     if table is None:
@@ -172,15 +176,13 @@ def flash_attn_with_kvcache(
         missing = "k" if k is None else "v" if v is None else "cache_seqlens"
         raise ValueError(f"{_CACHED}: {missing} is None, expected k, v and cache_seqlens to append or to rotate")
 
-    out, lse = attend(q, k_cache, v_cache, **options)
+    out, lse = attend_with_slopes(q, k_cache, v_cache, slopes, **options)
     return (out, lse) if return_softmax_lse else out
 
 
 def _score_options(
-    caller: str, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float, alibi_slopes: object
+    caller: str, scale: float | None, causal: bool, window_size: tuple[int, int], softcap: float
 ) -> dict[str, Any]:
-    if alibi_slopes is not None:
-        raise ValueError(f"{caller}: alibi_slopes is given, expected None: ALiBi is not supported")
     window = window_of(caller, window_size)
     return {"scale": scale, "causal": causal, "window": window, "softcap": None if softcap <= 0 else softcap}
 
@@ -190,7 +192,7 @@ def _trainable(caller: str, q: Tensor, k: Tensor, v: Tensor, p: float, return_at
         raise ValueError(f"{caller}: dropout_p is {p}, expected at least 0 and less than 1")
     if return_attn_probs and p > 0:  # Without dropout, FlashAttention returns no weights either.
         raise ValueError(f"{caller}: return_attn_probs is set, expected False with dropout: no weights are stored")
-    out, lse = attend(q, k, v, dropout=draw_dropout(p, q), **options)
+    out, lse = attend_with_slopes(q, k, v, dropout=draw_dropout(p, q), **options)
     return (out, lse, q.new_empty(0)) if return_attn_probs else out
 
 

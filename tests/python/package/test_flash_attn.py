@@ -11,27 +11,39 @@ from seqkern import flash_attn as fa
 from seqkern._packed.flash import FixedOrder
 from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, randn, widened
 
+SLOPES = randn(4, 4).abs() / 4
 OPTIONS = [
     {},
     {"causal": True},
     {"causal": True, "window_size": (3, 5), "softmax_scale": 0.2},
     {"window_size": (2, 1), "softcap": 1.5},
     {"window_size": (-1, 2), "softcap": -1.0},
+    {"alibi_slopes": SLOPES[0]},
+    {"alibi_slopes": SLOPES[0], "window_size": (2, 3), "softcap": 1.5},
+    {"alibi_slopes": SLOPES, "causal": True},
 ]
 Q_STARTS, KV_STARTS = [0, 5, 5, 6, 20], [0, 9, 11, 18, 27]
 LENGTHS, CAPACITY, PAGE = [0, 7, 13], 16, 4
 
 
-def alone(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
+def alone(q, k, v, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0, alibi_slopes=None):
     """Takes and gives (tokens, heads, channels), and also gives lse as (heads, tokens)."""
     k, v = (x.repeat_interleave(q.size(1) // x.size(1), 1) for x in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * (softmax_scale or q.size(2) ** -0.5)
     scores = softcap * (scores / softcap).tanh() if softcap > 0 else scores
     ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
+    if alibi_slopes is not None:
+        scores = scores - alibi_slopes.cpu().double().view(-1, 1, 1) * ahead.abs()
     left, right = (math.inf if side < 0 else side for side in window_size)
     weights = scores.exp().masked_fill((ahead < -left) | (ahead > (0 if causal else right)), 0)
     sums = weights.sum(2, keepdim=True)
     return torch.einsum("hqk,khd->qhd", weights / sums.where(sums > 0, 1), v), sums[..., 0].log()
+
+
+def for_items(options, items):
+    """Keeps the slopes of a number of items, or gives those of one."""
+    slopes = options.get("alibi_slopes")
+    return options | {"alibi_slopes": slopes[items]} if slopes is not None and slopes.dim() == 2 else options
 
 
 def integers(values, device="cpu"):
@@ -71,16 +83,18 @@ def test_the_arguments_come_in_flash_attentions_order():
 @pytest.mark.parametrize(("queries", "kind", "deterministic"), [(5, torch.float32, False), (13, torch.bfloat16, True)])
 def test_a_batch(device, options, queries, kind, deterministic):
     inputs = tensors((2, queries, 4, 16), (2, 9, 2, 16), (2, 9, 2, 16), device=device, dtype=kind, grad=True)
-    *found, weights = fa.flash_attn_func(*inputs, **options, deterministic=deterministic, return_attn_probs=True)
+    extras = {"deterministic": deterministic, "return_attn_probs": True}
+    *found, weights = fa.flash_attn_func(*inputs, **for_items(options, slice(2)), **extras)
     wide = widened(*inputs)
-    expected = zip(*(alone(*item, **options) for item in zip(*wide, strict=True)), strict=True)
+    expected = zip(*(alone(*(x[item] for x in wide), **for_items(options, item)) for item in range(2)), strict=True)
     assert_agree(found, [torch.stack(parts) for parts in expected], inputs, wide)
     assert weights.numel() == 0
 
 
 def each_alone(q, k, v, options):
     spans = zip(itertools.pairwise(Q_STARTS), itertools.pairwise(KV_STARTS), strict=True)
-    outs, lses = zip(*(alone(q[a:b], k[c:d], v[c:d], **options) for (a, b), (c, d) in spans), strict=True)
+    results = [alone(q[a:b], k[c:d], v[c:d], **for_items(options, n)) for n, ((a, b), (c, d)) in enumerate(spans)]
+    outs, lses = zip(*results, strict=True)
     return torch.cat(outs), torch.cat(lses, 1)
 
 
@@ -95,7 +109,8 @@ def test_varlen(device, options, deterministic):
     assert_agree(found, each_alone(*wide, options), inputs, wide)
 
 
-def test_varlen_on_pages(device):
+@pytest.mark.parametrize("options", [OPTIONS[1], OPTIONS[5], OPTIONS[7]])
+def test_varlen_on_pages(device, options):
     q, k, v = tensors((20, 4, 16), (27, 2, 16), (27, 2, 16), device=device)
     table = integers([[7, 0, 3], [5, -1, -1], [1, 8, -1], [2, 9, 4]], device)
     pools = q.new_full((2, 10, PAGE, 2, 16), math.nan)
@@ -103,8 +118,25 @@ def test_varlen_on_pages(device):
         for j in range(end - start):
             pools[:, pages[j // PAGE], j % PAGE] = torch.stack([k[start + j], v[start + j]])
     starts = integers(Q_STARTS, device), integers(KV_STARTS, device)
-    found = fa.flash_attn_varlen_func(q, *pools, *starts, 14, 9, causal=True, return_attn_probs=True, block_table=table)
-    assert_agree(found, each_alone(*widened(q, k, v), {"causal": True}))
+    found = fa.flash_attn_varlen_func(q, *pools, *starts, 14, 9, **options, return_attn_probs=True, block_table=table)
+    assert_agree(found, each_alone(*widened(q, k, v), options))
+
+
+def test_slopes_for_each_sequence_leave_out_the_tokens_of_none():
+    (q, k, v), slopes = tensors(*[(9, 4, 16)] * 3), SLOPES[0].repeat(2, 1)
+
+    def attend(starts, slopes):
+        starts = integers(starts)
+        return fa.flash_attn_varlen_func(q, k, v, starts, starts, 4, 4, alibi_slopes=slopes, return_attn_probs=True)
+
+    torch.testing.assert_close(attend([1, 5, 7], slopes), attend([1, 5, 7], slopes[0]))
+    with pytest.raises(ValueError, match="cu_seqlens_q falls"):
+        attend([0, 5, 3], slopes)
+
+
+def test_items_with_slopes_of_their_own_drop_other_weights():
+    q = randn(1, 64, 4, 16).expand(2, -1, -1, -1)
+    assert not torch.equal(*fa.flash_attn_func(q, q, q, 0.5, alibi_slopes=SLOPES[0].repeat(2, 1)))
 
 
 def test_the_packed_forms_are_the_plain_ones(device):
@@ -174,10 +206,12 @@ def cache_of(layout, device="cpu", dtype=torch.float32):
         (OPTIONS[1], 3, (4, False), [0, 2, 9], torch.float32),
         (OPTIONS[2], 1, None, None, torch.bfloat16),
         (OPTIONS[3], 3, (8, False), None, torch.float16),
+        (OPTIONS[5], 1, None, None, torch.bfloat16),
+        (OPTIONS[7], 3, None, [0, 2, 9], torch.float32),
     ],
 )
 def test_a_cache(device, layout, options, new, rotation, leftpad, kind):
-    caches, places, rows = cache_of(layout, device, kind)
+    (caches, places, rows), options = cache_of(layout, device, kind), for_items(options, slice(3))
     q, k, v = tensors((3, 3, 4, 16), (3, new, 2, 16), (3, new, 2, 16), device=device, dtype=kind)
     wide_caches = caches.cpu().double().flatten(1, 2)
     if rotation:
@@ -195,7 +229,7 @@ def test_a_cache(device, layout, options, new, rotation, leftpad, kind):
             keys = turned(keys, angles[start : start + new], rotation[1])
         wide_caches[:, rows[item, start : start + new]] = torch.stack([keys, values])
         seen = rows[item, leftpad[item] if leftpad else 0 : start + new]
-        expected.append(alone(queries, *wide_caches[:, seen], **options))
+        expected.append(alone(queries, *wide_caches[:, seen], **for_items(options, item)))
     assert_agree(found, [torch.stack(parts) for parts in zip(*expected, strict=True)])
     assert torch.equal(caches.flatten(1, 2).isnan().cpu(), wide_caches.isnan())
     assert_within(caches.flatten(1, 2).nan_to_num(), wide_caches.nan_to_num(), RESULT_BOUND[kind])
@@ -222,7 +256,7 @@ def same(first, second):
 
 
 def test_a_step_compiles_whole():
-    eager, compiled = step_on_pages(), step_on_pages()
+    eager, compiled = (step_on_pages() | {"alibi_slopes": SLOPES[0]} for _ in range(2))
     found = torch.compile(fa.flash_attn_with_kvcache, fullgraph=True, backend="aot_eager")(**compiled)
     assert torch.equal(found, fa.flash_attn_with_kvcache(**eager))
     assert same(eager["k_cache"], compiled["k_cache"])
@@ -250,7 +284,8 @@ def test_a_captured_step_takes_other_lengths_and_spares_the_neighbours_of_a_bad_
 @pytest.mark.parametrize(
     ("name", "value"),
     [
-        ("alibi_slopes", torch.ones(4)),
+        ("alibi_slopes", torch.ones(2, 4)),
+        ("alibi_slopes", integers([1] * 4)),
         ("num_splits", 4),
         ("window_size", (-2, 0)),
         ("q", torch.zeros(3, 1, 4, 16, requires_grad=True)),
@@ -284,7 +319,7 @@ def test_a_step_names_what_it_refuses_and_writes_nothing(name, value):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"alibi_slopes": torch.ones(2)},
+        {"alibi_slopes": torch.ones(3)},
         {"return_attn_probs": True, "dropout_p": 0.1},
         {"dropout_p": 1.0},
         {"window_size": (1,)},
