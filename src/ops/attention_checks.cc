@@ -175,10 +175,11 @@ void check_options(const Checker& check, const AttentionOptions& options, DType 
 }
 
 // Under kv_lengths the queries may stand at the end of the keys or at the end of the valid ones. A single
-// query sees the same in both places, unless its window has a left side.
+// query sees the same in both places, unless its window has a left side or its scores a bias.
 void check_position_is_clear(const Checker& check, const AttentionOptions& options, int64_t queries,
-                             int64_t keys) {
-  const bool matters = options.window.left || (queries > 1 && (options.causal || options.window.right));
+                             int64_t keys, bool has_distance_bias) {
+  const bool matters =
+      has_distance_bias || options.window.left || (queries > 1 && (options.causal || options.window.right));
   check.value(
       queries == keys || !matters, "q_offset is not given with kv_lengths, ", queries, " queries and ", keys,
       " keys, expected q_offset=\"last\" (q_offset_last in C and C++) for queries that end at each item's "
@@ -213,7 +214,7 @@ void check_inputs(const Checker& check, const Tensors& tensors, const AttentionO
   if (options.q_offset || tensors.q_offset) {
     check.value(!options.q_offset_last, "q_offset is given with q_offset_last, expected one of them");
   } else if (tensors.kv_lengths && !options.q_offset_last && !tensors.q_starts && !pages) {
-    check_position_is_clear(check, options, q.size(2), tensors.k.size(2));
+    check_position_is_clear(check, options, q.size(2), tensors.k.size(2), tensors.distance_bias.has_value());
   }
 }
 

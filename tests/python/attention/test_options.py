@@ -142,6 +142,12 @@ def test_queries_in_a_partly_filled_cache_must_be_placed(target, queries, band, 
     Problem(q, k[:, :, :20], v[:, :, :20], **band).compare({"out": found})
 
 
+def test_a_query_under_a_distance_bias_must_be_placed(target):
+    q, k, v = random_qkv(F32, batch=1, queries=1, keys=64)
+    with pytest.raises(ValueError, match='q_offset="last"'):
+        target.attention(q, k, v, kv_lengths=[20], distance_bias=np.zeros((1, 3), F32))
+
+
 @pytest.mark.parametrize("queries", [1, 64])
 def test_causal_queries_whose_place_is_clear_need_no_offset(target, queries):
     Problem(*random_qkv(F32, queries=queries, keys=64), kv_lengths=[20, 64], causal=True).check(target)
