@@ -43,6 +43,12 @@ class Decode {
     bool is_masked = false;
   };
 
+  // Of a tile's keys and values, or null unless they have 8 bits.
+  struct Factors {
+    const Real* keys = nullptr;
+    const Real* values = nullptr;
+  };
+
   class Worker {
    public:
     struct Scope {};
@@ -115,30 +121,17 @@ class Decode {
     void attend(const KeyList& list, Tile tile) {
       const Matrix<Real> scores{scores_[0], kKeys};
       const int64_t keys = tile.keys.size();
-      const Real* key_factors = keys_.factors(keys);
-      const Real* value_factors = values_.factors(keys);
+      const Factors factors =
+          problem_.has_8_bit_keys() ? Factors{keys_.factors(), values_.factors()} : Factors{};
       keys_.with_tile(keys, rows_.count, nullptr,
                       [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
-      if (problem_.has_8_bit_keys()) scale_columns(key_factors, keys);
       const bool may_hide = tile.is_masked || problem_.distance_bias;
       if (may_hide) fill(is_seen_, kKeys, Real{});
-      for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile);
+      for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile, factors);
       const int64_t seen = may_hide ? count_seen() : keys;
       if (seen == 0) return;
-      if (problem_.has_8_bit_keys()) scale_columns(value_factors, keys);
       values_.with_tile(keys, rows_.count, seen < keys ? is_seen_ : nullptr,
                         [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
-    }
-
-    // Scales scores or weights. A zero stays one: a hidden key's factor may be anything.
-    void scale_columns(const Real* factors, int64_t keys) {
-      const Real unit = unit_of_bytes(problem_.k.dtype);
-      for (int64_t row = 0; row < rows_.count; ++row) {
-        for (int64_t key = 0; key < keys; key += kWidth) {
-          const V numbers = load(scores_[row] + key);
-          store(scores_[row] + key, numbers == 0 ? numbers : numbers * load(factors + key) * unit);
-        }
-      }
     }
 
     [[gnu::flatten]] void advance(const KeyList& list, Range next) {
@@ -171,11 +164,12 @@ class Decode {
     }
 
     // Turns a row of scores_ into weights.
-    [[gnu::flatten]] void weigh(int64_t row, const KeyPattern& pattern, Tile tile) {
+    [[gnu::flatten]] void weigh(int64_t row, const KeyPattern& pattern, Tile tile, Factors factors) {
       Real* scores = scores_[row];
       const int64_t first = tile.keys.begin;
       const int64_t padded = round_up(tile.keys.size(), kWidth);
       const bool has_distances = static_cast<bool>(problem_.distance_bias);
+      const Real unit = unit_of_bytes(problem_.k.dtype);
       Real distances[kKeys + kWidth];
       Real mask[kKeys];
       if (has_distances) {
@@ -187,6 +181,7 @@ class Decode {
       V highest = splat(references_[row]);
       for (int64_t key = 0; key < padded; key += kWidth) {
         V vector = load(scores + key);
+        if (factors.keys) vector = vector * load(factors.keys + key) * unit;
         if (rules_.has_cap()) vector = rules_.capped(vector);
         if (has_distances) vector = rules_.biased(vector, load(distances + key));
         if (tile.is_masked) vector = rules_.biased(vector, load(mask + key));
@@ -201,7 +196,10 @@ class Decode {
       V sum{};
       for (int64_t key = 0; key < padded; key += kWidth) {
         const V weights = exp2((load(scores + key) - references_[row]) * kLog2E<Real>);
-        store(scores + key, weights * damping_);
+        V damped = weights * damping_;
+        // A hidden key's factor may be anything.
+        if (factors.values) damped = damped == 0 ? damped : damped * load(factors.values + key) * unit;
+        store(scores + key, damped);
         sum += weights;
       }
       sums_[row] += sum;

@@ -31,22 +31,35 @@ class StreamedRows {
   void advance() {
     present_ = 1 - present_;
     next_keys_ = 0;
+    scale_runs_[1 - present_].count = 0;
   }
 
   void note_next(const KeyList& list, Range run, KeyPlace place) {
     rows_[1 - present_].set(run, list.row_in(view_, place), view_.token_stride * view_.element_size);
-    if (const ConstHeadsView& scales = scales_.rows)
-      scale_rows_[1 - present_].set(run, list.row_in(scales, place),
-                                    scales.token_stride * scales.element_size);
     next_keys_ = run.end;
+    if (!scales_.rows) return;
+    ScaleRuns& runs = scale_runs_[1 - present_];
+    const auto* first = static_cast<const float*>(list.row_in(scales_.rows, place));
+    runs.all[runs.count++] = {run.begin, run.size(), first};
+    const int64_t stride = scales_.rows.token_stride;
+    const int64_t step = stride == 0 || stride == 1 ? kCacheLine / sizeof(float) : 1;
+    for (int64_t key = 0; key < run.size(); key += step) __builtin_prefetch(first + key * stride);
   }
 
   // What the present tile's 8-bit rows are to be multiplied by.
-  const Real* factors(int64_t keys) {
-    if (!scales_.rows) return factors_;
-    for (int64_t key = 0; key < next_keys_; ++key) __builtin_prefetch(scale_rows_[1 - present_][key]);
-    for (int64_t key = 0; key < keys; ++key)
-      factors_[key] = *reinterpret_cast<const float*>(scale_rows_[present_][key]);
+  const Real* factors() {
+    const ScaleRuns& runs = scale_runs_[present_];
+    const int64_t stride = scales_.rows.token_stride;
+    for (int64_t index = 0; index < runs.count; ++index) {
+      const auto [begin, size, first] = runs.all[index];
+      if (stride == 0) {
+        fill<Real>(factors_ + begin, size, *first);
+      } else if (stride == 1 && size >= kLanes<Real>) {
+        read_elements(first, 1, size, factors_ + begin, 0);
+      } else {
+        for (int64_t key = 0; key < size; ++key) factors_[begin + key] = first[key * stride];
+      }
+    }
     return factors_;
   }
 
@@ -73,6 +86,16 @@ class StreamedRows {
   }
 
  private:
+  // Where a tile's scales lie.
+  struct ScaleRuns {
+    struct {
+      int64_t begin;
+      int64_t size;
+      const float* first;
+    } all[kKeys];
+    int64_t count = 0;
+  };
+
   [[gnu::noinline]] void copy(int64_t keys, const Real* is_seen) {
     TileRows& rows = rows_[present_];
     with_cache_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
@@ -86,8 +109,8 @@ class StreamedRows {
   }
 
   TileRows rows_[2];
-  TileRows scale_rows_[2];
-  Real factors_[kKeys];
+  Real factors_[kKeys + kLanes<Real>];
+  ScaleRuns scale_runs_[2];
   const ConstHeadsView& view_;
   const RowScales& scales_;
   int64_t channels_;
