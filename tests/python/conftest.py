@@ -25,7 +25,12 @@ from support.targets import TARGETS
 @pytest.hookimpl(trylast=True)
 def pytest_generate_tests(metafunc):
     # Being the last parameter, the target varies fastest, so that neighbouring tests can share a reference.
-    if "target" in metafunc.fixturenames:
+    has_own = any(
+        "target" in marker.args[0]
+        for marker in metafunc.definition.iter_markers("parametrize")
+        if isinstance(marker.args[0], tuple)
+    )
+    if "target" in metafunc.fixturenames and not has_own:
         marker = metafunc.definition.get_closest_marker("targets")
         chosen = [target for target in TARGETS if not marker or target.name.startswith(marker.args)]
         metafunc.parametrize("target", chosen, ids=[target.name for target in chosen], indirect=True)

@@ -39,11 +39,12 @@ def assert_gradient_matches_finite_differences(reference, inputs, options, name)
     assert (gradient * step).sum() == pytest.approx((loss(step) - loss(-step)) / 2, rel=1e-6)
 
 
-@pytest.mark.parametrize("name", ["q", "k", "v", "mask"])
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "distance_bias", "sinks"])
 def test_attention_gradients_match_finite_differences(name):
     rng = np.random.default_rng(0)
     q, k, v = random_qkv(F64, heads=4, kv_heads=2, queries=5, keys=9, channels=3, value_channels=4)
     inputs = {"q": q, "k": k[:1], "v": v[:1], "mask": normal(rng, (4, 1, 9), F64)}
+    inputs |= {"distance_bias": normal(rng, (4, 5), F64), "sinks": normal(rng, 4, F64)}
     options = {"scale": [0.5, -1, 2], "softcap": 2, "window": (5, 1), "kv_lengths": [9, 6]}
     options["dropout"] = sk.Dropout(0.3, 1)
     assert_gradient_matches_finite_differences(Attention, inputs, options, name)

@@ -5,6 +5,7 @@ import numpy as np
 
 FLOATS = F64, F32, F16, BF16 = tuple(map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)))
 I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
+F8 = np.dtype(ml_dtypes.float8_e4m3fn)
 RESULT_TOLERANCE = {F64: 1e-12, F32: 2e-5, F16: 2e-3, BF16: 1.6e-2}
 GRADIENT_TOLERANCE = {F64: 1e-11, F32: 1e-4, F16: 5e-3, BF16: 4e-2}
 # An lse is a logarithm, so its error is absolute, but for the few last places of a large one.

@@ -76,8 +76,19 @@ class Problem:
     @property
     def differentiable(self):
         """The inputs that have a gradient, by name."""
-        mask = self.options.get("mask")
-        return {"q": self.q, "k": self.k, "v": self.v} | ({} if mask is None or mask.dtype == bool else {"mask": mask})
+        given = {name: self.options.get(name) for name in ("mask", "distance_bias", "sinks")}
+        floating = {name: x for name, x in given.items() if isinstance(x, np.ndarray) and x.dtype != bool}
+        return {"q": self.q, "k": self.k, "v": self.v} | floating
+
+    @property
+    def has_backward(self):
+        return self.k.itemsize > 1
+
+    @property
+    def unseen(self):
+        """Marks the rows of k and v that no query sees."""
+        hiding = {name: value for name, value in self.options.items() if name not in ("scale", "softcap", "dropout")}
+        return self.reference(self.q[..., :0], self.k[..., :0], self.v[..., :0], **hiding).unseen
 
     def __repr__(self):
         arguments = {"q": self.q, "k": self.k, "v": self.v, **self.options, "dout": self.dout, "dlse": self.dlse}
@@ -96,8 +107,11 @@ class Problem:
 
     def by_formula(self, rounded):
         reference = self.reference(self.q, self.k, self.v, rounded=rounded, **self.options)
+        results = {"out": reference.out, "lse": reference.lse}
+        if not self.has_backward:
+            return results
         gradients = reference.gradients(self.dout, self.dlse)
-        return {"out": reference.out, "lse": reference.lse} | {f"d{name}": gradients[name] for name in self.wanted}
+        return results | {f"d{name}": gradients[name] for name in self.wanted}
 
     def forward(self, target):
         out = blank(self.dout.shape, F32 if self.route == "f32" else self.q.dtype, self.layout)
@@ -116,6 +130,8 @@ class Problem:
 
     def run(self, target):
         """By name: out, lse, and the wanted gradients (dq, dk and so on)."""
+        if not self.has_backward:
+            return self.forward(target)
         if self.route == "autograd":
             return self._through_autograd(target)
         results = self.forward(target)

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+import seqkern as sk
 from support.accuracy import F64, accumulator, sum_to
 from support.philox import weight_factors
 
@@ -27,6 +28,32 @@ def visible_keys(shape, *, causal=False, window=None, q_offset=None):
     return visible
 
 
+def by_element(mask, queries, keys):
+    """A BlockMask as the boolean mask that it stands for. Any other mask stays as it is."""
+    if not isinstance(mask, sk.BlockMask):
+        return mask
+    visible, (height, width) = np.asarray(mask.visible), np.broadcast_to(mask.size, 2).tolist()
+    visible = visible.reshape((1,) * (4 - visible.ndim) + visible.shape)
+    visible = np.broadcast_to(visible, (*visible.shape[:2], -(-queries // height), -(-keys // width)))
+    return visible[:, :, np.arange(queries) // height][..., np.arange(keys) // width]
+
+
+def dequantized(rows, scale):
+    """What 8-bit keys or values stand for. A number is rounded to f32, as an array would be."""
+    if scale is None:
+        return rows
+    with np.errstate(invalid="ignore"):
+        return rows.astype(F64) * np.asarray(scale, np.float32).astype(F64)[..., None]
+
+
+def distance_columns(shape, reach, q_offset=None):
+    """Which column of a distance bias each score takes: (B or 1, Tq, Tk)."""
+    _, _, queries, keys = shape
+    offsets = np.array(keys - queries if q_offset is None else q_offset, object).reshape(-1, 1, 1)
+    offsets = np.clip(offsets, -queries - reach, keys + reach).astype(np.int64)
+    return reach + np.clip(np.arange(keys) - np.arange(queries)[:, None] - offsets, -reach, reach)
+
+
 class Attention:
     """Has the forward's `out` and `lse`, and gives its gradients.
 
@@ -44,6 +71,11 @@ class Attention:
         scale=None,
         softcap=None,
         kv_lengths=None,
+        k_scale=None,
+        v_scale=None,
+        distance_bias=None,
+        sinks=None,
+        batch_invariant=False,
         dropout=None,
         rounded=False,
         first_item=0,
@@ -52,7 +84,9 @@ class Attention:
         batch, heads, queries, channels = q.shape
         self.kv_batch, self.kv_heads, keys, _ = k.shape
         self.group = heads // max(self.kv_heads, 1)
-        self.mask = mask
+        self.mask = mask = by_element(mask, queries, keys)
+        self.distance_bias, self.sinks = distance_bias, sinks
+        k, v = dequantized(k, k_scale), dequantized(v, v_scale)
         self.real = real = accumulator(q.dtype) if rounded else F64
         self.dscores_type = q.dtype if rounded else F64
         shape = (batch, heads, queries, keys)
@@ -63,6 +97,12 @@ class Attention:
         visible = (np.arange(keys) < lengths.reshape(batch, 1, 1, 1)) & visible_keys(shape, **band)
         if mask is not None:
             visible = visible & (mask if mask.dtype == bool else mask.astype(F64) != -np.inf)
+        if distance_bias is not None:
+            columns = distance_columns(shape, distance_bias.shape[1] // 2, band.get("q_offset"))
+            rows = np.arange(len(distance_bias)).reshape(-1, 1, 1)
+            self.bias_places = rows * distance_bias.shape[1] + columns[:, None]
+            bias = distance_bias.astype(real).ravel()[self.bias_places]
+            visible = visible & (bias != -np.inf)
         self.visible = visible = np.broadcast_to(visible, shape)
 
         seen = visible.any(2)[..., None]
@@ -77,13 +117,17 @@ class Attention:
             scores, self.slope = softcap * ratio, 1 - ratio**2
         if mask is not None and mask.dtype != bool:
             scores = scores + mask.astype(real)
-        scores = np.where(visible, scores, -np.inf)
+        if distance_bias is not None:
+            scores = scores + bias
+        sink = np.full(heads, -np.inf) if sinks is None else np.asarray(sinks)
+        sink = np.broadcast_to(sink.astype(real).reshape(heads, 1, 1), (*shape[:3], 1))
+        scores = np.concatenate([np.where(visible, scores, -np.inf), sink], -1)
 
-        top = scores.max(-1, keepdims=True, initial=-np.inf)
+        top = scores.max(-1, keepdims=True)
         empty = np.isneginf(top)
         terms = np.exp(scores - np.where(empty, 0, top))
         total = np.where(empty, 1, terms.sum(-1, keepdims=True))
-        self.weights = terms / total
+        self.weights, self.sink_weights = terms[..., :-1] / total, terms[..., -1:] / total
         self.lse = (top + np.log(total))[..., 0]
 
         self.keep = 1
@@ -92,12 +136,12 @@ class Attention:
         self.out = (self.weights * self.keep) @ self.v
 
     def gradients(self, dout, dlse=None):
-        """By name: q, k, v and, if it is additive, mask."""
+        """By name: q, k, v and, if they are given and floating, mask, distance_bias and sinks."""
         dout = dout.astype(self.real)
         dweights = (dout @ self.v.mT) * self.keep
-        dscores = self.weights * (dweights - (self.weights * dweights).sum(-1, keepdims=True))
-        if dlse is not None:
-            dscores += self.weights * dlse.astype(self.real)[..., None]
+        mean = (self.weights * dweights).sum(-1, keepdims=True)
+        dlse = 0 if dlse is None else dlse.astype(self.real)[..., None]
+        dscores = self.weights * (dweights - mean) + self.weights * dlse
         dproducts = (dscores * self.slope).astype(self.dscores_type).astype(self.real)
         gradients = {
             "q": dproducts @ self.k * self.scale,
@@ -106,6 +150,12 @@ class Attention:
         }
         if self.mask is not None and self.mask.dtype != bool:
             gradients["mask"] = sum_to(self.mask.shape, dscores)
+        if self.distance_bias is not None:
+            places = np.broadcast_to(self.bias_places, dscores.shape).ravel()
+            sums = np.bincount(places, dscores.ravel(), self.distance_bias.size)
+            gradients["distance_bias"] = sums.reshape(self.distance_bias.shape)
+        if self.sinks is not None:
+            gradients["sinks"] = (self.sink_weights * (dlse - mean)).sum((0, 2, 3))
         return gradients
 
     @property

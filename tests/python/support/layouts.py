@@ -4,6 +4,8 @@ import math
 
 import numpy as np
 
+import seqkern as sk
+
 MARGIN = 64  # Elements on each side: a multiple of any alignment that a kernel asks for.
 
 
@@ -75,6 +77,8 @@ def byte_offset(array):
 
 
 def describe(value):
+    if isinstance(value, sk.BlockMask):
+        return f"blocks of {value.size}: {describe(value.visible)}"
     if isinstance(value, list) and np.ndim(value) > 1:
         return f"lists of {np.array(value).dtype}{np.shape(value)}"
     if not isinstance(value, np.ndarray) or (value.size <= 8 and value.ndim <= 1):

@@ -8,7 +8,7 @@ import numpy as np
 from support.accuracy import BF16, F16, F32, F64, normal
 from support.attention_generator import INTEGERS, random_dropout, token_count, wild_value
 from support.attention_problem import ROUTES, Problem
-from support.attention_reference import Attention
+from support.attention_reference import Attention, dequantized
 from support.layouts import ASCENDING, lay_out
 from support.targets import on_host
 
@@ -18,7 +18,9 @@ class PackedAttention:
 
     def __init__(self, q, k, v, *, q_starts, kv_starts=None, q_offset="last", kv_lengths=None, **options):
         kv_starts = q_starts if kv_starts is None else kv_starts
+        k, v = dequantized(k, options.pop("k_scale", None)), dequantized(v, options.pop("v_scale", None))
         self.shapes = {"q": q.shape, "k": k.shape, "v": v.shape}
+        self.shapes |= {name: np.shape(options[name]) for name in ("distance_bias", "sinks") if name in options}
         self.out, self.lse = np.zeros((*q.shape[:3], v.shape[3])), np.full(q.shape[:3], -np.inf)
         self.unseen = np.ones(k.shape[:3], bool)
         self.parts = []
@@ -37,7 +39,7 @@ class PackedAttention:
         for alone, places in self.parts:
             rows = places["q"]
             for name, gradient in alone.gradients(dout[rows], None if dlse is None else dlse[rows]).items():
-                gradients[name][places[name]] = gradient
+                gradients[name][places.get(name, ...)] += gradient
         return gradients
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from support.accuracy import BF16, F16, F32, F64, normal
 from support.attention_generator import random_dropout, random_mask, token_count, wild_value
 from support.attention_problem import Problem
-from support.attention_reference import Attention
+from support.attention_reference import Attention, by_element, dequantized
 from support.layouts import ASCENDING, lay_out
 from support.packed import starts_of
 from support.targets import on_host
@@ -21,6 +21,7 @@ MAX_ELEMENTS = 3_000_000
 
 def each_alone(q, k, v, *, pages, kv_lengths, q_starts=None, q_offset="last", mask=None, **options):
     """Yields each sequence's place in q, its keys' pages and rows, and the reference for those keys in order."""
+    mask = by_element(mask, q.shape[2], np.shape(pages)[1] * k.shape[2])
     for item, (entries, length) in enumerate(zip(np.asarray(pages), kv_lengths, strict=True)):
         rows = np.s_[item : item + 1] if q_starts is None else np.s_[:, :, q_starts[item] : q_starts[item + 1]]
         columns, tokens = np.divmod(np.arange(length), k.shape[2])
@@ -31,17 +32,20 @@ def each_alone(q, k, v, *, pages, kv_lengths, q_starts=None, q_offset="last", ma
         yield rows, places, Attention(q[rows], *(x[places].swapaxes(0, 1)[None] for x in (k, v)), **own, **options)
 
 
+class PagedAttention:
+    """Has `Attention`'s `out`, `lse` and `unseen`. A mask has rank 4."""
+
+    def __init__(self, q, k, v, *, k_scale=None, v_scale=None, **options):
+        self.out, self.lse = np.zeros((*q.shape[:3], v.shape[3])), np.full(q.shape[:3], -np.inf)
+        self.unseen = np.ones(k.shape[:3], bool)
+        for rows, places, alone in each_alone(q, dequantized(k, k_scale), dequantized(v, v_scale), **options):
+            self.out[rows], self.lse[rows] = alone.out, alone.lse
+            self.unseen[places] &= alone.unseen[0].T
+
+
 class PagedProblem(Problem):
-    """Has a forward alone. A mask has rank 4."""
-
-    def by_formula(self, rounded):
-        out, lse = np.zeros(self.dout.shape), np.full(self.q.shape[:3], -np.inf)
-        for rows, _, alone in each_alone(self.q, self.k, self.v, rounded=rounded, **self.options):
-            out[rows], lse[rows] = alone.out, alone.lse
-        return {"out": out, "lse": lse}
-
-    def run(self, target):
-        return self.forward(target)
+    reference = PagedAttention
+    has_backward = False
 
 
 def scattered(rng, lengths, size, spare_columns=0):
@@ -94,10 +98,8 @@ def _spoil_what_is_unused(q, k, v, table, options, wild):
     """Rows that no query sees become `wild`, and entries that no band reaches leave the pool."""
     shapes = q[..., :0], k[..., :0], v[..., :0]
     bands = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
-    is_seen = np.zeros(k.shape[:3], bool)
-    for _, places, alone in each_alone(*shapes, pages=table, **bands):
-        is_seen[places] |= ~alone.unseen[0].T
-    k[~is_seen] = v[~is_seen] = wild
+    unseen = PagedAttention(*shapes, pages=table, **bands).unseen
+    k[unseen] = v[unseen] = wild
     unmasked = list(each_alone(*shapes, pages=table, **bands | {"mask": None}))
     for item, (entries, (*_, alone)) in enumerate(zip(table, unmasked, strict=True)):
         needed = np.flatnonzero(~alone.unseen[0, 0]) // k.shape[2]

@@ -31,6 +31,8 @@ def map_arrays(function, value):
         return sk.Dropout(*map_arrays(function, (value.p, value.seed, value.offset, value.mask)))
     if isinstance(value, sk.SparseLabels):
         return sk.SparseLabels(*map_arrays(function, (value.indices, value.values)))
+    if isinstance(value, sk.BlockMask):
+        return sk.BlockMask(map_arrays(function, value.visible), value.size)
     if isinstance(value, sk.Binary):
         return sk.Binary(value.name, map_arrays(function, value.w))
     if isinstance(value, dict):
