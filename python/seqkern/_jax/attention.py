@@ -78,7 +78,7 @@ class AttentionLike:
 
         folds = all(is_per_item(x, 4) for x in (q, k, v)) and all(
             isinstance(value, int | float | str | None)
-            or row.kind is Kind.WINDOW
+            or row.kind in (Kind.WINDOW, Kind.SIZES)
             or is_per_item(value, self.per_item.get(row.name))
             for row, value in zip(self.table.rows, options, strict=True)
         )

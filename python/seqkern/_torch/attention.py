@@ -13,8 +13,16 @@ from seqkern._torch.known import ATTENTION_AXES
 from seqkern._torch.tensors import accumulator_of, products
 from seqkern._types import Options
 
+_SINKS = ATTENTION.places["sinks"]
+
 
 class _Attention(AttentionLike):
+    def typed_like(self, q: torch.Tensor, options: Options) -> Options:
+        if not isinstance(options[_SINKS], (list, tuple, range)):
+            return options
+        sinks = torch.tensor(options[_SINKS], dtype=accumulator_of(q.dtype), device="cpu")
+        return (*options[:_SINKS], sinks, *options[_SINKS + 1 :])
+
     def input_gradients(self, tensors: Sequence[Any], options: Options, needed: Sequence[bool]) -> list[Any]:
         wanted, dscales = [*needed[:4], *needed[5:]], None
         if needed[4]:
@@ -22,7 +30,7 @@ class _Attention(AttentionLike):
         else:
             found = self.gradients(tensors, options, wanted)
         if wanted[5]:  # The sinks may be on the host.
-            found[5] = found[5].to(ATTENTION.get(options, "sinks").device)
+            found[5] = found[5].to(options[_SINKS].device)
         return [*found[:4], dscales, *found[4:]]
 
     def _with_scales(self, tensors: Sequence[Any], options: Options, wanted: Sequence[bool]) -> tuple[list[Any], Any]:

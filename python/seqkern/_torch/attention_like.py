@@ -82,6 +82,10 @@ class AttentionLike(ABC):
     def input_gradients(self, tensors: Sequence[Any], options: Options, needed: Sequence[bool]) -> list[Any]:
         """Return the gradients of q, k, v and the options that have one, from the backward's eight tensors."""
 
+    def typed_like(self, _q: Tensor, options: Options) -> Options:
+        """Turn the lists whose type follows q's into tensors."""
+        return options
+
     def forward(self, q: Any, k: Any, v: Any, options: Options, return_lse: bool, out: Any) -> Any:
         """Stand in for the native forward."""
         if is_any_autocast_enabled() and out is None:
@@ -94,6 +98,7 @@ class AttentionLike(ABC):
             if out is not None:
                 note_write(out)
             return results
+        options = self.typed_like(q, options)
         if way == DISPATCHED and any(map(is_dtensor, (q, k, v, *options))):
             return self._on_shards(q, k, v, options, return_lse, out)
         if (cause := self._without_backward(k, options)) and _is_training((q, k, v, *options)):
@@ -137,6 +142,7 @@ class AttentionLike(ABC):
         if route((*arrays, options)) == DIRECT:
             return self._call_native_backward(arrays, options, wanted, deterministic)
         *tensors, remainder = map(as_tensor, arrays)
+        options = self.typed_like(tensors[0], options)
         if remainder is None:
             results = iter(self.backward_op(list(wanted), deterministic, *tensors, options))
         else:

@@ -20,7 +20,7 @@ def _has_values(tensor: Tensor | None) -> bool:
 
 def _attention_scores(q: Tensor, k: Tensor, given: Options) -> int:
     """Count one head's. Packed sequences whose lengths are unknown count as one."""
-    known = (*ATTENTION_AXES.letters, "dropout", "q_starts", "kv_starts", "pages")
+    known = (*ATTENTION_AXES.letters, "dropout", "q_starts", "kv_starts", "pages", "k_scale", "v_scale")
     options = named(ATTENTION, given, known, "FlopCounterMode")
     if options["pages"] is not None:
         return int(q.size(0) * q.size(2) * options["pages"].size(1) * k.size(2))

@@ -22,14 +22,19 @@ class Axes(NamedTuple):
     """One for each dimension, counted from the last: b for the batch, h for the heads, and . for any other."""
 
     broadcast: tuple[str, ...] = ()
-    """The arguments that may have one item for all."""
+    """The arguments that may have one item, or one head, for all."""
+
+    def batched_rank(self, name: str) -> int:
+        """Return the rank of an option that starts with the batch, and 0 for any other."""
+        letters = self.letters.get(name, "")
+        return len(letters) if letters.startswith("b") else 0
 
 
 ATTENTION_AXES = Axes(
     ATTENTION,
-    {"mask": "bh..", "q_offset": "b", "kv_lengths": "b"}
-    | dict.fromkeys(("scale", "softcap", "causal", "window", "backend", "batch_invariant"), ""),
-    broadcast=("k", "v", "mask", "q_offset"),
+    {"mask": "bh..", "q_offset": "b", "kv_lengths": "b", "distance_bias": "h.", "sinks": "h"}
+    | dict.fromkeys(("scale", "softcap", "causal", "window", "backend", "batch_invariant", "mask_block"), ""),
+    broadcast=("k", "v", "mask", "q_offset", "distance_bias"),
 )
 LONGFORMER_AXES = Axes(
     LONGFORMER,

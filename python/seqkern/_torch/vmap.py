@@ -59,7 +59,11 @@ def attention_backward(
     """Fold its backward, in which each sample has its own gradient of what they share."""
     *tensors, options = arguments
     inputs = dict(zip(("dout", "q", "k", "v", "out", "lse", "dlse", "remainder"), tensors, strict=False))
-    if (folded := _into_batch(axes, samples, inputs, options)) is None:
+    # One call would add up the samples' gradients of an option that has no batch.
+    is_summed = any(
+        flag and not axes.batched_rank(name) for flag, name in zip(wanted[3:], axes.table.computed, strict=False)
+    )
+    if is_summed or (folded := _into_batch(axes, samples, inputs, options)) is None:
         return None
     sources = (*tensors[1:4], *(axes.table.get(options, name) for name in axes.table.computed))
     shapes = [samples.shape_of(source) for flag, source in zip(wanted, sources, strict=False) if flag]
@@ -80,7 +84,7 @@ def _into_batch(axes: Axes, samples: Samples, inputs: dict[str, Any], options: O
         return None
     spread = {}
     for name, value in values.items():
-        rank = (3 if name.endswith("lse") else 4) if name in inputs else len(axes.letters.get(name, ""))
+        rank = (3 if name.endswith("lse") else 4) if name in inputs else axes.batched_rank(name)
         if not (rank and isinstance(value, Tensor)):
             if samples.are_in(value):
                 return None

@@ -35,6 +35,11 @@ def attention(q, k, v, mask, scale):
     return out * lse.unsqueeze(-1)
 
 
+def biased(q, k, v, bias, sinks):
+    visible = randn(q.size(0), q.size(1), 3, 2) > -0.5
+    return sk.attention(q, k, v, mask=sk.BlockMask(visible, (2, 4)), distance_bias=bias, sinks=sinks)
+
+
 def drop_in(q, k, v):
     return scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
 
@@ -71,6 +76,12 @@ CASES = {
     "one key head": (*with_mask([HEADS], 2, 4, 1, kv_placements=[WHOLE]), [HEADS]),
     "both": (*with_mask([BATCH, HEADS], 2, 4, 2), [BATCH, HEADS]),
     "tokens are gathered": (*with_mask([Shard(2), HEADS], 2, 4, 2), [WHOLE, HEADS]),
+    "biases and sinks": (
+        biased,
+        [*inputs_of([BATCH, HEADS], 2, 4, 2), ((4, 5), None), ((4,), [WHOLE, Shard(0)])],
+        [BATCH, HEADS],
+    ),
+    "one bias for all heads": (biased, [*inputs_of([HEADS], 2, 8, 2), ((1, 5), None), ((8,), None)], [HEADS]),
     "drop-in": (drop_in, inputs_of([BATCH, HEADS], 2, 4, 2), [BATCH, HEADS]),
     "drop-in of rank 3": (drop_in, [((4, 5, 4), [BATCH])] * 3, [BATCH]),
     "longformer": (longformer, [((3, 2, 6, 4), [HEADS, BATCH])] * 3, [HEADS, BATCH]),
@@ -129,6 +140,8 @@ def misuse(_group):
         sk.attention(x, x, x, kv_lengths=[1, 2, 3])
     with pytest.raises(NotImplementedError, match="attention: pages is given, expected none for DTensors"):
         sk.attention(x, x, x, pages=[[0]] * 4, kv_lengths=[1] * 4)
+    with pytest.raises(NotImplementedError, match="attention: k_scale is given, expected none for DTensors"):
+        sk.attention(x, x.char(), x.char(), k_scale=0.5)
     with pytest.raises(ValueError, match="matmul: y has size 4 in dimension 0, expected to match 8"):
         sk.matmul(spread(randn(8, 1, 4, 4), [BATCH]), x)  # Each rank's y would broadcast.
 

@@ -13,6 +13,12 @@ def attention(x, w):
     return out * lse[..., None]
 
 
+def biased_attention(x, w):
+    blocks = sk.BlockMask(torch.tensor([[True, False], [True, True]], device=x.device), 2)
+    out, lse = sk.attention(x, x * 2, x, mask=blocks, distance_bias=w[None], sinks=w[1:], return_lse=True)
+    return out * lse[..., None]
+
+
 def longformer(x, w):
     return sk.longformer_attention(x, x, x * w, window=1, is_global=[[1, 0, 0, 0]], global_k=x * 2)
 
@@ -38,7 +44,7 @@ def ctc(x, w):
     return sk.ctc_loss(logits, [[0, 1], [1]]) + sk.ctc_align(logits, [[0], [1]])[1] + sk.ctc_greedy_decode(logits)[1]
 
 
-FUNCTIONS = [attention, longformer, merge_attention, softmax, matmul, linear_cross_entropy, ctc]
+FUNCTIONS = [attention, biased_attention, longformer, merge_attention, softmax, matmul, linear_cross_entropy, ctc]
 each_function = pytest.mark.parametrize("function", FUNCTIONS, ids=lambda function: function.__name__)
 
 

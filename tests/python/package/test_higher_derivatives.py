@@ -13,7 +13,7 @@ from seqkern._options import Kind, Option, Table
 from seqkern._torch.arguments import named
 from support import attention_generator, longformer_generator, packed
 from support.accuracy import F32, F64, GRADIENT_TOLERANCE, assert_close
-from support.attention_problem import as_tensor
+from support.attention_problem import Problem, as_tensor, random_qkv
 from support.tensors import GRADIENT_BOUND, LargestTensor, assert_within, plain_attention, qkv, randn, widened
 
 STEP = 1e-5  # Leaves an error of about its square.
@@ -48,14 +48,34 @@ def by_differences(problem, directions):
 )
 @pytest.mark.usefixtures("small_pieces")
 def test_random_problems(device, family, seed):
-    problem, rng = DRAWS[family](seed, (F32,)), np.random.default_rng(seed)
+    check_derivatives(device, family, DRAWS[family](seed, (F32,)), np.random.default_rng(seed))
+
+
+@pytest.mark.parametrize("family", ["attention", "packed"])
+@pytest.mark.usefixtures("small_pieces")
+def test_biases_and_sinks_where_the_first_queries_see_nothing(device, family):
+    rng = np.random.default_rng(0)
+    options = {"causal": True, "with_dlse": True, "sinks": np.array([1, -np.inf], F32)}
+    options["distance_bias"] = attention_generator.random_mask(rng, (2, 9), F32)
+    if family == "packed":
+        arrays = random_qkv(F32, batch=1, queries=40, keys=20, channels=4)
+        problem = packed.PackedProblem(*arrays, q_starts=[1, 4, 38], kv_starts=[0, 0, 19], **options)
+    else:
+        blocks = sk.BlockMask(rng.random((2, 1, 6, 4)) < 0.7, (7, 5))
+        problem = Problem(*random_qkv(F32, queries=40, keys=20, channels=4), mask=blocks, **options)
+    check_derivatives(device, family, problem, rng)
+
+
+def check_derivatives(device, family, problem, rng):
     directions = {name: rng.standard_normal(x.shape).astype(F32) for name, x in problem.differentiable.items()}
     expected = by_differences(problem, {name: x.astype(F64) for name, x in directions.items()})
     inputs, directions = (
         {n: as_tensor(x).to(device) for n, x in xs.items()} for xs in (problem.differentiable, directions)
     )
     options = dict(problem.options)
-    if family == "attention" and "mask" in options:
+    if isinstance(blocks := options.get("mask"), sk.BlockMask):
+        options["mask"] = sk.BlockMask(torch.tensor(blocks.visible.copy(), device=device), blocks.size)
+    elif family == "attention" and "mask" in options:
         options["mask"] = torch.tensor(options["mask"].copy(), device=device)
     seeds = [as_tensor(x).to(device) for x in (problem.dout, problem.dlse) if x is not None]
 

@@ -78,6 +78,24 @@ def test_attention():
     check(function, inputs, [(2, 5, 7), (3, 9, 9), (1, 1, 12)], [(0, 1), (0, 2), (0, 2), (0, 1), (0,)])
 
 
+def test_attention_with_blocks_a_bias_and_sinks():
+    def function(q, k, visible, lengths):
+        bias, sinks = torch.tensor([[0.5, -torch.inf, 1, 0, 2], [3, 2, 0, -1, 1]]), torch.tensor([1, -torch.inf])
+        options = {"kv_lengths": lengths, "q_offset": "last", "return_lse": True}
+        return sk.attention(q, k, k, mask=sk.BlockMask(visible, (2, 3)), distance_bias=bias, sinks=sinks, **options)
+
+    def inputs(batch, queries, keys):
+        visible = randn((queries + 1) // 2, (keys + 2) // 3) > -0.5
+        return (
+            randn(batch, 2, queries, 4),
+            randn(batch, 1, keys, 4, seed=1),
+            visible,
+            torch.tensor([keys, 2, 0][:batch]),
+        )
+
+    check(function, inputs, [(2, 5, 7), (3, 9, 12), (1, 1, 3)], [(0, 2), (0, 2), (0, 1), (0,)])
+
+
 def test_longformer():
     def function(x, is_global, mask):
         roles = {"is_global": is_global, "mask": mask, "return_lse": True}
@@ -125,6 +143,8 @@ def test_softmax_and_matmul():
             lambda x: sk.attention(x, x, x, dropout=sk.Dropout(0.1, 1)),
         ),
         ("attention: pages is given", lambda x: sk.attention(x, x, x, pages=[[0]], kv_lengths=[3])),
+        ("attention: k_scale is given", lambda x: sk.attention(x, x.char(), x.char(), k_scale=0.5)),
+        ("an element for each block", lambda x: sk.attention(x, x, x, mask=sk.BlockMask(x > 0, 2))),
         ("attention: mask has type torch.int64", lambda x: sk.attention(x, x, x, mask=x.long())),
         ("attention: q_offset is not given", lambda x: sk.attention(x[:, :, :2], x, x, causal=True, kv_lengths=[3])),
         ("softmax: post_ops is given", lambda x: sk.softmax(x, post_ops=[sk.Eltwise("tanh")])),

@@ -28,6 +28,12 @@ def product(**options):
 FOLDED = {
     "attention": (attention, (2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 3), (4, 1, 7), torch.tensor([7, 6])),
     "shared keys": (attention, (2, 2, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8), (2, 1, 5, 7), torch.tensor([5, 7])),
+    "blocks": (
+        lambda q, k, visible: sk.attention(q, k, k, mask=sk.BlockMask(visible, (5, 2)), sinks=[0, 1]),
+        (2, 2, 5, 8),
+        (2, 1, 9, 8),
+        FLAGS.bool().view(2, 1, 5),
+    ),
     "longformer": (longformer, (2, 2, 5, 4), (2, 2, 5, 4), (2, 2, 5, 4), FLAGS),
     "softmax": (lambda x, w: sk.softmax(x, 0) * w, (3, 4), (3, 4)),
     "log_softmax": (lambda x: sk.log_softmax(x, logit_scale=2.0), (5,)),
@@ -83,6 +89,8 @@ def test_vmap_in_16_bits_under_autograd(device, native_calls):
     [
         lambda x: sk.attention(x, x, x, dropout=sk.Dropout(0.5, 1)),
         lambda x: sk.attention(x, x, x, scale=x[0, 0, 0]),
+        lambda x: sk.attention(x, x, x, sinks=x[0, :, 0, 0], distance_bias=x[0, :, 0, :3]),
+        lambda x: sk.attention(x, *[(x * 9).to(torch.int8)] * 2, k_scale=x[..., 0], v_scale=0.5),
         lambda x: sk.attention(x, x, x, q_starts=[0, 1, 4]),
         lambda x: sk.softmax(x, dropout=sk.Dropout(0.5, 1)),
         lambda x: sk.softmax(x[0, 0, 0, 0]),

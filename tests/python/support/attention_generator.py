@@ -75,6 +75,17 @@ def _mask(draw, rng, scores, dtype):
     return lay_out(mask, draw.choice(("dense", draw.choice(ASCENDING))))
 
 
+def _block_mask(draw, rng, scores):
+    size = [draw.choice((1, 5, 16, 64, 100, 128)) for _ in range(2)]
+    shape = [draw.choice((count, 1)) for count in scores[:2]] + [-(-scores[2 + n] // size[n]) for n in range(2)]
+    return sk.BlockMask(lay_out(rng.random(shape) < 0.7, draw.choice(ASCENDING)), tuple(size))
+
+
+def _distance_bias(draw, rng, heads, dtype):
+    shape = draw.choice((heads, 1)), 2 * draw.choice((3, 32, 200)) + 1
+    return random_mask(rng, shape, draw.choice((dtype, F32)), draw.choice((0, 0, 0.3)))
+
+
 def _per_item(draw, values):
     return draw.choice((values, np.array(values, draw.choice(INTEGERS))))
 
@@ -89,7 +100,7 @@ def wild_value(seed, dtype):
 
 
 def _options(draw, rng, scores, channels, dtype):
-    batch, _, queries, keys = scores
+    batch, heads, queries, keys = scores
     unit = 1 / math.sqrt(channels)
 
     def side():
@@ -115,7 +126,14 @@ def _options(draw, rng, scores, channels, dtype):
         "dropout": lambda: random_dropout(draw),
     }
     chance = draw.choice((0.1, 0.3, 0.3, 0.6))
-    return {name: make() for name, make in makers.items() if draw.random() < chance}
+    options = {name: make() for name, make in makers.items() if draw.random() < chance}
+    # These lead to general kernels, and so are rarer.
+    makers = {
+        "mask": lambda: _block_mask(draw, rng, scores),
+        "distance_bias": lambda: _distance_bias(draw, rng, heads, dtype),
+        "sinks": lambda: (math.log(keys) + rng.standard_normal(heads)).astype(draw.choice((dtype, F32))),
+    }
+    return options | {name: make() for name, make in makers.items() if draw.random() < chance / 2}
 
 
 @functools.lru_cache(maxsize=2)
@@ -136,13 +154,13 @@ def random_problem(family, seed, dtypes):
     k, v = normal(rng, (*kv_shape, channels), dtype), normal(rng, (*kv_shape, value_channels), dtype)
 
     options = _options(draw, rng, (batch, heads, queries, keys), channels, dtype)
-    if "kv_lengths" in options and options.keys() & {"causal", "window"}:
+    if "kv_lengths" in options and options.keys() & {"causal", "window", "distance_bias"}:
         options.setdefault("q_offset", ("last", keys - queries)[seed % 2])
     bands = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
     unseen = Attention(q[..., :0], k[..., :0], v[..., :0], **bands).unseen
     k[unseen] = v[unseen] = wild_value(seed, dtype)
 
-    names = ["q", "k", "v"] + ["mask"] * ("mask" in options and options["mask"].dtype != bool)
+    names = list(Problem(q, k, v, **options).differentiable)
     return Problem(
         *(lay_out(array, draw.choice(layouts)) for array in (q, k, v)),
         with_dlse=draw.random() < 0.3,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import BF16, F16, F32, F64, GRADIENT_TOLERANCE, RESULT_TOLERANCE, assert_close, normal
+from support.accuracy import BF16, F8, F16, F32, F64, GRADIENT_TOLERANCE, I8, RESULT_TOLERANCE, assert_close, normal
 from support.attention_reference import Attention
 
 rng = np.random.default_rng(0)
@@ -52,6 +52,17 @@ CASES = {
     "attention, only lse and one scale": (
         lambda q, k, scale: sk.attention(q, k, k, scale=scale, return_lse=True)[1],
         [*QKV[:2], np.array(0.3, F32)],
+    ),
+    "attention, blocks, a bias and sinks": (
+        lambda q, k, v, visible, bias, sinks: sk.attention(
+            q, k, v, mask=sk.BlockMask(visible, (4, 3)), distance_bias=bias, sinks=sinks, return_lse=True
+        ),
+        [
+            *QKV,
+            np.arange(12).reshape(2, 1, 2, 3) % 4 > 0,
+            np.linspace(-1, 1, 20, dtype=F32).reshape(4, 5),
+            np.arange(4, dtype=F32),
+        ],
     ),
     "merge": (merged, QKV),
     "longformer": (
@@ -116,6 +127,13 @@ PLAIN_CASES = {
         lambda q, k, v, pages, lengths: sk.attention(q, k, v, causal=True, pages=pages, kv_lengths=lengths),
         [*QKV, ints([[1, 0], [0, -1]]), ints([15, 8])],
     ),
+    **{
+        f"{stored} cache": (
+            lambda q, k, v, scale: sk.attention(q, k, v, k_scale=scale, v_scale=0.5, sinks=[0, 1, 2, 3]),
+            [QKV[0], *((4 * x).astype(stored) for x in QKV[1:]), np.array([[0.2], [0.3]], F32)],
+        )
+        for stored in (I8, F8)
+    },
     "empty": (lambda q, k: sk.attention(q, k, k), arrays((2, 2, 3, 8), (2, 2, 0, 8))),
 }
 
@@ -171,7 +189,16 @@ def test_results_without_gradients(name):
 
 
 @pytest.mark.parametrize(
-    "name", ["attention", "attention, shared keys and dropout", "merge", "longformer", "softmax", "ctc"]
+    "name",
+    [
+        "attention",
+        "attention, shared keys and dropout",
+        "attention, blocks, a bias and sinks",
+        "merge",
+        "longformer",
+        "softmax",
+        "ctc",
+    ],
 )
 def test_vmap_gives_each_sample_its_own_gradients(name):
     function, values = CASES[name]
@@ -180,6 +207,13 @@ def test_vmap_gives_each_sample_its_own_gradients(name):
     samples = [first, first * 0.5, first[::-1]]
     expected = jax.tree.map(lambda *parts: np.stack(parts), *(step(x, values) for x in samples))
     assert_all_close(jax.vmap(step, (1, None))(np.stack(samples, 1), values), expected)
+
+
+@pytest.mark.parametrize("stored", [I8, F8], ids=str)
+def test_an_8_bit_cache_has_no_gradient(stored):
+    k = QKV[1].astype(stored)
+    with pytest.raises(TypeError, match="8-bit keys have no backward"):
+        jax.grad(lambda q: sk.attention(q, k, k).sum())(QKV[0])
 
 
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)

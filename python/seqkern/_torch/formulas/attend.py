@@ -25,12 +25,14 @@ def attend(
     scale: Any,
     softcap: float | None = None,
     bias: Tensor | None = None,
+    sinks: Tensor | None = None,
     factors: Tensor | None = None,
     whole: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Return (out, lse). `visible` and `bias` broadcast to the scores, and `factors` are dropout's.
+    """Return (out, lse). `visible` and `bias` broadcast to the scores, and `sinks` to one column of them.
 
-    `whole` is for ONNX, which has one operator for the softmax. A derivative needs lse's terms anyway, and reuses them.
+    `factors` are dropout's. `whole` is for ONNX, which has one operator for the softmax. A derivative needs lse's terms
+    anyway, and reuses them.
     """
     if visible is not None:
         # What no score uses may be NaN. A row that sees nothing gets scores of 0, and is cleared at the end.
@@ -48,12 +50,19 @@ def attend(
     if bias is not None:
         scores = scores + bias
     top = scores.detach().amax(-1, keepdim=True)
+    if sinks is not None:
+        top = top.maximum(sinks.detach())
     terms = (scores - top).exp()
     total = terms.sum(-1, keepdim=True)
-    out = scores.softmax(-1) @ v if whole else (terms if factors is None else terms * factors) @ v / total
+    if sinks is not None:
+        total = total + (sinks - top).exp()
+    if whole and sinks is None:
+        out = scores.softmax(-1) @ v
+    else:
+        out = (terms if factors is None else terms * factors) @ v / total
     lse = top + total.log()
     if visible is not None:
-        out, lse = out.where(sees, 0), lse.where(sees, -math.inf)
+        out, lse = out.where(sees, 0), lse.where(sees, -math.inf if sinks is None else sinks)
     return out, lse.squeeze(-1)
 
 

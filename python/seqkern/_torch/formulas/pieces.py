@@ -58,7 +58,7 @@ def _pull_back(compute: Callable[..., Any], varied: list[int], seeded: list[int]
         return [results[place] for place in seeded]
 
     results, pull = torch.func.vjp(seeded_results, *(inputs[place] for place in varied))[:2]
-    return pull([seed.to(result.dtype) for seed, result in zip(seeds, results, strict=True)])
+    return pull([seed.to(result) for seed, result in zip(seeds, results, strict=True)])
 
 
 def _replaced(values: Sequence[Any], places: Sequence[int], others: Sequence[Any]) -> list[Any]:
@@ -135,12 +135,12 @@ class _Sum(torch.autograd.Function):
         # Pieces know an argument by its identity, so one tensor in two places has to become two.
         arguments = [None if value is None else value.detach() for value in arguments]
         # Under vmap, this and what is made from it have samples if any argument has.
-        origin: Any = sum(value.new_zeros(()) for value in arguments if value is not None)
+        origin: Any = sum(value.new_zeros((), dtype=torch.float32) for value in arguments if value is not None)
         totals = [origin.new_zeros(shape, dtype=_wide(dtype), device=device) for shape, dtype, device in recipe.likes]
         with DisableAutocast():
             for compute, reads, writes in recipe.pieces(*arguments):
                 for (number, index), share in zip(writes, compute(*(_read(*part) for part in reads)), strict=True):
-                    totals[number][index] += share
+                    totals[number][index] += share.to(totals[number].device)
         return tuple(total.to(like.dtype) for total, like in zip(totals, recipe.likes, strict=True))
 
     @staticmethod
