@@ -9,9 +9,10 @@ from torch.distributed import ProcessGroup
 
 import seqkern as sk
 from seqkern._torch.dispatch import autocast
+from seqkern._torch.tensors import accumulator_of
 from seqkern._types import Integers, Scale, Window
 from seqkern.distributed._agreement import Agreement, never_traced
-from seqkern.distributed._checks import check_as, check_tokens, numbers, refuse, tensor_terms
+from seqkern.distributed._checks import check_as, check_tensor, check_tokens, numbers, refuse, tensor_terms
 from seqkern.distributed._group import Group
 from seqkern.distributed._layouts import Layout, check_layout
 from seqkern.distributed._ring import Ring, RingAttention
@@ -33,6 +34,14 @@ def attention(
     window: Window | None = None,
     q_offset: int | Literal["last"] | None = None,
     kv_lengths: Integers | None = None,
+    q_starts: None = None,
+    kv_starts: None = None,
+    pages: None = None,
+    k_scale: None = None,
+    v_scale: None = None,
+    distance_bias: Tensor | None = None,
+    sinks: Tensor | None = None,
+    batch_invariant: Literal[False] = False,
     dropout: None = None,
     return_lse: bool = False,
     out: None = None,
@@ -56,6 +65,15 @@ def attention(
         window: Likewise.
         q_offset: Likewise, but only one number or "last".
         kv_lengths: (B). How many keys each item has in the whole sequence.
+        q_starts: Not supported across ranks.
+        kv_starts: Likewise.
+        pages: Likewise.
+        k_scale: Likewise, as are 8-bit keys.
+        v_scale: Likewise.
+        distance_bias: As in `seqkern.attention`, by positions in the whole sequence. Like a weight, it is whole on
+            every rank, and gets the gradient of this rank's queries.
+        sinks: Likewise. Each row's softmax has its sink once.
+        batch_invariant: Not supported across ranks.
         dropout: Not supported across ranks.
         return_lse: Whether to return this rank's slice of `lse` too.
         out: Not supported across ranks.
@@ -67,11 +85,19 @@ def attention(
     ranks = Group("attention", group)
     q, k, v = map(autocast, (q, k, v))
     with Agreement("attention", ranks) as agreement:
-        refuse(mask=mask, dropout=dropout, out=out)
+        refuse(mask=mask, q_starts=q_starts, kv_starts=kv_starts, pages=pages, k_scale=k_scale, v_scale=v_scale)
+        refuse(batch_invariant=batch_invariant or None, dropout=dropout, out=out)
         check_layout(layout)
         tensors = {"q": q, "k": k, "v": v}
         hiding: dict[str, Any] = {"causal": causal, "window": window, "q_offset": q_offset}
-        check_as(sk.attention, tensors, scale=scale, softcap=softcap, backend=backend, **hiding)
+        biases: dict[str, Any] = {"distance_bias": distance_bias, "sinks": sinks}
+        check_as(sk.attention, tensors, scale=scale, softcap=softcap, backend=backend, **hiding, **biases)
+        if k.dtype != q.dtype:
+            raise NotImplementedError(f"k has type {k.dtype}, expected q's: 8 bits are not supported across ranks")
+        for name, bias in biases.items():
+            if bias is not None:
+                check_tensor(name, bias)
+                tensors[name] = bias
         check_tokens("v", v, "k", k)
         if getattr(scale, "requires_grad", False) and torch.is_grad_enabled():
             raise NotImplementedError("scale requires a gradient, expected none: it is not supported across ranks")
@@ -104,7 +130,7 @@ def attention(
         if not 0 <= length <= keys:
             raise ValueError(f"distributed.attention: kv_lengths[{item}] is {length}, expected 0 to all ranks' {keys}")
     right = 0 if causal else right
-    position_matters = left is not None or (queries > 1 and right is not None)
+    position_matters = distance_bias is not None or left is not None or (queries > 1 and right is not None)
     if offset is None and lengths is not None and queries != keys and position_matters:
         raise ValueError(
             f"distributed.attention: q_offset is not given with kv_lengths, {queries} queries and {keys} keys, "
@@ -113,17 +139,22 @@ def attention(
         )
     options: dict[str, Any] = {"scale": scales, "softcap": softcap, "backend": backend}
     if ranks.size == 1:
-        return sk.attention(q, k, v, kv_lengths=kv_lengths, return_lse=return_lse, **hiding, **options)
+        return sk.attention(q, k, v, kv_lengths=kv_lengths, return_lse=return_lse, **hiding, **biases, **options)
 
     shifts = tuple(length - keys for length in lengths) if offset == "last" and lengths else (0,)
     offset = keys - queries if offset in (None, "last") else offset
     farthest = keys - min(shifts)
     lowest = -queries if left is None else max(offset - left, -queries)
     highest = farthest if right is None else min(offset + right, farthest)
-    visibility = Visibility(lowest, highest, lengths, shifts)
+    if distance_bias is None:
+        visibility = Visibility(lowest, highest, lengths, shifts)
+    else:  # From farther out, a query has all keys at the same end of the table.
+        reach = farthest + queries + distance_bias.size(1)
+        visibility = Visibility(lowest, highest, lengths, shifts, min(max(offset, -reach), reach))
     steps = schedule(ranks.rank, agreement.q_lengths, agreement.k_lengths, layout, visibility)
     ranks.connect(q)
-    results = RingAttention.apply(q, k, v, Ring(ranks, steps, options))
+    wide = (None if bias is None else bias.to(q.device, accumulator_of(q.dtype)) for bias in biases.values())
+    results = RingAttention.apply(q, k, v, *wide, Ring(ranks, steps, options))
     return results if return_lse else results[0]
 
 

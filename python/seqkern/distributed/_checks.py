@@ -11,7 +11,7 @@ def refuse(**options: object) -> None:
     """Raise for the first of these options that is set."""
     for name, value in options.items():
         if value is not None:
-            raise NotImplementedError(f"{name} is set, expected None: it is not supported across ranks")
+            raise NotImplementedError(f"{name} is set, expected its default: it is not supported across ranks")
 
 
 def check_tensor(name: str, value: object) -> None:

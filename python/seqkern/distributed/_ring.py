@@ -12,10 +12,11 @@ from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._group import Group, Transfer
 from seqkern.distributed._layouts import take
 from seqkern.distributed._schedule import Span, Step
-from seqkern.distributed._sums import Merge, Sum, wide_result
+from seqkern.distributed._sums import Merge, Sum, finite_below, wide_result
 
 _Visitors = list[tuple[Span, Tensor, Tensor]]
 """The spans that a step takes, each with its keys and values."""
+_INPUTS = ("q", "k", "v", "distance_bias", "sinks")
 
 
 class Ring(NamedTuple):
@@ -26,45 +27,64 @@ class Ring(NamedTuple):
     options: dict[str, Any]
     """Those that are the same for every block."""
 
+    def with_bias(self, distance_bias: Tensor | None) -> "Ring":
+        """Add the one tensor that every block shares."""
+        return self._replace(options=self.options | {"distance_bias": distance_bias})
+
 
 class RingAttention(torch.autograd.Function):
     """One node of the graph for the whole call, so that autograd cannot order the ranks' transfers differently."""
 
     @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, ring: Ring) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, distance_bias: Tensor | None, sinks: Tensor | None, ring: Ring
+    ) -> tuple[Tensor, Tensor]:
         """Merge this rank's queries' results over each visitor."""
-        merge = Merge(q, v.size(3))
+        merge = Merge(q, v.size(3), sinks)
         for _, visitors in _circulate(ring, k, v):
-            _attend(ring, q, visitors, merge)
+            _attend(ring.with_bias(distance_bias), q, visitors, merge)
         ctx.ring = ring
-        ctx.save_for_backward(q, k, v, merge.out, merge.lse)
+        ctx.save_for_backward(q, k, v, distance_bias, sinks, merge.out, merge.lse)
         ctx.set_materialize_grads(False)
         return merge.out.to(q.dtype), merge.lse
 
     @staticmethod
     def backward(ctx: Any, dout: Tensor | None, dlse: Tensor | None) -> tuple[Tensor | None, ...]:
         """Return the gradients of those inputs that require one, which are the same on all ranks."""
-        wanted = [name for name, needed in zip("qkv", ctx.needs_input_grad, strict=False) if needed]
+        wanted = [name for name, needed in zip(_INPUTS, ctx.needs_input_grad, strict=False) if needed]
         find = partial(_gradients, ctx.ring, wanted)
         return *FirstOrder.apply("attention", find, dout, dlse, *ctx.saved_tensors), None
 
 
 def _gradients(ring: Ring, wanted: list[str], *tensors: Any) -> tuple[Tensor | None, ...]:
+    dout, dlse, q, k, v, distance_bias, sinks, out, lse = tensors
+    dout = torch.zeros_like(out, dtype=q.dtype) if dout is None else dout
+    inputs = {"q": q, "k": k, "v": v, "distance_bias": distance_bias}
+    sums = {name: Sum(inputs[name]) for name in wanted if name in inputs}
+    if sums:
+        _sum_blocks(ring.with_bias(distance_bias), (dout, q, out, lse, dlse), k, v, sums)
+    dsinks = _sinks_gradient(sinks, dout, dlse, out, lse) if "sinks" in wanted else None
+    return *(sums.pop(name).result() if name in sums else None for name in inputs), dsinks
+
+
+def _sinks_gradient(sinks: Tensor, dout: Tensor, dlse: Tensor | None, out: Tensor, lse: Tensor) -> Tensor:
+    """No block has the sinks, as a row may have any number of blocks, or none."""
+    weights = (sinks.unsqueeze(1) - finite_below(lse)).exp()
+    return (weights * ((0 if dlse is None else dlse) - (out * dout).sum(3))).sum((0, 2))
+
+
+def _sum_blocks(ring: Ring, by_row: tuple[Any, ...], k: Tensor, v: Tensor, sums: dict[str, Sum]) -> None:
     """Fetch the keys and values again, and send each visitor's gradients home during the next step."""
-    dout, dlse, q, k, v, out, lse = tensors
-    by_row = (torch.zeros_like(out, dtype=q.dtype) if dout is None else dout, q, out, lse, dlse)
-    inputs = {"q": q, "k": k, "v": v}
-    sums = {name: Sum(inputs[name]) for name in wanted}
+    travelling = {name: tensor for name, tensor in (("k", k), ("v", v)) if name in sums}
     homecoming = None
     for step, visitors in _circulate(ring, k, v):
         shares = [share for visitor in visitors for share in _differentiate(ring, by_row, *visitor, sums)]
         if homecoming is not None:
             homecoming.add_to(sums)
-        homecoming = _send_home(ring.group, step, shares, {name: inputs[name] for name in sums if name != "q"})
+        homecoming = _send_home(ring.group, step, shares, travelling)
         del shares
     if homecoming is not None:
         homecoming.add_to(sums)
-    return tuple(sums.pop(name).result() if name in sums else None for name in inputs)
 
 
 def _circulate(ring: Ring, k: Tensor, v: Tensor) -> Iterator[tuple[Step, _Visitors]]:
@@ -100,7 +120,7 @@ def _attend(ring: Ring, q: Tensor, visitors: _Visitors, merge: Merge) -> None:
 def _differentiate(
     ring: Ring, by_row: tuple[Any, ...], span: Span, k: Tensor, v: Tensor, sums: dict[str, Sum]
 ) -> list[Tensor]:
-    """Add a visitor's share to the sum for q, and return the wanted gradients of its keys and values.
+    """Add a visitor's share to the sums for q and the bias, and return the wanted gradients of its keys and values.
 
     Given the `out` and `lse` over all keys, a block's backward gives exactly that block's terms of each gradient.
     """
@@ -113,6 +133,8 @@ def _differentiate(
         )
         if gradients.q is not None:
             sums["q"].add(rows, gradients.q)
+        if gradients.distance_bias is not None:
+            sums["distance_bias"].add_whole(gradients.distance_bias)
         for name, share in shares.items():
             share.add(keys, getattr(gradients, name))
     return [share.result() for share in shares.values()]

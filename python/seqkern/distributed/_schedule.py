@@ -17,7 +17,9 @@ class Visibility(NamedTuple):
     highest: int
     kv_lengths: tuple[int, ...] | None
     shifts: tuple[int, ...] = (0,)
-    """Added to both ends: one for all items, or one for each."""
+    """Added to both ends and to `offset`: one for all items, or one for each."""
+    offset: int | None = None
+    """Query i stands at i + offset, if that matters to the scores."""
 
 
 class Block(NamedTuple):
@@ -26,7 +28,7 @@ class Block(NamedTuple):
     rows: range
     keys: range
     options: dict[str, Any]
-    """What hides keys within the block."""
+    """What hides keys within the block, and where its queries stand."""
 
 
 class Span(NamedTuple):
@@ -86,7 +88,7 @@ def _blocks(queries: list[Chunk], keys: list[Chunk], visibility: Visibility) -> 
 
 def _block(queries: Chunk, keys: Chunk, visibility: Visibility) -> Block | None:
     """Trim two chunks to the queries that see a key and the keys that are seen."""
-    lowest, highest, kv_lengths, shifts = visibility
+    lowest, highest, kv_lengths, shifts, offset = visibility
     back, ahead = lowest + min(shifts), highest + max(shifts)
     seen = overlap(keys.positions, range(queries.positions.start + back, queries.positions.stop + ahead))
     if kv_lengths is not None:
@@ -96,11 +98,11 @@ def _block(queries: Chunk, keys: Chunk, visibility: Visibility) -> Block | None:
         return None
     hides_early, hides_late = seen[0] < rows[-1] + lowest + max(shifts), seen[-1] > rows[0] + highest + min(shifts)
     options: dict[str, Any] = {}
-    if hides_early or hides_late:
-        # Any band is a causal window, if each query is made to stand at the last key that it sees.
-        window = (highest - lowest if hides_early else None, None)
-        offsets = [rows[0] + highest + shift - seen[0] for shift in shifts]
-        options = {"causal": True, "q_offset": offsets if len(offsets) > 1 else offsets[0], "window": window}
+    if hides_early or hides_late or offset is not None:
+        offset = highest if offset is None else offset  # Any place within the band would do.
+        window = (offset - lowest if hides_early else None, highest - offset if hides_late else None)
+        offsets = [rows[0] + offset + shift - seen[0] for shift in shifts]
+        options = {"q_offset": offsets if len(offsets) > 1 else offsets[0], "window": window}
     return Block(queries.local(rows), keys.local(seen), options)
 
 

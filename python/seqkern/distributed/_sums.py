@@ -17,11 +17,14 @@ def wide_result(q: Tensor, channels: int) -> Tensor:
 class Merge:
     """The result over the keys so far. Unlike `merge_attention` it works in place."""
 
-    def __init__(self, q: Tensor, channels: int) -> None:
+    def __init__(self, q: Tensor, channels: int, sinks: Tensor | None = None) -> None:
         wide = accumulator_of(q.dtype)
         self.out = wide_result(q, channels).zero_()
         self.lse = q.new_full(q.shape[:3], -math.inf, dtype=wide)
         self._untouched = 0  # The rows from here on have no part yet.
+        if sinks is not None:  # They are a first part, whose result is zero.
+            self.lse.copy_(sinks.unsqueeze(1))
+            self._untouched = q.size(2)
 
     def add(self, rows: range, part: Tensor, part_lse: Tensor) -> None:
         """Include some rows' result over further keys."""
@@ -56,6 +59,10 @@ class Sum:
             return
         self._total = torch.zeros_like(self._like, dtype=wide) if self._total is None else self._total.to(wide)
         take(self._total, tokens).add_(part)
+
+    def add_whole(self, part: Tensor) -> None:
+        """Add a part for a tensor that has no tokens, and is of a wide type already."""
+        self._total = part if self._total is None else self._total.add_(part)
 
     def result(self) -> Tensor:
         """Return the total, in the tensor's type."""

@@ -22,6 +22,11 @@ def inputs(queries, keys, dtype=F32, batch=2, kv_batch=2, channels=(16, 8)):
     return {name: normal(rng, shape, dtype) for name, shape in zip("qkv", shapes, strict=True)}
 
 
+def biases(dtype=F32, reach=6, heads=4):
+    rng = np.random.default_rng(2)
+    return {"distance_bias": normal(rng, (heads, 2 * reach + 1), dtype), "sinks": normal(rng, (4,), dtype)}
+
+
 def check(ranks, device, arrays, q_lengths, k_lengths, layout, frozen=(), seeds=("dout", "dlse"), **options):
     rows, keys, reference = positions(q_lengths, layout), positions(k_lengths, layout), Attention(**arrays, **options)
     options |= {"layout": layout, "frozen": frozen}
@@ -66,7 +71,41 @@ def test_random_problems(ranks, device, seed):
         options.setdefault("q_offset", ("last", keys - queries)[seed // 2 % 2])
     arrays = inputs(queries, keys, F64 if device == "cpu" else F32, kv_batch=rng.integers(1, 3))
     lengths = random_lengths(rng, queries, size), random_lengths(rng, keys, size)
+    extras = biases(arrays["q"].dtype, rng.integers(0, 45), rng.choice([1, 4]))
+    arrays |= {name: array for name, array in extras.items() if rng.random() < 0.4}
     check(ranks, device, arrays, *lengths, LAYOUTS[seed % 2], **options)
+
+
+@pytest.mark.parametrize("lengths", [[70], [45, 0, 86], [33, 1, 70, 27]], ids=len)
+@pytest.mark.parametrize(("layout", "dtype", "bias_type"), [("contiguous", BF16, F32), ("zigzag", F16, F16)], ids=str)
+def test_a_distance_bias_and_sinks(ranks, device, lengths, layout, dtype, bias_type):
+    arrays = inputs(sum(lengths), sum(lengths), dtype) | biases(bias_type, 50)
+    arrays["distance_bias"][:, 3::7] = arrays["sinks"][1] = -np.inf
+    check(ranks, device, arrays, lengths, lengths, layout, causal=layout == "zigzag")
+
+
+@pytest.mark.parametrize("frozen", [("q", "k", "v", "sinks"), ("q", "k", "v", "distance_bias")], ids=str)
+def test_only_a_bias_needs_a_gradient(ranks, device, frozen):
+    check(ranks, device, inputs(30, 30) | biases(), [10] * 3, [10] * 3, "zigzag", frozen, window=4)
+
+
+def with_one_sink(group):
+    q, v = torch.zeros(1, 1, 1 - group.rank(), 1), torch.full((1, 1, 1, 1), 1.0 + 2 * group.rank())
+    sinks = torch.zeros(1, requires_grad=True)
+    out, lse = skd.attention(q, v, v, sinks=sinks, group=group, return_lse=True)
+    out.sum().backward()
+    return torch.cat([out.flatten(), lse.flatten(), sinks.grad]).tolist()
+
+
+def test_a_sink_counts_once(ranks):
+    assert ranks.run(2, with_one_sink) == [pytest.approx([4 / 3, np.log(3), -4 / 9]), [0]]
+
+
+def test_a_distance_bias_must_know_where_the_queries_stand(ranks):
+    arrays, lengths = inputs(1, 45) | biases(), ([1, 0], [25, 20])
+    check(ranks, "cpu", arrays, *lengths, "zigzag", kv_lengths=[41, 17], q_offset="last")
+    with pytest.raises(ValueError, match='q_offset="last"'):
+        check(ranks, "cpu", arrays, *lengths, "zigzag", kv_lengths=[41, 17])
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -91,7 +130,8 @@ def test_only_one_result_has_a_gradient(ranks, device, seed):
 
 @pytest.mark.parametrize("options", [{"window": 2**63 - 1}, {"q_offset": 2**63 - 1, "window": (2**63 - 4, 0)}])
 def test_bands_at_the_end_of_int64(ranks, options):
-    check(ranks, "cpu", inputs(12, 12), [5, 7], [5, 7], "zigzag", **options)
+    for arrays in (inputs(12, 12), inputs(12, 12) | biases()):
+        check(ranks, "cpu", arrays, [5, 7], [5, 7], "zigzag", **options)
 
 
 def test_an_empty_batch(ranks, device):

@@ -15,7 +15,20 @@ CHECKOUT = Path(__file__).parents[3]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 # Parameters that exist only to raise NotImplementedError.
-ONLY_REFUSED = {"skd.attention": ("mask", "dropout", "out"), "skd.longformer_attention": ("dropout", "out")}
+ONLY_REFUSED = {
+    "skd.attention": (
+        "mask",
+        "q_starts",
+        "kv_starts",
+        "pages",
+        "k_scale",
+        "v_scale",
+        "batch_invariant",
+        "dropout",
+        "out",
+    ),
+    "skd.longformer_attention": ("dropout", "out"),
+}
 
 
 def blocks(page, language):

@@ -11,6 +11,8 @@ import seqkern.distributed as skd
 from seqkern._torch.tensors import as_tensor
 from support.accuracy import accumulator, assert_close, normal, tolerance_of
 
+WHOLE = ("distance_bias", "sinks")  # Each rank has all of these, and a share of their gradients.
+
 
 def positions(lengths, layout="contiguous"):
     """Each rank's tokens, by dealing the sequence out as the documentation says."""
@@ -52,15 +54,15 @@ def check_slices(ranks, operator, arrays, reference, rows, keys, device, options
     dout, dlse = normal(rng, reference.out.shape, dtype), normal(rng, reference.lse.shape, accumulator(dtype))
     given = {name: array for name, array in (("dout", dout), ("dlse", dlse)) if name in seeds}
     places = {name: keys if name in ("k", "v") else rows for name in (*arrays, *given, "out", "lse")}
-    slices = {name: cut(array, places[name]) for name, array in (arrays | given).items()}
+    slices = {name: [x] * len(rows) if name in WHOLE else cut(x, places[name]) for name, x in (arrays | given).items()}
     found = ranks.run(len(rows), differentiate, operator, slices, device, options)
 
     expected = {"out": reference.out, "lse": reference.lse}
     expected |= reference.gradients(given.get("dout", np.zeros_like(dout)), given.get("dlse"))
     assert set(found[0]) == set(expected) - set(options.get("frozen", ()))
     for name in found[0]:
-        order = np.argsort(np.concatenate(places[name]))
-        whole = np.concatenate([results[name] for results in found], 2)[:, :, order]
+        parts, order = [results[name] for results in found], np.argsort(np.concatenate(places[name]))
+        whole = sum(parts) if name in WHOLE else np.concatenate(parts, 2)[:, :, order]
         assert_close(name, whole, expected[name], tolerance_of(name, dtype))
 
 
