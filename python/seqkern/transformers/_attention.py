@@ -41,13 +41,12 @@ def attention_forward(
     A mask says all about what is visible. Without one `is_causal` counts, and `sliding_window` does not, as in "sdpa".
     """
     _check_keywords(others)
-    if s_aux is not None:  # One sink per head, where `sinks` is (batch, heads, queries, 1).
-        sinks = s_aux.reshape(1, -1, 1, 1)
+    scoring = {"scale": scaling, "softcap": softcap, "sinks": _in_a_usable_type(s_aux, query)}
     if (step := others.get(STEP)) is not None:
         own_mask = attention_mask if attention_mask is not None and attention_mask.numel() else None
         _refuse_in_batching(attention_mask=own_mask, position_bias=position_bias, indices=indices)
-        out, lse = step.attend(module.layer_idx, query, key, value, others.get("cache"), scale=scaling, softcap=softcap)
-        return _with_sinks(out, lse, sinks), None
+        out, lse = step.attend(module.layer_idx, query, key, value, others.get("cache"), **scoring)
+        return _finished(out, lse, sinks), None
 
     if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries that the batch shares.
         query = query.expand(key.size(0), -1, -1, -1)
@@ -64,18 +63,22 @@ def attention_forward(
         mask = _combined(mask, _selection(indices, key.size(2)))
     if position_bias is not None:
         mask = _combined(mask, position_bias)
-    # Under autocast a model may make its mask in a type that is neither the query's nor float32.
-    if mask is not None and mask.is_floating_point() and mask.dtype != query.dtype:
-        mask = mask.float()
-    options.update(mask=mask, scale=scaling, softcap=softcap, dropout=draw_dropout(dropout, query))
+    options.update(scoring, mask=_in_a_usable_type(mask, query), dropout=draw_dropout(dropout, query))
     out, lse = _attend(query, key, value, sinks is not None, **options)
-    return _with_sinks(out, lse, sinks), None
+    return _finished(out, lse, sinks), None
 
 
-def _with_sinks(out: Tensor, lse: Tensor, sinks: Tensor | None) -> Tensor:
-    """Also put the tokens before the heads."""
-    if sinks is not None:  # A sink is one more term in each softmax's sum, with no value.
-        out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks)).to(out.dtype)
+def _in_a_usable_type(scores: Tensor | None, query: Tensor) -> Tensor | None:
+    """Under autocast a model may have its mask or its sinks in a type that is neither the query's nor float32."""
+    if scores is not None and scores.is_floating_point() and scores.dtype != query.dtype:
+        return scores.float()
+    return scores
+
+
+def _finished(out: Tensor, lse: Tensor, sinks_by_row: Tensor | None) -> Tensor:
+    """Put the tokens before the heads, and apply Inkling's sinks. It has one for each query, which no kernel takes."""
+    if sinks_by_row is not None:
+        out = (out * torch.sigmoid(lse.unsqueeze(-1) - sinks_by_row)).to(out.dtype)
     return out.transpose(1, 2).contiguous()
 
 
