@@ -91,7 +91,8 @@ def test_graphs_are_on_by_default(cuda):
 def test_a_step_is_no_larger_for_a_given_number_of_pages(given, expected):
     settings = hf.ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=given)
     manager = tiny_model("llama", "seqkern").init_continuous_batching(hf.GenerationConfig(), settings)
-    assert manager._create_batch_processor().max_batch_tokens == expected
+    manager.warmup()
+    assert manager.batch_processor.max_batch_tokens == expected
 
 
 def test_a_model_that_masks_by_its_cached_values_is_refused(prompts):
