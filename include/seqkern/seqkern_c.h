@@ -48,7 +48,8 @@ enum {
   SEQKERN_F16,
   SEQKERN_BF16,
   SEQKERN_F32,
-  SEQKERN_F64
+  SEQKERN_F64,
+  SEQKERN_F8E4M3 /**< float8_e4m3fn, for attention's keys and values only */
 };
 
 #define SEQKERN_MAX_RANK 8
@@ -146,10 +147,13 @@ typedef struct seqkern_attention_options {
   int32_t deterministic;
   int64_t q_offset_last;
   int32_t batch_invariant;
+  const int64_t *mask_block_queries, *mask_block_keys; /**< Null is 1. */
+  const double *k_scale, *v_scale;
 } seqkern_attention_options;
 
 /* clang-format off */
-#define SEQKERN_ATTENTION_OPTIONS {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0, 0, 0}
+#define SEQKERN_ATTENTION_OPTIONS \
+  {sizeof(seqkern_attention_options), NULL, 0, 0, NULL, NULL, NULL, NULL, 0, 0, 0, NULL, NULL, NULL, NULL}
 /* clang-format on */
 
 typedef struct seqkern_attention_tensors {
@@ -157,6 +161,7 @@ typedef struct seqkern_attention_tensors {
   const seqkern_tensor *q, *k, *v, *out;
   const seqkern_tensor *lse, *mask, *scale, *q_offset, *kv_lengths;   /**< Optional */
   const seqkern_tensor *out_remainder, *q_starts, *kv_starts, *pages; /**< Optional */
+  const seqkern_tensor *k_scale, *v_scale, *distance_bias, *sinks;    /**< Optional */
 } seqkern_attention_tensors;
 
 typedef struct seqkern_attention_backward_tensors {
@@ -164,6 +169,7 @@ typedef struct seqkern_attention_backward_tensors {
   const seqkern_tensor *dout, *q, *k, *v, *out, *lse;
   const seqkern_tensor *dlse, *dq, *dk, *dv, *dmask, *mask, *scale, *q_offset, *kv_lengths; /**< Optional */
   const seqkern_tensor *out_remainder, *q_starts, *kv_starts;                               /**< Optional */
+  const seqkern_tensor *distance_bias, *sinks, *ddistance_bias, *dsinks;                    /**< Optional */
 } seqkern_attention_backward_tensors;
 
 typedef struct seqkern_merge_attention_tensors {

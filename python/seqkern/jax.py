@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from seqkern._block_mask import BlockMask
 from seqkern._dropout import Dropout
 from seqkern._jax.attention import attention
 from seqkern._tables import ATTENTION
@@ -22,7 +23,7 @@ def dot_product_attention(
     key: jax.Array,
     value: jax.Array,
     bias: jax.Array | None = None,
-    mask: jax.Array | None = None,
+    mask: jax.Array | BlockMask | None = None,
     *,
     is_causal: bool = False,
     dropout_rate: float = 0.0,
@@ -43,7 +44,7 @@ def dot_product_attention(
         key: (..., Tk, Hkv, D), where Hkv divides Hq.
         value: (..., Tk, Hkv, Dv).
         bias: Broadcasts to (..., Hq, Tq, Tk), and is added to the scores.
-        mask: Broadcasts likewise, and hides the keys where it is zero or False.
+        mask: Broadcasts likewise, and hides the keys where it is zero or False. Without a bias it may be a BlockMask.
         is_causal: Query i sees the keys up to key i, unless `q_offset` says otherwise.
         dropout_rate: Applies to the weights.
         dropout_rng: A random key.
@@ -77,9 +78,13 @@ def dot_product_attention(
         if dropout_rng is None:
             raise ValueError(f"{_NAME}: dropout_rng is None, expected a random key, or deterministic=True")
         options["dropout"] = Dropout(dropout_rate, dropout_rng)
-    out: jax.Array = _attention(
-        q, k, v, ATTENTION.make(mask=_one_mask(bias, mask, batch, q.dtype), **options), False, None
-    )
+    if isinstance(mask, BlockMask):
+        if bias is not None:
+            raise ValueError(f"{_NAME}: bias is given with a BlockMask, expected one of them, or a distance_bias")
+        options |= {"mask": _one_mask(None, mask.visible, batch, q.dtype), "mask_block": mask.size}
+    else:
+        options["mask"] = _one_mask(bias, mask, batch, q.dtype)
+    out: jax.Array = _attention(q, k, v, ATTENTION.make(**options), False, None)
     return out.swapaxes(1, 2).reshape(*query.shape[:-1], value.shape[-1])
 
 

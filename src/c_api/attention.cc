@@ -14,7 +14,11 @@ AttentionOptions read_options(const Reader& /*read*/, const seqkern_attention_op
           .dropout = dropout_of(given.dropout),
           .deterministic = given.deterministic != 0,
           .q_offset_last = given.q_offset_last != 0,
-          .batch_invariant = given.batch_invariant != 0};
+          .batch_invariant = given.batch_invariant != 0,
+          .mask_block = {optional_number(given.mask_block_queries).value_or(1),
+                         optional_number(given.mask_block_keys).value_or(1)},
+          .k_scale = optional_number(given.k_scale),
+          .v_scale = optional_number(given.v_scale)};
 }
 
 AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_tensors& given) {
@@ -30,7 +34,11 @@ AttentionTensors forward_tensors(const Reader& read, const seqkern_attention_ten
           .out_remainder = read.optional_tensor("out_remainder", given.out_remainder),
           .q_starts = read.optional_tensor("q_starts", given.q_starts),
           .kv_starts = read.optional_tensor("kv_starts", given.kv_starts),
-          .pages = read.optional_tensor("pages", given.pages)};
+          .pages = read.optional_tensor("pages", given.pages),
+          .k_scale = read.optional_tensor("k_scale", given.k_scale),
+          .v_scale = read.optional_tensor("v_scale", given.v_scale),
+          .distance_bias = read.optional_tensor("distance_bias", given.distance_bias),
+          .sinks = read.optional_tensor("sinks", given.sinks)};
 }
 
 AttentionBackwardTensors backward_tensors(const Reader& read,
@@ -52,7 +60,11 @@ AttentionBackwardTensors backward_tensors(const Reader& read,
           .kv_lengths = read.optional_tensor("kv_lengths", given.kv_lengths),
           .out_remainder = read.optional_tensor("out_remainder", given.out_remainder),
           .q_starts = read.optional_tensor("q_starts", given.q_starts),
-          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts)};
+          .kv_starts = read.optional_tensor("kv_starts", given.kv_starts),
+          .distance_bias = read.optional_tensor("distance_bias", given.distance_bias),
+          .sinks = read.optional_tensor("sinks", given.sinks),
+          .ddistance_bias = read.optional_tensor("ddistance_bias", given.ddistance_bias),
+          .dsinks = read.optional_tensor("dsinks", given.dsinks)};
 }
 
 }  // namespace

@@ -8,7 +8,7 @@ namespace seqkern::c_api {
 namespace {
 
 static_assert(SEQKERN_MAX_RANK == kMaxRank && SEQKERN_F16 == static_cast<int>(DType::kF16) &&
-              SEQKERN_F64 == static_cast<int>(DType::kF64));
+              SEQKERN_F8E4M3 == static_cast<int>(DType::kF8E4M3));
 
 template <class T>
 Scalar<T> scalar_of(T value, const T* address) {

@@ -12,6 +12,8 @@
 namespace seqkern {
 namespace {
 
+bool is_bool_or_integer(DType dtype) { return dtype == DType::kBool || is_integer(dtype); }
+
 AttentionOptions global_options(const LongformerOptions& options) {
   return {.scale = options.scale, .dropout = options.dropout, .deterministic = options.deterministic};
 }
@@ -75,11 +77,16 @@ void check_inputs(const Checker& check, const Tensors& tensors, const Longformer
   check_like(check, "global_k", tensors.global_k, q, "as q");
   check_like(check, "global_v", tensors.global_v, q, "as q");
   if (tensors.is_global) {
-    check.type(!is_floating(tensors.is_global->dtype), "is_global has type ", tensors.is_global->dtype,
-               ", expected bool or an integer type");
+    const DType dtype = tensors.is_global->dtype;
+    check.type(is_bool_or_integer(dtype), "is_global has type ", dtype, ", expected bool or an integer type");
     check_shape(check, "is_global", *tensors.is_global, {q.size(0), q.size(2)}, "one per token");
   }
-  if (tensors.mask) check_shape(check, "mask", *tensors.mask, {q.size(0), q.size(2)}, "one per token");
+  if (tensors.mask) {
+    const DType dtype = tensors.mask->dtype;
+    check.type(is_bool_or_integer(dtype) || is_floating(dtype), "mask has type ", dtype,
+               ", expected bool, an integer type, or a floating type of 16 bits or more");
+    check_shape(check, "mask", *tensors.mask, {q.size(0), q.size(2)}, "one per token");
+  }
 }
 
 TokenView token_view(const std::optional<ConstTensor>& tensor) {

@@ -119,8 +119,7 @@ void check_zero_points(const Checker& check, const MatmulTensors& tensors, const
   check.value(options.y_zero_point == 0,
               "y_zero_point is given as a number and as a vector, expected one of them");
   check.value(is_byte(y_dtype), "y_zero_point is a vector, expected 0 for the floating type ", y_dtype);
-  check.type(!is_floating(values.dtype) && values.dtype != DType::kBool, "y_zero_point has type ",
-             values.dtype, ", expected an integer type");
+  check.type(is_integer(values.dtype), "y_zero_point has type ", values.dtype, ", expected an integer type");
   if (values.device != Device{}) check_dtype(check, "y_zero_point", values, y_dtype, "as y, on a device");
   check_one_or_each(check, "y_zero_point", values, tensors.y.rank() > 1 ? last_size(tensors.out) : 1, "y");
 }

@@ -20,6 +20,7 @@ void store(unsigned char* to, int32_t dtype, int64_t value) {
     case SEQKERN_BF16: return as(BFloat16(real));
     case SEQKERN_F32: return as(real);
     case SEQKERN_F64: return as(double{real});
+    case SEQKERN_F8E4M3: return as(static_cast<uint8_t>(value & 0xbf));  // Below 2, and never NaN.
     default: std::memcpy(to, &value, size_of(static_cast<DType>(dtype)));
   }
 }

@@ -24,7 +24,7 @@ void damage(Call& call) {
     case 0: operand.view.shape[axis] = number; break;
     case 1: operand.view.strides[axis] = number; break;
     case 2: operand.view.rank = static_cast<int32_t>(choices.between(-1, SEQKERN_MAX_RANK + 1)); break;
-    case 3: operand.view.dtype = static_cast<int32_t>(choices.between(-1, SEQKERN_F64 + 1)); break;
+    case 3: operand.view.dtype = static_cast<int32_t>(choices.between(-1, SEQKERN_F8E4M3 + 1)); break;
     case 4: operand.value = [number](int64_t index) { return index % 3 == 0 ? number : 1; }; break;
     default:  // The same change everywhere gets past the checks that shapes agree.
       for (Operand& other : call.operands) {

@@ -77,6 +77,59 @@ TEST(CInterface, ReadsTheOptionsOfAttentionAndLongformer) {
   EXPECT_THAT(result, is_near({5, 6, 7, 4}));
 }
 
+TEST(CInterface, ReadsAn8BitCacheAndAMaskOfBlocks) {
+  std::vector<uint8_t> bytes{0x00, 0x38, 0x40, 0x48}, flags{1, 0, 0, 1};  // 0, 1, 2 and 4 in float8
+  std::vector<float> ones{1, 1}, result(2), zero{0}, half{0.5};
+  const auto q = view(ones, {1, 1, 2, 1}), out = view(result, {1, 1, 2, 1});
+  auto kv = view(bytes, {1, 1, 4, 1}), mask = view(flags, {2, 2});
+  kv.dtype = SEQKERN_F8E4M3;
+  mask.dtype = SEQKERN_BOOL;
+  const int64_t keys = 2;
+  const double k_number = std::log(3), v_number = 4;
+  seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;
+  options.mask_block_keys = &keys;
+  seqkern_attention_tensors tensors{.q = &q, .k = &kv, .v = &kv, .out = &out, .mask = &mask};
+  const auto k_scale = view(zero, {1}), v_scale = view(half, {1});
+  tensors.k_scale = &k_scale;
+  tensors.v_scale = &v_scale;
+  call(seqkern_attention_create, seqkern_attention_run, tensors, &options);
+  EXPECT_THAT(result, is_near({0.25, 1.5}));
+
+  tensors.k_scale = tensors.v_scale = nullptr;
+  options.k_scale = &k_number;
+  options.v_scale = &v_number;
+  call(seqkern_attention_create, seqkern_attention_run, tensors, &options);
+  EXPECT_THAT(result, is_near({3, 15.2}));
+}
+
+// The two keys and the sink have weights of 1/4, 1/2 and 1/4.
+TEST(CInterface, ReadsADistanceBiasAndSinksAndGivesTheirGradients) {
+  std::vector<float> zeros(2), values{4, 8}, table{0, std::log(2.F), 9}, one{1}, result(1), total(1);
+  std::vector<float> of_table(3), of_sinks(1);
+  const auto q = view(zeros, {1, 1, 1, 1}), k = view(zeros, {1, 1, 2, 1}), v = view(values, {1, 1, 2, 1});
+  const auto bias = view(table, {1, 3}), sinks = view(zeros, {1}), dout = view(one, {1, 1, 1, 1});
+  const auto out = view(result, {1, 1, 1, 1}), lse = view(total, {1, 1, 1});
+  const auto dbias = view(of_table, {1, 3}), dsinks = view(of_sinks, {1});
+  call(seqkern_attention_create, seqkern_attention_run,
+       {.q = &q, .k = &k, .v = &v, .out = &out, .lse = &lse, .distance_bias = &bias, .sinks = &sinks},
+       nullptr);
+  EXPECT_THAT(result, is_near({5}));
+  call(seqkern_attention_backward_create, seqkern_attention_backward_run,
+       {.dout = &dout,
+        .q = &q,
+        .k = &k,
+        .v = &v,
+        .out = &out,
+        .lse = &lse,
+        .distance_bias = &bias,
+        .sinks = &sinks,
+        .ddistance_bias = &dbias,
+        .dsinks = &dsinks},
+       nullptr);
+  EXPECT_THAT(of_table, is_near({-0.25, 1.5, 0}));
+  EXPECT_THAT(of_sinks, is_near({-1.25}));
+}
+
 TEST(CInterface, MergesAttention) {
   std::vector<float> first{1}, second{5}, light{0}, heavy{std::log(3.F)}, merged(1), total(1);
   const std::array outs{view(first, {1, 1, 1, 1}), view(second, {1, 1, 1, 1})};

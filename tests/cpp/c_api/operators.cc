@@ -61,16 +61,40 @@ void add_results(Call& call, Tensors& tensors, const Shape& shape) {
   }
 }
 
+int32_t cache_type(Call& call, int32_t dtype) {
+  return dtype == SEQKERN_F64 ? dtype
+                              : call.choices.one_of<int32_t>({dtype, dtype, SEQKERN_I8, SEQKERN_F8E4M3});
+}
+
+void add_cache_scales(Call& call, seqkern_attention_tensors& tensors) {
+  if (tensors.k->dtype == tensors.q->dtype) return;
+  const Shape rows(tensors.k->shape, tensors.k->shape + 3);
+  if (flag(call)) tensors.k_scale = call.input("k_scale", SEQKERN_F32, broadcast(call, rows));
+  if (flag(call)) tensors.v_scale = call.input("v_scale", SEQKERN_F32, broadcast(call, rows));
+}
+
+template <class Tensors>
+void add_bias_and_sinks(Call& call, Tensors& tensors) {
+  const int64_t heads = tensors.q->shape[1];
+  const int32_t dtype = flag(call) ? tensors.q->dtype : SEQKERN_F32;
+  if (call.choices.one_in(4))
+    tensors.distance_bias = call.input("distance_bias", dtype, {flag(call) ? heads : 1, 2 * call.size() - 1});
+  if (call.choices.one_in(4)) tensors.sinks = call.input("sinks", dtype, {heads});
+}
+
 template <class Tensors, auto kCreate, auto kRun>
 void attention(Call& call) {
+  constexpr bool kIsForward = std::is_same_v<Tensors, seqkern_attention_tensors>;
   const int32_t dtype = floating(call);
+  const int32_t stored = kIsForward ? cache_type(call, dtype) : dtype;
+  seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;
   const auto [batch, heads, group, queries, keys, channels, values] = std::array{
       call.size(2), call.size(2), call.size(2), call.size(), call.size(), call.size(), call.size()};
   const bool is_packed = call.choices.one_in(3);
   const int64_t items = is_packed ? 1 : batch;
   Tensors tensors{.q = call.input("q", dtype, {items, heads * group, queries, channels}),
-                  .k = call.input("k", dtype, {items, heads, keys, channels}),
-                  .v = call.input("v", dtype, {items, heads, keys, values})};
+                  .k = call.input("k", stored, {items, heads, keys, channels}),
+                  .v = call.input("v", stored, {items, heads, keys, values})};
   const int64_t own_keys = is_packed ? keys / (batch + 1) : keys;
   if (is_packed) {
     const auto apart = [](int64_t step) { return [step](int64_t index) { return index * step; }; };
@@ -78,15 +102,30 @@ void attention(Call& call) {
     tensors.kv_starts = call.input("kv_starts", SEQKERN_I64, {batch + 1}, apart(own_keys));
   } else if (flag(call)) {
     const int32_t type = flag(call) ? SEQKERN_BOOL : dtype;
-    tensors.mask = call.input("mask", type, broadcast(call, {batch, heads * group, queries, keys}));
+    if (type == SEQKERN_BOOL) {
+      options.mask_block_queries = sometimes(call, call.size());
+      options.mask_block_keys = sometimes(call, call.size());
+    }
+    const auto blocks = [](int64_t count, const int64_t* size) {
+      return size ? (count - 1) / *size + 1 : count;
+    };
+    const Shape shape{batch, heads * group, blocks(queries, options.mask_block_queries),
+                      blocks(keys, options.mask_block_keys)};
+    tensors.mask = call.input("mask", type, broadcast(call, shape));
   }
   if (call.choices.one_in(4)) tensors.scale = call.input("scale", SEQKERN_F32, {channels}, below(2));
   if (call.choices.one_in(4)) tensors.q_offset = call.input("q_offset", SEQKERN_I64, {batch});
   if (flag(call)) tensors.kv_lengths = call.input("kv_lengths", SEQKERN_I32, {batch}, below(own_keys + 1));
   add_results(call, tensors, {items, heads * group, queries, values});
-  if constexpr (requires { tensors.dmask; }) tensors.dmask = gradient(call, "dmask", tensors.mask);
+  add_bias_and_sinks(call, tensors);
+  if constexpr (kIsForward) {
+    add_cache_scales(call, tensors);
+  } else {
+    tensors.dmask = gradient(call, "dmask", tensors.mask);
+    tensors.ddistance_bias = gradient(call, "ddistance_bias", tensors.distance_bias);
+    tensors.dsinks = gradient(call, "dsinks", tensors.sinks);
+  }
 
-  seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;
   options.softcap = flag(call) ? 5 : 0;
   options.causal = flag(call);
   options.window_left = sometimes(call, call.size());
@@ -97,17 +136,20 @@ void attention(Call& call) {
 
 void paged_attention(Call& call) {
   const int32_t dtype = floating(call);
+  const int32_t stored = cache_type(call, dtype);
   const auto [batch, heads, group, queries, columns, channels] =
       std::array{call.size(2), call.size(2), call.size(2), call.size(), call.size(8), call.size()};
   const int64_t pool = call.size(8) + 1, size = call.size(8) + 1;
   const Shape shape{batch, heads * group, queries, channels};
   seqkern_attention_tensors tensors{
       .q = call.input("q", dtype, shape),
-      .k = call.input("k", dtype, {pool, heads, size, channels}),
-      .v = call.input("v", dtype, {pool, heads, size, channels}),
+      .k = call.input("k", stored, {pool, heads, size, channels}),
+      .v = call.input("v", stored, {pool, heads, size, channels}),
       .kv_lengths = call.input("kv_lengths", SEQKERN_I32, {batch}, below(columns * size + 1)),
       .pages = call.input("pages", flag(call) ? SEQKERN_I32 : SEQKERN_I64, {batch, columns}, below(pool))};
   add_results(call, tensors, shape);
+  add_bias_and_sinks(call, tensors);
+  add_cache_scales(call, tensors);
   seqkern_attention_options options = SEQKERN_ATTENTION_OPTIONS;
   options.causal = flag(call);
   options.window_left = sometimes(call, call.size());

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import seqkern as sk
-from support.accuracy import F16, F32, F64
+from support.accuracy import F8, F16, F32, F64, I8
 from support.attention_problem import Problem, random_qkv
 from support.errors import cases, ones
 from support.layouts import blank
@@ -12,6 +12,8 @@ from support.targets import BEST_CPU, one_of_each_backend
 
 pytestmark = one_of_each_backend
 
+VISIBLE = ones(2, 3, dtype=bool)
+CACHE = {"k": ones(2, 2, 5, 8, dtype=F8), "v": ones(2, 2, 5, 6, dtype=F8)}
 
 bad_inputs = cases(
     ({"q": ones(4, 3, 8)}, ValueError, "q has shape.*rank 4"),
@@ -57,6 +59,28 @@ bad_inputs = cases(
     ({"kv_lengths": [5, 6]}, ValueError, r"kv_lengths\[1\] is 6.*5"),
     ({"kv_lengths": [-1, 5]}, ValueError, r"kv_lengths\[0\] is -1"),
     ({"kv_lengths": [1.5, 2.0]}, TypeError, "kv_lengths"),
+    ({"mask": sk.BlockMask(ones(2, 3), 2)}, TypeError, "mask has type float32, expected bool for a mask of blocks"),
+    ({"mask": sk.BlockMask(ones(3, 5), 1)}, TypeError, "mask has type float32, expected bool"),
+    ({"mask": sk.BlockMask(None, 2)}, TypeError, "the mask's visible.*None"),
+    ({"mask": sk.BlockMask(VISIBLE, 3)}, ValueError, "mask has shape.*2, 3.*1, 2.*each block"),
+    ({"mask": sk.BlockMask(VISIBLE, 0)}, ValueError, "blocks have a size of 0"),
+    ({"mask": sk.BlockMask(VISIBLE, (2, -2))}, ValueError, "blocks have a size of -2"),
+    ({"mask": sk.BlockMask(VISIBLE, (2, 2, 2))}, ValueError, "size has 3 sides"),
+    ({"mask": sk.BlockMask(VISIBLE, 2.0)}, TypeError, "the mask's size"),
+    ({"distance_bias": ones(5)}, ValueError, r"distance_bias has shape \(5"),
+    ({"distance_bias": ones(4, 6)}, ValueError, r"distance_bias has shape.*4, 6.*2R \+ 1"),
+    ({"distance_bias": ones(2, 5)}, ValueError, "distance_bias has shape.*2, 5.*4 or 1"),
+    ({"distance_bias": ones(4, 5, dtype=F16)}, TypeError, "distance_bias has type float16"),
+    ({"sinks": ones(2)}, ValueError, "sinks has shape.*2.*4"),
+    ({"sinks": ones(4, dtype=F64)}, TypeError, "sinks has type float64"),
+    ({"sinks": 1.0}, TypeError, "sinks.*a list or an array"),
+    ({"k_scale": 0.5}, ValueError, "k_scale is given"),
+    ({"v_scale": ones(2, 1)}, ValueError, "v_scale is given"),
+    ({"q": ones(2, 4, 3, 8, dtype=F8)}, TypeError, "q has type float8_e4m3fn"),
+    ({"k": ones(2, 2, 5, 8, dtype=F8)}, TypeError, "v has type float32.*float8_e4m3fn"),
+    ({"v": ones(2, 2, 5, 6, dtype=I8)}, TypeError, "v has type int8.*float32"),
+    ({"k": ones(2, 2, 5, 8, dtype=np.uint8)}, TypeError, "k has type uint8"),
+    ({"mask": ones(3, 5, dtype=F8)}, TypeError, "mask has type float8_e4m3fn"),
     ({"dropout": 0.5}, TypeError, "dropout"),
     ({"backend": "abacus"}, (ValueError, RuntimeError), "abacus"),
 )
@@ -83,6 +107,21 @@ def test_bad_inputs_of_the_forward(target, inputs, bad, error, pattern):
 def test_bad_inputs_of_the_backward(target, backward_inputs, bad, error, pattern):
     with pytest.raises(error, match=f"^attention_backward: .*{pattern}"):
         target.attention_backward(**backward_inputs | bad)
+
+
+@cases(
+    ({"v": ones(2, 2, 5, 6, dtype=I8)}, TypeError, "v has type int8.*float8_e4m3fn"),
+    ({"q": ones(2, 4, 3, 8, dtype=F64)}, TypeError, "k has type float8_e4m3fn.*float64"),
+    ({"k_scale": np.nan}, ValueError, "k_scale is nan"),
+    ({"v_scale": 1e39}, ValueError, "v_scale is 1e.39"),
+    ({"k_scale": [1.0, 2.0]}, TypeError, "k_scale.*a number or a float32 array"),
+    ({"k_scale": ones(2, 1, dtype=F16)}, TypeError, "k_scale has type float16"),
+    ({"v_scale": ones(2)}, ValueError, r"v_scale has shape.*heads alone that is \(2, 1\)"),
+    ({"v_scale": ones(2, 2, 5, 1)}, ValueError, "v_scale has shape.*2, 2, 5, 1"),
+)
+def test_bad_8_bit_caches(target, inputs, bad, error, pattern):
+    with pytest.raises(error, match=f"^attention: .*{pattern}"):
+        target.attention(**inputs | CACHE | bad)
 
 
 @cases(
@@ -128,6 +167,9 @@ def test_attention_gives_no_dropout_mask(target, inputs):
     ({"lse": ones(2, 4, 3, dtype=F16)}, TypeError, "lse has type float16"),
     ({"dlse": ones(2, 4)}, ValueError, "dlse has shape"),
     ({"wanted": ("q", "bias")}, ValueError, "wanted.*bias"),
+    ({"wanted": ("sinks",)}, ValueError, "wanted without sinks"),
+    ({"wanted": ("distance_bias",)}, ValueError, "wanted without distance_bias"),
+    (CACHE, TypeError, "8-bit keys have no backward"),
     ({"wanted": ("mask",)}, ValueError, "without a mask"),
     ({"wanted": ("mask",), "mask": ones(3, 5, dtype=bool)}, TypeError, "mask has type bool"),
 )

@@ -30,6 +30,19 @@ def test_it_agrees_with_jax():
     )
 
 
+def test_it_takes_a_block_mask_without_a_bias():
+    visible = np.arange(12).reshape(2, 1, 3, 2) % 5 > 0
+    blocks, x = sk.BlockMask(visible, (1, 2)), X[:, :, :2]
+    by_element = visible.repeat(2, -1)[..., :3]
+    assert_same_step(
+        lambda x: dot_product_attention(x, x, x, mask=blocks),
+        lambda x: dot_product_attention(x, x, x, mask=by_element),
+        x,
+    )
+    with pytest.raises(ValueError, match="bias is given with a BlockMask"):
+        dot_product_attention(x, x, x, np.zeros((3, 3), F32), blocks)
+
+
 def test_nothing_is_transposed_in_memory():
     step = jax.jit(lambda x: jax.vjp(dot_product_attention, x, x, x)[1](x))
     program = step.lower(X.astype(jnp.bfloat16)).compile().as_text()

@@ -148,7 +148,7 @@ def _check(q: Tensor, k: Tensor, options: dict[str, Any]) -> None:
             raise ValueError(f"attention: {name} has the value {value}, expected 0 or more")
     if options["kv_lengths"] is not None and options["q_offset"] is None and q.size(2) != k.size(2):
         is_one_sided = options["causal"] or right is not None
-        if left is not None or (is_one_sided and q.size(2) > 1):
+        if left is not None or bias is not None or (is_one_sided and q.size(2) > 1):
             raise ValueError('attention: q_offset is not given with kv_lengths, expected q_offset="last" or Tk - Tq')
 
 
