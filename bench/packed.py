@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from yardstick import runner_on
 
 import seqkern as sk
 from seqkern._libraries import is_tensor
@@ -99,14 +100,6 @@ def bind_flash(inputs: Inputs, *, batch: Batch) -> Call:
         return out.transpose(0, 1).unsqueeze(0)
 
     return bind_torch(forward, inputs)
-
-
-def runner_on(bench: Bench, contender: Contender, input_sets: Sequence[Inputs]) -> Runner:
-    """Bind a contender to tensors, or to copies of them on the bench's OpenCL device."""
-    if not bench._opencl_meter:
-        return Runner(contender, bench._meter, input_sets)
-    arrays = [{name: x if x.is_cuda else x.numpy() for name, x in inputs.items()} for inputs in input_sets]
-    return Runner(bench._opencl_meter.on_device(contender), bench._opencl_meter, arrays)
 
 
 def runners(bench: Bench, backend: str, batch: Batch, trains: bool, dtype: torch.dtype) -> tuple[Runner, Runner, float]:

@@ -2,15 +2,14 @@
 
 import argparse
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from packed import runner_on
 
 from seqkern.cli._accuracy import relative_error
 from seqkern.cli._bench.measure import Bench
-from seqkern.cli._bench.race import race
+from seqkern.cli._bench.race import Runner, race
 from seqkern.cli._problems import Call, Contender, Inputs
 
 Bind = Callable[[Inputs], Call]
@@ -23,6 +22,14 @@ def parser_for(description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("--dtype", default="bfloat16", choices=("bfloat16", "float16", "float32"))
     parser.add_argument("--budget", type=float, default=1.5, help="seconds for a row")
     return parser
+
+
+def runner_on(bench: Bench, contender: Contender, input_sets: Sequence[Inputs]) -> Runner:
+    """Bind a contender to tensors, or to copies of them on the bench's OpenCL device."""
+    if not bench._opencl_meter:
+        return Runner(contender, bench._meter, input_sets)
+    arrays = [{name: x if x.is_cuda else x.numpy() for name, x in inputs.items()} for inputs in input_sets]
+    return Runner(bench._opencl_meter.on_device(contender), bench._opencl_meter, arrays)
 
 
 class Comparison:
