@@ -1,5 +1,9 @@
 // A work-item goes over its vectors in batches, and then back again. The last batch is still in registers, so
 // a row of one batch is read once; a longer one finds its latest batches in the cache.
+//
+// A short row is one batch for each of its 2^SHORT_LANE_BITS lanes. Working out their shares would take
+// longer than the softmax, so the compiler is told that much of the plan. For other rows the host gives -1.
+#define IS_SHORT (SHORT_LANE_BITS >= 0)
 #define HAS_PEAK 1
 #include "softmax/totals.cl"
 #if GENERAL
@@ -42,7 +46,7 @@ INLINE Summary summarise(const real4* x, real slope) {
   return summary;
 }
 
-kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask), BUFFER(result),
+kernel GROUP_OF(GROUP) void softmax(Plan plan, BUFFER(source), BUFFER(mask), BUFFER(result),
                                     BUFFER(workspace), local Summary* lines, FEATURES
 #if GENERAL
                                     ,
@@ -50,6 +54,14 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
 #endif
 ) {
   if (IS_LEFT_TO_TWIN) return;
+#if IS_SHORT
+  plan.parts = 1;
+  plan.phase = PHASE_WHOLE;
+  plan.span_bits = 2;
+  plan.rows_first = false;
+  plan.axis_lane_bits = SHORT_LANE_BITS;
+  plan.row_lane_bits = 31 - clz(GROUP) - SHORT_LANE_BITS;
+#endif
   const Share share = make_share(&plan, AS_TABLE, AS_POINTER(char, result));
   const Cursor source =
       make_cursor(&share, SOURCE, plan.source, AS_POINTER(char, source), KNOWN(plan.source_type));
@@ -72,10 +84,11 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   // Only f64 takes scales that can overflow here.
   const real slope = TYPE == DTYPE_F64 && isinf(size * LOG2_E) ? REAL_MAX : size * LOG2_E;
 
+  const int steps = IS_SHORT ? BATCH : share.steps;
   real4 x[BATCH];
   Summary own = of_nothing();
   int held = -1;  // The first step of the batch in x.
-  NO_UNROLL for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : share.steps); first += BATCH) {
+  NO_UNROLL for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : steps); first += BATCH) {
     read_batch(x, &share, &source, held = first, BATCH, sign);
     own = of_both(summarise(x, slope), own, slope);
   }
@@ -95,7 +108,7 @@ kernel GROUP_OF(GROUP) void softmax(const Plan plan, BUFFER(source), BUFFER(mask
   const Cursor indices = make_cursor(&share, INDEX, plan.index, 0, DTYPE_U8);
   const DropoutNumbers dropout = AS_DROPOUT(dropout);
 #endif
-  NO_UNROLL for (int first = (share.steps - 1) & -KEPT; first >= 0; first -= KEPT) {
+  NO_UNROLL for (int first = (steps - 1) & -KEPT; first >= 0; first -= KEPT) {
     if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, sign);
     UNROLL for (int i = 0; i < KEPT; ++i) {
       const int step = first + i;

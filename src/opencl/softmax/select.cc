@@ -55,6 +55,7 @@ struct Schedule {
   bool whole;
   DType type;
   int batch;
+  int short_lane_bits = -1;  // As in forward.cl.
   gpu::SoftmaxTiling tiling;
 
   Schedule(const SoftmaxCommon& problem, const gpu::SoftmaxExtras& extras, const DeviceInfo& device,
@@ -69,6 +70,10 @@ struct Schedule {
       const int limit = std::min(device.max_group_size, device.local_memory / summary_bytes(kWidth));
       return static_cast<int>(std::bit_floor<unsigned>(std::min(device.is_gpu ? threads : 64, limit)));
     };
+    // Every variant takes a second or two to compile, so a CPU goes without those that would gain it little.
+    whole = aligned && (gpu::has_whole_columns(problem.geometry, kWidth) ||
+                        ((device.is_gpu || !general) && gpu::has_whole_rows(problem.geometry, kWidth)));
+    const bool may_be_short = device.is_gpu && !general && !extras.gradient;
     const auto tile = [&](int steps, int threads, int max_threads) {
       return gpu::tile_softmax(problem.geometry, aligned,
                                {.width = kWidth,
@@ -76,11 +81,8 @@ struct Schedule {
                                 .threads = fitting(threads),
                                 .max_threads = fitting(max_threads),
                                 .busy_threads = int64_t{device.compute_units} * (device.is_gpu ? 512 : 1),
-                                .lone_vectors = 2});
+                                .lone_vectors = may_be_short && whole && type == DType::kF32 ? 1 : 2});
     };
-    // Every variant takes a second or two to compile, so a CPU goes without one that would gain it little.
-    whole = aligned && (gpu::has_whole_columns(problem.geometry, kWidth) ||
-                        ((device.is_gpu || !general) && gpu::has_whole_rows(problem.geometry, kWidth)));
     if (general) {
       batch = !device.is_gpu || problem.in_f64 ? 1 : whole && !extras.gradient ? 4 : 2;
       tiling = tile(8, 256, 256);
@@ -100,6 +102,9 @@ struct Schedule {
             ? lesser(ceil_div(int64_t{4} * device.compute_units, tiling.tiles), tiling.steps / batch)
             : 1;
     tiling.cut(greater(parts_to_occupy, ceil_div(tiling.steps, most_steps)));
+    if (may_be_short && !tiling.rows_first && tiling.axis_lane_bits <= 2 && tiling.parts == 1 &&
+        tiling.steps <= batch)
+      short_lane_bits = tiling.axis_lane_bits;
   }
 
   int summary_bytes(int rows) const { return 2 * rows * static_cast<int>(size_of(accumulator_of(type))); }
@@ -189,6 +194,7 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
   Program program(kForward ? "softmax/forward.cl" : "softmax/backward.cl");
   program.define("TYPE", schedule.type).define("GENERAL", schedule.general).define("ACROSS", tiling.across);
   program.define("GROUP", tiling.threads()).define("BATCH", schedule.batch).define("WHOLE", schedule.whole);
+  if (kForward) program.define("SHORT_LANE_BITS", schedule.short_lane_bits);
   KernelPlan plan = plan_of(problem, extras, tiling);
   const LocalMemory lines{int64_t{tiling.threads()} * schedule.summary_bytes(tiling.across ? kWidth : 1)};
   const auto launch = [&](const auto&... features) {
