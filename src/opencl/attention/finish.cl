@@ -17,18 +17,37 @@ INLINE bool row_takes_part(const Sweep* sweep, const Matrix* matrix, int2 row) {
   return row.y >= 0 && sweep->row_roles && has_role(matrix->tokens, row.y, sweep->row_roles);
 }
 
-// Multiplies each row by its factor in notes[0]. A factor of 0 gives zeros, whatever the sums hold.
+// A row's sum times its factor in notes[0]. A factor of 0 gives zero, whatever the sum holds.
+INLINE float finished(const local Shared* shared, int row, int column, float scale) {
+  const float factor = shared->notes[0][row];
+  const float value = shared->tile[rotated(row, column)] * factor * scale;
+  return factor == 0 ? 0 : value;
+}
+
 STEP void write_rows(local Shared* shared, const Results* results, const Sweep* sweep,
                      const global float* scales, const Matrix* matrix, const Task* task, int slice,
                      int item) {
+  const int count = min(matrix->row_count - task->first_row, (long)TILE_ROWS);
+  const int row_step = (GROUP_SIZE + TILE_COLUMNS - 1) / TILE_COLUMNS;
+  const Heads view = results->view;
+  // The usual result has a loop without tests, whose stores can follow each other closely.
+  const bool only_stores_floats = matrix->splits == 1 && view.dtype == DTYPE_F32 &&
+                                  !results->remainder.data && !sweep->accumulates &&
+                                  !sweep->result_is_by_rank;
   for (int column = item % TILE_COLUMNS; column < TILE_COLUMNS; column += GROUP_SIZE) {
     const int channel = slice * TILE_COLUMNS + column;
     if (channel >= sweep->width) break;
     const float scale = !sweep->scales_result ? 1 : scales ? scales[channel] : sweep->scale;
-    const int count = min(matrix->row_count - task->first_row, (long)TILE_ROWS);
-    for (int row = item / TILE_COLUMNS; row < count; row += (GROUP_SIZE + TILE_COLUMNS - 1) / TILE_COLUMNS) {
-      const float factor = shared->notes[0][row];
-      const float value = factor == 0 ? 0 : shared->tile[rotated(row, column)] * factor * scale;
+    if (only_stores_floats) {
+      UNROLL_BY_8 for (int row = item / TILE_COLUMNS; row < count; row += row_step) {
+        const long offset = heads_offset(view, matrix->origin, shared->rows[row].x, shared->rows[row].y);
+        ELEMENT(float, view.data, offset + channel * view.channel_stride) =
+            finished(shared, row, column, scale);
+      }
+      continue;
+    }
+    for (int row = item / TILE_COLUMNS; row < count; row += row_step) {
+      const float value = finished(shared, row, column, scale);
       if (matrix->splits > 1) {
         partial_row(results, sweep, task->partial_row + row)[channel] = value;
       } else {

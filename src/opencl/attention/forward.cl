@@ -1,9 +1,8 @@
 // The forward: online softmax over the tiles of a sweep whose rows are queries.
+#define WEAVES_PRODUCTS (IS_GPU && TILE_ROWS == 128)
 #include "attention/key_scales.cl"
 #include "attention/key_store.cl"
 #include "attention/online_softmax.cl"
-
-#define LISTED_COLUMNS ((TILE_COLUMNS + GROUP_SIZE - 1) / GROUP_SIZE)
 
 // Looks up the pages of the columns that this work-item has listed.
 STEP void place_columns(local Shared* shared, const KeyStore* store, long sequence, int item) {
@@ -64,8 +63,10 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
     enter_only_source(&columns, &sweep, &matrix, task, TILE_COLUMNS);
     for (; seek_shown(&columns, &sweep, &rules, &matrix, TILE_COLUMNS);
          pass_tile(&columns, &matrix, TILE_COLUMNS)) {
-      list_columns(&shared, &sweep, &rules, &matrix, &columns, item);
+      Probes probes;
+      list_all_columns(&shared, &probes, &sweep, &rules, &matrix, &columns, item);
       place_columns(&shared, &store, matrix.item, item);
+      unlist_unseen(&shared, &probes, &sweep, &rules, &matrix, &columns, item);
       sync_group();
       ColumnScales scales;
       if (has_8_bits(&k)) fetch_scales(&scales, &shared, &k_scales, &columns, item);
@@ -73,13 +74,16 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
           multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
       if (has_8_bits(&k)) scale_products(&products, &scales);
       store_scores(&shared, &products, sweep.scale, item);
+      sync_group();
+      modify_scores(&shared, &sweep, &rules, &columns, item);
+      // Any sooner, a wait for a bias or a mask would be a wait for these slower loads too.
       if (has_8_bits(&k)) fetch_scales(&scales, &shared, &v_scales, &columns, item);
       ValueChunk values;
       fetch_values(&values, &shared, &v, &columns, 0, worker.slice, item);
-      sync_group();
-      shared.notes[1][item] = finish_scores(&shared, &sweep, &rules, &columns, item);
+      StretchScores stretch;
+      shared.notes[1][item] = finish_scores(&stretch, &shared, &rules, &columns, item);
       if (STRETCHES > 1) sync_group();
-      weigh(&state, &shared, &sweep, &rules, &matrix, item);
+      weigh(&state, &stretch, &shared, &sweep, &rules, &matrix, item);
       sync_group();
       if (has_8_bits(&k)) scale_weights(&shared, &scales, item);
       const float8 factors = load_rows(shared.notes[0], item);

@@ -1,36 +1,68 @@
 // The softmax of rows that are queries, a tile at a time.
 #include "attention/finish.cl"
 
-// Applies the cap, the modifiers and the band to a work-item's stretch, and returns its maximum.
-STEP float finish_scores(local Shared* shared, const Sweep* sweep, const Rules* rules, const Columns* columns,
+// Applies the modifiers to the stretch of `row` from the column `begin` on. What this leaves in columns
+// outside the sequence means nothing.
+STEP void add_biases(local float* scores, const Rules* rules, const Columns* columns, int2 row, int begin) {
+  if (has_plain_bias(rules, columns)) {
+    const int distance = columns->band_begin + columns->first + begin - row.y - columns->band.position;
+    NO_UNROLL for (int done = 0; done < STRETCH; done += BIAS_RUN) {
+      float run[BIAS_RUN];
+      fetch_bias_run(run, rules, row.x, distance + done);
+      widen_bias_run(run, rules);
+      UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
+        local float* score = scores + (begin + done + step) * TILE_ROWS;
+        *score = biased(*score, run[step]);
+      }
+    }
+    return;
+  }
+  NO_UNROLL for (int first = begin; first < min(begin + STRETCH, columns->end - columns->first); first += 8) {
+    float8 biases = row_biases(rules, columns, false, row, first);
+    UNROLL_BY_8 for (int step = 0; step < 8; ++step, biases = biases.s12345670) {
+      local float* score = scores + (first + step) * TILE_ROWS;
+      *score = biased(*score, biases.s0);
+    }
+  }
+}
+
+// Applies the cap and the modifiers to a work-item's stretch.
+STEP void modify_scores(local Shared* shared, const Sweep* sweep, const Rules* rules, const Columns* columns,
+                        int item) {
+  local float* scores = shared->tile + stretch_row(item);
+  const int2 row = shared->rows[stretch_row(item)];
+  const int begin = stretch_begin(item);
+  if (sweep->softcap != 0) {
+    const float inverse = 1 / sweep->softcap;
+    for (int column = begin; column < begin + STRETCH; ++column) {
+      if (shared->columns[column] >= 0)
+        scores[column * TILE_ROWS] = sweep->softcap * tanh(scores[column * TILE_ROWS] * inverse);
+    }
+  }
+  if (is_modified(rules, columns) && row.y >= 0) add_biases(scores, rules, columns, row, begin);
+}
+
+typedef struct {
+  float step[STRETCH];
+} StretchScores;
+
+// Applies the band to a work-item's stretch, takes it into `own`, and returns its maximum.
+STEP float finish_scores(StretchScores* own, local Shared* shared, const Rules* rules, const Columns* columns,
                          int item) {
   local float* scores = shared->tile + stretch_row(item);
   const int2 row = shared->rows[stretch_row(item)];
   const int begin = stretch_begin(item);
   const int end = begin + STRETCH;
-  if (sweep->softcap != 0) {
-    const float inverse = 1 / sweep->softcap;
-    for (int column = begin; column < end; ++column) {
-      if (shared->columns[column] >= 0)
-        scores[column * TILE_ROWS] = sweep->softcap * tanh(scores[column * TILE_ROWS] * inverse);
-    }
-  }
-  const int last = is_modified(rules, columns) && row.y >= 0 ? min(end, columns->end - columns->first) : 0;
-  NO_UNROLL for (int first = begin; first < last; first += 8) {
-    float8 biases = row_biases(rules, columns, false, row, first);
-    UNROLL_BY_8 for (int step = 0; step < 8; ++step, biases = biases.s12345670) {
-      local float* score = scores + (first + step) * TILE_ROWS;
-      *score = biased(*score, first + step < last ? biases.s0 : -INFINITY);
-    }
-  }
   const int3 hidden = hidden_columns(columns, row.y, TILE_COLUMNS);
   for (int column = begin; column < min(hidden.x, end); ++column) scores[column * TILE_ROWS] = -INFINITY;
-  for (int column = max(hidden.y, begin); column < min(hidden.z, end); ++column)
+  const int hidden_end = is_modified(rules, columns) ? end : min(hidden.z, end);
+  for (int column = max(hidden.y, begin); column < hidden_end; ++column)
     scores[column * TILE_ROWS] = -INFINITY;
 
   float maximum = -INFINITY;
   UNROLL_ON_GPUS for (int step = 0; step < STRETCH; ++step) {
-    maximum = fmax(maximum, scores[(begin + step) * TILE_ROWS]);
+    own->step[step] = scores[(begin + step) * TILE_ROWS];
+    maximum = fmax(maximum, own->step[step]);
   }
   return maximum;
 }
@@ -54,8 +86,8 @@ STEP RowState first_state(Vector sinks, const Sweep* sweep, const Matrix* matrix
 
 // Turns a stretch into weights under the row's new maximum, from notes[1]. Leaves the factor that brings the
 // row's earlier sums to that maximum in notes[0].
-STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const Rules* rules,
-                const Matrix* matrix, int item) {
+STEP void weigh(RowState* state, const StretchScores* own, local Shared* shared, const Sweep* sweep,
+                const Rules* rules, const Matrix* matrix, int item) {
   const int row = stretch_row(item);
   float maximum = state->maximum;
   UNROLL for (int other = 0; other < STRETCHES; ++other) {
@@ -68,7 +100,7 @@ STEP void weigh(RowState* state, local Shared* shared, const Sweep* sweep, const
   local float* scores = shared->tile + stretch_begin(item) * TILE_ROWS + row;
   float sum = 0;
   UNROLL_ON_GPUS for (int step = 0; step < STRETCH; ++step) {
-    const float weight = exponential(scores[step * TILE_ROWS] - shift) * matrix->damping;
+    const float weight = exponential(own->step[step] - shift) * matrix->damping;
     scores[step * TILE_ROWS] = weight;
     sum += weight;
   }

@@ -91,9 +91,11 @@ kernel GROUP_OF(GROUP_SIZE) void refine(WALK, RULES, HEADS(q), HEADS(k), HEADS(d
           multiply_tokens(&shared, &q, &k, rules.scales, matrix.origin, task.first_row, &columns, item);
       store_scores(&shared, &products, sweep.scale, item);
       sync_group();
-      shared.notes[1][item] = finish_scores(&shared, &sweep, &rules, &columns, item);
+      modify_scores(&shared, &sweep, &rules, &columns, item);
+      StretchScores stretch;
+      shared.notes[1][item] = finish_scores(&stretch, &shared, &rules, &columns, item);
       sync_group();
-      weigh(&state, &shared, &sweep, &rules, &matrix, item);
+      weigh(&state, &stretch, &shared, &sweep, &rules, &matrix, item);
       const Sums gradients =
           multiply_tokens(&shared, &dout, &v, 0, matrix.origin, task.first_row, &columns, item);
       add_weighted_gradients(&sums, &shared, &gradients, item);

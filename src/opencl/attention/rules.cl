@@ -103,6 +103,58 @@ INLINE float8 row_biases(const Rules* rules, const Columns* columns, bool is_key
   return biases;
 }
 
+// The distance bias is *plain* in a tile that nothing else modifies, if its entries are neighbours.
+INLINE bool has_plain_bias(const Rules* rules, const Columns* columns) {
+  return has_bias(rules) && !is_masked(columns) && rules->bias.channel_stride == 1;
+}
+
+// A head's plain bias for the distance 0.
+INLINE const global char* bias_centre(const Rules* rules, int head) {
+  const long offset = head * rules->bias.head_stride + rules->reach;
+  return rules->bias.data + (offset << (rules->bias.dtype == DTYPE_F32 ? 2 : 1));
+}
+
+// Every stretch is a whole number of runs.
+#define BIAS_RUN 32
+
+// The bits of a head's plain biases for a run of distances from `first` on. All loads are under way together.
+INLINE void fetch_bias_run(float* run, const Rules* rules, int head, int first) {
+  const global char* centre = bias_centre(rules, head);
+  const int reach = rules->reach;
+  if (rules->bias.dtype != DTYPE_F32) {
+    UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
+      run[step] = as_float((uint)ELEMENT(ushort, centre, clamp(first + step, -reach, reach)));
+    }
+  } else if (first >= -reach && first + BIAS_RUN - 1 <= reach) {
+    const global float* entries = &ELEMENT(float, centre, first);
+    UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) run[step] = entries[step];
+  } else {
+    UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
+      run[step] = ELEMENT(float, centre, clamp(first + step, -reach, reach));
+    }
+  }
+}
+
+INLINE void widen_bias_run(float* run, const Rules* rules) {
+  if (rules->bias.dtype == DTYPE_F16) {
+    UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) run[step] = from_f16(as_uint(run[step]));
+  } else if (rules->bias.dtype == DTYPE_BF16) {
+    UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) run[step] = from_bf16(as_uint(run[step]));
+  }
+}
+
+// A *probe* is the upper 16 bits of the plain bias that one of the task's queries has for a key. It usually
+// settles that the key is seen, and takes one load and no conversion, whatever the type.
+INLINE ushort load_probe(const Sweep* sweep, const Rules* rules, const Columns* columns, int key) {
+  const int ahead = max(key - columns->rows.y + 1, (int)columns->band.first_shift);
+  const int distance = clamp(ahead - columns->band.position, -rules->reach, rules->reach);
+  return ELEMENT(ushort, bias_centre(rules, columns->head * sweep->group),
+                 rules->bias.dtype == DTYPE_F32 ? 2 * distance + 1 : distance);
+}
+
+// -inf has one of these two probes. Other numbers that have them only cost a search.
+INLINE bool may_hide(uint probe) { return probe == 0xFF80 || probe == 0xFC00; }
+
 // -inf hides a key whatever its score.
 INLINE float biased(float score, float bias) { return bias == -INFINITY ? bias : score + bias; }
 

@@ -29,13 +29,53 @@ STEP void store_scores(local Shared* shared, const Sums* products, float scale, 
   }
 }
 
+// A work-item lists every GROUP_SIZE-th column.
+#define LISTED_COLUMNS ((TILE_COLUMNS + GROUP_SIZE - 1) / GROUP_SIZE)
+
+typedef struct {
+  uint column[LISTED_COLUMNS];
+} Probes;
+
+INLINE bool may_be_unseen(const Sweep* sweep, const Rules* rules, const Columns* columns) {
+  return is_modified(rules, columns) && !sweep->rows_are_keys && columns->rows.y > 0;
+}
+
+// Starts to load the probes too, so that other loads can share the wait for them.
+STEP void list_all_columns(local Shared* shared, Probes* probes, const Sweep* sweep, const Rules* rules,
+                           const Matrix* matrix, const Columns* columns, int item) {
+  if (may_be_unseen(sweep, rules, columns) && has_plain_bias(rules, columns)) {
+    const int first_key = columns->band_begin + columns->first + item;
+    UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
+      probes->column[index] = load_probe(sweep, rules, columns, first_key + index * GROUP_SIZE);
+    }
+  }
+  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE)
+    shared->columns[column] = column_token(sweep, matrix, columns, column);
+}
+
 // A key that no query sees takes no part, since it may hold NaN.
+STEP void unlist_unseen(local Shared* shared, const Probes* probes, const Sweep* sweep, const Rules* rules,
+                        const Matrix* matrix, const Columns* columns, int item) {
+  if (!may_be_unseen(sweep, rules, columns)) return;
+  if (has_plain_bias(rules, columns)) {
+    bool needs_search = false;
+    UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) needs_search |=
+        may_hide(probes->column[index]);
+    if (!needs_search) return;
+  }
+  NO_UNROLL for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
+    const int token = column_token(sweep, matrix, columns, column);
+    if (token < 0 || is_seen(sweep, rules, columns, token)) continue;
+    shared->columns[column] = -1;
+#if MAY_BE_PAGED
+    shared->places[column] = -1;
+#endif
+  }
+}
+
 STEP void list_columns(local Shared* shared, const Sweep* sweep, const Rules* rules, const Matrix* matrix,
                        const Columns* columns, int item) {
-  const bool may_be_unseen = is_modified(rules, columns) && !sweep->rows_are_keys && columns->rows.y > 0;
-  for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
-    const int token = column_token(sweep, matrix, columns, column);
-    const bool is_unseen = may_be_unseen && token >= 0 && !is_seen(sweep, rules, columns, token);
-    shared->columns[column] = is_unseen ? -1 : token;
-  }
+  Probes probes;
+  list_all_columns(shared, &probes, sweep, rules, matrix, columns, item);
+  unlist_unseen(shared, &probes, sweep, rules, matrix, columns, item);
 }

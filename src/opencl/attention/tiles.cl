@@ -62,25 +62,48 @@ INLINE void store_rows(float8 values, local float* line, int item) {
   first[TILE_ROWS / 8] = values.hi;
 }
 
-INLINE void add_terms(float8* sums, float8 left, float right, bool skips_half) {
-  if (skips_half) {
-    sums->lo += left.lo * right;
-  } else {
-    *sums += left * right;
+// Woven products go to and fro, so that each shares an operand with the one before, and their loop is only
+// half unrolled. With NVIDIA's compiler that is faster for the forward's tall tile, and slower for the
+// others.
+#ifndef WEAVES_PRODUCTS
+#define WEAVES_PRODUCTS 0
+#endif
+#if WEAVES_PRODUCTS
+#define UNROLL_TERMS UNROLL_BY_8
+#else
+#define UNROLL_TERMS UNROLL_ON_GPUS
+#endif
+
+// Adds the products of a work-item's rows with its columns, for one term.
+INLINE void add_term(Sums* sums, float8 left, const float* right, bool skips_half) {
+  if (WEAVES_PRODUCTS) {
+    UNROLL for (int row = 0; row < 8; ++row) {
+      UNROLL for (int turn = 0; turn < ITEM_COLUMNS; ++turn) {
+        const int index = row % 2 ? ITEM_COLUMNS - 1 - turn : turn;
+        ((float*)&sums->column[index])[row] += ((float*)&left)[row] * right[index];
+      }
+    }
+    return;
+  }
+  UNROLL for (int index = 0; index < ITEM_COLUMNS; ++index) {
+    if (skips_half) {
+      sums->column[index].lo += left.lo * right[index];
+    } else {
+      sums->column[index] += left * right[index];
+    }
   }
 }
 
 INLINE void multiply_rows(Sums* sums, const local float* rows, int row_pitch, const local float* columns,
                           bool skips_half, int item) {
-  UNROLL_ON_GPUS for (int term = 0; term < CHUNK; ++term) {
+  UNROLL_TERMS for (int term = 0; term < CHUNK; ++term) {
     const float8 left = load_rows(rows + term * row_pitch, item);
+    float right[ITEM_COLUMNS];
     UNROLL for (int index = 0; index < ITEM_COLUMNS; index += 4) {
-      const float4 right = *(const local float4*)(columns + term * COLUMN_PITCH + own_column(item, index));
-      add_terms(&sums->column[index], left, right.x, skips_half);
-      add_terms(&sums->column[index + 1], left, right.y, skips_half);
-      add_terms(&sums->column[index + 2], left, right.z, skips_half);
-      add_terms(&sums->column[index + 3], left, right.w, skips_half);
+      vstore4(*(const local float4*)(columns + term * COLUMN_PITCH + own_column(item, index)), 0,
+              right + index);
     }
+    add_term(sums, left, right, skips_half);
   }
 }
 
