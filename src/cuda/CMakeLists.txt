@@ -77,6 +77,7 @@ seqkern_cuda_objects(seqkern_cuda "arch=compute_80,code=[${SEQKERN_CUDA_CODE}]"
   attention/mma/forward_f32.cu
   attention/mma/forward_plain.cu
   attention/mma/operands.cc
+  attention/mma/partial_sums.cu
   attention/mma/query_terms.cu
   attention/mma/split_plan.cc
   attention/scheduler.cc
@@ -132,6 +133,7 @@ seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
   attention/listing.cu
   attention/mask_tiles.cu
   attention/mma/decode.cu
+  attention/mma/forward_bytes.cu
   attention/mma/refine.cu
   attention/mma/split_merge.cu
   attention/page_table.cu
@@ -156,6 +158,7 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/backward/f16_256.cu
   attention/hopper/backward/jobs.cc
   attention/hopper/backward/row_statistics.cu
+  attention/hopper/bias_table.cu
   attention/hopper/forward.cc
   attention/hopper/forward/bf16_64.cu
   attention/hopper/forward/bf16_128.cu
@@ -168,6 +171,7 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   attention/hopper/forward/paged_bf16.cu
   attention/hopper/forward/paged_f16.cu
   attention/hopper/narrow/decode.cu
+  attention/hopper/narrow/latent.cu
   longformer/hopper/backward_bf16.cu
   longformer/hopper/backward_f16.cu
   longformer/hopper/forward_bf16.cu

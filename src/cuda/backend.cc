@@ -6,6 +6,7 @@
 
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/key_gaps.h"
+#include "cuda/attention/lookup.h"
 #include "cuda/attention/mask_tiles.h"
 #include "cuda/attention/page_table.h"
 #include "cuda/attention/select.h"
@@ -138,7 +139,30 @@ class CudaBackend final : public Backend {
   CudaPath path_;
 };
 
+// Points `inputs` at what it sends or finds, and returns the rest of the workspace.
+std::byte* prepare_attention(const Queue& queue, AttentionInputs& inputs, Lookup lookup,
+                             std::byte* workspace) {
+  const AttentionInputs given = inputs;
+  narrow_pages(queue, inputs, workspace);
+  workspace += narrow_pages_size(given);
+  send_small_inputs(queue, inputs, workspace);
+  workspace += small_inputs_size(given);
+  if (lookup == Lookup::kTilesAndKeyGaps) look_through_mask(queue, inputs, workspace);
+  workspace += mask_tiles_size(given);
+  if (lookup != Lookup::kNothing) find_spoiled_keys(queue, inputs, workspace);
+  return workspace + spoiled_keys_size(given);
+}
+
 }  // namespace
+
+void run_forward_on_device(const Backend& backend, Launcher<AttentionProblem> launcher, Lookup lookup,
+                           const AttentionProblem& problem, std::byte* workspace) {
+  const Queue& queue = static_cast<const CudaBackend&>(backend).queue();
+  const DeviceScope scope(queue.device.index);
+  AttentionProblem on_device = problem;
+  workspace = prepare_attention(queue, on_device, lookup, workspace);
+  launcher(queue, on_device, workspace);
+}
 
 template <class Problem>
 void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Problem& problem,
@@ -148,14 +172,7 @@ void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Pro
   const DeviceScope scope(queue.device.index);
   if constexpr (std::is_base_of_v<AttentionInputs, Problem>) {
     Problem on_device = problem;
-    narrow_pages(queue, on_device, workspace);
-    workspace += narrow_pages_size(problem);
-    send_small_inputs(queue, on_device, workspace);
-    workspace += small_inputs_size(problem);
-    look_through_mask(queue, on_device, workspace);
-    workspace += mask_tiles_size(problem);
-    find_spoiled_keys(queue, on_device, workspace);
-    workspace += spoiled_keys_size(problem);
+    workspace = prepare_attention(queue, on_device, Lookup::kTilesAndKeyGaps, workspace);
     if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {
       BackwardStages(on_device, workspace).launch(queue, own.path(), launcher);
     } else {

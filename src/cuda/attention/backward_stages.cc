@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/sink_gradient.h"
 
@@ -29,8 +30,8 @@ BackwardStages::BackwardStages(const AttentionBackwardProblem& problem, std::byt
   if (problem.dsinks) problem_.sink_gradients = carver_.take<float>(problem.total_queries(), problem.q_heads);
 }
 
-size_t BackwardStages::workspace_size(size_t of_family) const {
-  return carver_.size() + std::max(of_family, problem_.dmask ? mask_gradient_workspace_size(problem_) : 0);
+size_t BackwardStages::workspace_size(size_t of_family, const DeviceInfo& device) const {
+  return carver_.size() + std::max(of_family, modifier_gradients_size(problem_, device));
 }
 
 void BackwardStages::launch(const Queue& queue, CudaPath path,
@@ -38,7 +39,9 @@ void BackwardStages::launch(const Queue& queue, CudaPath path,
   if (dense_dout_) dense_dout_->write(queue);
   family(queue, problem_, workspace_ + carver_.size());
   if (problem_.dsinks) sum_sink_gradients(queue, problem_);
-  if (problem_.dmask) launch_mask_gradient(queue, path, problem_, workspace_ + carver_.size());
+  AttentionBackwardProblem rest = problem_;
+  if (path == CudaPath::kHopper && hopper_sums_bias_gradient(problem_)) rest.ddistance_bias = {};
+  launch_modifier_gradients(queue, path, rest, workspace_ + carver_.size());
 }
 
 }  // namespace seqkern::cuda

@@ -17,7 +17,7 @@ std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, Works
 QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs);
 
 // Before come that copy and room for the refined rows. After come the gradients of the sinks, and of the
-// mask in the workspace that the family is done with.
+// mask and the bias in the workspace that the family is done with.
 class BackwardStages {
  public:
   explicit BackwardStages(const AttentionBackwardProblem& problem, std::byte* workspace = nullptr);
@@ -25,7 +25,7 @@ class BackwardStages {
   // The problem as a family gets it.
   const AttentionBackwardProblem& problem() const { return problem_; }
 
-  size_t workspace_size(size_t of_family) const;
+  size_t workspace_size(size_t of_family, const DeviceInfo& device) const;
 
   void launch(const Queue& queue, CudaPath path, Launcher<AttentionBackwardProblem> family) const;
 

@@ -1,6 +1,7 @@
 // The kernel that ranks a call's sequences and lists their works. It is one block, since it must be quick to
 // start and there is little to do.
 #include "cuda/attention/scheduler.h"
+#include "cuda/attention/split_rule.h"
 #include "cuda/launch_following.cuh"
 
 namespace seqkern::cuda {
@@ -70,7 +71,7 @@ class Lister {
   }
 
   __device__ __forceinline__ void list(const Cut& cut, Listing* list, uint32_t capacity) {
-    const float split_keys = cut.splits > 1 && !inputs_.batch_invariant ? keys_per_split(cut) : INFINITY;
+    const float split_keys = cut.splits > 1 && !inputs_.batch_invariant ? split_length(cut) : INFINITY;
     uint64_t done = 0;  // Places, and in the upper half slots.
 #pragma unroll 1
     for (int first = 0; first < count_; first += kThreads) {
@@ -78,8 +79,8 @@ class Lister {
       const Span sequence = sequences_[min(rank, count_ - 1)].span();
       const uint32_t tiles = rank < count_ ? tiles_of(sequence, cut) : 0;
       const uint32_t splits = cut.splits > 1 && inputs_.batch_invariant
-                                  ? Cut::own_splits(keys_of(sequence), sequence.q_len)
-                                  : fminf(fmaxf(ceilf(keys_of(sequence) / split_keys), 1), Cut::kMostSplits);
+                                  ? Cut::own_splits(seen_keys(sequence), sequence.q_len)
+                                  : shared_splits(seen_keys(sequence), split_keys);
       const uint64_t slots = splits > 1 && tiles > 0 ? sequence.q_len * splits : 0;
       uint64_t all;
       const uint64_t before = done + sum_before(slots << 32 | tiles * splits, all);
@@ -134,12 +135,8 @@ class Lister {
     return __shfl_sync(alike, first, __ffs(alike) - 1) + earlier;
   }
 
-  __device__ __forceinline__ static int keys_of(const Span& sequence) {
-    return max(sequence.key_count - max(sequence.first_shift, 0), 0);
-  }
-
   __device__ __forceinline__ static int cost_class(const Span& sequence) {
-    return min(__clzll(int64_t{sequence.q_len} * keys_of(sequence)), kCostClasses - 1);
+    return min(__clzll(int64_t{sequence.q_len} * seen_keys(sequence)), kCostClasses - 1);
   }
 
   __device__ __forceinline__ uint32_t tiles_of(const Span& sequence, const Cut& cut) const {
@@ -148,15 +145,14 @@ class Lister {
     return is_served ? (rows + cut.tile_rows - 1) / cut.tile_rows : 0;
   }
 
-  // Rounded up, so that the splits never need more places than the list has.
-  __device__ __forceinline__ float keys_per_split(const Cut& cut) {
+  __device__ __forceinline__ float split_length(const Cut& cut) {
     uint64_t own = 0;
 #pragma unroll 1
     for (int rank = threadIdx.x; rank < count_; rank += kThreads)
-      own += uint64_t{tiles_of(sequences_[rank].span(), cut)} * keys_of(sequences_[rank].span());
+      own += uint64_t{tiles_of(sequences_[rank].span(), cut)} * seen_keys(sequences_[rank].span());
     uint64_t all;
     sum_before(own, all);
-    return fmaxf(static_cast<float>(all) / cut.splits * (1 + 0x1p-16F), cut.fewest_keys);
+    return keys_per_split(static_cast<float>(all), cut.splits, cut.fewest_keys);
   }
 
   __device__ __forceinline__ uint64_t sum_before(uint64_t own, uint64_t& all) {

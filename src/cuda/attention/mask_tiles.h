@@ -41,7 +41,7 @@ struct MaskTiles {
     const auto column = static_cast<uint32_t>(key);
     if (row >= static_cast<uint32_t>(queries) || column >= static_cast<uint32_t>(keys)) return kHiddenTile;
     return kinds[item * item_stride + head * head_stride + int64_t{row / kSize} * row_stride +
-                 column / kSize * column_stride];
+                 int64_t{column / kSize} * column_stride];
   }
 };
 

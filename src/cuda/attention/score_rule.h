@@ -54,7 +54,8 @@ inline ScoreRule score_rule_of(const AttentionInputs& inputs) {
     const double early = std::clamp(inputs.scale / inputs.softcap, -kLargest, kLargest);
     return {true, static_cast<float>(early), static_cast<float>(inputs.softcap), 1, damping};
   }
-  const bool can_wait = !inputs.mask && !inputs.has_dropout && scale >= 0x1p-64F && scale <= 0x1p64F;
+  const bool can_wait =
+      !inputs.mask && !inputs.distance_bias && !inputs.has_dropout && scale >= 0x1p-64F && scale <= 0x1p64F;
   return can_wait ? ScoreRule{false, 1, 0, scale, damping} : ScoreRule{true, scale, 0, 1, damping};
 }
 

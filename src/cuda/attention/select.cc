@@ -3,7 +3,6 @@
 #include <initializer_list>
 
 #include "backend/attention/by_length.h"
-#include "backend/attention/missing_options.h"
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/hopper/forward.h"
@@ -45,12 +44,12 @@ Range few_queries(const AttentionInputs& inputs) {
 
 void check_support(const char* operator_name, const AttentionInputs& inputs) {
   gpu::reject_f64(operator_name, "cuda", inputs.dtype);
-  refuse_missing_options("cuda", inputs);
   if (mma::fits_indices(inputs)) return;
   Checker{operator_name}.fail<BackendError>(
       "the cuda back end has no kernel for ", inputs.batch, " items of ", inputs.q_heads, " heads, ",
       inputs.q_len, " queries and ", inputs.k_len,
-      " keys, expected fewer than 2^29 keys, 2^29 queries per key head, and 2^31 tiles in all");
+      " keys, expected fewer than 2^29 keys, 2^29 queries per key head, 2^29 columns of distance_bias, and "
+      "2^31 tiles in all");
 }
 
 // Among long sequences that attend to themselves, the short ones take no time to speak of.
@@ -68,6 +67,7 @@ Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const De
   auto kernel = first_offer<AttentionProblem>(
       {
           {CudaPath::kHopper, hopper_decoding},
+          {CudaPath::kHopper, latent_decoding},
           {CudaPath::kAmpere, decoding_attention},
           {CudaPath::kHopper, hopper_attention},
           {CudaPath::kAmpere, ampere_attention},
@@ -91,7 +91,7 @@ Kernel<AttentionBackwardProblem> select_kernel(const AttentionBackwardProblem& p
       },
       stages.problem(), device, path);
   kernel.workspace_size = small_inputs_size(problem) + mask_tiles_size(problem) + spoiled_keys_size(problem) +
-                          stages.workspace_size(kernel.workspace_size);
+                          stages.workspace_size(kernel.workspace_size, device);
   return kernel;
 }
 

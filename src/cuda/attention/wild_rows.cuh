@@ -11,7 +11,12 @@ __device__ __forceinline__ uint32_t bits_of_piece(const WildBits& wild_bits, uin
 
 __device__ __forceinline__ bool is_wild(const ConstHeadsView& view, const void* row, int channels,
                                         bool in_pieces) {
-  const WildBits wild_bits(view.dtype);
+  if (view.dtype == DType::kI8) return false;
+  WildBits wild_bits(view.dtype);
+  if (view.dtype == DType::kF8E4M3) {
+    wild_bits.signs = 0x80808080;
+    wild_bits.margins = 0x01010101;
+  }
   uint32_t wild = 0;
   if (in_pieces) {
 #pragma unroll 2
@@ -20,8 +25,9 @@ __device__ __forceinline__ bool is_wild(const ConstHeadsView& view, const void* 
   } else {
     for (int channel = 0; channel < channels; ++channel) {
       const int64_t at = channel * view.channel_stride;
-      wild |= wild_bits(view.element_size == 4 ? static_cast<const uint32_t*>(row)[at]
-                                               : static_cast<const uint16_t*>(row)[at]);
+      wild |= wild_bits(view.element_size == 4   ? static_cast<const uint32_t*>(row)[at]
+                        : view.element_size == 2 ? static_cast<const uint16_t*>(row)[at]
+                                                 : static_cast<const uint8_t*>(row)[at]);
     }
   }
   return wild != 0;

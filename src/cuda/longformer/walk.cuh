@@ -85,6 +85,13 @@ struct TokenWalk {
   __device__ __forceinline__ void enter_item(int /*item*/) {}
   __device__ __forceinline__ void enter_head(int /*head*/) {}
 
+  template <class Place>
+  __device__ __forceinline__ Place skip_hidden(Place place) const {
+    return place;
+  }
+
+  __device__ __forceinline__ float sink(int /*row*/) const { return -INFINITY; }
+
   __device__ __forceinline__ int64_t split_slot(int row) const {
     return first_slot + (first_row + row) * split_count + split_index;
   }
@@ -145,24 +152,24 @@ struct TokenWalk {
     return column >= first_global ? 0 : hidden_bits<Shape::kColumns>(column);
   }
 
-  __device__ __forceinline__ uint32_t kept(const DropoutRule& rule, int row, int column) const {
-    const auto index = [&](int of_row, int of_column) {
-      const int query = kRowsAreKeys ? of_column : of_row;
-      return inputs.dropout_index(first_item, first_head, query) + (kRowsAreKeys ? of_row : of_column);
-    };
-    if (column < first_global) {
-      if (!kRowsAreKeys)
-        return kept_of_fragment(rule, index(row_token(row), column), index(row_token(row + 8), column));
-      if (!pass.gathers_rows)
-        return kept_of_transposed_fragment(rule, index(first_row + (row & ~15), column));
+  __device__ __forceinline__ uint32_t kept(const WeightDropout& rule, int row, int column) const {
+    const auto index = [&](int query) { return inputs.dropout_index(first_item, first_head, query); };
+    if (!kRowsAreKeys && column < first_global) {
+      return kept_of_strip<Shape::kColumns>(
+          rule, [&](int own) { return index(row_token(row + 8 * own)) + column; });
     }
-    // Gathered tokens have no neighbours to share a draw with.
+    if (kRowsAreKeys && !pass.gathers_rows) {
+      return kept_of_transposed_strip<Shape::kColumns>(
+          rule, [&](int own) { return index(column_token(column + own)) + first_row + (row & ~15); });
+    }
+    // Gathered keys have no neighbours to share a draw with.
     uint32_t bits = 0;
 #pragma unroll 1
-    for (int element = 0; element < 4; ++element) {
-      const uint64_t own =
-          index(row_token(row + element / 2 * 8), column_token(column + threadIdx.x % 4 * 2 + element % 2));
-      bits |= kept_of_one(rule, own - own % 4, own % 4) << element;
+    for (int bit = 0; bit < Shape::kColumns / 2; ++bit) {
+      const int of_row = row_token(row + bit / 2 % 2 * 8);
+      const int of_column = column_token(column + bit / 4 * 8 + threadIdx.x % 4 * 2 + bit % 2);
+      bits |= kept_of_one(rule, index(kRowsAreKeys ? of_column : of_row), kRowsAreKeys ? of_row : of_column)
+              << bit;
     }
     return bits;
   }

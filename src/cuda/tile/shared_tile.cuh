@@ -4,6 +4,7 @@
 // - T and kChannels: the type and number of the elements in a row of a tile.
 // - kThreads: the size of the block.
 // - kStrided: whether tensors have any type and strides, or are of type T with rows of 16-byte pieces.
+// - kConvertsBytes: whether such tensors may also be of int8 or e4m3.
 // - kChunked: whether rows may be longer than kChannels. A tile then loads a chunk when a product needs it.
 // - kReadsOnce: whether no other block wants the same rows.
 // - kSwapped: whether its dot products must round as those of the exchanged tiles do.
@@ -72,6 +73,8 @@ class SharedTile {
   static constexpr int kPitch = kRowBytes + 16;
 
   __device__ __forceinline__ explicit SharedTile(SharedMemory& memory) : data_(memory.take(kRows * kPitch)) {}
+
+  __device__ __forceinline__ std::byte* row(int index) const { return data_ + index * kPitch; }
 
   // A row's 16 bytes of padding, which are the caller's to use.
   __device__ __forceinline__ std::byte* margin(int row) const { return data_ + row * kPitch + kRowBytes; }
@@ -219,7 +222,11 @@ class SharedTile {
     if (chunk_ == first) return;
     chunk_ = first;
     if constexpr (Shape::kStrided) {
-      copy_elements(first);
+      if (Shape::kConvertsBytes && rows_.view->element_size == 1) {
+        copy_elements(first, [&](int64_t offset) { return load_byte(*rows_.view, offset); });
+      } else {
+        copy_elements(first, [&](int64_t offset) { return load(*rows_.view, offset); });
+      }
     } else {
       copy_pieces(first);
       ptx::commit_copies();
@@ -247,7 +254,13 @@ class SharedTile {
     }
   }
 
-  __device__ __forceinline__ void copy_elements(int first) {
+  __device__ __forceinline__ static float load_byte(const ConstHeadsView& view, int64_t offset) {
+    const uint8_t bits = static_cast<const uint8_t*>(view.data)[offset];
+    return view.dtype == DType::kI8 ? static_cast<float>(static_cast<int8_t>(bits)) : float{Float8E4M3{bits}};
+  }
+
+  template <class Load>
+  __device__ __forceinline__ void copy_elements(int first, Load load_at) {
     static_assert(kChannelStep == kWarpSize);
     constexpr int kInFlight = 4;
 #pragma unroll 1
@@ -268,7 +281,7 @@ class SharedTile {
           // Lanes outside read the tensor's first element, so that no branch keeps the loads apart.
           const bool inside = is_present[index] && first + channel < rows_.channels;
           const int64_t offset = offsets[index] + (first + channel) * rows_.view->channel_stride;
-          const float value = load(*rows_.view, inside ? offset : 0);
+          const float value = load_at(inside ? offset : 0);
           values[index] = inside ? value : 0.F;
         }
 #pragma unroll

@@ -127,6 +127,26 @@ TEST(CudaSelection, SplitsTheKeysOfFewQueries) {
   EXPECT_EQ(name_for(Sizes{1, 32, 8, 32, 32768}.forward()), "ampere_split");
 }
 
+TEST(CudaSelection, ReadsALatentCacheOnce) {
+  AttentionProblem problem = Sizes{32, 128, 1, 1, 4096, 576}.forward();
+  EXPECT_NE(name_for(problem), "hopper_latent");
+  problem.value_dim = 512;
+  EXPECT_EQ(name_for(problem), "hopper_latent");
+}
+
+TEST(CudaSelection, KeepsCachesOfBytesOnTheTensorCores) {
+  const auto name_with_bytes = [](const Sizes& sizes) {
+    AttentionProblem problem = sizes.forward();
+    problem.k = problem.v = heads_view(
+        ConstTensor(memory, DType::kI8, {sizes.batch, sizes.kv_heads, sizes.k_len, sizes.channels}));
+    return name_for(problem);
+  };
+  EXPECT_EQ(name_with_bytes({32, 32, 8, 1, 4096}), "ampere_decode");
+  EXPECT_EQ(name_with_bytes({}), "ampere");
+  EXPECT_EQ(name_with_bytes({.channels = 576}), "ampere");
+  EXPECT_EQ(name_with_bytes({.dtype = DType::kF32}), "plain");
+}
+
 TEST(CudaSelection, BoundsTheForwardsWorkspace) {
   for (const CudaPath path : {CudaPath::kPlain, CudaPath::kAmpere, CudaPath::kHopper}) {
     for (const int64_t batch : {1, 3, 64}) {

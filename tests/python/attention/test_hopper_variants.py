@@ -25,7 +25,9 @@ def problems(dtype, channels, route):
         for each_mask in (None, mask, mask[0]):
             yield Problem(*qkv, route=route, softcap=softcap, **({} if each_mask is None else {"mask": each_mask}))
     yield Problem(*qkv, route=route, dropout=dropout)
+    yield Problem(*qkv, route=route, dropout=dropout, softcap=5)
     yield Problem(*qkv, route=route, scale=scale)
+    yield Problem(*qkv, route=route, distance_bias=np.linspace(-1, 1, 401, dtype=F32)[None])
     # Enough tiles to make the larger ones worth while.
     yield Problem(*random_qkv(dtype, batch=1, heads=100, queries=150, keys=20, channels=channels), route=route)
     if channels == 192:

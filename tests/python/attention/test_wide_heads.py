@@ -44,3 +44,28 @@ def test_latent_decoding(target, heads):
     dense.compare(dense.forward(target))
     pool = in_pages(np.random.default_rng(0), [k[:1], k[1:, :, :123]], [k[:1], k[1:, :, :123]], 64)
     PagedProblem(q, **pool | {"v": pool["k"][..., :512]}).check(target)
+
+
+LATENT = {
+    "speculation": (BF16, 576, 512, {"causal": True}),
+    "narrower": (F16, 320, 256, {"causal": True, "window": (500, 0), "softcap": 4}),
+    "sinks": (BF16, 576, 504, {"sinks": np.linspace(-3, 9, 40, dtype=np.float32), "route": "f32"}),
+    "batch_invariant": (BF16, 576, 512, {"batch_invariant": True}),
+}
+
+
+@pytest.mark.parametrize("page_size", [1, 48])
+@pytest.mark.parametrize("case", LATENT)
+def test_latent_decoding_with_options(target, case, page_size):
+    dtype, channels, value_channels, options = LATENT[case]
+    queries = 1 if "batch_invariant" in options else 3
+    q, k, _ = random_qkv(dtype, batch=3, heads=40, kv_heads=1, queries=queries, keys=2100, channels=channels)
+    keys = [k[:1, :, :65], k[1:2], k[2:, :, :0]]
+    pool = in_pages(np.random.default_rng(0), keys, keys, page_size)
+    PagedProblem(q, **pool | {"v": pool["k"][..., :value_channels]}, **options).check(target)
+
+
+def test_values_with_the_strides_of_latent_ones_may_lie_elsewhere(target):
+    q, k, v = random_qkv(BF16, heads=16, kv_heads=1, queries=1, keys=300, channels=576)
+    problem = Problem(q, k, v[..., :512])
+    problem.compare(problem.forward(target))

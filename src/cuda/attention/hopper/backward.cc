@@ -21,7 +21,7 @@ using Problem = AttentionBackwardProblem;
 constexpr int64_t kMaxTiles = int64_t{1} << 28;
 
 bool stages_mask(const Problem& problem) {
-  return problem.mask.token_stride != 0 &&
+  return problem.mask.token_stride != 0 && !problem.has_mask_blocks() &&
          can_stage_mask(head_size_of(problem), static_cast<bool>(problem.channel_scale)) &&
          ptx::tma_can_address(problem.mask, query_shape(problem, problem.k_len));
 }
@@ -63,12 +63,16 @@ void run(const Queue& queue, const Problem& problem, std::byte* memory) {
   const auto launch_main =
       problem.dtype == DType::kF16 ? launcher_of<Float16>(head_size) : launcher_of<BFloat16>(head_size);
 
+  workspace.bias.write(queue, problem);
   plan.scheduler.launch(queue);
   refine_terms(queue, plan.refining_path, problem, plan.refining, workspace.statistics.findings);
   compute_row_statistics(queue, arguments);
   if (needs_scores)
-    launch_main(queue, features_of(problem, problem.mask.token_stride != 0 && !stages_mask(problem)),
-                arguments);
+    launch_main(
+        queue,
+        features_of(problem, reads_mask(problem) && problem.mask.token_stride != 0 && !stages_mask(problem)),
+        arguments);
+  if (workspace.bias.gradients) workspace.bias.finish_gradient(queue, problem);
   if (workspace.dk.sums)
     round_gradient(queue, problem, Side::kKeys, plan.rounding, workspace.dk.sums, problem.dk);
   if (workspace.dv.sums)
@@ -94,10 +98,11 @@ bool can_serve(const Problem& problem) {
   const ptx::HeadsShape out = query_shape(problem, problem.value_dim);
   const ptx::HeadsShape k = key_shape(problem, problem.head_dim);
   const ptx::HeadsShape v = key_shape(problem, problem.value_dim);
-  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && !mma::is_wide(problem) &&
-         has_quick_cap(problem) && ptx::tma_can_address(problem.q, q) && ptx::tma_can_address(problem.k, k) &&
-         ptx::tma_can_address(problem.v, v) && ptx::tma_can_address(problem.dout, out) &&
-         is_valid_output(problem.dq, q) && is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
+  return problem.dtype != DType::kF32 && BiasTable::can_hold(problem) && mma::fits_ampere_layouts(problem) &&
+         !mma::is_wide(problem) && has_quick_cap(problem) && ptx::tma_can_address(problem.q, q) &&
+         ptx::tma_can_address(problem.k, k) && ptx::tma_can_address(problem.v, v) &&
+         ptx::tma_can_address(problem.dout, out) && is_valid_output(problem.dq, q) &&
+         is_valid_output(problem.dk, k) && is_valid_output(problem.dv, v) &&
          RowRuns<kStepQueries>::of(problem, problem.batch, problem.q_heads,
                                    std::max(problem.q_len, problem.k_len))
                  .count <= kMaxTiles;
@@ -111,6 +116,7 @@ Workspace Workspace::take(WorkspaceCarver& carver, const Problem& problem, int64
   const auto of_keys = GradientSums::Strips::of(problem, problem.kv_batch, problem.kv_heads, shared_keys);
   Workspace taken{};
   taken.statistics = RowStatistics::take(carver, problem);
+  taken.bias = BiasTable::take(carver, problem, hopper_sums_bias_gradient(problem));
   if (problem.dq) taken.dq.sums = GradientSums::take(carver, of_queries, problem.head_dim);
 
   const size_t before_zeros = carver.size();
@@ -140,6 +146,7 @@ Arguments make_arguments(const Problem& problem, const Jobs& jobs, const Schedul
           is_mask_staged ? query_map(problem, problem.mask, problem.k_len, kStepQueries) : ptx::TensorMap{},
       .is_mask_staged = is_mask_staged,
       .problem = problem,
+      .additions = Additions::of(problem, workspace.bias),
       .score_rule = rule,
       .product_factor = rule.product_factor(),
       .scale = static_cast<float>(problem.scale),
@@ -150,6 +157,14 @@ Arguments make_arguments(const Problem& problem, const Jobs& jobs, const Schedul
 }
 
 }  // namespace hopper::backward
+
+// The warps that compute dq do it, with atomics, from a dS that must not include a cap's slope.
+bool hopper_sums_bias_gradient(const AttentionBackwardProblem& problem) {
+  const HeadsView& gradient = problem.ddistance_bias;
+  return gradient && problem.dq && !problem.deterministic && !problem.channel_scale && problem.softcap == 0 &&
+         (gradient.head_stride != 0) == (problem.distance_bias.table.head_stride != 0) &&
+         hopper::backward::can_serve(problem);
+}
 
 Candidate<AttentionBackwardProblem> hopper_attention_backward(const AttentionBackwardProblem& problem,
                                                               const DeviceInfo& device) {

@@ -20,8 +20,15 @@ ptx::HeadsShape mask_shape(const AttentionProblem& problem) {
 }
 
 bool can_stage_mask(const AttentionProblem& problem, const Tiling& tiling) {
-  return problem.mask && problem.mask.element_size <= tiling.mask_bytes &&
+  return reads_mask(problem) && !problem.has_mask_blocks() &&
+         problem.mask.element_size <= tiling.mask_bytes &&
          ptx::tma_can_address(problem.mask, mask_shape(problem));
+}
+
+// All but the general kernels leave it to the softmax.
+bool has_quick_scale(const AttentionInputs& inputs) {
+  const double factor = inputs.softcap != 0 ? inputs.softcap : inputs.scale;
+  return factor >= 0x1p-64 && factor <= 0x1p64;
 }
 
 int64_t typical_tiles(const AttentionInputs& inputs, const Tiling& tiling) {
@@ -41,12 +48,10 @@ bool suits_small_tiles(const AttentionProblem& problem, const DeviceInfo& device
 Features features_for(const AttentionProblem& problem, const DeviceInfo& device) {
   // Whether a mask can be staged depends on the batch's strides.
   const bool has_slow_mask =
-      problem.mask &&
-      (problem.batch_invariant || !can_stage_mask(problem, tiling_of(head_size_of(problem, true), kMask)));
-  const bool has_slow_scale = !problem.mask && problem.softcap == 0 && score_rule_of(problem).modifies;
-  const Features features = features_of(problem, has_slow_mask || has_slow_scale);
+      reads_mask(problem) && !can_stage_mask(problem, tiling_of(head_size_of(problem, true), kMask));
+  const Features features = features_of(
+      problem, has_slow_mask || !has_quick_scale(problem) || (problem.batch_invariant && problem.mask));
   if (features != 0 || problem.store.is_paged()) return features;
-  if (head_size_of(problem, false) == 192 && problem.value_dim <= 128) return kNarrowValues;
   return !problem.batch_invariant && suits_small_tiles(problem, device) ? kSmallTiles : 0;
 }
 
@@ -78,14 +83,16 @@ struct Plan {
   Tiling tiling;
   WorkspaceCarver carver;
   unsigned* counter;
+  BiasTable bias;
   Scheduler scheduler;
 
   Plan(const AttentionProblem& problem, const DeviceInfo& device, std::byte* workspace = nullptr)
       : features(features_for(problem, device)),
-        head_size(head_size_of(problem, has(features, kAnyOption) || problem.store.is_paged())),
+        head_size(head_size_of(problem, has(features, kAnyOption | kDropout) || problem.store.is_paged())),
         tiling(tiling_of(head_size, features)),
         carver(workspace),
         counter(carver.take<unsigned>(1)),
+        bias(BiasTable::take(carver, problem)),
         scheduler(problem, carver) {}
 };
 
@@ -93,7 +100,8 @@ void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspa
   Plan plan(problem, queue.device, workspace);
   const int box_keys = box_keys_of(problem.store, plan.tiling.keys);
   const Parameters parameters =
-      make_parameters(problem, plan.tiling, box_keys, queue.device, plan.scheduler, plan.counter);
+      make_parameters(problem, plan.tiling, box_keys, queue.device, plan.scheduler, plan.counter, plan.bias);
+  plan.bias.write(queue, problem);
   plan.scheduler.launch(queue, plan.counter);
   if (parameters.taken && !plan.scheduler.is_listed())
     check(cudaMemsetAsync(plan.counter, 0, sizeof(*plan.counter), queue.stream), "clearing a counter");
@@ -113,8 +121,8 @@ Cut cut_of(const AttentionInputs& inputs, const Tiling& tiling, Order order = {}
 }  // namespace
 
 bool is_supported(const AttentionProblem& problem) {
-  return problem.dtype != DType::kF32 && mma::fits_ampere_layouts(problem) && problem.head_dim <= 576 &&
-         problem.value_dim <= 512 && has_quick_cap(problem) &&
+  return problem.k.element_size == 2 && BiasTable::can_hold(problem) && mma::fits_ampere_layouts(problem) &&
+         problem.head_dim <= 576 && problem.value_dim <= 512 && has_quick_cap(problem) &&
          ptx::tma_can_address(problem.q, query_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
@@ -132,10 +140,12 @@ int head_size_of(const AttentionInputs& inputs, bool has_options) {
 }
 
 Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling, int box_keys,
-                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter) {
+                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter,
+                           const BiasTable& bias) {
   const KeyVisibility& visibility = problem.visibility;
   const bool is_uneven = visibility.left != KeyVisibility::kUnlimited ||
-                         visibility.right != KeyVisibility::kUnlimited || visibility.kv_lengths;
+                         visibility.right != KeyVisibility::kUnlimited || visibility.kv_lengths ||
+                         problem.mask;
   const Schedule schedule = scheduler.add(
       cut_of(problem, tiling, is_uneven ? order_of_uneven_tiles(problem, tiling, device) : Order{}));
   const auto blocks = static_cast<int>(lesser(schedule.tickets(), device.multiprocessors));
@@ -157,6 +167,7 @@ Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling
       .schedule = schedule,
       .blocks = blocks,
       .taken = (is_uneven || problem.packing) && schedule.tickets() > blocks ? counter : nullptr,
+      .additions = Additions::of(problem, bias),
       .problem = problem,
   };
   for (HeadsView* view :

@@ -5,6 +5,7 @@
 #include "cuda/attention/backward_stages.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
+#include "cuda/attention/mma/partial_sums.h"
 #include "cuda/attention/round_gradient.h"
 #include "cuda/runtime.h"
 
@@ -34,7 +35,8 @@ class Preparation {
     }
   }
 
-  // For the passes' own schedules, before the launch.
+  // For the passes' own schedules and sums, before the launch.
+  WorkspaceCarver& carver() { return carver_; }
   Scheduler& scheduler() { return scheduler_; }
 
   size_t workspace_size() const { return carver_.size(); }
@@ -130,6 +132,86 @@ void run_one_pass(const Queue& queue, const AttentionBackwardProblem& problem, s
   round_gradient(queue, problem, Side::kQueries, pass.rounding, parameters.dq_sums, problem.dq);
 }
 
+// The passes for the mask and the bias follow a backward on any path.
+CudaPath usable_path(CudaPath path, const AttentionBackwardProblem& problem) {
+  return fits_ampere_tiles(problem) ? path : CudaPath::kPlain;
+}
+
+// Two waves of them.
+int64_t wanted_blocks(const DeviceInfo& device) { return int64_t{4} * device.multiprocessors; }
+
+struct MaskPass {
+  static constexpr Tiling kTiling = tiling_of(Pass::kMaskGradient, Format::kPlain, kChunkChannels);
+
+  Preparation preparation;
+  PartialSums sums;
+  Blocks blocks;
+
+  MaskPass(const AttentionBackwardProblem& problem, const DeviceInfo& device, CudaPath path,
+           std::byte* workspace = nullptr)
+      : preparation(problem, path, false, workspace) {
+    const HeadsView& dmask = problem.dmask;
+    const auto own = [](int64_t stride, int64_t size) { return stride == 0 ? 1 : size; };
+    sums = {{own(dmask.batch_stride, problem.batch), own(dmask.head_stride, problem.q_heads),
+             own(dmask.token_stride, problem.q_len), own(dmask.channel_stride, problem.k_len)},
+            1};
+    const int64_t query_tiles = ceil_div(sums.sizes[2], kTiling.rows());
+    const int64_t key_tiles = ceil_div(sums.sizes[3], kTiling.columns);
+    const int64_t own_rows = sums.sizes[0] * sums.sizes[1] * query_tiles;
+    const int64_t summed_rows =
+        problem.batch * problem.q_heads * ceil_div(problem.q_len, kTiling.rows()) / own_rows;
+    const int64_t turns =
+        summed_rows > 1 ? summed_rows : ceil_div(problem.k_len, kTiling.columns) / key_tiles;
+    sums.count = clamped(wanted_blocks(device) / (own_rows * key_tiles), 1, turns);
+    if (sums.count > 1) sums.take(preparation.carver());
+    blocks = Blocks::of(problem, Schedule::dense(sums.sizes[0], sums.sizes[1], query_tiles, {}, sums.count),
+                        key_tiles);
+  }
+
+  void launch(const Queue& queue, const Variant& variant, const HeadsView& dmask) const {
+    BackwardParameters parameters = preparation.launch(queue);
+    if (sums.count > 1) {
+      parameters.problem.dmask = sums.first();
+      parameters.splits.width = static_cast<int>(sums.elements());
+    }
+    launch_pass(queue, variant, blocks, parameters);
+    if (sums.count > 1) sums.write_total(queue, dmask);
+  }
+};
+
+struct BiasPass {
+  static constexpr int kWarps = tiling_of(Pass::kBiasGradient, Format::kPlain, kChunkChannels).warps;
+
+  Preparation preparation;
+  PartialSums sums;
+  Blocks blocks;
+
+  BiasPass(const AttentionBackwardProblem& problem, const DeviceInfo& device, CudaPath path,
+           std::byte* workspace = nullptr)
+      : preparation(problem, path, false, workspace) {
+    // The warps' tables take no more room than this or q in f32, unless one block's are larger.
+    constexpr int64_t kFreeElements = 4 << 20;
+    constexpr int64_t kFewestRows = 64;
+    const int64_t columns = problem.distance_bias.columns();
+    const int64_t room = greater(kFreeElements / problem.q_heads, problem.total_queries() * problem.head_dim);
+    const int64_t tiles = problem.total_queries() / kFewestRows + problem.batch;
+    const int64_t shares =
+        clamped(lesser(wanted_blocks(device) / problem.q_heads, room / (kWarps * columns)), 1, tiles);
+    const int64_t heads = problem.ddistance_bias.head_stride == 0 ? 1 : problem.q_heads;
+    sums = {{1, heads, 1, columns}, shares * kWarps * problem.q_heads / heads};
+    sums.take(preparation.carver());
+    blocks = Blocks::of(problem, Schedule::dense(1, problem.q_heads, shares));
+  }
+
+  void launch(const Queue& queue, const Variant& variant, const HeadsView& gradient) const {
+    BackwardParameters parameters = preparation.launch(queue);
+    parameters.splits.values = sums.data;
+    parameters.splits.width = static_cast<int>(sums.sizes[3]);
+    launch_pass(queue, variant, blocks, parameters);
+    sums.write_total(queue, gradient);
+  }
+};
+
 }  // namespace
 }  // namespace mma
 
@@ -155,24 +237,25 @@ void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& pr
   mma::launch_two_passes(queue, CudaPath::kPlain, problem, findings, workspace);
 }
 
-size_t mask_gradient_workspace_size(const AttentionBackwardProblem& problem) {
-  return mma::Preparation(problem, CudaPath::kPlain, false).workspace_size();
+size_t modifier_gradients_size(const AttentionBackwardProblem& problem, const DeviceInfo& device) {
+  // The plain path has the smallest tiles, and so the longest lists.
+  constexpr CudaPath kPath = CudaPath::kPlain;
+  return std::max(
+      problem.dmask ? mma::MaskPass(problem, device, kPath).preparation.workspace_size() : 0,
+      problem.ddistance_bias ? mma::BiasPass(problem, device, kPath).preparation.workspace_size() : 0);
 }
 
-void launch_mask_gradient(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
-                          std::byte* workspace) {
-  if (!mma::fits_ampere_tiles(problem)) path = CudaPath::kPlain;
-  const mma::Variant variant = mma::variant_of(mma::Pass::kMaskGradient, path, problem);
-  const auto count = [](int64_t stride, int64_t size, int64_t step) {
-    return stride == 0 ? 1 : ceil_div(size, step);
-  };
-  const HeadsView& dmask = problem.dmask;
-  const mma::Blocks blocks{Schedule::dense(count(dmask.batch_stride, problem.batch, 1),
-                                           count(dmask.head_stride, problem.q_heads, 1),
-                                           count(dmask.token_stride, problem.q_len, variant.tiling().rows())),
-                           Divisor(count(dmask.channel_stride, problem.k_len, variant.tiling().columns)),
-                           Divisor(problem.group_size())};
-  mma::launch_pass(queue, variant, blocks, mma::Preparation(problem, path, false, workspace).launch(queue));
+void launch_modifier_gradients(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                               std::byte* workspace) {
+  path = mma::usable_path(path, problem);
+  if (problem.dmask) {
+    mma::MaskPass(problem, queue.device, path, workspace)
+        .launch(queue, mma::variant_of(mma::Pass::kMaskGradient, path, problem), problem.dmask);
+  }
+  if (problem.ddistance_bias) {
+    mma::BiasPass(problem, queue.device, path, workspace)
+        .launch(queue, mma::variant_of(mma::Pass::kBiasGradient, path, problem), problem.ddistance_bias);
+  }
 }
 
 }  // namespace seqkern::cuda

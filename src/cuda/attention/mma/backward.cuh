@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/attention/mma/backward_loops.cuh"
+#include "cuda/attention/mma/bias_gradient.cuh"
 #include "cuda/attention/mma/mask_gradient.cuh"
 #include "cuda/attention/mma/walks.cuh"
 
@@ -42,9 +43,17 @@ void launch_backward(const Queue& queue, const Variant& variant, const BackwardP
   } else if (variant.pass == Pass::kAllGradients) {
     if constexpr (kFormat < Format::kF32) {
       with_shape<Pass::kAllGradients, kFormat, 128>(variant.channels, [&]<class Shape>(Shape) {
-        launch_variant(queue, key_gradient_kernel<Shape>, variant, parameters);
+        launch_variant(queue,
+                       Lean<Shape>::serves(parameters.problem) ? key_gradient_kernel<Lean<Shape>>
+                                                               : key_gradient_kernel<Shape>,
+                       variant, parameters);
       });
     }
+  } else if (variant.pass == Pass::kBiasGradient) {
+    with_shape<Pass::kBiasGradient, kFormat>(variant.channels, [&]<class Shape>(Shape) {
+      if constexpr (Shape::kChunked || Shape::kChannels < kMostTileChannels)
+        launch_variant(queue, bias_gradient_kernel<Shape>, variant, parameters);
+    });
   } else {
     using MaskShape = Shape<Pass::kMaskGradient, kFormat, kChunkChannels>;
     launch_variant(queue, mask_gradient_kernel<MaskShape>, variant, parameters);

@@ -3,17 +3,13 @@
 // for, the second pass can add to dq with atomics, which saves two products of seven.
 #pragma once
 
+#include "cuda/attention/mma/key_sweep.cuh"
 #include "cuda/attention/mma/query_sums.cuh"
 #include "cuda/attention/mma/score_gradient.cuh"
 #include "cuda/attention/mma/splits.cuh"
 #include "cuda/tile/shared_tile.cuh"
 
 namespace seqkern::cuda::mma {
-
-// Out of line, as it tells four types apart and is called for each of a lane's columns.
-inline __device__ __noinline__ float channel_scale_at(const VectorView& scale, int channel) {
-  return static_cast<float>(scale.real(channel));
-}
 
 // A block keeps a tile of queries and their dout, and streams over keys and values.
 template <class Shape, class Walk>
@@ -23,31 +19,14 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParameters& 
   const AttentionBackwardProblem& problem = parameters.problem;
 
   SharedMemory memory;
-  SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> queries(memory);
-  decltype(queries) douts(memory);
-  SharedTile<Shape, Shape::kColumns, decltype(walk.columns(problem.k, 0, 0))> keys(memory);
-  decltype(keys) values(memory);
-  values.fetch(walk.columns(problem.v, walk.begin, problem.value_dim));
-  douts.fetch(walk.rows(problem.dout, problem.value_dim));
-  queries.fetch(walk.q_rows(problem.q));
+  KeySweep<Shape, Walk> sweep(memory, problem, walk);
   const RowTerms<Scores> terms(parameters.terms, walk);
 
   typename Shape::Result dq;
-  for (int key = walk.begin; key < walk.end; key += walk.step) {
-    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
-    await_tiles();
-    keys.fetch(walk.columns(problem.k, key, problem.head_dim));
-    Scores gradients;
-    douts.dot(values, gradients);
-
-    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
-    await_tiles();
-    values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
-    Scores scores;
-    queries.dot(keys, scores);
+  sweep.run([&](Scores& scores, Scores& gradients, int key) {
     differentiate<Shape>(scores, gradients, parameters.score_rule, walk, key, terms);
-    keys.add_weighted(as_weights<typename Shape::T>(gradients), first_channel, dq);
-  }
+    sweep.keys.add_weighted(as_weights<typename Shape::T>(gradients), first_channel, dq);
+  });
 
   const float factor = static_cast<float>(problem.scale) * walk.validity();
   dq.for_each([&](float& value, int, int) { value *= factor; });
@@ -55,13 +34,13 @@ __device__ __forceinline__ void differentiate_queries(const BackwardParameters& 
 #pragma unroll
     for (int column = 0; column < dq.kLaneColumns; ++column) {
       const int channel = first_channel + dq.block_column(column);
-      const float scale = channel < problem.head_dim ? channel_scale_at(problem.channel_scale, channel) : 0;
+      const float scale = channel < problem.head_dim ? real_at(problem.channel_scale, channel) : 0;
 #pragma unroll
       for (int row = 0; row < dq.kLaneRows; ++row) dq.at(row, column) *= scale;
     }
   }
-  store_result(dq, walk, parameters.splits.values, parameters.splits.width, queries, walk.q_rows(problem.dq),
-               first_channel);
+  store_result(dq, walk, parameters.splits.values, parameters.splits.width, sweep.queries,
+               walk.q_rows(problem.dq), first_channel);
 }
 
 // Fetches a tile of dout, with each query's terms in the margin of its row.
@@ -105,7 +84,8 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
     walk.enter_item(item);
     valid *= walk.validity();
     if (walk.begin >= walk.end) continue;
-    Step step{walk.first_head, walk.begin};
+    Step step = walk.skip_hidden(Step{walk.first_head, walk.begin});
+    if (step.head == walk.end_head) continue;
     await_tiles();
     keys.fetch(walk.rows(problem.k, problem.head_dim));
     values.fetch(walk.rows(problem.v, problem.value_dim));
@@ -116,8 +96,9 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
     values.clear_arrived_gaps(walk.rows(problem.v, problem.value_dim));
 
     while (step.head < walk.end_head) {
-      const Step next = step.query + walk.step < walk.end ? Step{step.head, step.query + walk.step}
-                                                          : Step{step.head + 1, walk.begin};
+      const Step next =
+          walk.skip_hidden(step.query + walk.step < walk.end ? Step{step.head, step.query + walk.step}
+                                                             : Step{step.head + 1, walk.begin});
       await_tiles();
       if (kAll) {
         next_queries.fetch(walk.q_columns(next));
@@ -138,7 +119,7 @@ __device__ __forceinline__ void differentiate_keys(const BackwardParameters& par
       const auto score_gradients = as_weights<T>(gradients);
       if constexpr (kAll) dq.share(score_gradients);
       queries.add_weighted(score_gradients, first_channel, dk);
-      if (problem.has_dropout)
+      if (Shape::kMayDrop && problem.has_dropout)
         scores.for_each(
             [&](float& weight, int row, int column) { weight = kept(row, column) ? weight : 0.F; });
       const auto weights = as_weights<T>(scores);

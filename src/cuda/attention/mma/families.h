@@ -19,7 +19,10 @@ Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, 
 Candidate<AttentionProblem> ampere_attention(const AttentionProblem& problem, const DeviceInfo& device);
 Candidate<AttentionProblem> plain_attention(const AttentionProblem& problem, const DeviceInfo& device);
 
-// Like every family, these leave out the mask's gradient.
+// What ampere_attention runs.
+void launch_ampere_attention(const Queue& queue, const AttentionProblem& problem, std::byte* workspace);
+
+// Like every family, these leave out the gradients of the mask, the bias and the sinks.
 Candidate<AttentionBackwardProblem> ampere_attention_backward(const AttentionBackwardProblem& problem,
                                                               const DeviceInfo& device);
 Candidate<AttentionBackwardProblem> plain_attention_backward(const AttentionBackwardProblem& problem,
@@ -37,9 +40,10 @@ void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProb
 void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& problem, const int* findings,
                           std::byte* workspace);
 
-// The mask's gradient, for any problem that a family takes.
-size_t mask_gradient_workspace_size(const AttentionBackwardProblem& problem);
-void launch_mask_gradient(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
-                          std::byte* workspace);
+// The gradients of the mask and of the distance bias, where they are wanted, for any problem that a family
+// takes.
+size_t modifier_gradients_size(const AttentionBackwardProblem& problem, const DeviceInfo& device);
+void launch_modifier_gradients(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
+                               std::byte* workspace);
 
 }  // namespace seqkern::cuda

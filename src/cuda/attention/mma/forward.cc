@@ -1,4 +1,5 @@
 // The choice of the forward's variant.
+#include "cuda/attention/lookup.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/split_plan.h"
@@ -21,7 +22,9 @@ Waves waves_of(const Variant& variant, const DeviceInfo& device) {
   const int64_t resident = resident_blocks(variant, device);
   const int64_t streaming =
       kBytesInFlight / (int64_t{2} * variant.tiling().columns * row_bytes(variant.format, variant.channels));
-  const int64_t saturating = variant.pass == Pass::kDecode ? lesser(streaming, resident) : resident;
+  // Bytes take so long to widen that it needs all blocks to keep them in flight.
+  const int64_t saturating =
+      variant.pass == Pass::kDecode && !variant.has_bytes ? lesser(streaming, resident) : resident;
   return {resident * device.multiprocessors, saturating * device.multiprocessors, 1, 1};
 }
 
@@ -31,9 +34,12 @@ Variant forward_variant(CudaPath path, const AttentionProblem& problem) {
 }
 
 BlockShape block_shape_of(const Variant& variant, const AttentionProblem& problem, const DeviceInfo& device) {
-  return {variant.tiling().rows(), variant.tiling().columns,
-          blocks_of(variant, problem, {}, problem.value_dim).slices.value(), variant.pass == Pass::kDecode,
-          waves_of(variant, device)};
+  return {variant.tiling().rows(),
+          variant.tiling().columns,
+          blocks_of(variant, problem, {}, problem.value_dim).slices.value(),
+          variant.pass == Pass::kDecode,
+          waves_of(variant, device),
+          variant.has_bytes};
 }
 
 template <CudaPath kPath>
@@ -41,6 +47,7 @@ void run_forward(const Queue& queue, const AttentionProblem& problem, std::byte*
   const Variant variant = forward_variant(kPath, problem);
   const SplitPlan plan(problem, block_shape_of(variant, problem, queue.device), workspace);
   plan.run(queue, [&] {
+    if (variant.has_bytes) return launch_byte_forward(queue, variant, plan);
     if (variant.pass == Pass::kDecode) return launch_decode(queue, variant, plan.parameters());
     with_format(variant.format, [&](auto format) {
       launch_forward<decltype(format)::value>(queue, variant, plan.parameters());
@@ -72,10 +79,14 @@ Candidate<AttentionProblem> ampere_attention(const AttentionProblem& problem, co
   if (!mma::fits_ampere_tiles(problem)) return std::nullopt;
   const mma::Variant variant = mma::forward_variant(CudaPath::kAmpere, problem);
   const mma::SplitPlan plan(problem, mma::block_shape_of(variant, problem, device));
-  const char* name = variant.pass == mma::Pass::kDecode ? "ampere_decode"
-                     : plan.may_split()                 ? "ampere_split"
-                                                        : "ampere";
-  return offer<AttentionProblem, mma::run_forward<CudaPath::kAmpere>>(name, plan.workspace_size());
+  if (variant.pass == mma::Pass::kDecode)
+    return offer_after<launch_ampere_attention, Lookup::kKeyGaps>("ampere_decode", plan.workspace_size());
+  return offer<AttentionProblem, launch_ampere_attention>(plan.may_split() ? "ampere_split" : "ampere",
+                                                          plan.workspace_size());
+}
+
+void launch_ampere_attention(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
+  mma::run_forward<CudaPath::kAmpere>(queue, problem, workspace);
 }
 
 Candidate<AttentionProblem> plain_attention(const AttentionProblem& problem, const DeviceInfo& device) {

@@ -24,10 +24,12 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 template <Format kFormat>
 void launch_forward(const Queue& queue, const Variant& variant, const ForwardParameters& parameters) {
   with_shape<Pass::kForward, kFormat>(variant.channels, [&]<class Shape>(Shape) {
-    constexpr bool kIsAlwaysExact = sizeof(typename Shape::T) == 4;
-    const auto kernel = parameters.problem.store.is_paged()    ? forward_kernel<Shape, true, true>
-                        : parameters.problem.wants_exact_out() ? forward_kernel<Shape>
-                                                               : forward_kernel<Shape, kIsAlwaysExact>;
+    const AttentionProblem& problem = parameters.problem;
+    auto kernel = problem.store.is_paged() ? forward_kernel<Shape, true, true> : forward_kernel<Shape>;
+    if constexpr (sizeof(typename Shape::T) == 2) {
+      if (Lean<Shape>::serves(problem) && !problem.store.is_paged() && !problem.wants_exact_out())
+        kernel = forward_kernel<Lean<Shape>, false>;
+    }
     launch_variant(queue, kernel, variant, parameters);
   });
 }

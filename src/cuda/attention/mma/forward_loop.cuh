@@ -2,6 +2,7 @@
 // read them. Decoding is the same with blocks of one warp.
 #pragma once
 
+#include "cuda/attention/mma/cache_tiles.cuh"
 #include "cuda/attention/mma/modifiers.cuh"
 #include "cuda/attention/mma/online_softmax.cuh"
 #include "cuda/attention/mma/splits.cuh"
@@ -44,39 +45,87 @@ __device__ __forceinline__ void store_exact_rows(typename Shape::Result& result,
   }
 }
 
+// The shape whose tile of queries is the way out for a result of type U.
+template <class Shape, class U>
+struct OutShape : Shape {
+  using T = U;
+};
+
+// Normalises and writes a block's rows, or leaves them in its slots.
+template <class Shape, bool kMayBeExact, class Walk, class Softmax>
+__device__ __forceinline__ void store_rows(typename Shape::Result& result, const Softmax& softmax,
+                                           const ForwardParameters& parameters, const Walk& walk,
+                                           int first_channel) {
+  using Scores = typename Shape::Scores;
+  const auto& [problem, score_rule, blocks, splits, pages] = parameters;
+  const float valid = walk.validity();
+  const float kept = kept_scale(problem);
+  float factors[Scores::kLaneRows];
+  float exact_factors[Scores::kLaneRows];
+#pragma unroll
+  for (int row = 0; row < Scores::kLaneRows; ++row) {
+    const int block_row = Scores::block_row(row);
+    const float sum = softmax.sum(row) * valid;
+    // Weights that were rounded with their values' scales in them have no sum to speak of.
+    const float rounded_sum = Shape::kHasBytes ? sum : softmax.rounded_sum(row) * valid;
+    const auto end = RowEnd::of(softmax.reference(row), sum, rounded_sum, score_rule,
+                                walk.split_count > 1 ? -INFINITY : walk.sink(block_row));
+    factors[row] = walk.split_count > 1 ? kept : kept * end.factor;
+    exact_factors[row] = kept * end.exact_factor;
+    if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0 || first_channel != 0)
+      continue;
+    if (walk.split_count > 1) {
+      splits.rows[walk.split_slot(block_row)] = {softmax.reference(row), sum, rounded_sum};
+    } else if (problem.lse) {
+      static_cast<float*>(problem.lse.data)[walk.rows(problem.lse, 1).offset(block_row)] = end.lse;
+    }
+  }
+  SharedMemory memory;
+  SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> tile(memory);
+  if constexpr (kMayBeExact && (sizeof(typename Shape::T) == 2 || Shape::kStrided)) {
+    if (problem.wants_exact_out() && walk.split_count == 1) {
+      store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, tile, first_channel);
+      if (!problem.out_remainder) return ptx::wait_for_copies();
+    }
+  }
+  result.for_each([&](float& value, int row, int) { value *= factors[row]; });
+  store_result(result, walk, splits.values, splits.width, tile, walk.rows(problem.out, problem.value_dim),
+               first_channel);
+}
+
 // Unless kMayBeExact, the problem wants no exact out.
-template <class Shape, bool kMayBeExact = true, class Walk>
+template <class Shape, bool kMayBeExact = true, template <class, class> class Cache = CacheTiles, class Walk>
 __device__ __forceinline__ void attend(const ForwardParameters& parameters, const Walk& walk,
                                        int first_channel) {
   using T = typename Shape::T;
   using Scores = typename Shape::Scores;
-  const auto& [problem, score_rule, blocks, splits, pages] = parameters;
+  const AttentionProblem& problem = parameters.problem;
 
   SharedMemory memory;
   SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> queries(memory);
-  SharedTile<Shape, Shape::kColumns, decltype(walk.columns(problem.k, 0, 0))> keys(memory);
-  decltype(keys) values(memory);
-  keys.fetch(walk.columns(problem.k, walk.begin, problem.head_dim));
+  Cache<Shape, Walk> cache(memory, walk, first_channel);
+  int key = walk.skip_hidden(walk.begin);
+  cache.find(key);
+  cache.fetch_keys(key);
   queries.fetch(walk.q_rows(problem.q));
-  values.fetch(walk.columns(problem.v, walk.begin, problem.value_dim));
-  if constexpr (Walk::kHasModifiers && sizeof(T) == 4) {
-    if (problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
-  }
+  cache.fetch_values(key);
+  cache.prepare(queries);
 
   typename Shape::Result result;
-  OnlineSoftmax<T, Scores> softmax(score_rule);
-  for (int key = walk.begin; key < walk.end; key += walk.step) {
-    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
-    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
+  OnlineSoftmax<T, Scores> softmax(parameters.score_rule);
+  while (key < walk.end) {
+    const int next = walk.skip_hidden(key + walk.step);
+    cache.find(next);
+    cache.clear_gaps(key);
     await_tiles<1>();
     Scores scores;
-    queries.dot(keys, scores);
+    cache.multiply(queries, scores);
     __syncthreads();
-    keys.fetch(walk.columns(problem.k, key + walk.step, problem.head_dim));
+    cache.fetch_keys(next);
 
-    modify<Shape>(scores, score_rule, walk, key, [](float, int, int) {});
-    softmax.admit(scores, result);
-    if (problem.has_dropout) {
+    modify<Shape>(scores, parameters.score_rule, walk, key, [](float, int, int) {});
+    softmax.admit(scores, cache.rescaled(result));
+    if (Shape::kMayDrop && problem.has_dropout) {
       KeptWeights<Scores> kept;
       kept.draw(walk, key);
       softmax.drop(scores, kept);
@@ -84,43 +133,20 @@ __device__ __forceinline__ void attend(const ForwardParameters& parameters, cons
     softmax.weigh(scores);
 
     await_tiles<1>();
-    const auto weights = as_weights<T>(scores);
-    values.add_weighted(weights, first_channel, result);
+    const auto weights = cache.add_weighted(scores, result);
     // A branch would cost more than these few products.
-    if constexpr (sizeof(T) == 2 && kMayBeExact) softmax.count_rounded(weights);
+    if constexpr (sizeof(T) == 2 && kMayBeExact && !Shape::kHasBytes) softmax.count_rounded(weights);
     __syncthreads();
-    values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
+    cache.fetch_values(next);
+    key = next;
   }
 
-  const float valid = walk.validity();
-  const float kept = kept_scale(problem);
-  float factors[Scores::kLaneRows];
-  float exact_factors[Scores::kLaneRows];
-#pragma unroll
-  for (int row = 0; row < Scores::kLaneRows; ++row) {
-    const float sum = softmax.sum(row) * valid;
-    const float rounded_sum = softmax.rounded_sum(row) * valid;
-    factors[row] = walk.split_count > 1 ? kept : kept * row_normaliser(sum);
-    exact_factors[row] = kept * row_normaliser(rounded_sum);
-    const int block_row = Scores::block_row(row);
-    if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0 || first_channel != 0)
-      continue;
-    if (walk.split_count > 1) {
-      splits.rows[walk.split_slot(block_row)] = {softmax.reference(row), sum, rounded_sum};
-    } else if (problem.lse) {
-      static_cast<float*>(problem.lse.data)[walk.rows(problem.lse, 1).offset(block_row)] =
-          row_lse(softmax.reference(row), sum, score_rule.late, score_rule.damping);
-    }
+  cache.finish(result);
+  if constexpr (Shape::kHasBytes) {
+    if (problem.dtype == DType::kBF16)
+      return store_rows<OutShape<Shape, BFloat16>, true>(result, softmax, parameters, walk, first_channel);
   }
-  if constexpr (kMayBeExact && (sizeof(T) == 2 || Shape::kStrided)) {
-    if (problem.wants_exact_out() && walk.split_count == 1) {
-      store_exact_rows<Shape>(result, factors, exact_factors, problem, walk, queries, first_channel);
-      if (!problem.out_remainder) return ptx::wait_for_copies();
-    }
-  }
-  result.for_each([&](float& value, int row, int) { value *= factors[row]; });
-  store_result(result, walk, splits.values, splits.width, queries, walk.rows(problem.out, problem.value_dim),
-               first_channel);
+  store_rows<Shape, kMayBeExact>(result, softmax, parameters, walk, first_channel);
 }
 
 }  // namespace seqkern::cuda::mma

@@ -1,5 +1,6 @@
 // The mask's gradient. A block owns a tile of it, and visits every tile of scores that is summed into that
-// one. So it needs neither atomics nor room for the scores.
+// one. So it needs neither atomics nor room for the scores. Where that would leave too few blocks, several
+// splits take turns at those tiles, and each writes to its own copy of the gradient, splits.width apart.
 #pragma once
 
 #include "cuda/attention/mma/score_gradient.cuh"
@@ -18,6 +19,8 @@ struct Visited {
     begin = index * step;
     end = stride == 0 ? size : min(begin + step, size);
   }
+
+  __device__ __forceinline__ int size() const { return end - begin; }
 };
 
 // Sums the tile's rows or columns where the mask broadcasts, and writes the rest.
@@ -67,37 +70,43 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 
   Scores total;
   float valid = 1;
-  for (int item = items.begin; item < items.end; ++item) {
+  const int query_tiles = ceil_div(queries.size(), Shape::kRows);
+  const int tiles = items.size() * heads.size() * query_tiles;
+  // The splits take turns at the tiles of queries, unless there is only one.
+  const bool splits_keys = tiles == 1;
+  const int key_step = (splits_keys ? job.splits : 1) * Shape::kColumns;
+  for (int tile = splits_keys ? 0 : job.split; tile < tiles; tile += job.splits) {
+    const int item = items.begin + tile / query_tiles / heads.size();
+    const int head = heads.begin + tile / query_tiles % heads.size();
+    const int query = queries.begin + tile % query_tiles * Shape::kRows;
     const Span sequence = Span::of_item(problem, item);
     valid *= validity(problem, sequence.valid);
-    for (int head = heads.begin; head < heads.end; ++head) {
-      for (int query = queries.begin; query < queries.end; query += Shape::kRows) {
-        const GroupedQueries rows{item, head, Divisor(), query, min(queries.end - query, Shape::kRows)};
-        const KeyWalk<Shape> walk(problem, rows, head / parameters.blocks.group, sequence);
-        const RowTerms<Scores> terms(parameters.terms, walk);
-        const int first_key = max(keys.begin, walk.begin / Shape::kColumns * Shape::kColumns);
-        for (int key = first_key; key < min(keys.end, walk.end); key += Shape::kColumns) {
-          const auto multiply = [&](const ConstHeadsView& by_query, const ConstHeadsView& by_key,
-                                    int64_t channels) {
-            left.fetch(token_rows(by_query, item, head, query, queries.end, channels));
-            right.fetch(walk.columns(by_key, key, channels));
-            Scores products;
-            left.dot(right, products);
-            return products;
-          };
-          Scores scores = multiply(problem.q, problem.k, problem.head_dim);
-          Scores gradients = multiply(problem.dout, problem.v, problem.value_dim);
-          differentiate<Shape>(scores, gradients, parameters.score_rule, walk, key, terms);
-          total.for_each([&](float& sum, int row, int column) { sum += gradients.at(row, column); });
-        }
-      }
+    const GroupedQueries rows{item, head, Divisor(), query, min(queries.end - query, Shape::kRows)};
+    const KeyWalk<Shape> walk(problem, parameters.blocks, rows, head / parameters.blocks.group, sequence);
+    const RowTerms<Scores> terms(parameters.terms, walk);
+    const int first_key = max(keys.begin, walk.begin) + (splits_keys ? job.split * Shape::kColumns : 0);
+    for (int key = first_key; key < min(keys.end, walk.end); key += key_step) {
+      if (!shows_any(walk.kind(key))) continue;
+      const auto multiply = [&](const ConstHeadsView& by_query, const ConstHeadsView& by_key,
+                                int64_t channels) {
+        left.fetch(token_rows(by_query, item, head, query, queries.end, channels));
+        right.fetch(walk.columns(by_key, key, channels));
+        Scores products;
+        left.dot(right, products);
+        return products;
+      };
+      Scores scores = multiply(problem.q, problem.k, problem.head_dim);
+      Scores gradients = multiply(problem.dout, problem.v, problem.value_dim);
+      differentiate<Shape>(scores, gradients, parameters.score_rule, walk, key, terms);
+      total.for_each([&](float& sum, int row, int column) { sum += gradients.at(row, column); });
     }
   }
 
   total.for_each([&](float& sum, int, int) { sum *= valid; });
-  store_mask_gradient<Shape>(total, dmask, dmask.offset(items.begin, heads.begin, queries.begin, keys.begin),
-                             dmask.token_stride == 0 ? 1 : queries.end - queries.begin,
-                             dmask.channel_stride == 0 ? 1 : keys.end - keys.begin);
+  const int64_t corner = dmask.offset(items.begin, heads.begin, queries.begin, keys.begin);
+  store_mask_gradient<Shape>(total, dmask, corner + job.split * parameters.splits.width,
+                             dmask.token_stride == 0 ? 1 : queries.size(),
+                             dmask.channel_stride == 0 ? 1 : keys.size());
 }
 
 }  // namespace seqkern::cuda::mma

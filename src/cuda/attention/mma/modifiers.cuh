@@ -26,9 +26,10 @@ __device__ __forceinline__ void for_each_mask_value(Scores& scores, const Walk& 
   }
   scores.for_each([&](float& score, int row, int column) {
     const int inside = min(first_column + Scores::block_column(column, thread), walk.end - 1);
-    const auto* value = reinterpret_cast<const Mask*>(rows[row] + int64_t{inside} * step);
-    // Decoding starts early, perhaps while its mask is still being written.
-    apply(score, Shape::kPass == Pass::kDecode ? *value : __ldg(value));
+    const auto* value = reinterpret_cast<const Mask*>(
+        rows[row] + int64_t{sizeof(Mask) == 1 ? walk.mask_column(inside) : inside} * step);
+    // These start early, perhaps while their mask is still being written.
+    apply(score, Shape::kPass == Pass::kDecode || Shape::kHasBytes ? *value : __ldg(value));
   });
 }
 
@@ -44,10 +45,32 @@ __device__ __forceinline__ void apply_mask(Scores& scores, float factor, const W
     for_each_mask_value<float, Shape>(scores, walk, first_column,
                                       [&](float& score, float bias) { score = fmaf(score, factor, bias); });
   } else if constexpr (sizeof(T) == 2 || Shape::kStrided) {
-    const bool is_f16 = Shape::kStrided ? dtype == DType::kF16 : std::is_same_v<T, Float16>;
+    const bool is_f16 =
+        Shape::kStrided || Shape::kHasBytes ? dtype == DType::kF16 : std::is_same_v<T, Float16>;
     for_each_mask_value<uint16_t, Shape>(scores, walk, first_column, [&](float& score, uint16_t bits) {
       score = fmaf(score, factor, is_f16 ? unpack<Float16>(bits).x : unpack<BFloat16>(bits).x);
     });
+  }
+}
+
+template <class Shape, class Scores, class Walk>
+__device__ __forceinline__ void add_bias(Scores& scores, float factor, const Walk& walk, int first_column) {
+  const unsigned thread = thread_in_branch();
+  const auto step_of = [](int column) { return Walk::kBiasStep * Scores::block_column(column, 0); };
+#pragma unroll
+  for (int row = 0; row < Scores::kLaneRows; ++row) {
+    const BiasLine line =
+        walk.bias_line(Scores::block_row(row, thread), first_column + Scores::block_column(0, thread));
+    const auto add = [&](auto bias_of) {
+#pragma unroll
+      for (int column = 0; column < Scores::kLaneColumns; ++column)
+        scores.at(row, column) = fmaf(scores.at(row, column), factor, bias_of(column));
+    };
+    if (__all_sync(kAllLanes, line.is_flat_to(step_of(Scores::kLaneColumns - 1)))) {
+      add([bias = line.at(0)](int) { return bias; });
+    } else {
+      add([&](int column) { return line.at(step_of(column)); });
+    }
   }
 }
 
@@ -75,7 +98,7 @@ template <class Shape, class Scores, class Walk, class OnCap>
 __device__ __forceinline__ void modify(Scores& scores, const ScoreRule& score_rule, const Walk& walk,
                                        int first_column, OnCap on_cap) {
   if (score_rule.modifies) {
-    bool is_masked = false;
+    float factor = score_rule.factor();  // That the scores still lack.
     if constexpr (Walk::kHasModifiers) {
       if (score_rule.cap != 0) {
         scores.for_each([&](float& score, int row, int column) {
@@ -83,11 +106,16 @@ __device__ __forceinline__ void modify(Scores& scores, const ScoreRule& score_ru
           on_cap(score, row, column);
         });
       }
-      is_masked = static_cast<bool>(walk.inputs.mask);
-      if (is_masked) apply_mask<Shape>(scores, score_rule.factor(), walk, first_column);
+      if (!Shape::kIsLean && walk.inputs.distance_bias) {
+        add_bias<Shape>(scores, factor, walk, first_column);
+        factor = 1;
+      }
+      if (walk.needs_mask()) {
+        apply_mask<Shape>(scores, factor, walk, first_column);
+        factor = 1;
+      }
     }
-    if (!is_masked)
-      scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, score_rule.factor()); });
+    if (factor != 1) scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, factor); });
   }
   if (walk.is_partial(first_column)) hide_invisible(scores, walk, first_column);
 }
@@ -99,17 +127,12 @@ class KeptWeights {
   template <class Walk>
   __device__ __forceinline__ void draw(const Walk& walk, int first_column) {
     static_assert(Scores::kLaneColumns <= 16);
-    const DropoutRule rule(walk.inputs.dropout);
+    const WeightDropout rule(walk.inputs.dropout);
+    if (!rule.active()) return;
     const unsigned thread = thread_in_branch();
 #pragma unroll
-    for (int m = 0; m < Scores::kLaneRows / 2; ++m) {
-      uint32_t kept = rule.active() ? 0 : ~0U;
-#pragma unroll 2
-      for (int n = 0; n < Scores::kLaneColumns / 2; ++n) {
-        kept |= walk.kept(rule, Scores::block_row(2 * m, thread), first_column + 8 * n) << 4 * n;
-      }
-      dropped_[m] = ~kept;
-    }
+    for (int m = 0; m < Scores::kLaneRows / 2; ++m)
+      dropped_[m] = ~walk.kept(rule, Scores::block_row(2 * m, thread), first_column);
   }
 
   // True for all until they are drawn.

@@ -16,7 +16,8 @@ bool fits_indices(const AttentionInputs& inputs) {
     return (inputs.packing ? runs + count : runs * count) * static_cast<double>(heads) *
            static_cast<double>(ceil_div(channels, kChunkChannels));
   };
-  return rows < kLimit && channels < kLimit && inputs.store.pool_pages < INT32_MAX &&
+  return rows < kLimit && channels < kLimit && inputs.distance_bias.columns() < kLimit &&
+         inputs.store.pool_pages < INT32_MAX &&
          blocks(inputs.batch, inputs.q_heads, inputs.q_len) <= INT32_MAX &&
          blocks(inputs.kv_batch, inputs.kv_heads, inputs.k_len) <= INT32_MAX;
 }
@@ -25,7 +26,10 @@ template <class Problem>
 static bool fits_forward_layouts(const Problem& problem) {
   const ConstHeadsView& mask = problem.mask;
   const int64_t mask_step = greater(std::abs(mask.token_stride), std::abs(mask.channel_stride));
-  return mask_step * mask.element_size <= INT32_MAX && (!is_wide(problem) || problem.dtype != DType::kF32) &&
+  const bool fits_bytes =
+      problem.dtype != DType::kF32 && greater(problem.head_dim, problem.value_dim) <= kMostByteChannels;
+  return (fits_bytes || !problem.has_8_bit_keys()) && mask_step * mask.element_size <= INT32_MAX &&
+         (!is_wide(problem) || problem.dtype != DType::kF32) &&
          has_whole_pieces(problem.q, problem.head_dim) && has_whole_pieces(problem.k, problem.head_dim) &&
          has_whole_pieces(problem.v, problem.value_dim) && has_whole_pieces(problem.out, problem.value_dim) &&
          has_whole_pieces(problem.out_remainder, problem.value_dim);
@@ -56,17 +60,21 @@ int64_t resident_blocks(const Variant& variant, const DeviceInfo& device) {
 }
 
 Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
+  const int64_t widest = std::max(inputs.head_dim, inputs.value_dim);
+  const int channels = widest <= 64      ? 64
+                       : widest <= 128   ? 128
+                       : is_wide(inputs) ? kWideChannels
+                                         : kMostTileChannels;
+  // This pass is rare enough to do without kernels for 256 channels.
+  if (pass == Pass::kBiasGradient && inputs.dtype == DType::kF32 && channels > 128) path = CudaPath::kPlain;
   if (path == CudaPath::kPlain) return {pass, Format::kPlain, kChunkChannels};
+  if (inputs.has_8_bit_keys())
+    return {pass, Format::kF16, is_wide(inputs) ? kMostByteChannels : channels, true};
   const Format format = inputs.dtype == DType::kF16    ? Format::kF16
                         : inputs.dtype == DType::kBF16 ? Format::kBF16
                                                        : Format::kF32;
   if (pass == Pass::kMaskGradient) return {pass, format, kChunkChannels};
-  const int64_t channels = std::max(inputs.head_dim, inputs.value_dim);
-  return {pass, format,
-          channels <= 64    ? 64
-          : channels <= 128 ? 128
-          : is_wide(inputs) ? kWideChannels
-                            : kMostTileChannels};
+  return {pass, format, pass == Pass::kBiasGradient && channels > 128 ? kWideChannels : channels};
 }
 
 Cut cut_of(const AttentionInputs& inputs, Side side, int tile_rows) {
@@ -81,8 +89,7 @@ Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, const Sc
                  int64_t channels) {
   const int slice = variant.tiling().slice;
   const bool sliced = variant.format == Format::kPlain || slice < variant.channels;
-  return {schedule, Divisor(sliced ? greater(ceil_div(channels, slice), 1) : 1),
-          Divisor(inputs.group_size())};
+  return Blocks::of(inputs, schedule, sliced ? greater(ceil_div(channels, slice), 1) : 1);
 }
 
 Blocks blocks_of(const Variant& variant, const AttentionInputs& inputs, Scheduler& scheduler, Side side,

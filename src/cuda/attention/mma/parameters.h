@@ -5,6 +5,7 @@
 
 #include "backend/attention/query_terms.h"
 #include "cuda/attention/gradient_sums.h"
+#include "cuda/attention/mask_tiles.h"
 #include "cuda/attention/mma/tiling.h"
 #include "cuda/attention/page_table.h"
 #include "cuda/attention/scheduler.h"
@@ -46,7 +47,19 @@ struct MergedViews {
 struct Blocks {
   Schedule schedule;
   Divisor slices;
-  Divisor group;  // Query heads per key head.
+  Divisor group;         // Query heads per key head.
+  Divisor mask_queries;  // What an element of the mask stands for.
+  Divisor mask_keys;
+  MaskTiles mask_tiles;
+
+  static Blocks of(const AttentionInputs& inputs, const Schedule& schedule, int64_t slices = 1) {
+    return {schedule,
+            Divisor(slices),
+            Divisor(inputs.group_size()),
+            Divisor(inputs.mask_queries),
+            Divisor(inputs.mask_keys),
+            MaskTiles::of(inputs)};
+  }
 
   int64_t count() const { return int64_t{schedule.tickets()} * slices.value(); }
 };
@@ -69,7 +82,7 @@ struct BackwardParameters {
   Blocks blocks;
   const QueryTerms<float>* terms;  // (B, Hq, Tq)
   GradientSums dq_sums;            // For kAllGradients.
-  SplitResults splits;             // For walks that split. Its values are those of dq or dk.
+  SplitResults splits;             // For walks that split. Its values are those of dq, dk, dmask or the bias.
   float* dv_slots;
   const int* condition = nullptr;  // If there is one, the passes run only where it has kHasCoarseRows.
 };

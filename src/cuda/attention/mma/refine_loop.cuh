@@ -1,14 +1,18 @@
 // The pass that refines the terms of some rows (backend/attention/query_terms.h), for every family.
 #pragma once
 
+#include "cuda/attention/mma/key_sweep.cuh"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/score_gradient.cuh"
 #include "cuda/launch_following.cuh"
-#include "cuda/tile/shared_tile.cuh"
 
 namespace seqkern::cuda::mma {
 
-// A block keeps a tile of queries and their dout, and streams over keys and values.
+// Out of line, as it computes in f64.
+inline __device__ __noinline__ RowTotals<float> with_sink(RowTotals<float> totals, float sink, float unit) {
+  return totals.with_sink(sink, unit);
+}
+
 template <class Shape, class Walk>
 __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, const Walk& walk) {
   using Scores = typename Shape::Scores;
@@ -16,15 +20,9 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
   const AttentionBackwardProblem& problem = parameters.problem;
 
   SharedMemory memory;
-  SharedTile<Shape, Shape::kRows, decltype(walk.q_rows(problem.q))> queries(memory);
-  decltype(queries) douts(memory);
-  SharedTile<Shape, Shape::kColumns, decltype(walk.columns(problem.k, 0, 0))> keys(memory);
-  decltype(keys) values(memory);
-  values.fetch(walk.columns(problem.v, walk.begin, problem.value_dim));
-  douts.fetch(walk.rows(problem.dout, problem.value_dim));
-  queries.fetch(walk.q_rows(problem.q));
+  KeySweep<Shape, Walk> sweep(memory, problem, walk);
   if constexpr (Walk::kHasModifiers && sizeof(typename Shape::T) == 4) {
-    if (problem.channel_scale) queries.apply_channel_scale(problem.channel_scale);
+    if (problem.channel_scale) sweep.queries.apply_channel_scale(problem.channel_scale);
   }
 
   const float to_log2 = parameters.score_rule.late * kLog2e;
@@ -33,18 +31,7 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
   float weighted_gradients[kRows] = {};
 #pragma unroll
   for (float& maximum : maxima) maximum = -INFINITY;
-  for (int key = walk.begin; key < walk.end; key += walk.step) {
-    values.clear_gaps(walk.columns(problem.v, key, problem.value_dim));
-    await_tiles();
-    keys.fetch(walk.columns(problem.k, key, problem.head_dim));
-    Scores gradients;
-    douts.dot(values, gradients);
-
-    keys.clear_gaps(walk.columns(problem.k, key, problem.head_dim));
-    await_tiles();
-    values.fetch(walk.columns(problem.v, key + walk.step, problem.value_dim));
-    Scores scores;
-    queries.dot(keys, scores);
+  sweep.run([&](Scores& scores, Scores& gradients, int key) {
     undo_dropout(gradients, walk, key);
     modify<Shape>(scores, parameters.score_rule, walk, key, [](float, int, int) {});
 #pragma unroll
@@ -68,16 +55,18 @@ __device__ __forceinline__ void refine_rows(const RefineParameters& parameters, 
       weighted_gradients[row] = weighted_gradients[row] * decay + weighted;
       maxima[row] = maximum;
     }
-  }
+  });
   await_tiles();
 
 #pragma unroll
   for (int row = 0; row < kRows; ++row) {
     const float sum = sum_over_lanes(sums[row], Scores::kLanesPerRow);
-    const RowTotals<float> totals{maxima[row], log2f(sum),
-                                  sum_over_lanes(weighted_gradients[row], Scores::kLanesPerRow) / sum};
+    RowTotals<float> totals{maxima[row], log2f(sum),
+                            sum_over_lanes(weighted_gradients[row], Scores::kLanesPerRow) / sum};
     const int block_row = Scores::block_row(row);
     if (block_row >= walk.row_count || threadIdx.x % Scores::kLanesPerRow != 0) continue;
+    const float sink = walk.sink(block_row);
+    if (sink != -INFINITY) totals = with_sink(totals, sink, parameters.score_rule.late);
     const float lse = load(problem.lse, walk.rows(problem.lse, 1).offset(block_row));
     static_cast<Terms*>(problem.refined_terms)[walk.terms_index(block_row)] =
         parameters.refinement.refined(lse, totals, parameters.score_rule.late);

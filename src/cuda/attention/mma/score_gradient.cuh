@@ -21,16 +21,17 @@ __device__ __forceinline__ KeptWeights<Scores> undo_dropout(Scores& gradients, c
 }
 
 // Takes the products q.k and dout.v of a tile. Leaves the weights before dropout, and the gradient of the
-// scores: of those before the cap, or for the mask's pass after it. terms(row, column) gives the Terms of a
-// lane's element. Unless `has_shifts`, none of the warp's has a shift.
+// scores: of those before the cap, or for the passes of the mask and the bias after it. terms(row, column)
+// gives the Terms of a lane's element. Unless `has_shifts`, none of the warp's has a shift.
 template <class Shape, class Scores, class Walk, class TermsOf>
 __device__ __forceinline__ KeptWeights<Scores> differentiate(Scores& scores, Scores& gradients,
                                                              const ScoreRule& score_rule, const Walk& walk,
                                                              int first_column, const TermsOf& terms,
                                                              bool has_shifts = true) {
-  const KeptWeights<Scores> kept = undo_dropout(gradients, walk, first_column);
+  const KeptWeights<Scores> kept =
+      Shape::kMayDrop ? undo_dropout(gradients, walk, first_column) : KeptWeights<Scores>{};
   modify<Shape>(scores, score_rule, walk, first_column, [&](float ratio, int row, int column) {
-    if constexpr (Shape::kPass != Pass::kMaskGradient) {
+    if constexpr (Shape::kPass != Pass::kMaskGradient && Shape::kPass != Pass::kBiasGradient) {
       // Scales the distance from delta by the cap's slope, so that the loop below serves both cases.
       const float delta = terms(row, column).delta;
       float& gradient = gradients.at(row, column);

@@ -19,6 +19,10 @@ struct Shape {
   static constexpr int kChannels = tile_channels(kItsChannels);
   static constexpr Tiling kTiling = tiling_of(kPass, kFormat, kChannels);
   static constexpr bool kStrided = kFormat == Format::kPlain;
+  static constexpr bool kConvertsBytes = kStrided && kPass == Pass::kForward;
+  static constexpr bool kHasBytes = false;  // As in Variant.
+  static constexpr bool kIsLean = false;
+  static constexpr bool kMayDrop = true;
   static constexpr bool kChunked = kStrided || kChannels < kItsChannels || kPass == Pass::kMaskGradient;
   static constexpr bool kReadsOnce = kPass == Pass::kDecode || kPass == Pass::kDecodeGradient;
   static constexpr bool kSwapped = kPass == Pass::kKeyGradient;
@@ -32,6 +36,19 @@ struct Shape {
 
   using Scores = Fragments<kM, kColumns / 8>;
   using Result = Fragments<kM, kSlice / 8>;
+};
+
+// For calls without a mask or a distance bias, whose code would cost the busiest kernels a tenth of
+// their speed.
+template <class Shape>
+struct Lean : Shape {
+  static constexpr bool kIsLean = true;
+  // This one forward spills more without the code for dropout.
+  static constexpr bool kMayDrop = Shape::kPass == Pass::kForward && Shape::kChannels == 128;
+
+  static bool serves(const AttentionInputs& inputs) {
+    return !inputs.mask && !inputs.distance_bias && (kMayDrop || !inputs.has_dropout);
+  }
 };
 
 // Calls visit(shape) with the shape that has these channels.

@@ -1,3 +1,4 @@
+#include "cuda/attention/mma/few_sequences.cuh"
 #include "cuda/attention/mma/rows.cuh"
 #include "cuda/attention/mma/split_plan.h"
 #include "cuda/attention/mma/splits.cuh"
@@ -8,25 +9,50 @@ namespace {
 
 constexpr int kThreads = 128;
 
-// The blocks of a tile's splits and slices share out its rows.
+// A tile has a work for each split if it is listed, and else for each lane that a piece of a row takes. Their
+// slices share out its rows. The code runs once, from a cold cache, so its length shows in a step of
+// decoding.
+template <bool kHasFewSequences>
 __global__ void __launch_bounds__(kThreads)
     split_merge_kernel(const __grid_constant__ ForwardParameters parameters,
-                       const __grid_constant__ MergedViews views, int tile_rows, Divisor pieces) {
+                       const __grid_constant__ MergedViews views, FewSequences few, int tile_rows,
+                       Divisor pieces) {
   const auto& [problem, score_rule, blocks, splits, pages] = parameters;
-  const Job job(blocks);  // The kernel before this one has waited for the list.
-  const Span sequence = job.exists() ? blocks.schedule.sequence(job.item, problem) : Span{};
-  const auto queries = GroupedQueries::of(job, sequence, blocks.group, tile_rows);
-  const uint32_t first_slot = queries.first_slot(job, sequence, problem);
+  const bool is_listed = !kHasFewSequences && blocks.schedule.is_listed();
+  OwnJob own{Job(blocks), {}};  // The kernel before this one has waited for the list and the lengths.
+  Job& job = own.job;
+  if constexpr (kHasFewSequences) {
+    own = find_own(job, blocks, few, problem,
+                   [](int count) { return count > 1 ? MergedRow::lanes_for(count) : 0; });
+  } else if (!is_listed) {
+    job.splits = splits.count;
+    own.sequence.index = own.sequence.q_origin = job.item;
+    own.sequence.q_len = static_cast<int>(problem.q_len);
+  } else if (job.exists()) {
+    own.sequence = blocks.schedule.sequence(job.item, problem);
+  }
+  const auto queries = GroupedQueries::of(job, own.sequence, blocks.group, tile_rows);
+  const uint32_t first_slot = queries.first_slot(job, own.sequence, problem);
   const int lanes = MergedRow::lanes_for(job.splits);
-  const int parts = job.splits * blocks.slices.value();
+  const int parts = (is_listed ? job.splits : lanes) * blocks.slices.value();
+  const auto piece_at = [&](int first) {
+    return static_cast<int>(first + threadIdx.x) >> (__ffs(lanes) - 1);
+  };
+  const auto sink_at = [&](int first) {
+    return job.splits > 1
+               ? sink_of(parameters.problem, own.sequence.index, queries.head(piece_at(first) / pieces))
+               : -INFINITY;
+  };
+  const int begin = (job.split * blocks.slices.value() + job.slice) * kThreads;
+  const float first_sink = sink_at(begin);  // Its load hides behind the wait.
   ptx::follow_previous_kernel();
   if (job.splits == 1) return;
-  for (int first = (job.split * blocks.slices.value() + job.slice) * kThreads;
-       first < queries.count * pieces.value() * lanes; first += parts * kThreads) {
-    const int piece = (first + threadIdx.x) >> (__ffs(lanes) - 1);
+  for (int first = begin; first < queries.count * pieces.value() * lanes; first += parts * kThreads) {
+    const int piece = piece_at(first);
     const int row = piece / pieces;
     const MergedRow merged(splits, first_slot + row * job.splits, row < queries.count ? job.splits : 0,
-                           piece % pieces * MergedRow::kChannels, lanes, score_rule);
+                           piece % pieces * MergedRow::kChannels, lanes, score_rule,
+                           first == begin ? first_sink : sink_at(first));
     merged.write(views, queries.origin, queries.head(row), queries.query(row), problem.value_dim);
   }
 }
@@ -36,12 +62,30 @@ __global__ void __launch_bounds__(kThreads)
 void SplitPlan::launch_merge(const Queue& queue) const {
   ForwardParameters parameters = parameters_;
   const AttentionProblem& problem = parameters.problem;
+  Schedule& schedule = parameters.blocks.schedule;
   const int count = parameters.splits.count;
-  const int pieces = parameters.splits.width / MergedRow::kChannels;
-  const int64_t rows = lesser(problem.group_size() * typical_queries(problem), tile_rows_);
-  parameters.blocks.slices = Divisor(ceil_div(rows * pieces * MergedRow::lanes_for(count), count * kThreads));
-  launch_following(queue, split_merge_kernel, {parameters.blocks.count(), kThreads}, parameters,
-                   MergedViews::of(problem), tile_rows_, Divisor(pieces));
+  const int lanes = MergedRow::lanes_for(count);
+  const int row_pieces = parameters.splits.width / MergedRow::kChannels;
+  const int64_t pieces = lesser(problem.group_size() * typical_queries(problem), tile_rows_) * row_pieces;
+  int64_t slices = ceil_div(pieces, kThreads);
+  if (schedule.is_listed()) {
+    slices = ceil_div(pieces * lanes, count * kThreads);
+  } else if (few_.tiles > 0) {
+    // Rounded up to a power of two, the lanes are at most twice those that the splits fill.
+    const int64_t all_splits = schedule.tickets() / problem.kv_heads;
+    const int64_t places = problem.batch * few_.tiles + 2 * all_splits / MergedRow::kSplitsPerLane;
+    schedule = Schedule::dense(1, problem.kv_heads, places, {problem.kv_heads});
+    // Each block finds its work anew, so more than a few waves of them would cost more than they share.
+    constexpr int64_t kMostBlocksEach = 16;
+    slices = clamped(kMostBlocksEach * queue.device.multiprocessors / schedule.tickets(), 1, slices);
+  } else {
+    schedule = Schedule::dense(problem.batch, problem.kv_heads, schedule.dense_tiles(), {}, lanes,
+                               count * problem.q_len);
+  }
+  parameters.blocks.slices = Divisor(slices);
+  launch_following(queue, few_.tiles > 0 ? split_merge_kernel<true> : split_merge_kernel<false>,
+                   {parameters.blocks.count(), kThreads}, parameters, MergedViews::of(problem), few_,
+                   tile_rows_, Divisor(row_pieces));
 }
 
 }  // namespace seqkern::cuda::mma

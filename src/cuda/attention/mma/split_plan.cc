@@ -9,11 +9,18 @@ namespace {
 
 constexpr int64_t kWorkspaceLimit = int64_t{30} << 20;
 
-// With few rows the time is that of the longest sequence, unless splits follow the real lengths. Listing them
-// takes a launch, which short ones would not earn back.
+// With few rows the time is that of the longest sequence, unless splits follow the real lengths. Finding them
+// takes a while, which short ones would not earn back.
 bool is_ragged(const AttentionInputs& inputs, const BlockShape& shape) {
   constexpr int64_t kFewestKeys = 2048;
-  return shape.streams && inputs.visibility.kv_lengths && inputs.batch > 1 && key_span(inputs) >= kFewestKeys;
+  return shape.streams && (inputs.batch_invariant || (inputs.visibility.kv_lengths && inputs.batch > 1 &&
+                                                      key_span(inputs) >= kFewestKeys));
+}
+
+FewSequences few_sequences(const AttentionInputs& inputs, const BlockShape& shape) {
+  if (!shape.finds_own_jobs || !is_ragged(inputs, shape) || inputs.packing || inputs.batch > kWarpSize)
+    return {};
+  return {static_cast<int>(ceil_div(inputs.group_size() * inputs.q_len, shape.rows))};
 }
 
 // Of all sequences together, if each had one query. Packed keys give the most when they are shared out
@@ -26,8 +33,9 @@ int64_t most_own_splits(const AttentionInputs& inputs) {
 }  // namespace
 
 SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace)
-    : carver_(workspace),
-      scheduler_(problem, carver_, is_ragged(problem, shape) || (problem.batch_invariant && shape.streams)),
+    : few_(few_sequences(problem, shape)),
+      carver_(workspace),
+      scheduler_(problem, carver_, is_ragged(problem, shape) && few_.tiles == 0),
       tile_rows_(shape.rows),
       parameters_{problem, score_rule_of(problem), {}, {}, PageTable::of(problem.store)} {
   SplitResults& splits = parameters_.splits;
@@ -47,22 +55,28 @@ SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, s
             lesser(problem.total_queries(), problem.sequences() * most_queries(problem));
     if (may_split() && slots * problem.q_heads > INT32_MAX / splits.width) throw std::bad_alloc();
     cut.splits = static_cast<int>(1 + most_own_splits(problem) * ceil_div(problem.group_size(), shape.rows));
-  } else if (!scheduler_.is_listed()) {
+  } else if (!scheduler_.is_listed() && few_.tiles == 0) {
     const int64_t most = lesser(most_slots / problem.total_queries(), Cut::kMostSplits);
     splits.count = cut.splits = shape.waves.best_split_count(blocks, columns, most);
     slots = problem.total_queries() * splits.count;
   } else if (shape.streams ? !attends_to_itself(problem) : blocks < shape.waves.most_blocks) {
     // Rounding up gives a sequence that is split at most twice its share of the works.
-    const int64_t slots_each = 2 * lesser(ceil_div(shape.rows, problem.group_size()), most_queries(problem));
+    const int64_t rows_each = 2 * lesser(shape.rows, problem.group_size() * most_queries(problem));
     const int64_t wanted = shape.waves.most_blocks / (problem.kv_heads * shape.slices);
-    cut.splits = static_cast<int>(clamped(wanted, 1, greater(most_slots / slots_each, 1)));
+    cut.splits =
+        static_cast<int>(clamped(wanted, 1, greater(most_slots * problem.group_size() / rows_each, 1)));
     cut.fewest_keys = static_cast<int>(2 * shape.waves.tiles_per_start * shape.columns);
     splits.count = static_cast<int>(
         lesser(lesser(cut.splits, Cut::kMostSplits), ceil_div(key_span(problem), cut.fewest_keys)));
-    slots = slots_each * cut.splits;
+    slots = ceil_div(rows_each * cut.splits, problem.group_size());
   }
   if (!may_split()) cut.splits = 1;
-  parameters_.blocks = {scheduler_.add(cut), Divisor(shape.slices), Divisor(problem.group_size())};
+  few_.works = cut.splits;
+  few_.fewest_keys = may_split() ? cut.fewest_keys : INT32_MAX;
+  const int64_t places = problem.batch * few_.tiles + (may_split() ? cut.splits : 0);
+  parameters_.blocks = Blocks::of(
+      problem, few_.tiles > 0 ? Schedule::dense(1, cut.heads, places, cut.order) : scheduler_.add(cut),
+      shape.slices);
   if (!may_split()) return;
   splits.rows = carver_.take<SplitResults::Row>(slots, problem.q_heads);
   splits.values = carver_.take<float>(slots * problem.q_heads, splits.width);

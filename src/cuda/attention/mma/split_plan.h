@@ -44,6 +44,14 @@ struct BlockShape {
   int slices;
   bool streams;  // It has few rows, and waits for memory.
   Waves waves;
+  bool finds_own_jobs = false;  // Its kernel calls find_own.
+};
+
+// What find_own of few_sequences.cuh needs.
+struct FewSequences {
+  int tiles = 0;  // Of each sequence's queries. 0 where the schedule has the works.
+  int works = 1;  // These two are a Cut's splits and fewest_keys.
+  int fewest_keys = 1;
 };
 
 class SplitPlan {
@@ -51,6 +59,7 @@ class SplitPlan {
   SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace = nullptr);
 
   const ForwardParameters& parameters() const { return parameters_; }
+  const FewSequences& few() const { return few_; }
   size_t workspace_size() const { return carver_.size(); }
   bool may_split() const { return parameters_.splits.count > 1; }
 
@@ -65,10 +74,13 @@ class SplitPlan {
  private:
   void launch_merge(const Queue& queue) const;
 
+  FewSequences few_;
   WorkspaceCarver carver_;
   Scheduler scheduler_;
   int tile_rows_;
   ForwardParameters parameters_;
 };
+
+void launch_byte_forward(const Queue& queue, const Variant& variant, const SplitPlan& plan);
 
 }  // namespace seqkern::cuda::mma

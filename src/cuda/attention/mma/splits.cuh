@@ -3,7 +3,7 @@
 
 #include "cuda/attention/exact_out.cuh"
 #include "cuda/attention/mma/parameters.h"
-#include "cuda/attention/scores.cuh"
+#include "cuda/attention/row_end.cuh"
 #include "cuda/lanes.cuh"
 #include "cuda/tile/shared_tile.cuh"
 
@@ -45,7 +45,8 @@ class MergedRow {
 
   // The row has `count` slots from `first_slot` on. Without splits.rows, their values are just added.
   __device__ __forceinline__ MergedRow(const SplitResults& splits, unsigned first_slot, int count,
-                                       int channel, int lanes, const ScoreRule& score_rule)
+                                       int channel, int lanes, const ScoreRule& score_rule,
+                                       float sink = -INFINITY)
       : channel_(channel), is_leader_(count > 0 && threadIdx.x % lanes == 0) {
     SplitResults::Row totals[kSplitsPerLane];
     float4 values[kSplitsPerLane];
@@ -76,18 +77,17 @@ class MergedRow {
       merged_[2] += weight * values[index].z;
       merged_[3] += weight * values[index].w;
     }
-    sum = sum_over_lanes(sum, lanes);
-    rounded_sum_ = sum_over_lanes(rounded_sum, lanes);
-    factor_ = splits.rows ? row_normaliser(sum) : 1;
+    end_ =
+        RowEnd::of(maximum, sum_over_lanes(sum, lanes), sum_over_lanes(rounded_sum, lanes), score_rule, sink);
+    if (!splits.rows) end_.factor = 1;
 #pragma unroll
     for (float& value : merged_) value = sum_over_lanes(value, lanes);
-    lse_ = row_lse(maximum, sum, score_rule.late, score_rule.damping);
   }
 
   __device__ __forceinline__ void write(const MergedViews& to, int origin, int head, int token,
                                         int64_t channels) const {
     if (!is_leader_) return;
-    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(origin, head, token)) = lse_;
+    if (to.lse && channel_ == 0) *static_cast<float*>(to.lse.at(origin, head, token)) = end_.lse;
     const auto for_each_channel = [&](const HeadsView& view, auto visit) {
       if (!view) return;
 #pragma unroll
@@ -97,9 +97,9 @@ class MergedRow {
       }
     };
     for_each_channel(to.plain,
-                     [&](int64_t offset, float value) { store(to.plain, offset, value * factor_); });
+                     [&](int64_t offset, float value) { store(to.plain, offset, value * end_.factor); });
     for_each_channel(to.exact, [&](int64_t offset, float value) {
-      store_exact(to.exact, offset, to.plain.dtype, value * row_normaliser(rounded_sum_), value * factor_);
+      store_exact(to.exact, offset, to.plain.dtype, value * end_.exact_factor, value * end_.factor);
     });
   }
 
@@ -107,9 +107,7 @@ class MergedRow {
   int channel_;
   bool is_leader_;
   float merged_[kChannels] = {};
-  float factor_;
-  float rounded_sum_;
-  float lse_;
+  RowEnd end_;
 };
 
 }  // namespace seqkern::cuda::mma

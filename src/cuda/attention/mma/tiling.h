@@ -18,7 +18,8 @@ enum class Pass : uint8_t {
   kDecodeGradient,  // dq of as few queries as kDecode takes.
   kKeyGradient,
   kAllGradients,
-  kMaskGradient
+  kMaskGradient,
+  kBiasGradient
 };
 
 // How tiles hold a problem's operands. The plain path converts any type and strides to f32, in chunks of
@@ -33,9 +34,10 @@ inline constexpr int kChunkChannels = 128;
 inline constexpr int kMostTileChannels = 256;
 inline constexpr int kWideChannels = 2 * kMostTileChannels;
 
-constexpr int tile_channels(int channels) {
-  return channels < kMostTileChannels ? channels : kMostTileChannels;
-}
+// 8-bit heads are never chunked. Those of more than kMostTileChannels count as this many.
+inline constexpr int kMostByteChannels = 576;
+
+constexpr int tile_channels(int channels) { return channels == kWideChannels ? kMostTileChannels : channels; }
 
 struct Tiling {
   int warps;
@@ -45,6 +47,9 @@ struct Tiling {
   int slice;   // The channels of the result that one block computes.
 
   constexpr int rows() const { return warps * warp_rows; }
+
+  // The diagonals of a warp's scores that every eighth of its rows touch.
+  constexpr int diagonal_line() const { return warp_rows + columns - 8; }
 };
 
 constexpr int row_bytes(Format format, int channels) { return channels * (format < Format::kF32 ? 2 : 4); }
@@ -54,6 +59,9 @@ constexpr int row_bytes(Format format, int channels) { return channels * (format
 constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
   const int bytes = row_bytes(format, channels);
   if (pass == Pass::kMaskGradient) return {4, 16, 64, 2, channels};
+  if (pass == Pass::kBiasGradient)
+    return {4, bytes <= 256 ? 32 : 16, bytes <= 128 ? 64 : bytes <= 256 ? 32 : 16, 2, channels};
+  if (channels == kMostByteChannels) return {2, 16, 32, 3, kMostTileChannels};
   if (format == Format::kPlain) return {4, 16, 32, 2, channels};
   if (pass == Pass::kRefinement)
     return {bytes <= 512 ? 4 : 2, bytes <= 256 ? 32 : 16,
@@ -80,7 +88,8 @@ constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
 struct Variant {
   Pass pass;
   Format format;
-  int channels;  // 64, 128, 256 or kWideChannels
+  int channels;            // 64, 128, 256, kWideChannels or kMostByteChannels
+  bool has_bytes = false;  // The tiles of keys and values have 8 bits, and that of the queries f16.
 
   constexpr Tiling tiling() const { return tiling_of(pass, format, tile_channels(channels)); }
   constexpr int threads() const { return 32 * tiling().warps; }
@@ -90,6 +99,7 @@ struct Variant {
     const size_t pitch = row_bytes(format, tile_channels(channels)) + 16;
     const size_t kept = sizes.rows() * pitch;
     const size_t streamed = sizes.columns * pitch;
+    if (has_bytes) return kept + sizes.columns * (channels + sizes.slice + size_t{32});
     switch (pass) {
       case Pass::kForward:
       case Pass::kDecode: return kept + 2 * streamed;
@@ -97,6 +107,8 @@ struct Variant {
       case Pass::kQueryGradient:
       case Pass::kDecodeGradient:
       case Pass::kKeyGradient: return 2 * kept + 2 * streamed;
+      case Pass::kBiasGradient:
+        return 2 * kept + 2 * streamed + sizeof(float) * sizes.warps * 8 * sizes.diagonal_line();
       case Pass::kAllGradients:
         return 2 * kept + 4 * streamed + sizes.rows() * (row_bytes(format, sizes.columns) + size_t{16});
       default: return kept + streamed;

@@ -11,8 +11,7 @@ namespace seqkern::cuda::hopper::backward {
 // Gathered keys have no neighbours to share a draw with. The warp takes one key at a
 // time, and a lane two of its queries.
 __device__ __forceinline__ uint32_t draw_gathered_dropout(const LongformerArguments& arguments,
-                                                          DropoutRule rule, const WarpStep& at) {
-  if (!rule.active()) return ~0U;
+                                                          WeightDropout rule, const WarpStep& at) {
   const int lane = threadIdx.x % kWarpSize;
   const int* tokens = arguments.tokens.positions(at.job.index) + at.job.first_key;
   const int keys = uniform(__popc(~at.job.hidden[at.row / 32] >> at.row % 32 & 0xFFFFU));
@@ -76,7 +75,7 @@ struct LongformerWalk {
     return true;
   }
 
-  __device__ __forceinline__ static uint32_t kept(const backward::Arguments& arguments, DropoutRule rule,
+  __device__ __forceinline__ static uint32_t kept(const backward::Arguments& arguments, WeightDropout rule,
                                                   const WarpStep& at) {
     return uniform(at.job.is_gathered) ? draw_gathered_dropout(own(arguments), rule, at)
                                        : draw_dropout(arguments.problem, rule, at);
@@ -129,7 +128,7 @@ struct LongformerWalk {
 
 template <class T>
 void launch_longformer(const Queue& queue, const LongformerArguments& arguments) {
-  with_one_of<0, kGeneral>(arguments.problem.has_dropout ? kGeneral : 0, [&](auto listed) {
+  with_one_of<0, kDropout>(arguments.problem.has_dropout ? kDropout : 0, [&](auto listed) {
     constexpr Features kFeatures = decltype(listed)::value;
     if (head_size_of(arguments.problem) == 64)
       return launch_kernel<T, 64, kFeatures, LongformerWalk>(queue, arguments);

@@ -27,7 +27,7 @@ class BandAndGlobals {
 
   // Most documents have a few global tokens. The rest of their piece is then left out of the softmax.
   __device__ __forceinline__ void start(OnlineSoftmax& softmax, float (&scores)[kScores],
-                                        const LongformerWork& work) const {
+                                        const LongformerWork& work, int /*place*/) const {
     if constexpr (kStaggered<Config>) {
       constexpr int kFewKeys = 16;
       constexpr int kGap = (kPieceKeys - kFewKeys) / 2;
@@ -49,7 +49,7 @@ class BandAndGlobals {
 
   // Gathered keys are no neighbours, so each weight runs the generator.
   __device__ __forceinline__ static uint32_t kept(const LongformerParameters& parameters,
-                                                  const DropoutRule& rule, const LongformerWork& work,
+                                                  const WeightDropout& rule, const LongformerWork& work,
                                                   const Row& row, int first_key) {
     static_assert(!Config::kGeneral || Config::kKeys == kPieceKeys, "no tile is mixed");
     if (first_key >= work.first_key_of_band())

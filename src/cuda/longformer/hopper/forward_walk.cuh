@@ -19,6 +19,7 @@ struct LongformerWalk {
   using Pattern = BandAndGlobals<Config>;
 
   static constexpr bool kMayPack = false;
+  static constexpr bool kMaySink = false;
   static constexpr bool kTrains = true;
   static constexpr int kTileWriters = 2;  // For the band, and for the gathered keys.
   static constexpr ptx::Release kTileRelease = ptx::Release::kByLane;
@@ -50,7 +51,7 @@ struct LongformerWalk {
     return parameters.division.working_blocks(gridDim.x, parameters.tokens);
   }
 
-  __device__ __forceinline__ static int followers(const forward::Parameters&, int /*groups*/) { return 2; }
+  __device__ __forceinline__ static int followers(const forward::Parameters&) { return 2; }
 
   template <class Config>
   __device__ __forceinline__ static Work work_of(const Parameters& parameters,

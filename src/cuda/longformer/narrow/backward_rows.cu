@@ -48,10 +48,9 @@ __device__ __forceinline__ void find_terms(Terms* terms, const Arguments& argume
 
 __device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, const Block& block,
                                                  int token) {
-  return kept_values(inputs, block.globals, [&](const DropoutRule& rule, int first) {
-    return kept_of_transposed_fragment(rule, [&](int column) {
-      return inputs.dropout_index(block.item, block.head, block.position(first + column)) + token +
-             warp_row();
+  return kept_values(inputs, [&](const WeightDropout& rule) {
+    return kept_of_transposed_strip<kTileRows>(rule, [&](int column) {
+      return inputs.dropout_index(block.item, block.head, block.position(column)) + token + warp_row();
     });
   });
 }

@@ -2,6 +2,7 @@
 #include "cuda/attention/hopper/narrow/attender.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
 #include "cuda/attention/hopper/windows.h"
+#include "cuda/attention/kept_weights.cuh"
 #include "cuda/longformer/narrow/block.cuh"
 #include "cuda/longformer/narrow/global_rows.h"
 #include "cuda/ptx/dependent_launch.cuh"
@@ -28,18 +29,13 @@ struct Storage {
 __device__ __forceinline__ void drop(Values& weights, forward::RoundedSums& rounded,
                                      const AttentionInputs& inputs, const Block& block, int token) {
   if (!inputs.has_dropout) return;
-  const DropoutRule rule(inputs.dropout);
+  const WeightDropout rule(inputs.dropout);
   if (!rule.active()) return;
   const auto index = [&](int row) {
     return inputs.dropout_index(block.item, block.head, block.position(tile_row(row))) + token;
   };
-  const uint64_t upper = index(0);
-  const uint64_t lower = index(1);
-  uint32_t kept = 0;
-#pragma unroll 2
-  for (int i = 0; i < kValues; i += 4)
-    kept |= kept_of_fragment(rule, upper + column_of(i), lower + column_of(i)) << i;
-  rounded.drop_all_but(kept, weights);
+  const uint32_t kept = kept_of_strip<kTileRows>(rule, index);
+  rounded.drop_all_but(&kept, weights);
 }
 
 template <class T, int kColumns>
@@ -56,12 +52,7 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
   for (int token = block.begin; token < block.end; token += block.step) {
     const uint64_t padding = next_padding;
     next_padding = block.bits(padding_bits, token + block.step);
-    const auto hide = [&](Values& scores) {
-      if (padding == 0) return;
-#pragma unroll
-      for (int i = 0; i < kValues; ++i)
-        scores[i] = padding >> first_column() >> column_of(i) & 1 ? -INFINITY : scores[i];
-    };
+    const auto hide = [&](Values& scores) { hide_columns(scores, padding); };
     auto& [k, v] = stream.wait();
     if (padding == ~uint64_t{0}) {
       stream.advance();
@@ -70,9 +61,8 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
     clear_rows(padding, v);
     attender.add(
         k, v, [](Values&) {}, hide,
-        [&](Values& weights, forward::RoundedSums& rounded) {
-          drop(weights, rounded, inputs, block, token);
-        });
+        [&](Values& weights, forward::RoundedSums& rounded) { drop(weights, rounded, inputs, block, token); },
+        [] {});
     stream.advance();
   }
 

@@ -104,12 +104,12 @@ __device__ __forceinline__ bool has_wild_row(const ptx::SwizzledTile<T, kTileRow
 
 __device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, const Block& block,
                                                  int token) {
-  return kept_values(inputs, block.globals, [&](const DropoutRule& rule, int first) {
+  return kept_values(inputs, [&](const WeightDropout& rule) {
     uint32_t kept = 0;
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
+#pragma unroll 2
+    for (int i = 0; i < 4 * ceil_div(block.globals, 8); ++i) {
       const uint64_t row = inputs.dropout_index(block.item, block.head, token + tile_row(row_of(i)));
-      kept |= kept_of_one(rule, row, block.position(first + first_column() + column_of(i))) << i;
+      kept |= kept_of_one(rule, row, block.position(first_column() + column_of(i))) << i;
     }
     return kept;
   });

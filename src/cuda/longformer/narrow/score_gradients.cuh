@@ -3,23 +3,18 @@
 #pragma once
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"
+#include "cuda/attention/kept_weights.cuh"
 #include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/score_rule.h"
-#include "cuda/attention/scores.cuh"
 
 namespace seqkern::cuda::hopper::narrow {
 
-// A bit for each of a thread's values that dropout keeps. of_fragment(rule, column) gives the four of 8
-// columns.
-template <class OfFragment>
-__device__ __forceinline__ uint32_t kept_values(const AttentionInputs& inputs, int globals,
-                                                OfFragment of_fragment) {
+// A bit for each of a thread's values that dropout keeps, which draw(rule) gives if there is any.
+template <class Draw>
+__device__ __forceinline__ uint32_t kept_values(const AttentionInputs& inputs, Draw draw) {
   if (!inputs.has_dropout) return ~0U;
-  const DropoutRule rule(inputs.dropout);
-  uint32_t kept = rule.active() ? 0 : ~0U;
-#pragma unroll 1
-  for (int i = 0; column_of(i) < globals; i += 4) kept |= of_fragment(rule, column_of(i)) << i;
-  return kept;
+  const WeightDropout rule(inputs.dropout);
+  return rule.active() ? draw(rule) : ~0U;
 }
 
 template <class T>

@@ -6,6 +6,7 @@
 
 #include "backend/attention_problem.h"
 #include "cuda/attention/gradient_sums.h"
+#include "cuda/attention/hopper/additions.h"
 #include "cuda/attention/hopper/backward/jobs.h"
 #include "cuda/attention/hopper/backward/row_statistics.h"
 #include "cuda/attention/hopper/features.h"
@@ -35,13 +36,14 @@ struct OrderedSums {
 
 struct Workspace {
   RowStatistics statistics;
+  BiasTable bias;
   OrderedSums dq;
   OrderedSums dk;  // These two only where jobs share their keys.
   OrderedSums dv;
   int* tickets;
   int* finished_jobs;   // For each key head, how many have added to the sums of dq,
   int* cleared_strips;  // and how many of those have been made ready.
-  std::byte* zeros;     // All but the statistics and the sums of dq starts as zeros.
+  std::byte* zeros;     // All but the statistics, the bias and the sums of dq starts as zeros.
   size_t zero_count;
 
   // The first `shared_keys` of a head get their gradients from several jobs.
@@ -58,6 +60,7 @@ struct Arguments {
   bool is_mask_staged;  // TMA brings it. Otherwise threads read it from global memory.
 
   AttentionBackwardProblem problem;
+  Additions additions;
   ScoreRule score_rule;
   float product_factor;  // The rule's.
   float scale;

@@ -49,7 +49,7 @@ struct BandWalk {
     return true;
   }
 
-  __device__ __forceinline__ static uint32_t kept(const Arguments& arguments, DropoutRule rule,
+  __device__ __forceinline__ static uint32_t kept(const Arguments& arguments, WeightDropout rule,
                                                   const WarpStep& at) {
     return draw_dropout(arguments.problem, rule, at);
   }
@@ -58,23 +58,25 @@ struct BandWalk {
   // They may hold NaN, which a weight of 0 would not keep out of the sums. Past the window's end are zeros.
   template <class Config>
   __device__ __forceinline__ static void hide_unseen_keys(const AttentionInputs& inputs, Job& job) {
-    const Gaps gaps = key_gaps(inputs, job.index, job.kv_head, 0);
+    const Gaps gaps = key_gaps(inputs, job, job.kv_head);
     const int loaded = inputs.packing ? job.key_count : job.k_len;
 #pragma unroll 1
     for (int key = job.first_key; key < min(job.first_key + Config::kJobKeys, loaded); key += 32) {
       const auto before = [&](int end) { return __funnelshift_lc(~0U, 0, max(end - key, 0)); };
       job.hidden[(key - job.first_key) / 32] =
           before(job.first_shift) | (before(loaded) & ~before(job.key_count)) |
-          (Config::kMayMask && gaps.bits ? gaps.bits[gaps.first_word + key / 32] : 0);
+          (Config::kHasNotes && gaps.bits && key < job.key_count ? gaps.bits[gaps.first_word + key / 32] : 0);
     }
   }
 };
 
 template <class T, int kHeadSize>
 void launch_backward(const Queue& queue, Features features, const Arguments& arguments) {
-  with_features(features, [&](auto listed) {
+  const auto launch_with = [&](auto listed) {
     launch_kernel<T, kHeadSize, decltype(listed)::value, BandWalk>(queue, arguments);
-  });
+  };
+  if constexpr (kHeadSize == 256) with_one_of<kNarrowValues>(features, launch_with);
+  with_features<kHeadSize>(features, launch_with);
 }
 
 }  // namespace seqkern::cuda::hopper::backward

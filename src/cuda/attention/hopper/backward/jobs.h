@@ -22,16 +22,26 @@ struct QuerySteps {
   int first_query;
   int tiles;
 
-  SEQKERN_INLINE bool starts_head(int query) const {
-    return query == first_query + (tiles - 1) * kStepQueries;
-  }
+  // The heads that take each tile before the next. Were it one, a short job in a deterministic backward would
+  // wait at each head for a long job's turn. Elsewhere one is faster by a twentieth.
+  SEQKERN_INLINE int heads_abreast(bool is_deterministic) const { return is_deterministic ? heads : 1; }
 
   // Calls visit(head, first query). From the last queries down, so that the jobs of a causal lane read the
   // same tiles at the same time, and those of a window never wait for their turn.
   template <class Visit>
-  SEQKERN_INLINE void for_each(Visit visit) const {
-    for (int head = first_head; head < first_head + heads; ++head) {
-      for (int tile = tiles - 1; tile >= 0; --tile) visit(head, first_query + tile * kStepQueries);
+  SEQKERN_INLINE void for_each(bool is_deterministic, Visit visit) const {
+    const int last_query = first_query + (tiles - 1) * kStepQueries;
+    for (int head = first_head, query = last_query; query >= first_query && head < first_head + heads;) {
+      visit(head, query);
+      if (is_deterministic) {
+        if (++head < first_head + heads) continue;
+        head = first_head;
+        query -= kStepQueries;
+      } else {
+        if ((query -= kStepQueries) >= first_query) continue;
+        query = last_query;
+        ++head;
+      }
     }
   }
 };
@@ -45,9 +55,11 @@ struct Job : Span {
   int kv_head = 0;
   int first_key = 0;
   QuerySteps steps = {};
-  int key_head = 0;  // Among those of all sequences, in the order of their tickets.
-  int place = 0;     // Among the jobs of its key head.
-  int turn = 0;      // Among the jobs that add to the same keys' gradients.
+  int key_head = 0;     // Among those of all sequences, in the order of their tickets.
+  int place = 0;        // Among the jobs of its key head.
+  int turn = 0;         // Among the jobs that add to the same keys' gradients.
+  int shown_steps = 0;  // These two for a kernel that may mask.
+  int first_position = 0;
   float validity = 1;
   bool is_gathered = false;  // Its keys are no neighbours, and only its walk knows where they lie.
   uint32_t hidden[kMostJobKeys / 32] = {};  // A bit for each row of the tile that must be zeros.
@@ -89,7 +101,7 @@ struct Jobs {
     return ((sequence.k_len > 0 ? sequence.k_len - 1 : 0) / tile_keys + 1) * shares();
   }
 
-  // All but `validity` and `hidden`.
+  // All up to `turn`.
   SEQKERN_INLINE Job job(const Work& work, const AttentionInputs& inputs) const {
     const Span sequence = schedule.sequence(work.item, inputs);
     const uint32_t share = work.head % shares();

@@ -21,7 +21,7 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Conf
   shared.walk.prepare(arguments);
   for (int i = threadIdx.x; i < sizeof(shared.zeros) / sizeof(float); i += kWarpSize) shared.zeros[i] = 0;
   if (threadIdx.x != 0) return;
-  shared.strips_taken = 0;
+  shared.tiles_taken = 0;
   shared.findings = __ldcg(arguments.workspace.statistics.findings);
   constexpr int kKeyWarps = Config::kKeyGroups * kWarpgroupWarps;
   const int computing_warps = kKeyWarps + (arguments.workspace.dq.sums ? kWarpgroupWarps : 0);
@@ -35,11 +35,11 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Conf
   ptx::fence_barrier_init();
 
   shared.scale = Config::kScalesChannels ? shared.channel_scales.largest : arguments.scale;
-  if constexpr (Config::kIsGeneral) {
+  if constexpr (Config::kMayDrop) {
     shared.product_factor = Config::kScalesChannels
                                 ? arguments.score_rule.times(shared.scale).product_factor()
                                 : arguments.product_factor;
-    shared.dropout = DropoutRule(arguments.problem.dropout);
+    shared.dropout = WeightDropout(arguments.problem.dropout);
     shared.kept_scale = static_cast<float>(shared.dropout.kept_scale());
   }
 }
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::shrink_registers<32>();
     const int warp = uniform(threadIdx.x / kWarpSize % kWarpgroupWarps);
     if (warp == Config::kKeyGroups) {
-      if (ptx::elect_one()) Loader<Config>(arguments, shared).run();
+      if (Config::kHasNotes || ptx::elect_one()) Loader<Config>(arguments, shared).run();
     } else {
       if constexpr (Config::kStagesMask) {
         if (arguments.is_mask_staged && warp < Config::kKeyGroups) load_masks(arguments, shared, warp);

@@ -18,7 +18,7 @@ class KeyGradients {
   __device__ __forceinline__ void run() {
     for_each_job(shared_, [&](const Job& job) {
       Gradient dk = {};
-      Gradient dv = {};
+      ValueGradient dv = {};
       if (const QuerySteps steps = uniform(job.steps); steps.tiles > 0) accumulate(job, steps, dk, dv);
       finish(job, dk, dv);
     });
@@ -28,40 +28,47 @@ class KeyGradients {
   using Shared = Storage<Config>;
   using T = typename Config::T;
   using Gradient = float[Config::kGroupChannels / 2];
+  using ValueGradient = float[Config::kGroupValues / 2];
   using QueryTile = typename Shared::QueryTile;
   using Operand = KeyOperand<Config>;
 
   __device__ __forceinline__ void accumulate(const Job& job, const QuerySteps& steps, Gradient& dk,
-                                             Gradient& dv) {
-    const QueryRange seeing_all = job.steps_seeing_all(job.first_key + first_row(), ptx::kWgmmaRows);
-    const QueryRange whole{uniform(seeing_all.begin), uniform(seeing_all.end)};
+                                             ValueGradient& dv) {
     shared_.key_ring.wait_full(key_position_);
     complete_keys<Config>(keys(), job, arguments_);
     if constexpr (Config::kScalesChannels) scale_keys<Config>(keys(), shared_.channel_scales);
     const Operand k(keys().k, first_row(), warp_row());
     const Operand v(keys().v, first_row(), warp_row());
-    steps.for_each([&](int head, int query) {
-      // Adding what the compiler cannot know to be 0 keeps it from holding the addresses of every kind of
-      // mask across steps, for which there are no registers.
-      const int row = warp_row() + (Config::kMayMask ? query & (kStepQueries - 1) : 0);
-      const WarpStep at{job,   shared_.statistics[step_position_.stage],  head,
-                        query, query < whole.begin || query >= whole.end, group_,
-                        row};
-      if (steps.starts_head(query)) mask_.start_head(at);
-      // A step that sees none of the keys is two tiles beyond one that sees all.
-      constexpr int kRamp = 2 * (kStepQueries - 1);
-      if (Config::Walk::kHasNarrowBands && (query < whole.begin - kRamp || query >= whole.end + kRamp))
-        return skip(at);
-      step(at, k, v, dk, dv);
-    });
+    if constexpr (Config::kHasNotes) {
+      for (int left = uniform(job.shown_steps); left > 0; --left) {
+        shared_.step_ring.wait_full(step_position_);
+        // Hiding the row keeps the compiler from holding the addresses of every kind of mask across steps.
+        const int row = thread_in_branch() / kWarpSize * 16 % Config::kJobKeys;
+        const uint32_t flags = note().flags;
+        const bool is_partial = (flags & StepNote::kFirstIsPartial << group_) != 0;
+        step({job, statistics(), note().head, note().query, is_partial, group_, row, flags}, k, v, dk, dv);
+      }
+    } else {
+      const QueryRange seeing_all = job.steps_seeing_all(job.first_key + first_row(), ptx::kWgmmaRows);
+      const QueryRange whole{uniform(seeing_all.begin), uniform(seeing_all.end)};
+      steps.for_each(arguments_.problem.deterministic, [&](int head, int query) {
+        shared_.step_ring.wait_full(step_position_);
+        const WarpStep at{job,    statistics(), head, query, query < whole.begin || query >= whole.end,
+                          group_, warp_row()};
+        // A step that sees none of the keys is two tiles beyond one that sees all.
+        constexpr int kRamp = 2 * (kStepQueries - 1);
+        if (Config::Walk::kHasNarrowBands && (query < whole.begin - kRamp || query >= whole.end + kRamp))
+          return skip(at);
+        step(at, k, v, dk, dv);
+      });
+    }
     shared_.key_ring.release(key_position_);
     key_position_.advance();
   }
 
   // All tiles are transposed, keys by queries, so that P and dS feed the next products from registers.
   __device__ __forceinline__ void step(const WarpStep& at, const Operand& k, const Operand& v, Gradient& dk,
-                                       Gradient& dv) {
-    shared_.step_ring.wait_full(step_position_);
+                                       ValueGradient& dv) {
     const bool has_shifts = has_unusual_rows_ && attend_to_unusual_rows(at);
     const auto& queries = shared_.queries[step_position_.stage];
     StepValues products;
@@ -75,14 +82,14 @@ class KeyGradients {
     constexpr bool kStartsFirst = Config::kHasSpareRegisters || !Config::kIsGeneral;
 
     if constexpr (kStartsFirst) start_scores(products, k, queries.q);
-    if constexpr (kOverlaps) start_product(dweights, v, queries.dout);
-    Scores<Config> scores(arguments_, shared_, at, has_shifts, mask_);
+    if constexpr (kOverlaps) start_product<Config::kValueSize>(dweights, v, queries.dout);
+    Scores<Config> scores(arguments_, shared_, at, has_shifts, mask_, step_position_.stage);
     if constexpr (!kStartsFirst) start_scores(products, k, queries.q);
     ptx::wgmma_wait<kOverlaps ? 1 : 0>();
     ptx::pin(products);
     scores.weigh(products, weights);
 
-    if constexpr (!kOverlaps) start_product(dweights, v, queries.dout);
+    if constexpr (!kOverlaps) start_product<Config::kValueSize>(dweights, v, queries.dout);
     start_sum(dv, weights, queries.dout);
     ptx::wgmma_wait<1>();
     ptx::pin(dweights);
@@ -94,7 +101,7 @@ class KeyGradients {
     ptx::pin(dk);
     ptx::pin(dv);
     shared_.step_ring.release(step_position_);
-    step_position_.advance();
+    shared_.advance_step(step_position_, arguments_);
   }
 
   // Clears the queries that see nothing, which may hold NaN. Tells whether any row has a shift.
@@ -119,27 +126,27 @@ class KeyGradients {
 
   // The first or last step of a band, which only the other warpgroup's keys take part in.
   __device__ __forceinline__ void skip(const WarpStep& at) {
-    shared_.step_ring.wait_full(step_position_);
     if (arguments_.workspace.dq.sums) send(at, {});
     shared_.step_ring.release(step_position_);
-    step_position_.advance();
+    shared_.advance_step(step_position_, arguments_);
   }
 
   __device__ __forceinline__ void start_scores(StepValues& products, const Operand& k,
                                                const QueryTile& q) const {
-    start_product(products, k, q);
+    start_product<Config::kKeySize>(products, k, q);
     if constexpr (Config::kScalesChannels) {
-      start_product(products, KeysInShared<Config>(keys().k_remainder, first_row(), warp_row()), q, true);
+      start_product<Config::kKeySize>(
+          products, KeysInShared<Config>(keys().k_remainder, first_row(), warp_row()), q, true);
     }
   }
 
   // result = keys queries^T
-  template <class Keys>
+  template <int kChannels, class Keys>
   __device__ __forceinline__ static void start_product(StepValues& result, const Keys& keys,
                                                        const QueryTile& queries, bool accumulate = false) {
     ptx::wgmma_fence();
 #pragma unroll
-    for (int channel = 0; channel < Config::kHeadSize; channel += ptx::kWgmmaDepth) {
+    for (int channel = 0; channel < kChannels; channel += ptx::kWgmmaDepth) {
       ptx::wgmma<T>(result, keys.from(channel), queries.summing_columns(0, channel),
                     accumulate || channel > 0);
     }
@@ -147,13 +154,14 @@ class KeyGradients {
   }
 
   // sum += factors queries
-  __device__ __forceinline__ void start_sum(Gradient& sum, StepPairs& factors,
+  template <int kCount>
+  __device__ __forceinline__ void start_sum(float (&sum)[kCount], StepPairs& factors,
                                             const QueryTile& queries) const {
     ptx::pin(factors);
     ptx::wgmma_fence();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += ptx::kWgmmaDepth) {
-      ptx::wgmma<T>(sum, factors + query / 4, queries.summing_rows(query, first_channel()), true);
+      ptx::wgmma<T>(sum, factors + query / 4, queries.summing_rows(query, first_channel(2 * kCount)), true);
     }
     ptx::wgmma_commit();
   }
@@ -183,23 +191,27 @@ class KeyGradients {
     for (int i = 0; i < Config::kGroupChannels / 2; ++i) dk[i] *= ratios[WarpStep::column(i)];
   }
 
-  __device__ __forceinline__ void finish(const Job& job, Gradient& dk, Gradient& dv) const {
+  __device__ __forceinline__ void finish(const Job& job, Gradient& dk, ValueGradient& dv) const {
     const AttentionBackwardProblem& problem = arguments_.problem;
-    const KeyStrip<Config> strip(job, arguments_, warp_row(), first_channel());
+    const KeyStrip<Config> strip(job, arguments_, warp_row(), Config::kDividesChannels ? group_ : 0);
     const float dk_factor = shared_.scale;
-    const float dv_factor = Config::kIsGeneral ? shared_.kept_scale : 1;
+    const float dv_factor = Config::kMayDrop ? shared_.kept_scale : 1;
     if constexpr (Config::kScalesChannels) scale_channels(dk);
     strip.deliver(dk, dk_factor, problem.dk, problem.head_dim, arguments_.workspace.dk);
     strip.deliver(dv, dv_factor, problem.dv, problem.value_dim, arguments_.workspace.dv);
   }
 
-  __device__ __forceinline__ auto& keys() const { return shared_.keys[key_position_.stage]; }
-  __device__ __forceinline__ int first_row() const {
-    return Config::kDividesChannels ? 0 : group_ * ptx::kWgmmaRows;
+  __device__ __forceinline__ const StepNote& note() const {
+    return shared_.notes.of_steps[step_position_.stage];
   }
+  __device__ __forceinline__ const StepStatistics& statistics() const {
+    return shared_.statistics[step_position_.stage];
+  }
+  __device__ __forceinline__ auto& keys() const { return shared_.keys[key_position_.stage]; }
+  __device__ __forceinline__ int first_row() const { return Config::first_row(group_); }
   __device__ __forceinline__ int warp_row() const { return threadIdx.x / kWarpSize * 16 % Config::kJobKeys; }
-  __device__ __forceinline__ int first_channel() const {
-    return Config::kDividesChannels ? group_ * Config::kGroupChannels : 0;
+  __device__ __forceinline__ int first_channel(int of_each_group = Config::kGroupChannels) const {
+    return Config::kDividesChannels ? group_ * of_each_group : 0;
   }
 
   const Arguments& arguments_;

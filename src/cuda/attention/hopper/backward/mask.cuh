@@ -4,7 +4,9 @@
 
 #include <cmath>
 
+#include "cuda/attention/hopper/backward/masked_steps.cuh"
 #include "cuda/attention/hopper/backward/warp_step.cuh"
+#include "cuda/attention/hopper/tile_bias.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/pairs.cuh"
 
@@ -15,40 +17,86 @@ template <class Config>
 __device__ __forceinline__ void load_masks(const Arguments& arguments, Storage<Config>& shared, int group) {
   ptx::RingPosition<1> position;
   for_each_job(shared, [&](const Job& job) {
-    const int item = uniform(job.index);
-    const int key = uniform(job.first_key) + group * ptx::kWgmmaRows;
-    uniform(job.steps).for_each([&](int head, int query) {
+    MaskedSteps<Config>(arguments, job).for_each([&](int head, int query, uint32_t kinds) {
+      if (StepNote::kind_in(kinds, group) != kMixedTile) return;
       ptx::Mbarrier& loaded = shared.mask_rings[group].wait_empty(position);
       position.advance();
-      if (!ptx::elect_one()) return;
       const auto load = [&](auto& tile) {
+        if (!ptx::elect_one()) return;
         loaded.arrive_expecting(sizeof(tile));
-        tile.load(arguments.mask, {item, head, query, key}, loaded);
+        tile.load(arguments.mask, {job.index, head, query, job.first_key + Config::first_row(group)}, loaded);
       };
       // A panel is the same 128 bytes of each row, whatever the type.
       if (arguments.problem.mask.dtype == DType::kF32) {
-        load(shared.masks[group].floats);
+        load(shared.mask_of(group).floats);
       } else {
-        load(shared.masks[group].halves);
+        load(shared.mask_of(group).halves);
       }
+      __syncwarp();
     });
   });
 }
 
-// Gives each of a thread's scores its mask less its lse, in units of log 2. A mask of finfo.min overflows to
-// -inf there, which does no harm unless the lse is coarse. A step with such rows gets the mask as it is.
+// Gives each of a thread's scores its mask and bias less its lse, in units of log 2. A mask of finfo.min
+// overflows to -inf there, which does no harm unless the lse is coarse. A step with such rows gets the mask
+// as it is.
 template <class Config>
 class MaskReader {
  public:
   __device__ __forceinline__ MaskReader(const Arguments& arguments, Storage<Config>& shared)
       : arguments_(arguments), shared_(shared) {}
 
-  __device__ __forceinline__ void start_head(const WarpStep& at) {
-    if (kHoldsKeyMask && arguments_.problem.mask.token_stride == 0) key_mask_ = read_key_mask(at);
+  __device__ __forceinline__ void read(const WarpStep& at, const StepNote& note, bool as_it_is,
+                                       StepValues& offsets) {
+    const ConstHeadsView& mask = arguments_.problem.mask;
+    const uint32_t flags = at.flags;
+    if (kHoldsKeyMask && mask && mask.token_stride == 0 && (flags & StepNote::kStartsHead) != 0)
+      key_mask_ = read_key_mask(at);
+    as_it_is_ = as_it_is;
+    const TileKind kind = Config::kMayMask ? StepNote::kind_in(flags, at.group) : kWholeTile;
+    if (Config::kMayMask && __any_sync(kAllLanes, kind == kMixedTile)) {
+      read_mask(at, offsets);
+    } else {
+      fill(at, offsets, [bias = kind == kWholeTile ? 0 : -INFINITY](int) { return bias; });
+    }
+    if (Config::kMayBias && (!Config::kIsGeneral || arguments_.additions.bias))
+      add_bias(at, {note.bias_corner, note.bias_line}, offsets);
   }
 
-  __device__ __forceinline__ void read(const WarpStep& at, bool as_it_is, StepValues& offsets) {
-    as_it_is_ = as_it_is;
+ private:
+  using T = typename Config::T;
+  // Where two registers can be spared, a mask that is the same for all queries is read once a head.
+  static constexpr bool kHoldsKeyMask = Config::kMayMask && (Config::kHasSpareRegisters || !Config::kMayCap);
+
+  __device__ __forceinline__ float unit() const { return as_it_is_ ? 1 : kLog2e; }
+
+  // The second key's biases are those of the first, eight queries earlier.
+  __device__ __forceinline__ void add_bias(const WarpStep& at, const TileBias& bias,
+                                           StepValues& offsets) const {
+    const int lane = thread_in_branch() % kWarpSize;
+    const int first = at.row + lane / 4 - (lane % 4 * 2 + 1);
+    const auto add = [&](auto pair_at) {
+      float2 earlier = pair_at(8);
+#pragma unroll
+      for (int i = 0; i < kStepScores; i += 4) {
+        const float2 pair = pair_at(-2 * i);
+        offsets[i] = fmaf(pair.y, unit(), offsets[i]);
+        offsets[i + 1] = fmaf(pair.x, unit(), offsets[i + 1]);
+        offsets[i + 2] = fmaf(earlier.y, unit(), offsets[i + 2]);
+        offsets[i + 3] = fmaf(earlier.x, unit(), offsets[i + 3]);
+        earlier = pair;
+      }
+    };
+    if (as_it_is_ || !bias.is_straight()) {
+      const float2* pairs = bias.pairs_from(arguments_.additions.bias, first);
+      return add([&](int step) { return __ldg(pairs + step); });
+    }
+    const float slope = bias.line.slope;
+    const float start = fmaf(slope, first, bias.line.start);
+    add([&](int step) { return float2{fmaf(slope, step, start), fmaf(slope, step + 1, start)}; });
+  }
+
+  __device__ __forceinline__ void read_mask(const WarpStep& at, StepValues& offsets) {
     if constexpr (Config::kStagesMask) {
       if (arguments_.is_mask_staged) return read_staged(at, offsets);
     }
@@ -65,11 +113,6 @@ class MaskReader {
     }
   }
 
- private:
-  using T = typename Config::T;
-  // Where two registers can be spared, a mask that is the same for all queries is read once a head.
-  static constexpr bool kHoldsKeyMask = Config::kMayMask && (Config::kHasSpareRegisters || !Config::kMayCap);
-
   __device__ __forceinline__ static float bias_of(uint8_t is_visible) { return is_visible ? 0.F : -INFINITY; }
   __device__ __forceinline__ static float bias_of(uint16_t bits) { return unpack<T>(bits).x; }
   __device__ __forceinline__ static float bias_of(float bias) { return bias; }
@@ -77,13 +120,12 @@ class MaskReader {
   template <class OfValue>
   __device__ __forceinline__ void fill(const WarpStep& at, StepValues& offsets, OfValue of_value) const {
     const QueryValues lse(as_it_is_ ? shared_.zeros : at.statistics.log_sum);
-    const float unit = as_it_is_ ? 1 : kLog2e;
 #pragma unroll
-    for (int i = 0; i < kStepScores; ++i) offsets[i] = fmaf(of_value(i), unit, -lse[i]);
+    for (int i = 0; i < kStepScores; ++i) offsets[i] = fmaf(of_value(i), unit(), -lse[i]);
   }
 
   __device__ __forceinline__ void read_staged(const WarpStep& at, StepValues& offsets) {
-    const auto& tile = shared_.masks[at.group];
+    const auto& tile = shared_.mask_of(at.group);
     shared_.mask_rings[at.group].wait_full(position_);
     if (arguments_.problem.mask.dtype == DType::kBool) {
       read_elements<uint8_t>(tile.booleans, at, offsets);
@@ -117,32 +159,28 @@ class MaskReader {
   // Of a value's key, for query 0. A key past the end takes the last one's.
   __device__ __forceinline__ int64_t offset(const WarpStep& at, int value) const {
     const AttentionInputs& inputs = arguments_.problem;
-    return inputs.mask.offset(at.job.index, at.head, 0,
-                              min(at.key(value), static_cast<int>(inputs.k_len) - 1));
+    return inputs.mask.offset(
+        at.job.index, at.head, 0,
+        min(at.key(value), static_cast<int>(inputs.k_len) - 1) / arguments_.additions.block_keys);
   }
 
   __device__ __forceinline__ float2 read_key_mask(const WarpStep& at) const {
     const ConstHeadsView& mask = arguments_.problem.mask;
-    return mask ? float2{mask_bias(mask, offset(at, 0)), mask_bias(mask, offset(at, 2))} : float2{};
+    return {mask_bias(mask, offset(at, 0)), mask_bias(mask, offset(at, 2))};
   }
 
   template <class Stored>
   __device__ __forceinline__ void read_strided(const WarpStep& at, StepValues& offsets) const {
     const AttentionInputs& inputs = arguments_.problem;
-    const int64_t stride = inputs.mask.token_stride;
-    const int first_query = at.query + at.column(0);
-    const int queries = static_cast<int>(inputs.q_len) - first_query;
-    // All loads are issued before the first is needed.
+    const auto* data = static_cast<const Stored*>(inputs.mask.data);
+    const Stored* keys[2] = {data + offset(at, 0), data + offset(at, 2)};
+    // All loads are issued before the first is needed. A query past the end takes the last one's.
     Stored elements[kStepScores];
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const Stored* next =
-          static_cast<const Stored*>(inputs.mask.data) + offset(at, 2 * r) + first_query * stride;
-#pragma unroll
-      for (int j = 0; j < kStepQueries / 8; ++j, next += 8 * stride) {
-        elements[4 * j + 2 * r] = 8 * j < queries ? __ldg(next) : Stored{};
-        elements[4 * j + 2 * r + 1] = 8 * j + 1 < queries ? __ldg(next + stride) : Stored{};
-      }
+    for (int i = 0; i < kStepScores; ++i) {
+      const int query = min(at.query + at.column(i), static_cast<int>(inputs.q_len) - 1);
+      elements[i] =
+          __ldg(keys[i / 2 % 2] + query / arguments_.additions.block_queries * inputs.mask.token_stride);
     }
     fill(at, offsets, [&](int value) { return bias_of(elements[value]); });
   }

@@ -12,8 +12,8 @@ namespace seqkern::cuda::hopper::backward {
 template <class Config>
 class KeyStrip {
  public:
-  __device__ __forceinline__ KeyStrip(const Job& job, const Arguments& arguments, int row, int first_channel)
-      : job_(job), first_key_(job.first_key + row), first_channel_(first_channel) {
+  __device__ __forceinline__ KeyStrip(const Job& job, const Arguments& arguments, int row, int part)
+      : job_(job), first_key_(job.first_key + row), part_(part) {
     if constexpr (Config::kGathers) {
       goes_to_sums_ = job.is_gathered && job.first_key == 0;
       for (int r = 0; r < 2; ++r) {
@@ -64,7 +64,7 @@ class KeyStrip {
         for (int j = 0; j < 4; ++j)
           pairs[j] = pack<T>(values[first + 4 * j + 2 * r], values[first + 4 * j + 2 * r + 1]);
         const uint4 eight = transpose_among_four(pairs);
-        const int channel = first_channel_ + 2 * first + threadIdx.x % 4 * 8;
+        const int channel = 2 * (part_ * kCount + first) + threadIdx.x % 4 * 8;
         if (token(r) < keys_ && channel < channels) *reinterpret_cast<uint4*>(row + channel) = eight;
       }
     }
@@ -77,12 +77,13 @@ class KeyStrip {
     if (Config::kGathers ? is_hidden(0) : uniform(first_key_ >= keys_)) return;
     const int lane = threadIdx.x % kWarpSize;
     const uint32_t strip = sums.strip_of(job_.index, origin_, head_, first_key_);
-    int* counter = to.turns + strip * kTurnsPerStrip + first_channel_ / (2 * kCount);
+    int* counter = to.turns + strip * kTurnsPerStrip + part_;
     if (!Config::kGathers && to.turns) wait_for_turn(*counter, job_.turn);
-    auto* fragments = reinterpret_cast<float4*>(sums.fragment(strip, first_channel_)) + lane;
+    const int first_channel = 2 * part_ * kCount;
+    auto* fragments = reinterpret_cast<float4*>(sums.fragment(strip, first_channel)) + lane;
 #pragma unroll
     for (int i = 0; i < kCount; i += 4) {
-      if (first_channel_ + 2 * i >= sums.channels) break;
+      if (first_channel + 2 * i >= sums.channels) break;
       atomicAdd(fragments + i / 4 * kWarpSize, {values[i], values[i + 1], values[i + 2], values[i + 3]});
     }
     if (!Config::kGathers && to.turns) end_turn(*counter, job_.turn);
@@ -90,7 +91,7 @@ class KeyStrip {
 
   const Job& job_;
   int first_key_;
-  int first_channel_;
+  int part_;  // Of the channels, where the warpgroups divide them.
   int origin_ = job_.k_origin;
   int head_ = job_.kv_head;
   int keys_ = job_.k_len;

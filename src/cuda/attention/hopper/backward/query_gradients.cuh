@@ -1,6 +1,7 @@
 // The warpgroup that computes dQ = dS K for each step, and adds it to the sums in global memory.
 #pragma once
 
+#include "cuda/attention/hopper/backward/diagonals.cuh"
 #include "cuda/attention/hopper/backward/rounding.cuh"
 #include "cuda/attention/hopper/backward/storage.cuh"
 #include "cuda/attention/hopper/backward/turns.cuh"
@@ -19,6 +20,7 @@ class QueryGradients {
       if constexpr (Config::Walk::kClearsSums) await_zeros(arguments_, job);
       add_job(job);
       ptx::bulk_wait_written();
+      pass_turn();
       if (is_sender()) shared_.added[position.stage].arrive();
       position.advance();
     });
@@ -27,6 +29,7 @@ class QueryGradients {
  private:
   using Shared = Storage<Config>;
   using T = typename Config::T;
+  static constexpr uint32_t kNoStrip = ~0U;
 
   __device__ __forceinline__ void add_job(const Job& job) {
     const QuerySteps steps = uniform(job.steps);
@@ -35,35 +38,57 @@ class QueryGradients {
         uniform(arguments_.workspace.dq.sums.strips.first(job.index, job.q_origin) + warp_);
     const int last_query = uniform(job.q_len - 1 - warp_ * GradientSums::kStripRows);
     shared_.key_ring.wait_full(key_position_);
-    steps.for_each([&](int head, int query) {
-      add_step(job, arguments_.workspace.dq.sums.strips.at(first_strip, head, query), query,
-               query <= last_query);
-    });
+    const auto visit = [&](int head, int query, auto turn) {
+      add_step(arguments_.workspace.dq.sums.strips.at(first_strip, head, query), query <= last_query, turn);
+    };
+    if constexpr (Config::kHasNotes) {
+      for (int left = uniform(job.shown_steps); left > 0; --left) {
+        shared_.dscore_ring.wait_full(dscore_position_);
+        const StepPlace& place = shared_.notes.for_dq[steps_taken_++ % Shared::kPlaces];
+        if (float* sums = arguments_.additions.bias.gradients; Config::kMayBias && sums)
+          add_diagonals(shared_, dscore_position_.stage, warp_, sums + place.bias_corner);
+        visit(uniform(place.head), uniform(place.query), [turn = uniform(place.turn)] { return turn; });
+      }
+    } else {
+      steps.for_each(arguments_.problem.deterministic, [&](int head, int query) {
+        shared_.dscore_ring.wait_full(dscore_position_);
+        visit(head, query, [&] { return job.turn_at(query, Config::kJobKeys); });
+      });
+    }
     shared_.key_ring.release(key_position_);
     key_position_.advance();
   }
 
   // Each warp sends its own strip of the sums, so the four never wait for each other.
-  __device__ __forceinline__ void add_step(const Job& job, uint32_t strip, int query, bool has_rows) {
+  template <class Turn>
+  __device__ __forceinline__ void add_step(uint32_t strip, bool has_rows, Turn turn) {
     const GradientSums& sums = arguments_.workspace.dq.sums;
-    int* turns = has_rows ? arguments_.workspace.dq.turns : nullptr;
-    shared_.dscore_ring.wait_full(dscore_position_);
     const auto channels = static_cast<int>(sums.channels);
 #pragma unroll 1
     for (int channel = 0; channel < channels; channel += kChunkChannels) {
       float dq[kChunkChannels / 2];
       multiply(dq, channel);
       if (channel + kChunkChannels >= channels) shared_.dscore_ring.release(dscore_position_);
-      if (turns && channel == 0)
-        wait_for_turn(turns[strip * kTurnsPerStrip], job.turn_at(query, Config::kJobKeys));
+      if (arguments_.workspace.dq.turns && channel == 0) {
+        pass_turn();
+        if (has_rows) wait_for_turn(counter_of(strip), held_turn_ = turn());
+        held_strip_ = has_rows ? strip : kNoStrip;
+      }
       if (has_rows) send(dq, sums.fragment(strip, channel), min(kChunkChannels, channels - channel));
     }
     dscore_position_.advance();
+  }
 
-    if (turns) {
-      ptx::bulk_wait_written();
-      end_turn(turns[strip * kTurnsPerStrip], job.turn_at(query, Config::kJobKeys));
-    }
+  // As late as the next step, by when the additions have ended.
+  __device__ __forceinline__ void pass_turn() {
+    if (held_strip_ == kNoStrip) return;
+    ptx::bulk_wait_written();
+    end_turn(counter_of(held_strip_), held_turn_);
+    held_strip_ = kNoStrip;
+  }
+
+  __device__ __forceinline__ int& counter_of(uint32_t strip) const {
+    return arguments_.workspace.dq.turns[strip * kTurnsPerStrip];
   }
 
   __device__ __forceinline__ void multiply(float (&dq)[kChunkChannels / 2], int channel) const {
@@ -108,6 +133,9 @@ class QueryGradients {
   ptx::RingPosition<Config::kKeyStages> key_position_;
   ptx::RingPosition<Shared::kScoreStages> dscore_position_;
   uint32_t chunks_sent_ = 0;
+  uint32_t steps_taken_ = 0;
+  uint32_t held_strip_ = kNoStrip;
+  int held_turn_ = 0;
 };
 
 }  // namespace seqkern::cuda::hopper::backward

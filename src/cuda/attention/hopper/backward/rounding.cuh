@@ -39,26 +39,28 @@ __device__ __forceinline__ void report_jobs(const Arguments& arguments, Storage<
 template <class Config>
 __device__ __forceinline__ void round_finished_strips(const Arguments& arguments, Storage<Config>& shared) {
   using Walk = typename Config::Walk;
-  constexpr uint32_t kStepStrips = kStepQueries / GradientSums::kStripRows;
   const AttentionBackwardProblem& problem = arguments.problem;
   const GradientSums& sums = arguments.workspace.dq.sums;
   if (!sums) return;
   const int blocks = uniform(Walk::working_blocks(arguments));
   while (true) {
-    const int taken = uniform(threadIdx.x % kWarpSize == 0 ? atomicAdd(&shared.strips_taken, 1) : 0);
-    const uint32_t number = taken * blocks + blockIdx.x;
-    const Work work = arguments.rows.work(number / kStepStrips);
+    const int taken = uniform(threadIdx.x % kWarpSize == 0 ? atomicAdd(&shared.tiles_taken, 1) : 0);
+    const Work work = arguments.rows.work(taken * blocks + blockIdx.x);
     if (!work.exists()) return;
     const Span sequence = arguments.rows.sequence(work.item, problem);
-    const int row = work.tile * kStepQueries + number % kStepStrips * GradientSums::kStripRows;
-    if (row >= sequence.q_len) continue;
+    int row = work.tile * kStepQueries;
+    const int end = min(row + kStepQueries, sequence.q_len);
+    if (row >= end) continue;
     const int key_head = work.item * static_cast<int>(problem.kv_heads) + work.head / arguments.jobs.group;
     wait_for_count(arguments.workspace.finished_jobs[key_head],
                    Walk::jobs_of_key_head(arguments, shared, sequence));
-    round_strip<typename Config::T>(sums, sums.strip_of(sequence.index, sequence.q_origin, work.head, row),
-                                    arguments.scale * Walk::validity(arguments, sequence), problem.dq,
-                                    sequence.q_origin, work.head, InOrder{row, sequence.q_len},
-                                    strips_of_each_head(sequence) == 0);
+    const float factor = arguments.scale * Walk::validity(arguments, sequence);
+    uint32_t strip = sums.strip_of(sequence.index, sequence.q_origin, work.head, row);
+#pragma unroll 1
+    for (; row < end; row += GradientSums::kStripRows, ++strip) {
+      round_strip<typename Config::T>(sums, strip, factor, problem.dq, sequence.q_origin, work.head,
+                                      InOrder{row, end}, strips_of_each_head(sequence) == 0);
+    }
   }
 }
 

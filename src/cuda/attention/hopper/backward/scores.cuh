@@ -5,6 +5,7 @@
 
 #include "cuda/attention/hopper/accumulator.cuh"
 #include "cuda/attention/hopper/backward/mask.cuh"
+#include "cuda/attention/kept_weights.cuh"
 #include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/pairs.cuh"
@@ -20,18 +21,11 @@ __device__ __forceinline__ void keep_only(uint32_t bits, StepPairs& pairs) {
 }
 
 // Bit i says whether a thread's value i is kept.
-__device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, DropoutRule rule,
+__device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, const WeightDropout& rule,
                                                  const WarpStep& at) {
-  if (!rule.active()) return ~0U;
-  const int item = at.job.index;
-  const int key = at.job.first_key + at.row;
-  uint32_t kept = 0;
-#pragma unroll 2
-  for (int j = 0; j < kStepQueries / 8; ++j) {
-    const uint64_t corner = inputs.dropout_index(item, at.head, at.query + 8 * j) + key;
-    kept |= kept_of_transposed_fragment(rule, corner) << 4 * j;
-  }
-  return kept;
+  return kept_of_transposed_strip<kStepQueries, true>(rule, [&](int column) {
+    return inputs.dropout_index(at.job.index, at.head, at.query + column) + (at.job.first_key + at.row);
+  });
 }
 
 template <class Config>
@@ -39,12 +33,12 @@ class Scores {
  public:
   // Does all that needs no products, while they are being computed.
   __device__ __forceinline__ Scores(const Arguments& arguments, const Storage<Config>& shared,
-                                    const WarpStep& at, bool has_shifts, MaskReader<Config>& mask)
+                                    const WarpStep& at, bool has_shifts, MaskReader<Config>& mask, int stage)
       : arguments_(arguments), shared_(shared), at_(at), has_shifts_(has_shifts) {
     if (kFindsVisibleAhead && at.is_partial) visible_ = at.visible_values();
     if (has_dropout()) kept_ = Config::Walk::kept(arguments, shared.dropout, at);
-    if constexpr (Config::kMayMask) {
-      mask.read(at, has_shifts, offsets_);
+    if constexpr (Config::kHasNotes) {
+      mask.read(at, shared.notes.of_steps[stage], has_shifts, offsets_);
     } else {
       const QueryValues lse(at.statistics.log_sum);
 #pragma unroll
@@ -97,13 +91,13 @@ class Scores {
   using T = typename Config::T;
   // What is done ahead hides behind a product, but takes registers meanwhile.
   static constexpr bool kFindsVisibleAhead =
-      Config::kHasSpareRegisters || !(Config::kMayMask || Config::kIsGeneral);
+      Config::kHasSpareRegisters || !(Config::kHasNotes || Config::kMayDrop);
   static constexpr bool kReadsDeltaAhead =
-      Config::kHasSpareRegisters || !(Config::kMayCap || Config::kIsGeneral);
+      Config::kHasSpareRegisters || !(Config::kMayCap || Config::kMayDrop);
   // Short of registers slopes are rounded, and without a cap or dropout they are then the weights that dV
   // holds.
   static constexpr bool kSlopesAreWeights =
-      !Config::kHasSpareRegisters && !Config::kMayCap && !Config::kIsGeneral;
+      !Config::kHasSpareRegisters && !Config::kMayCap && !Config::kMayDrop;
 
   struct Weight {
     float value;
@@ -114,7 +108,7 @@ class Scores {
     return Config::kMayCap && (!Config::kIsGeneral || arguments_.score_rule.cap != 0);
   }
   __device__ __forceinline__ bool has_dropout() const {
-    return Config::kIsGeneral && arguments_.problem.has_dropout;
+    return Config::kMayDrop && (!Config::kIsGeneral || arguments_.problem.has_dropout);
   }
 
   // Rounds each score as the forward did before it subtracts anything, and leaves the exponent where `weigh`
@@ -127,17 +121,17 @@ class Scores {
 #pragma unroll
     for (int i = 0; i < kStepScores; ++i) {
       const float ratio = is_capped() ? tanh_for<BFloat16>(products[i] * factor_) : products[i];
-      const float score = fmaf(ratio, score_rule.factor(), Config::kMayMask ? offsets_[i] : 0);
+      const float score = fmaf(ratio, score_rule.factor(), Config::kHasNotes ? offsets_[i] : 0);
       // Volatile loads wait for their turn, and so take no registers before it.
       const float exponent = (score - shifts[column_of(i)]) * (score_rule.late * kLog2e);
-      if constexpr (Config::kMayMask) {
+      if constexpr (Config::kHasNotes) {
         offsets_[i] = not_positive(exponent - log_sums[column_of(i)]);
       } else {
         products[i] = exponent > -offsets_[i] ? -offsets_[i] : exponent;
       }
     }
     cap = 0;
-    if (!is_capped()) factor_ = Config::kMayMask ? 0 : 1;
+    if (!is_capped()) factor_ = Config::kHasNotes ? 0 : 1;
   }
 
   template <class WeightOf>

@@ -34,11 +34,12 @@ class QueryValues {
 struct WarpStep {
   const Job& job;
   const StepStatistics& statistics;
-  int head;
-  int query;
+  const int& head;  // Under a mask these two stay in shared memory, as few steps need them.
+  const int& query;
   bool is_partial;  // The pattern hides some of the warpgroup's scores.
   int group;
-  int row;  // Of the warp's 16 keys, in the job's tile.
+  int row;             // Of the warp's 16 keys, in the job's tile.
+  uint32_t flags = 0;  // Those of its StepNote.
 
   __device__ __forceinline__ static int column(int value) {
     return value / 4 * 8 + threadIdx.x % 4 * 2 + value % 2;

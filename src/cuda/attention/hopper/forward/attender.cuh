@@ -10,6 +10,7 @@
 #include "cuda/attention/hopper/forward/output.cuh"
 #include "cuda/attention/hopper/forward/queries.cuh"
 #include "cuda/attention/hopper/forward/softmax.cuh"
+#include "cuda/attention/row_end.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -45,8 +46,9 @@ class Attender {
 
       start_products(has_previous, 0);
       if (has_previous) finish_softmax();
-      await_scores(work, row, pattern, 0);
-      pattern.start(softmax_, scores_, work);
+      Scored first = await_scores(work, row, pattern, 0);
+      if constexpr (Config::kDefers) first.pending.template settle<Config::kMayBias>(scores_);
+      pattern.start(softmax_, scores_, work, first.place);
       await_sums();
       if (has_previous) cursor_.release_values(true);
       const RoundedSums finished = rounded_;
@@ -59,12 +61,16 @@ class Attender {
 
       for (int step = 1; step < work.steps; ++step) {
         start_products(true, step);
-        await_scores(work, row, pattern, step);
-        pattern.hide(scores_, step);
-        softmax_.update(scores_);
+        const Scored scored = await_scores(work, row, pattern, step);
+        pattern.hide(scores_, scored.place);
+        if constexpr (Config::kDefers) {
+          softmax_.update<Config::kMayBias>(scores_, scored.pending);
+        } else {
+          softmax_.update(scores_);
+        }
         await_sums();
         cursor_.release_values(false);
-        if constexpr (Config::kGeneral) softmax_.rescale(rounded_.sums);
+        if constexpr (Config::kMayDrop) softmax_.rescale(rounded_.sums);
         keep_weights();
         softmax_.rescale(sums_);
         has_sums_ = true;
@@ -89,6 +95,11 @@ class Attender {
   // For an exact out, the product takes columns of ones after the values' first panel. They sum the weights.
   static constexpr int kPanel = Storage<Config>::KeyTile::kPanelColumns;
   static constexpr int kCounts = Config::kCountsByOnes ? 4 : 0;
+
+  struct Scored {
+    int place;  // Of the step, in the band.
+    Pending pending;
+  };
 
   __device__ __forceinline__ int warp_row() const {
     return (Config::kDividesChannels ? warp_ % 4 : warp_) * kWarpRows;
@@ -136,16 +147,28 @@ class Attender {
     ptx::wgmma_commit();
   }
 
-  __device__ __forceinline__ void await_scores(const Work& work, const Row& row, Pattern& pattern, int step) {
-    const int first_key = work.first_key + step * Config::kKeys;
+  __device__ __forceinline__ StepNote note_of(int step) const {
+    if constexpr (Config::kHasNotes) {
+      const StepNote& note = storage_.notes[cursor_.stage()];
+      return {note.place, note.kinds.of_group(group_), note.bias};
+    } else {
+      return {step};
+    }
+  }
+
+  __device__ __forceinline__ Scored await_scores(const Work& work, const Row& row, Pattern& pattern,
+                                                 int step) {
+    const StepNote note = note_of(step);
+    const int first_key = work.first_key + note.place * Config::kKeys;
     pattern.inspect(storage_, cursor_);
-    dropout_.draw(
-        [&](const DropoutRule& rule) { return Pattern::kept(parameters_, rule, work, row, first_key); });
+    dropout_.draw([&](const WeightDropout& rule, int key) {
+      return Pattern::kept(parameters_, rule, work, row, first_key + key);
+    });
     ptx::wgmma_wait<1>();
     ptx::pin(scores_);
     cursor_.release_keys(step == work.steps - 1);
     if (step == work.steps - 1) queries_.finish();
-    modifiers_.apply(scores_, row, first_key);
+    return {note.place, modifiers_.apply(scores_, row, first_key, note)};
   }
 
   __device__ __forceinline__ void await_sums() {
@@ -172,6 +195,16 @@ class Attender {
       const float total = softmax_.total(row) * destination_.validity;
       normalisers_[row] = total == 0 ? 0 : __fdividef(dropout_.kept_scale(), total);
       lse[row] = softmax_.log_sum_exp(row, total);
+    }
+    key_share_ = 1;
+    if (Config::Walk::kMaySink && destination_.sink != -INFINITY) {
+#pragma unroll
+      for (int row = 0; row < 2; ++row) {
+        const float share = __fdividef(1, 1 + __expf(destination_.sink - lse[row]));
+        normalisers_[row] *= share;
+        if (threadIdx.x % 2 == row) key_share_ = share;
+        lse[row] = lse_with_sink(lse[row], destination_.sink);
+      }
     }
     const int row = threadIdx.x % 4;
     const auto [item, head, first_query] = destination_.own_row();
@@ -208,9 +241,14 @@ class Attender {
     float factors[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const float total = kCounts == 0 ? counted.total(row) : sums_[kCounts == 0 ? 0 : kPanel / 2 + 2 * row];
-      factors[row] =
-          normalisers_[row] == 0 ? 0 : __fdividef(dropout_.kept_scale(), total * destination_.validity);
+      const float by_ones = sums_[kCounts == 0 ? 0 : kPanel / 2 + 2 * row];
+      const float total = kCounts == 0       ? counted.total(row)
+                          : Config::kMayDrop ? by_ones + counted.total(row)
+                                             : by_ones;
+      const float share = Config::Walk::kMaySink ? __shfl_sync(kAllLanes, key_share_, row, 2) : 1;
+      factors[row] = normalisers_[row] == 0
+                         ? 0
+                         : __fdividef(dropout_.kept_scale() * share, total * destination_.validity);
     }
     const auto exact = [&](int i) { return sums_at(i) * factors[row_of(i)]; };
     if (!parameters_.problem.out_remainder) return output.write_floats(exact);
@@ -224,17 +262,18 @@ class Attender {
   Queries<Config> queries_;
   typename Config::Walk::template Cursor<Config> cursor_;
   ScoreModifiers<Config> modifiers_;
-  WeightDropout<Config> dropout_;
+  DroppedWeights<Config> dropout_;
   OnlineSoftmax softmax_;
 
   float scores_[kScores];
   uint32_t weights_[kScores / 2] = {};                     // Of the previous tile.
   float sums_[Config::kGroupChannels / 2 + kCounts] = {};  // Of weights times values.
-  RoundedSums rounded_;                                    // For the general variants.
+  RoundedSums rounded_;                                    // Those that no ones count.
   bool has_sums_ = false;
 
   Destination destination_{};  // Of the sums.
   float normalisers_[2] = {};
+  float key_share_ = 1;  // What a sink leaves to the keys, in the first row or for odd lanes the second.
 };
 
 }  // namespace seqkern::cuda::hopper::forward

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "cuda/attention/hopper/forward/loader.cuh"
-#include "cuda/attention/hopper/forward/mask.cuh"
 #include "cuda/attention/hopper/forward/pattern.cuh"
+#include "cuda/attention/row_end.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -18,6 +18,7 @@ struct BandWalk {
   using Pattern = BandPattern<Config>;  // Hides scores, and draws dropout.
 
   static constexpr bool kMayPack = true;
+  static constexpr bool kMaySink = true;
   static constexpr bool kTrains = true;   // Only then does it give an exact out.
   static constexpr int kTileWriters = 1;  // The arrivals that fill a tile of keys.
   static constexpr ptx::Release kTileRelease = ptx::Release::kByWarp;
@@ -35,26 +36,28 @@ struct BandWalk {
   __device__ __forceinline__ static int working_blocks(const Parameters&) { return gridDim.x; }
 
   // The loading warps that call Storage::copy_work.
-  __device__ __forceinline__ static int followers(const Parameters& parameters, int groups) {
-    return parameters.stages_mask ? groups : 0;
-  }
+  __device__ __forceinline__ static int followers(const Parameters&) { return 0; }
 
   // A whole warp calls it.
   template <class Config>
   __device__ __forceinline__ static Work work_of(const Parameters& parameters,
                                                  const QueryTile<Config>& tile) {
-    return tile.work_over(tile.visible_keys(), parameters.problem);
+    return work_over(tile.visible_keys(), parameters, tile);
+  }
+
+  template <class Config>
+  __device__ __forceinline__ static Work work_over(Range keys, const Parameters& parameters,
+                                                   const QueryTile<Config>& tile) {
+    Work work = tile.work_over(keys, parameters.problem);
+    work.sink = sink_of(parameters.problem, work.item, work.head);
+    return work;
   }
 
   // The four warps of the first warpgroup call it.
   template <class Config>
   __device__ __forceinline__ static void load(const Parameters& parameters, Storage<Config>& storage,
                                               int warp) {
-    if (warp == 0) {
-      Loader<Config>(parameters, storage).run();
-    } else if constexpr (Config::kMayMask) {
-      if (parameters.stages_mask && warp <= Config::kGroups) load_masks(parameters, storage, warp - 1);
-    }
+    if (warp == 0) Loader<Config>(parameters, storage).run();
   }
 };
 

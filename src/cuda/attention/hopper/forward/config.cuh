@@ -34,8 +34,13 @@ struct Config {
   static constexpr int kMaskBytes = kTiling.mask_bytes;
 
   static constexpr bool kGeneral = has(kFeatures, hopper::kGeneral);
+  static constexpr bool kMayDrop = has(kFeatures, hopper::kGeneral | kDropout);
   static constexpr bool kMayCap = has(kFeatures, kCap);
   static constexpr bool kMayMask = has(kFeatures, kMask);
+  static constexpr bool kMayBias = has(kFeatures, kBias);
+  static constexpr bool kHasNotes = kMayMask || kMayBias;
+  // It leaves the softmax something Pending. Beside a cap there are no registers for that.
+  static constexpr bool kDefers = has(kFeatures, kMask | kBias | kDropout) && !kGeneral && !kMayCap;
   static constexpr bool kChannelScale = has(kFeatures, hopper::kChannelScale);
   // The product with the values counts the weights by columns of ones. General kernels have no room for
   // those.

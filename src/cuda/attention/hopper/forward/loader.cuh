@@ -4,7 +4,6 @@
 #include "cuda/attention/hopper/forward/dispatcher.cuh"
 #include "cuda/attention/hopper/forward/tile_gaps.cuh"
 #include "cuda/attention/hopper/sources.cuh"
-#include "cuda/attention/key_gaps.h"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -43,49 +42,15 @@ class Loader {
   __device__ __forceinline__ void load_tiles(Work work, SourceOf source_of, Hook before_last_values) {
     const auto kv_head = static_cast<int>(work.head / group_size_);
     auto source = source_of(work, kv_head);
-    const int last_whole = last_tile_without_gaps(work, kv_head);
     for (int tiles = work.steps, key = work.first_key; tiles > 0; --tiles, key += Config::kKeys) {
       source.seek(key);
-      const bool has_gaps = (key < work.first_shift || key > last_whole) && find_gaps(work, kv_head, key);
-      // The band hides a score whatever it is, but -inf in a mask does not hide a NaN.
-      load(storage_.keys, storage_.key_ring, parameters_.k, source, Config::kMayMask && has_gaps);
+      const bool has_gaps = gaps_.find_among(parameters_.problem, work, key);
+      // The band hides a score whatever it is.
+      source.start(storage_.keys[position_.stage], parameters_.k, storage_.key_ring.wait_empty(position_));
       if (tiles == 1) before_last_values();
-      load(storage_.values, storage_.value_ring, parameters_.v, source, has_gaps);
+      gaps_.fetch(storage_.values[position_.stage], parameters_.v, source,
+                  storage_.value_ring.wait_empty(position_), has_gaps);
       position_.advance();
-    }
-  }
-
-  __device__ __forceinline__ Gaps gaps_of(const Work& work, int kv_head) const {
-    const Gaps gaps = key_gaps(parameters_.problem, work.keys.batch, kv_head, work.first_shift);
-    return {gaps.first_present, Config::kMayMask ? gaps.bits : nullptr, gaps.first_word};
-  }
-
-  // By its first key, and apart from the gap before the band.
-  __device__ __forceinline__ int last_tile_without_gaps(const Work& work, int kv_head) const {
-    const Gaps gaps = gaps_of(work, kv_head);
-    const int end = min(work.first_key + work.steps * Config::kKeys, work.key_count);
-    if (gaps.bits && gaps_.has_bit_near(gaps.bits + gaps.first_word, work.first_key, end)) return INT_MIN;
-    return work.key_count < parameters_.problem.k_len ? work.key_count - Config::kKeys : INT_MAX;
-  }
-
-  __device__ __forceinline__ bool find_gaps(const Work& work, int kv_head, int first_key) {
-    const Gaps gaps = gaps_of(work, kv_head);
-    return gaps_.find([&](int row) {
-      const int key = first_key + row;
-      return key < parameters_.problem.k_len && !gaps.spare(key, key < work.key_count);
-    });
-  }
-
-  template <class Tile, class Source>
-  __device__ __forceinline__ void load(Tile* tiles, ptx::RingBarriers<Config::kStages>& ring,
-                                       const ptx::TensorMap& map, const Source& source, bool has_gaps) {
-    ptx::Mbarrier& full = ring.wait_empty(position_);
-    const auto start = [&](ptx::Mbarrier& arrival) { source.start(tiles[position_.stage], map, arrival); };
-    if (has_gaps) {
-      gaps_.load(tiles[position_.stage], start);
-      if (ptx::elect_one()) full.arrive();
-    } else {
-      start(full);
     }
   }
 

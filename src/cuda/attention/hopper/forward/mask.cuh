@@ -2,33 +2,39 @@
 // element.
 #pragma once
 
-#include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/hopper/forward/masked_tiles.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
-// The warp that feeds one warpgroup. A single buffer will do, since it is read at the start of a step.
+// A warp's job. A single buffer for each warpgroup will do, since it is read at the start of a step.
 template <class Config>
-__device__ __forceinline__ void load_masks(const Parameters& parameters, Storage<Config>& storage,
-                                           int group) {
+__device__ __forceinline__ void load_masks(const Parameters& parameters, Storage<Config>& storage) {
   const ConstHeadsView& mask = parameters.problem.mask;
   const bool has_rows = mask.token_stride != 0;
   const int panel_keys = ptx::kSwizzleBytes / mask.element_size;
   const int panels = (Config::kKeys + panel_keys - 1) / panel_keys;
-  auto& tile = storage.masks[group];
-  ptx::RingPosition<1> position;
+  uint32_t laps = 0;  // A bit for each warpgroup.
   ptx::RingPosition<Config::kQueryStages> query_position;
-  for (Work work; (work = storage.copy_work(query_position)).steps > 0;) {
-    const int query = has_rows ? work.first_query + group * kGroupRows : 0;
-    for (int step = 0; step < work.steps; ++step, position.advance()) {
-      ptx::Mbarrier& full = storage.mask_rings[group].wait_empty(position);
-      if (ptx::elect_one()) {
-        full.arrive_expecting(panels * (has_rows ? tile.kPanelBytes : ptx::kSwizzleBytes));
+  for (MaskedWork work; (work = storage.copy_work(query_position)).steps > 0;) {
+    MaskedTiles<Config> tiles(parameters, work);
+    for (StepNote step; (step = tiles.next([](StepKinds kinds) { return kinds.has_mixed(); })).place >= 0;) {
 #pragma unroll 1
-        for (int panel = 0; panel < panels; ++panel) {
-          const int key = work.first_key + step * Config::kKeys + panel * panel_keys;
-          ptx::tma_load(tile.address() + panel * tile.kPanelBytes, parameters.mask,
-                        {work.item, work.head, query, key}, full);
+      for (int group = 0; group < Config::kGroups; ++group) {
+        if (!step.kinds.of_group(group).has_mixed()) continue;
+        auto& tile = storage.masks[group];
+        ptx::Mbarrier& full = storage.mask_rings[group].wait_empty({0, laps >> group & 1});
+        laps ^= 1U << group;
+        if (ptx::elect_one()) {
+          full.arrive_expecting(panels * (has_rows ? tile.kPanelBytes : ptx::kSwizzleBytes));
+          const int query = has_rows ? work.first_query + group * kGroupRows : 0;
+#pragma unroll 1
+          for (int panel = 0; panel < panels; ++panel) {
+            const int key = work.first_key + step.place * Config::kKeys + panel * panel_keys;
+            ptx::tma_load(tile.address() + panel * tile.kPanelBytes, parameters.mask,
+                          {work.item, work.head, query, key}, full);
+          }
         }
+        __syncwarp();
       }
     }
   }
@@ -41,7 +47,7 @@ class MaskReader {
   static constexpr int kCount = Config::kKeys / 2;
 
   __device__ __forceinline__ MaskReader(const Parameters& parameters, Storage<Config>& storage, int group)
-      : problem_(parameters.problem), storage_(storage), group_(group) {}
+      : problem_(parameters.problem), additions_(parameters.additions), storage_(storage), group_(group) {}
 
   __device__ __forceinline__ void add_staged(float (&scores)[kCount], float factor) {
     storage_.mask_rings[group_].wait_full(position_);
@@ -63,12 +69,14 @@ class MaskReader {
       // What lies outside the queries or the keys is never used, so any element will do in its place.
       const auto start = [&](int index) {
         return static_cast<const Stored*>(mask.data) +
-               mask.offset(row.item, row.head, clamped(index, 0, problem_.q_len - 1));
+               mask.offset(
+                   row.item, row.head,
+                   static_cast<int>(clamped(index, 0, problem_.q_len - 1)) / additions_.block_queries);
       };
       const Stored* rows[2] = {start(row.query), start(row.query + 8)};
       const int last_key = static_cast<int>(problem_.k_len) - 1;
       const int key = first_key + first_column();
-      if (mask.channel_stride == 1 && first_key + Config::kKeys - 1 <= last_key) {
+      if (mask.channel_stride == 1 && problem_.mask_keys == 1 && first_key + Config::kKeys - 1 <= last_key) {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           scores[i] = masked(scores[i], factor, __ldg(rows[row_of(i)] + key + column_of(i)));
@@ -76,7 +84,8 @@ class MaskReader {
       } else {
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
-          const int64_t offset = min(key + column_of(i), last_key) * mask.channel_stride;
+          const int64_t offset =
+              min(key + column_of(i), last_key) / additions_.block_keys * mask.channel_stride;
           scores[i] = masked(scores[i], factor, __ldg(rows[row_of(i)] + offset));
         }
       }
@@ -141,6 +150,7 @@ class MaskReader {
   }
 
   const AttentionProblem& problem_;
+  const Additions& additions_;
   Storage<Config>& storage_;
   int group_;
   ptx::RingPosition<1> position_;

@@ -11,14 +11,14 @@ struct PagedWalk : BandWalk {
 
   static constexpr bool kTrains = false;
 
-  __device__ __forceinline__ static int followers(const forward::Parameters&, int /*groups*/) { return 1; }
+  __device__ __forceinline__ static int followers(const forward::Parameters&) { return 1; }
 
   template <class Config>
   __device__ __forceinline__ static Work work_of(const Parameters& parameters,
                                                  const QueryTile<Config>& tile) {
     Range keys = tile.visible_keys();
     if (!keys.empty()) keys.begin &= -parameters.box_keys;
-    Work work = tile.work_over(keys, parameters.problem);
+    Work work = work_over(keys, parameters, tile);
     if (!parameters.pages.has_pages_of(tile.sequence)) work.validity = NAN;
     return work;
   }

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 
+#include "cuda/attention/hopper/additions.h"
 #include "cuda/attention/hopper/forward/tiling.h"
 #include "cuda/attention/page_table.h"
 #include "cuda/attention/scheduler.h"
@@ -25,6 +26,7 @@ struct Parameters {
   int blocks;
   // Counts the tickets taken after each block's first, from zero. Null where blocks simply stride over them.
   unsigned* taken;
+  Additions additions;
   AttentionProblem problem;  // Its results are in the coordinates of windows.
 };
 
@@ -39,7 +41,8 @@ int head_size_of(const AttentionInputs& inputs, bool has_options);
 
 // Keys and values come in boxes of `box_keys`.
 Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling, int box_keys,
-                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter);
+                           const DeviceInfo& device, Scheduler& scheduler, unsigned* counter,
+                           const BiasTable& bias = {});
 
 // The instantiations are spread over several files.
 template <class T, int kHeadSize>

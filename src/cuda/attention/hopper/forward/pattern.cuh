@@ -6,6 +6,7 @@
 
 #include "cuda/attention/hopper/forward/key_cursor.cuh"
 #include "cuda/attention/hopper/forward/softmax.cuh"
+#include "cuda/attention/kept_weights.cuh"
 
 namespace seqkern::cuda::hopper::forward {
 
@@ -46,26 +47,18 @@ class BandPattern {
 
   // For a work's first step.
   __device__ __forceinline__ void start(OnlineSoftmax& softmax, float (&scores)[Config::kKeys / 2],
-                                        const Work& /*work*/) const {
-    hide(scores, 0);
+                                        const Work& /*work*/, int place) const {
+    hide(scores, place);
     softmax.start(scores);
   }
 
-  // A bit for each of the thread's weights that dropout keeps. Two neighbouring lanes hold the same four keys
-  // of the same two rows, and draw for one row each.
-  __device__ __forceinline__ static uint32_t kept(const Parameters& parameters, const DropoutRule& rule,
+  // Which weights dropout keeps, of the strip that starts at a key.
+  __device__ __forceinline__ static uint32_t kept(const Parameters& parameters, const WeightDropout& rule,
                                                   const Work& work, const Row& row, int first_key) {
-    const int lane = threadIdx.x % kWarpSize;
-    const uint64_t first = parameters.problem.dropout_index(row.item, row.head, row.query + lane % 2 * 8) +
-                           (first_key - work.keys.shift);
-    uint32_t own = 0;
-#pragma unroll
-    for (int i = 0; i < Config::kKeys / 2; i += 4)
-      own |= kept_of_four(rule, first | column_of(i) | (lane & 2) * 2) << i;
-    const uint32_t other = __shfl_xor_sync(kAllLanes, own, 1);
-    constexpr uint32_t kFirstTwo = 0x33333333;
-    return lane % 2 == 0 ? (own & kFirstTwo) | (other & kFirstTwo) << 2
-                         : (other >> 2 & kFirstTwo) | (own & ~kFirstTwo);
+    return kept_of_strip<lesser(Config::kKeys, 64), Config::kHeadSize <= 128>(rule, [&](int r) {
+      return parameters.problem.dropout_index(row.item, row.head, row.query + 8 * r) +
+             (first_key - work.keys.shift);
+    });
   }
 
   // Most tiles lie inside the band, and cost one vote.

@@ -29,16 +29,38 @@ struct RoundedSums {
 
   // Weights that dropout zeroes are never rounded, and count as they were.
   template <int kCount>
-  __device__ __forceinline__ void drop_all_but(uint32_t kept, float (&weights)[kCount]) {
+  __device__ __forceinline__ void drop_all_but(const uint32_t* kept, float (&weights)[kCount]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      if (kept >> i & 1) continue;
+      if (kept[i / 32] & 1U << i % 32) continue;
       sums[2 * row_of(i)] += weights[i];
       weights[i] = 0;
     }
   }
 
   __device__ __forceinline__ float total(int row) const { return sum_over_lanes(sums[2 * row], 4); }
+};
+
+// A thread's scores are yet to be tilted along their rows, multiplied by a positive factor, and given an
+// offset. Unless a reference moves, the softmax does that for free.
+struct Pending {
+  float factor = 1;
+  float offsets[2] = {};
+  float slope = 0;
+
+  template <int kCount>
+  __device__ __forceinline__ void tilt(float (&scores)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = fmaf(slope, column_of(i), scores[i]);
+  }
+
+  template <bool kMayTilt = false, int kCount>
+  __device__ __forceinline__ void settle(float (&scores)[kCount]) {
+    if constexpr (kMayTilt) tilt(scores);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] = fmaf(scores[i], factor, offsets[row_of(i)]);
+    *this = {};
+  }
 };
 
 class OnlineSoftmax {
@@ -53,7 +75,7 @@ class OnlineSoftmax {
     reference_[0] = reference_[1] = -INFINITY;
     sum_[0] = sum_[1] = 0;
     move_references(scores, largest_bits(scores));
-    exponentiate(scores);
+    exponentiate(scores, to_log2_, shift_);
   }
 
   template <int kCount>
@@ -61,7 +83,25 @@ class OnlineSoftmax {
     const int2 top = largest_bits(scores);
     moved_ = __any_sync(kAllLanes, top.x >= limit_[0] || top.y >= limit_[1]);
     if (moved_) move_references(scores, top);
-    exponentiate(scores);
+    exponentiate(scores, to_log2_, shift_);
+  }
+
+  template <bool kMayTilt, int kCount>
+  __device__ __forceinline__ void update(float (&scores)[kCount], Pending pending) {
+    const int2 top = largest_bits(scores);
+    const float rise = kMayTilt ? fmaxf(pending.slope * column_of(kCount - 1), 0) : 0;
+    const auto may_pass = [&](int bits, int row) {
+      const float bound = fmaf(__int_as_float(max(bits, 0)) + rise, pending.factor, pending.offsets[row]);
+      return __float_as_int(bound) >= limit_[row];
+    };
+    moved_ = __any_sync(kAllLanes, may_pass(top.x, 0) || may_pass(top.y, 1));
+    if (moved_) {
+      pending.settle<kMayTilt>(scores);
+      move_references(scores, largest_bits(scores));
+    }
+    const auto shift = [&](int row) { return fmaf(-pending.offsets[row], to_log2_, shift_[row]); };
+    if constexpr (kMayTilt) pending.tilt(scores);  // Here it hides among the exponentials.
+    exponentiate(scores, pending.factor * to_log2_, {shift(0), shift(1)});
   }
 
   // Brings sums over the tiles before the last `update` to its references.
@@ -131,10 +171,11 @@ class OnlineSoftmax {
   }
 
   template <int kCount>
-  __device__ __forceinline__ void exponentiate(float (&scores)[kCount]) {
+  __device__ __forceinline__ void exponentiate(float (&scores)[kCount], float factor,
+                                               const float (&shifts)[2]) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = fast_exp2(fmaf(scores[i], to_log2_, -shift_[row_of(i)]));
+      scores[i] = fast_exp2(fmaf(scores[i], factor, -shifts[row_of(i)]));
       sum_[row_of(i)] += scores[i];
     }
   }

@@ -4,6 +4,7 @@
 #include <type_traits>
 
 #include "cuda/attention/hopper/channel_scales.cuh"
+#include "cuda/attention/hopper/forward/step_note.cuh"
 #include "cuda/attention/hopper/forward/work.cuh"
 #include "cuda/ptx/ring.cuh"
 #include "cuda/ptx/swizzled_tile.cuh"
@@ -39,12 +40,14 @@ struct Storage {
   [[no_unique_address]] Optional<Config::kChannelScale, ChannelScales<Config::kHeadSize>> channel_scales;
 
   [[no_unique_address]] typename Walk::template Shared<Config> walk;
+  [[no_unique_address]] Optional<Config::kHasNotes, StepNote[Config::kStages]>
+      notes;  // One with each tile of keys.
   Work works[Config::kQueryStages];
   ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
   TileRing<Config::kStages> key_ring;
   TileRing<Config::kValueStages> value_ring;
   ptx::RingBarriers<1> mask_rings[Config::kGroups];
-  ptx::Mbarrier unfinished;  // For a tile that the loader has yet to clear rows of.
+  ptx::Mbarrier unfinished[2];  // For a tile that a loader has yet to clear rows of.
 
   // For a warp that follows the work without using the queries.
   __device__ __forceinline__ Work copy_work(ptx::RingPosition<Config::kQueryStages>& position) {
@@ -63,11 +66,11 @@ struct Storage {
   }
 
   __device__ __forceinline__ void init_barriers(const Parameters& parameters) {
-    query_ring.init(Config::kWarps + Walk::followers(parameters, Config::kGroups));
+    query_ring.init(Config::kWarps + Walk::followers(parameters));
     key_ring.init(Config::kWarps, Walk::kTileWriters);
     value_ring.init(Config::kWarps, Walk::kTileWriters);
     for (auto& ring : mask_rings) ring.init(Config::kWarps / Config::kGroups);
-    unfinished.init(1);
+    for (auto& barrier : unfinished) barrier.init(1);
     ptx::fence_barrier_init();
   }
 };

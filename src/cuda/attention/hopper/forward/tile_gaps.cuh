@@ -2,13 +2,15 @@
 #pragma once
 
 #include "cuda/attention/hopper/forward/storage.cuh"
+#include "cuda/attention/key_gaps.h"
 
 namespace seqkern::cuda::hopper::forward {
 
 template <class Config>
 class TileGaps {
  public:
-  __device__ __forceinline__ explicit TileGaps(Storage<Config>& storage) : arrival_(storage.unfinished) {}
+  __device__ __forceinline__ explicit TileGaps(Storage<Config>& storage, int loader = 0)
+      : arrival_(storage.unfinished[loader]) {}
 
   // A look at all of a work's keys spares one at each tile, which would take the softmax's turns to issue.
   __device__ __forceinline__ static bool has_bit_near(const uint32_t* bits, int begin, int end) {
@@ -28,6 +30,19 @@ class TileGaps {
     return __any_sync(kAllLanes, own_ != 0);
   }
 
+  // The same for the keys outside a work's band, and those that are `spoiled` unless that is null.
+  __device__ __forceinline__ bool find_among(const AttentionInputs& inputs, const Work& work, int first_key,
+                                             const uint32_t* spoiled = nullptr) {
+    const auto loaded = static_cast<int>(inputs.k_len);
+    if (!spoiled && first_key >= work.first_shift && min(first_key + Config::kKeys, loaded) <= work.key_count)
+      return false;
+    const Gaps gaps{static_cast<uint32_t>(max(work.first_shift - work.keys.shift, 0)), spoiled};
+    return find([&](int row) {
+      const int key = first_key + row;
+      return key < loaded && !gaps.spare(key - work.keys.shift, key < work.key_count);
+    });
+  }
+
   __device__ __forceinline__ bool found_only_gaps() const {
     return __all_sync(kAllLanes, own_ == (1U << kPasses) - 1);
   }
@@ -44,6 +59,15 @@ class TileGaps {
     }
     ptx::fence_async_shared();
     __syncwarp();
+  }
+
+  // From one of hopper/sources.cuh.
+  template <class Tile, class Source>
+  __device__ __forceinline__ void fetch(Tile& tile, const ptx::TensorMap& map, const Source& source,
+                                        ptx::Mbarrier& full, bool has_gaps) {
+    if (!has_gaps) return source.start(tile, map, full);
+    load(tile, [&](ptx::Mbarrier& arrival) { source.start(tile, map, arrival); });
+    if (ptx::elect_one()) full.arrive();
   }
 
  private:

@@ -10,9 +10,6 @@ inline constexpr Features kSmallTiles = 16;
 // It counts the rounded weights, for an exact out. A branch between the products would slow them.
 inline constexpr Features kExact = 32;
 
-// Values of up to 128 channels, for head size 192.
-inline constexpr Features kNarrowValues = 64;
-
 inline constexpr int kGroupRows = 64;
 inline constexpr int kWarpRows = 16;
 
@@ -44,12 +41,12 @@ constexpr Tiling tiling_of(int head_size, Features features) {
   switch (head_size) {
     case 64:
       if (has(features, kSmallTiles)) return {2, 128, 4, 0, 64, 0};
-      return general ? Tiling{3, 64, 4, 2, 64, mask_bytes}
-                     : Tiling{3, 128, mask_bytes > 0 ? 3 : 4, 2, 64, mask_bytes};
+      return general || has(features, kDropout) ? Tiling{3, 64, 4, 2, 64, mask_bytes}
+                                                : Tiling{3, 128, mask_bytes > 0 ? 3 : 4, 2, 64, mask_bytes};
     case 96: return {2, 128, 2, 0, 96, 0};
     case 128:
       if (general) return {2, 64, scaled ? 2 : 3, scaled ? 1 : 0, 128, mask_bytes};
-      return {2, 128, 2, 0, 128, mask_bytes};
+      return {2, 128, 2, has(features, kDropout) ? 2 : 0, 128, mask_bytes};
     case 192:
       return has(features, kNarrowValues) ? Tiling{2, 128, 2, 1, 64, 0, 0, 128} : Tiling{2, 96, 2, 1, 64, 0};
     case 512:

@@ -31,12 +31,14 @@ struct alignas(16) Work {
   Window queries;
   Window keys;
   int item;  // For the mask and dropout.
+  float sink;
 };
 
 // Where a warp's results go, in the coordinates of the window. Rows before the first query stay negative.
 struct Destination {
   Row first_row;
   float validity;
+  float sink;
 
   // The shuffles let it stay in uniform registers, as no others are spare.
   __device__ __forceinline__ static Destination of(const Work& work, int warp_row) {
@@ -44,7 +46,8 @@ struct Destination {
     const int query = work.first_query + warp_row;
     return {{uniform(work.queries.batch), uniform(work.head),
              uniform(query < 0 ? query : query + work.queries.shift)},
-            uniform(work.validity)};
+            uniform(work.validity),
+            uniform(work.sink)};
   }
 
   __device__ __forceinline__ Row own_row() const {
@@ -78,23 +81,24 @@ struct QueryTile {
 
   // Without keys, it takes one step past the last, on zeros.
   __device__ __forceinline__ Work work_over(Range keys, const AttentionInputs& inputs) const {
-    // A mask's boxes must start on 16 bytes, and dropout wants whole tiles.
-    constexpr int kAlignment = Config::kGeneral ? Config::kKeys : 16;
+    // Dropout draws for 16 keys at a time.
+    constexpr int kAlignment = Config::kHasNotes || Config::kGeneral ? Config::kKeys : 16;
     const Window window = kMayPack ? Window::of_keys(inputs, sequence) : Window{sequence.index, 0};
     const int start =
         static_cast<int>(keys.empty() ? inputs.k_len + kAlignment - 1 : keys.begin) & -kAlignment;
-    return {
-        .head = place.head,
-        .first_query = first_query,
-        .steps = keys.empty() ? 1 : (static_cast<int>(keys.end) - start + Config::kKeys - 1) / Config::kKeys,
-        .first_key = start + window.shift,
-        .first_shift = sequence.first_shift + window.shift,
-        .last_shift = sequence.last_shift + window.shift,
-        .key_count = sequence.key_count + window.shift,
-        .validity = validity(inputs, sequence.valid),
-        .queries = kMayPack ? Window::of_queries(inputs, sequence) : window,
-        .keys = window,
-        .item = sequence.index};
+    const int tiles =
+        keys.empty() ? 1 : (static_cast<int>(keys.end) - start + Config::kKeys - 1) / Config::kKeys;
+    return {.head = place.head,
+            .first_query = first_query,
+            .steps = tiles,
+            .first_key = start + window.shift,
+            .first_shift = sequence.first_shift + window.shift,
+            .last_shift = sequence.last_shift + window.shift,
+            .key_count = sequence.key_count + window.shift,
+            .validity = validity(inputs, sequence.valid),
+            .queries = kMayPack ? Window::of_queries(inputs, sequence) : window,
+            .keys = window,
+            .item = sequence.index};
   }
 };
 

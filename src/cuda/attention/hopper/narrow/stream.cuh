@@ -1,7 +1,6 @@
 #pragma once
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"
-#include "cuda/attention/hopper/sources.cuh"
 #include "cuda/ptx/ring.cuh"
 
 namespace seqkern::cuda::hopper::narrow {
@@ -15,8 +14,13 @@ struct Share {
   int step;  // Between the first tokens of the tiles.
 };
 
-// The same tokens of several tensors, a tile at a time.
-template <class T, int kColumns, int kTensors, int kStages, class Source = InOrderSource>
+struct SkipsNothing {
+  __device__ __forceinline__ int operator()(int token) const { return token; }
+};
+
+// The same tokens of several tensors, a tile at a time. A Skip gives the first of the share's tiles that is
+// wanted, from one on; whole warps call it.
+template <class T, int kColumns, int kTensors, int kStages, class Skip = SkipsNothing>
 class Stream {
  public:
   struct Storage {
@@ -25,31 +29,21 @@ class Stream {
   };
 
   // Only the first `wanted` tensors are loaded. A barrier must follow before the first `wait`.
-  __device__ __forceinline__ Stream(Storage& storage, const typename Source::Tensor (&maps)[kTensors],
-                                    int wanted, const Share& share, const Source& source)
-      : storage_(storage),
-        maps_(maps),
-        wanted_(wanted),
-        share_(share),
-        next_token_(share.begin),
-        source_(source) {
+  __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
+                                    const Share& share, Skip skip = {})
+      : storage_(storage), maps_(maps), wanted_(wanted), share_(share), skip_(skip) {
     if (!is_loader_) return;
-    source_.seek(next_token_);
+    next_token_ = skip_(share.begin);
     if (threadIdx.x == 0) {
-      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors * Source::kArrivals);
+      for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors);
       ptx::fence_barrier_init();
     }
-    kAllLoad ? __syncthreads() : __syncwarp();
+    __syncwarp();
     for (int stage = 0; stage < kStages; ++stage) load(stage);
   }
 
-  __device__ __forceinline__ Stream(Storage& storage, const typename Source::Tensor (&maps)[kTensors],
-                                    int wanted, const Share& share)
-      : Stream(storage, maps, wanted, share, {share.item, share.head}) {}
-
   __device__ __forceinline__ auto& wait() const {
     storage_.loaded[position_.stage].wait(position_.lap);
-    if constexpr (kAllLoad) ptx::fence_async_shared();
     return storage_.tiles[position_.stage];
   }
 
@@ -61,30 +55,29 @@ class Stream {
   }
 
  private:
-  static constexpr bool kAllLoad = Source::kThreads == kThreads;
-
   __device__ __forceinline__ void load(int stage) {
     if (!is_loader_ || next_token_ >= share_.end) return;
+    if (ptx::elect_one()) {
+      ptx::Mbarrier& loaded = storage_.loaded[stage];
 #pragma unroll
-    for (int tensor = 0; tensor < kTensors; ++tensor) {
-      if (tensor < wanted_) {
-        source_.start(storage_.tiles[stage][tensor], maps_[tensor], storage_.loaded[stage]);
-      } else if (threadIdx.x == 0) {
-        storage_.loaded[stage].arrive();
+      for (int tensor = 0; tensor < kTensors; ++tensor) {
+        loaded.arrive_expecting(tensor < wanted_ ? Tile<T, kColumns>::kBytes : 0);
+        if (tensor < wanted_)
+          storage_.tiles[stage][tensor].load(maps_[tensor], {share_.item, share_.head, next_token_, 0},
+                                             loaded);
       }
-      __syncwarp();
     }
-    next_token_ += share_.step;
-    source_.seek(next_token_);  // A step ahead, since it may read a table.
+    __syncwarp();
+    next_token_ = skip_(next_token_ + share_.step);
   }
 
   Storage& storage_;
-  const typename Source::Tensor (&maps_)[kTensors];
+  const ptx::TensorMap (&maps_)[kTensors];
   int wanted_;
   Share share_;
-  int next_token_;
-  Source source_;
-  bool is_loader_ = kAllLoad || warp_row() == 0;
+  Skip skip_;
+  int next_token_ = 0;
+  bool is_loader_ = warp_row() == 0;
   ptx::RingPosition<kStages> position_;
 };
 

@@ -26,12 +26,12 @@ using Values = float[kValues];
 using Pairs = uint32_t[kValues / 2];
 
 __device__ __forceinline__ int warp_row() {
-  return __shfl_sync(kAllLanes, threadIdx.x / kWarpSize * kWarpRows, 0);
+  return __shfl_sync(kAllLanes, threadIdx.x % kThreads / kWarpSize * kWarpRows, 0);
 }
 
 // The first or the second of the rows that a thread holds.
 __device__ __forceinline__ int tile_row(int row) {
-  return threadIdx.x / kWarpSize * kWarpRows + first_row_in_warp() + 8 * row;
+  return threadIdx.x % kThreads / kWarpSize * kWarpRows + first_row_in_warp() + 8 * row;
 }
 
 template <class Storage>
@@ -61,11 +61,14 @@ __device__ __forceinline__ void gather_rows(Tile<T, kColumns>& tile, const Const
   ptx::commit_copies();
 }
 
+// Of the warpgroup that multiplies, beside which a block may have a warp that loads.
+inline constexpr int kGroupBarrier = 15;
+
 // After this, the tensor cores can read what any thread has gathered or written.
 __device__ __forceinline__ void publish_tiles() {
   ptx::wait_for_copies();
   ptx::fence_async_shared();
-  __syncthreads();
+  ptx::named_sync(kGroupBarrier, kThreads);
 }
 
 // Rows that may hold NaN, which a weight of zero would not remove. `rows` has a bit for each.
@@ -74,6 +77,14 @@ __device__ __forceinline__ void clear_rows(uint64_t rows, Tiles&... tiles) {
   if (rows == 0) return;
   if (threadIdx.x < kTileRows && (rows >> threadIdx.x & 1) != 0) (tiles.clear_row(threadIdx.x), ...);
   publish_tiles();
+}
+
+// `columns` has a bit for each.
+__device__ __forceinline__ void hide_columns(Values& scores, uint64_t columns) {
+  if (columns == 0) return;
+#pragma unroll
+  for (int i = 0; i < kValues; ++i)
+    scores[i] = columns >> first_column() >> column_of(i) & 1 ? -INFINITY : scores[i];
 }
 
 // Calls visit(T{}, std::integral_constant<int, columns of a tile>).
