@@ -17,6 +17,8 @@ class Decode {
   using V = Vec<Real>;
   static constexpr int64_t kWidth = kLanes<Real>;
   static constexpr int64_t kKeys = kDecodeKeys;
+  static constexpr int kVectors = 4;  // Of scores, which share the tests for each option.
+  static constexpr int64_t kStep = kVectors * kWidth;
 
  public:
   Decode(const AttentionProblem& problem, const Threads& threads, WorkspaceCarver& carver)
@@ -71,9 +73,10 @@ class Decode {
 
     void run(int64_t task) {
       const Work work = job_.schedule_.work(task);
+      const KeyList list = job_.pattern_.band_of(work.sequence, work.kv_head);
       for (damping_ = 1;; damping_ = damping_for<Real>(work.sequence)) {
-        start(job_.pattern_.rows_of(work.sequence, work.kv_head));
-        pass_over(job_.pattern_.band_of(work.sequence, work.kv_head), job_.splits_.keys_of(work, kKeys));
+        start(job_.pattern_.rows_of(work.sequence, work.kv_head), list);
+        pass_over(list, job_.splits_.keys_of(work, kKeys), task + 1);
         if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
       }
       for (int64_t row = 0; row < rows_.count; ++row) {
@@ -84,19 +87,18 @@ class Decode {
     }
 
    private:
-    void pass_over(const KeyList& list, Range share) {
-      const Range all = list.keys_of_any(rows_.queries());
-      const Range keys = all.intersect(share);
-      // Unless other heads come first, this thread is likely to go on with the next split.
-      const int64_t end_of_reading =
-          job_.pattern_.has_heads_side_by_side() ? keys.end : job_.splits_.visible_keys(rows_.sequence).end;
+    void pass_over(const KeyList& list, Range share, int64_t next_task) {
+      const Range keys = list.keys_of_any(rows_.queries()).intersect(share);
       known_keys_ = {};
       Tile tile = first_tile_in(keys);
       advance(list, tile.keys);
       while (!tile.keys.empty()) {
         const Tile next = first_tile_in({tile.keys.end, keys.end});
-        advance(list,
-                next.keys.empty() ? Range{keys.end, lesser(keys.end + kKeys, end_of_reading)} : next.keys);
+        advance(list, next.keys);
+        if (next.keys.empty()) {
+          job_.splits_.peek(job_.schedule_, next_task, kKeys,
+                            [&](const KeyList& other, Range first) { note_next(other, first); });
+        }
         attend(list, tile);
         tile = next;
       }
@@ -123,33 +125,52 @@ class Decode {
       const int64_t keys = tile.keys.size();
       const Factors factors =
           problem_.has_8_bit_keys() ? Factors{keys_.factors(), values_.factors()} : Factors{};
+      // Each row reads a stream of its own, which are too many for the processor to notice.
+      for (int64_t row = 0; problem_.distance_bias && row < rows_.count; ++row)
+        distances_[row].prefetch(problem_.distance_bias, tile.keys);
       keys_.with_tile(keys, rows_.count, nullptr,
                       [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
-      const bool may_hide = tile.is_masked || problem_.distance_bias;
-      if (may_hide) fill(is_seen_, kKeys, Real{});
-      for (int64_t row = 0; row < rows_.count; ++row) weigh(row, list, tile, factors);
-      const int64_t seen = may_hide ? count_seen() : keys;
+      modify_scores(list, tile, factors.keys);
+      const int64_t seen = tile.is_masked || problem_.distance_bias ? mark_seen(keys) : keys;
       if (seen == 0) return;
+      exponentiate(keys, factors.values);
       values_.with_tile(keys, rows_.count, seen < keys ? is_seen_ : nullptr,
                         [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
     }
 
-    [[gnu::flatten]] void advance(const KeyList& list, Range next) {
+    void advance(const KeyList& list, Range next) {
       keys_.advance();
       values_.advance();
+      note_next(list, next);
+    }
+
+    [[gnu::flatten]] void note_next(const KeyList& list, Range next) {
       list.for_each_run(next, [&](Range run, KeyPlace place) {
         keys_.note_next(list, run, place);
         values_.note_next(list, run, place);
       });
     }
 
-    int64_t count_seen() const {
+    // Counts the keys that some row sees. Unless that is all of them, it marks them in is_seen_.
+    int64_t mark_seen(int64_t keys) {
+      if (keys == kKeys) {
+        auto is_hidden = load(scores_[0]) == -kInfinity<Real>;
+        for (int64_t key = kWidth; key < kKeys; key += kWidth)
+          is_hidden |= load(scores_[0] + key) == -kInfinity<Real>;
+        if (!any(is_hidden)) return keys;
+      }
       V count{};
-      for (int64_t key = 0; key < kKeys; key += kWidth) count += load(is_seen_ + key);
+      for (int64_t key = 0; key < keys; key += kWidth) {
+        V is_seen{};
+        for (int64_t row = 0; row < rows_.count; ++row)
+          is_seen = load(scores_[row] + key) != -kInfinity<Real> ? splat(Real{1}) : is_seen;
+        store(is_seen_ + key, is_seen);
+        count += is_seen;
+      }
       return static_cast<int64_t>(sum_of_lanes(count));
     }
 
-    void start(const QueryRows& rows) {
+    void start(const QueryRows& rows, const KeyList& list) {
       rows_.assign(rows, 0);
       clear(outputs_, rows_.count, values_.padded());
       for (int64_t row = 0; row < rows_.count; ++row) {
@@ -160,49 +181,71 @@ class Decode {
         }
         references_[row] = -kLargest<Real>;
         sums_[row] = V{};
+        if (problem_.distance_bias)
+          distances_[row] = {problem_.distance_bias, list, rows_.head[row], rows_.query[row]};
       }
     }
 
-    // Turns a row of scores_ into weights.
-    [[gnu::flatten]] void weigh(int64_t row, const KeyPattern& pattern, Tile tile, Factors factors) {
-      Real* scores = scores_[row];
+    // Turns the products in scores_ into scores, and raises the references to meet them.
+    [[gnu::flatten, gnu::noinline]] void modify_scores(const KeyPattern& pattern, Tile tile,
+                                                       const Real* factors) {
       const int64_t first = tile.keys.begin;
-      const int64_t padded = round_up(tile.keys.size(), kWidth);
-      const bool has_distances = static_cast<bool>(problem_.distance_bias);
+      const int64_t padded = round_up(tile.keys.size(), kStep);
       const Real unit = unit_of_bytes(problem_.k.dtype);
-      Real distances[kKeys + kWidth];
-      Real mask[kKeys];
-      if (has_distances) {
-        read_distances(problem_.distance_bias, pattern, rows_.head[row], rows_.query[row],
-                       {first, first + padded}, distances);
+      const bool is_in_band = pattern.keys_of_all(rows_.queries()).intersect(tile.keys).size() == padded;
+      for (int64_t row = 0; row < rows_.count; ++row) {
+        Real copy[kKeys + kWidth];
+        Real mask[kKeys];
+        const Real* distances = problem_.distance_bias ? distances_[row].find(problem_.distance_bias,
+                                                                              {first, first + padded}, copy)
+                                                       : nullptr;
+        if (tile.is_masked) read_mask_row(problem_, rows_, row, tile.keys, mask, padded);
+        V highest = splat(references_[row]);
+        for (int64_t start = 0; start < padded; start += kStep) {
+          V scores[kVectors];
+          const auto for_each = [&](auto body) {
+            unroll<kVectors>([&](int index) { body(scores[index], start + index * kWidth); });
+          };
+          for_each([&](V& vector, int64_t key) { vector = load(scores_[row] + key); });
+          if (factors)
+            for_each([&](V& vector, int64_t key) { vector = vector * load(factors + key) * unit; });
+          if (rules_.has_cap()) for_each([&](V& vector, int64_t /*key*/) { vector = rules_.capped(vector); });
+          if (distances)
+            for_each([&](V& vector, int64_t key) { vector = rules_.biased(vector, load(distances + key)); });
+          if (tile.is_masked)
+            for_each([&](V& vector, int64_t key) { vector = rules_.biased(vector, load(mask + key)); });
+          if (!is_in_band) {
+            const Range seen = pattern.keys_of(rows_.query[row]).intersect(tile.keys);
+            for_each([&](V& vector, int64_t key) { vector = hide(vector, seen, first + key); });
+          }
+          for_each([&](V vector, int64_t key) {
+            store(scores_[row] + key, vector);
+            highest = max(highest, vector);
+          });
+        }
+        const V rise = (highest - references_[row]) * kLog2E<Real>;
+        if (any(rise > kReferenceSlack)) raise_reference(row, max_of_lanes(highest));
       }
-      if (tile.is_masked) read_mask_row(problem_, rows_, row, tile.keys, mask, padded);
-      const Range seen = pattern.keys_of(rows_.query[row]).intersect(tile.keys);
-      V highest = splat(references_[row]);
-      for (int64_t key = 0; key < padded; key += kWidth) {
-        V vector = load(scores + key);
-        if (factors.keys) vector = vector * load(factors.keys + key) * unit;
-        if (rules_.has_cap()) vector = rules_.capped(vector);
-        if (has_distances) vector = rules_.biased(vector, load(distances + key));
-        if (tile.is_masked) vector = rules_.biased(vector, load(mask + key));
-        if (seen.size() != padded) vector = hide(vector, seen, first + key);
-        store(scores + key, vector);
-        if (has_distances || tile.is_masked)
-          store(is_seen_ + key, vector != -kInfinity<Real> ? splat(Real{1}) : load(is_seen_ + key));
-        highest = max(highest, vector);
+    }
+
+    // Turns scores_ into weights.
+    [[gnu::flatten, gnu::noinline]] void exponentiate(int64_t keys, const Real* factors) {
+      const Real unit = unit_of_bytes(problem_.k.dtype);
+      const Real damping = damping_;
+      for (int64_t row = 0; row < rows_.count; ++row) {
+        const Real reference = references_[row];
+        V sum{};
+#pragma GCC unroll 2
+        for (int64_t key = 0; key < keys; key += kWidth) {
+          const V weights = exp2((load(scores_[row] + key) - reference) * kLog2E<Real>);
+          V damped = weights * damping;
+          // A hidden key's factor may be anything.
+          if (factors) damped = damped == 0 ? damped : damped * load(factors + key) * unit;
+          store(scores_[row] + key, damped);
+          sum += weights;
+        }
+        sums_[row] += sum;
       }
-      const V rise = (highest - references_[row]) * kLog2E<Real>;
-      if (any(rise > kReferenceSlack)) raise_reference(row, max_of_lanes(highest));
-      V sum{};
-      for (int64_t key = 0; key < padded; key += kWidth) {
-        const V weights = exp2((load(scores + key) - references_[row]) * kLog2E<Real>);
-        V damped = weights * damping_;
-        // A hidden key's factor may be anything.
-        if (factors.values) damped = damped == 0 ? damped : damped * load(factors.values + key) * unit;
-        store(scores + key, damped);
-        sum += weights;
-      }
-      sums_[row] += sum;
     }
 
     static V hide(V scores, Range seen, int64_t first_key) {
@@ -234,10 +277,11 @@ class Decode {
     RowSet<kDecodeRows> rows_;
     Real references_[kDecodeRows];
     V sums_[kDecodeRows];
+    DistanceRow<Real> distances_[kDecodeRows];
     Real damping_ = 1;
     Range known_keys_;  // Those of known_cells_.
     Cells known_cells_;
-    alignas(kCacheLine) Real is_seen_[kKeys];  // Where may_hide: 1 for the keys that some row sees.
+    alignas(kCacheLine) Real is_seen_[kKeys];  // 1 for the keys that some row sees.
     alignas(kCacheLine) Real scores_[kDecodeRows][kKeys];
   };
 

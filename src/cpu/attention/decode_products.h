@@ -79,12 +79,13 @@ template <int kRows = kRowsAtOnce, class Real, class Stored>
                                                    StreamedTile<Stored> tile, Matrix<Real> scores) {
   constexpr int64_t kWidth = kLanes<Real>;
   constexpr int kAtOnce = static_cast<int>(lesser(kWidth, kSumsPerRow<kRows>));
+  constexpr int kSpacing = kWidth / kAtOnce;  // Keys so far apart start to add up their lanes in registers.
   for (; rows >= kRows; rows -= kRows, queries = queries.from(kRows), scores = scores.from(kRows)) {
     for (int64_t first = 0; first < tile.keys; first += kWidth) {
-      Vec<Real> products[kRows][kWidth];
-      for (int64_t key = 0; key < kWidth; key += kAtOnce) {
+      Vec<Real> products[kRows][kSpacing];
+      for (int key = 0; key < kSpacing; ++key) {
         const Stored* sources[kAtOnce];
-        unroll<kAtOnce>([&](int index) { sources[index] = tile.row(first + key + index); });
+        unroll<kAtOnce>([&](int index) { sources[index] = tile.row(first + key + index * kSpacing); });
         Vec<Real> sums[kRows * kAtOnce];
         unroll<kRows * kAtOnce>([&](int index) { sums[index] = Vec<Real>{}; });
         for (int64_t channel = 0; channel < tile.channels; channel += kWidth) {
@@ -97,10 +98,12 @@ template <int kRows = kRowsAtOnce, class Real, class Stored>
             });
           });
         }
-        unroll<kRows * kAtOnce>(
-            [&](int index) { products[index / kAtOnce][key + index % kAtOnce] = sums[index]; });
+        unroll<kRows>([&](int row) {
+          products[row][key] = sum_each<Vec<Real>, kWidth / 2, kSpacing>(sums + row * kAtOnce);
+        });
       }
-      unroll<kRows>([&](int row) { store(&scores(row, first), sum_each(products[row])); });
+      unroll<kRows>(
+          [&](int row) { store(&scores(row, first), sum_each<Vec<Real>, kSpacing / 2>(products[row])); });
     }
   }
   if constexpr (kRows > 1) {
@@ -116,7 +119,6 @@ void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Re
   for (; channel + kVectors * kWidth <= tile.channels; channel += kVectors * kWidth) {
     Vec<Real> sums[kRows * kVectors];
     unroll<kRows * kVectors>([&](int index) { sums[index] = Vec<Real>{}; });
-#pragma GCC unroll 2
     for (int64_t key = 0; key < tile.keys; ++key) {
       tile.next.keep_pace(kVectors * kWidth * sizeof(Stored));
       const Stored* source = tile.row(key) + channel;

@@ -6,27 +6,56 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-// Writes what a head adds to the scores of a query for some keys, and up to a vector more. Neither need
-// exist.
+// What a head adds to the scores of a query. Neither the query nor the keys need exist.
 template <class Real>
-void read_distances(const DistanceBias& bias, const KeyPattern& band, int64_t head, int64_t query, Range keys,
-                    Real* target) {
-  const int64_t first = bias.reach + keys.begin - query - band.first_position;  // A column, but not clamped.
-  const Range inside{clamped(-first, 0, keys.size()), clamped(bias.columns() - first, 0, keys.size())};
-  with_stored_type<Real>(bias.table.dtype, [&]<class Stored>(Stored) {
-    const auto* row = static_cast<const Stored*>(bias.table.at(0, head, 0));
-    const int64_t stride = bias.table.channel_stride;
-    // What follows is read next. Decoding has too many such streams for the processor to notice them.
-    const Range ahead = Range{first + keys.size(), first + 2 * keys.size()}.intersect({0, bias.columns()});
-    for (int64_t column = ahead.begin; column < ahead.end; column += kCacheLine / sizeof(Stored))
-      __builtin_prefetch(row + column * stride);
-    if (inside.begin > 0) fill<Real>(target, inside.begin, row[0]);
-    if (!inside.empty())
-      read_elements(row + (first + inside.begin) * stride, stride, inside.size(), target + inside.begin, 0);
-    if (inside.end < keys.size())
-      fill<Real>(target + inside.end, keys.size() - inside.end, row[2 * bias.reach * stride]);
-  });
-}
+class DistanceRow {
+ public:
+  DistanceRow() = default;
+  DistanceRow(const DistanceBias& bias, const KeyPattern& band, int64_t head, int64_t query)
+      : row_(static_cast<const char*>(bias.table.at(0, head, 0))),
+        shift_(bias.reach - query - band.first_position) {}
+
+  // Writes up to a vector more.
+  void read(const DistanceBias& bias, Range keys, Real* target) const {
+    const int64_t first = keys.begin + shift_;
+    const Range inside{clamped(-first, 0, keys.size()), clamped(bias.columns() - first, 0, keys.size())};
+    with_stored_type<Real>(bias.table.dtype, [&]<class Stored>(Stored) {
+      const auto* row = reinterpret_cast<const Stored*>(row_);
+      const int64_t stride = bias.table.channel_stride;
+      if (inside.begin > 0) fill<Real>(target, inside.begin, row[0]);
+      if (!inside.empty())
+        read_elements(row + (first + inside.begin) * stride, stride, inside.size(), target + inside.begin, 0);
+      if (inside.end < keys.size())
+        fill<Real>(target + inside.end, keys.size() - inside.end, row[2 * bias.reach * stride]);
+    });
+  }
+
+  // The biases of these keys: where they lie if they can be read there, and otherwise in `copy`.
+  SEQKERN_HOST_INLINE const Real* find(const DistanceBias& bias, Range keys, Real* copy) const {
+    const Range columns = columns_of(bias, keys);
+    if (columns.size() == keys.size() && bias.table.element_size == sizeof(Real) &&
+        bias.table.channel_stride == 1)
+      return reinterpret_cast<const Real*>(row_) + columns.begin;
+    read(bias, keys, copy);
+    return copy;
+  }
+
+  SEQKERN_HOST_INLINE void prefetch(const DistanceBias& bias, Range keys) const {
+    if (bias.table.channel_stride != 1) return;
+    const Range columns = columns_of(bias, keys);
+    const int64_t size = bias.table.element_size;
+    for (int64_t byte = columns.begin * size; byte < columns.end * size; byte += kCacheLine)
+      __builtin_prefetch(row_ + byte);
+  }
+
+ private:
+  Range columns_of(const DistanceBias& bias, Range keys) const {
+    return Range{keys.begin + shift_, keys.end + shift_}.intersect({0, bias.columns()});
+  }
+
+  const char* row_ = nullptr;
+  int64_t shift_ = 0;  // From a key to its column, before that is clamped.
+};
 
 // A key's biases for a panel are those of the key before, moved along by one query. So a single line holds
 // them for all keys and panels of a stop: it runs along the queries, with the heads interleaved as in a
@@ -50,8 +79,8 @@ class DistanceTile {
     const int64_t count = keys.size() + walk.queries().size() - 1 + ceil_div(kSpareLanes, heads);
     first_lag_ = walk.queries().begin - (keys.end - 1);
     for (int64_t member = 0; member < heads; ++member) {
-      read_distances(bias_, walk.list(), walk.heads().begin + member, walk.queries().begin,
-                     {keys.end - count, keys.end}, of_head_);
+      const DistanceRow<Real> row(bias_, walk.list(), walk.heads().begin + member, walk.queries().begin);
+      row.read(bias_, {keys.end - count, keys.end}, of_head_);
       for (int64_t place = 0; place < count; ++place)
         line_[place * heads + member] = of_head_[count - 1 - place];
     }

@@ -71,6 +71,7 @@ class TiledForward {
       const Work work = job_.schedule_.work(task);
       const Range block =
           job_.blocking_.panels_of(work.block, ceil_div(job_.pattern_.rows(work.sequence), kRows));
+      next_task_ = task + 1;
       compute(work, block, 1);
       for (int64_t number = block.begin; number < block.end; ++number) {
         // A panel is repeated alone, in the place of the first, so that its block cannot change its result.
@@ -109,10 +110,18 @@ class TiledForward {
       for (walk_.start(list, panels_, panels, share); !walk_.is_done(); walk_.advance()) {
         keys_.load(walk_);
         values_.load(walk_);
+        if (walk_.next_keys().empty() && !problem_.mask) expect_next_task();
         values_.clear_spoiled(walk_);
         values_.prepare_weighting();
         scores_.visit(walk_, panels_, [&](Panel& panel, Range keys) { attend(panel, list, keys); });
       }
+    }
+
+    void expect_next_task() {
+      job_.splits_.peek(job_.schedule_, next_task_, kKeys, [&](const KeyList& list, Range keys) {
+        keys_.expect(list, keys);
+        values_.expect(list, keys);
+      });
     }
 
     void start(int64_t index, const QueryRows& rows, int64_t panel_number) {
@@ -172,6 +181,7 @@ class TiledForward {
     Matrix<Real> output_rows_;
     Matrix<Word> weights_;
     Real damping_ = 1;
+    int64_t next_task_ = 0;
   };
 
   int64_t panel_bytes() const {

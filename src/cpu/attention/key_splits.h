@@ -74,6 +74,17 @@ class KeySplits {
     return {edge(work.split.index), edge(work.split.index + 1)};
   }
 
+  // Calls body(a list, up to a tile of its keys) with what a task will read first, if there is such a task.
+  // A thread is likely to take it after the one before, so those keys are worth prefetching.
+  template <class Body>
+  void peek(const Schedule& schedule, int64_t task, int64_t tile_keys, Body body) const {
+    if (task >= schedule.tasks()) return;
+    const Work work = schedule.work(task);
+    const Range keys = keys_of(work, tile_keys).intersect(visible_keys(work.sequence));
+    body(pattern_.band_of(work.sequence, work.kv_head),
+         Range{keys.begin, lesser(keys.begin + tile_keys, keys.end)});
+  }
+
   // Takes a row's result over one split.
   template <class Rows>
   void put(const Rows& set, int64_t row, Split split, const Real* values, Normaliser<Real> normaliser) const {

@@ -44,6 +44,16 @@ class KeyTile {
     if (!is_usable_in_place(rows_.data, walk.panels())) pack();
   }
 
+  // Prefetches up to a tile of keys in the band, during the products that follow.
+  void expect(const KeyList& list, Range next) {
+    if (next.empty()) return;
+    if (const void* first_row = start_of_run(list, next))
+      return ahead_.follow(stream_, source_, first_row, next.size(), channels_.count);
+    list.for_each_run(
+        next, [&](Range run, KeyPlace place) { next_rows_.set(run, list.row_in(source_, place), pitch()); });
+    ahead_.follow_listed(stream_, source_, next_rows_.data(), next.size(), channels_.count);
+  }
+
   // Zeroes the wild rows that the mask and the bias hide from all queries of the walk.
   void clear_spoiled(const TileWalk<Tiles>& walk) {
     if (!walk.may_hide() && !inputs_.distance_bias) return;
@@ -158,15 +168,6 @@ class KeyTile {
   const void* start_of_run(const KeyList& list, Range keys) const {
     if (list.tokens || list.store.end_of_run(keys.begin) < keys.end) return nullptr;
     return list.row_in(source_, list.store.place(list.sequence, list.origin, keys.begin));
-  }
-
-  void expect(const KeyList& list, Range next) {
-    if (next.empty()) return;
-    if (const void* first_row = start_of_run(list, next))
-      return ahead_.follow(stream_, source_, first_row, next.size(), channels_.count);
-    list.for_each_run(
-        next, [&](Range run, KeyPlace place) { next_rows_.set(run, list.row_in(source_, place), pitch()); });
-    ahead_.follow_listed(stream_, source_, next_rows_.data(), next.size(), channels_.count);
   }
 
   void pack() {

@@ -39,6 +39,8 @@ class Schedule {
     return {tasks_.first(sequences.begin), tasks_.first(sequences.end)};
   }
 
+  int64_t tasks() const { return tasks_.total(); }
+
   // Later blocks go first: under a causal mask they take longest. Heads and splits follow the keys' order in
   // memory.
   Work work(int64_t task) const {

@@ -59,10 +59,8 @@ class TileWalk {
   Range queries() const { return {queries_[0].begin, queries_[count_ - 1].end}; }
   Range keys() const { return present_.keys; }
 
-  // What is worth prefetching. After its last stop, a thread is likely to go on with the next split.
-  Range next_keys() const {
-    return next_.keys.empty() && !has_mask_ ? Range{keys().end, keys().end + kKeys} : next_.keys;
-  }
+  // Empty at the last stop.
+  Range next_keys() const { return next_.keys; }
 
   // False if no key of this stop can be one that the mask hides from all.
   bool may_hide() const {

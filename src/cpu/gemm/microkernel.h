@@ -75,6 +75,17 @@ SEQKERN_HOST_INLINE void microkernel(Left a, Matrix<Right> b, Matrix<Real> c, in
   for_each_sum([](Real* target, Vec<Real> sum) { store(target, sum); });
 }
 
+// Listed rows get no help from the processor's own prefetching. To ask for all of them between microkernels
+// would take bursts that stall.
+template <int kRows, int kVectors, class Step, class Left, class Right, class Real>
+[[gnu::noinline, gnu::flatten]] void fetching_microkernel(Left a, Matrix<Right> b, Matrix<Real> c,
+                                                          int64_t depth, Update update, Prefetcher& ahead) {
+  microkernel<kRows, kVectors, Step>(a, b, c, depth, update, [&] {
+    ahead.advance(1);
+    return true;
+  });
+}
+
 // kRows rows of the result, in the widest pieces that fit. Few rows need width to hide the FMA's latency.
 template <class Step, int kRows, int kVectors = (kRows <= 2 ? 4 : kMicroVectors), class Left, class Right,
           class Real>
@@ -83,6 +94,13 @@ template <class Step, int kRows, int kVectors = (kRows <= 2 ? 4 : kMicroVectors)
   constexpr int64_t kWidth = kVectors * kLanes<Real>;
   int64_t column = 0;
   for (; column + kWidth <= columns; column += kWidth) {
+    if constexpr (kRows == kMicroRows && kVectors == kMicroVectors) {
+      if (ahead.has_listed_rows()) {
+        fetching_microkernel<kRows, kVectors, Step>(a, b.from(0, column), c.from(0, column), depth, update,
+                                                    ahead);
+        continue;
+      }
+    }
     ahead.advance(kMicroVectors / 2);
     microkernel<kRows, kVectors, Step>(a, b.from(0, column), c.from(0, column), depth, update);
   }

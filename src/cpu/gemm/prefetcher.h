@@ -26,6 +26,9 @@ class Prefetcher {
     streams_[stream].listed = listed;
   }
 
+  // The first stream speaks for all: keys and values share their pages.
+  bool has_listed_rows() const { return streams_[0].listed && streams_[0].rows_left > 0; }
+
   // Fetches the next rows of each stream.
   SEQKERN_HOST_INLINE void advance(int rows) {
     for (Stream& stream : streams_) {

@@ -69,23 +69,27 @@ SEQKERN_HOST_INLINE void transpose(V (&rows)[kCount]) {
 }
 
 // Lane i of the result combines the lanes of vectors[i]. Overwrites the vectors.
-template <class V, class Combine, int kRun = kLanes<Element<V>> / 2>
+//
+// It can be done in two steps with the same bits. The first takes every kSpacing-th vector, and leaves
+// kSpacing lanes of each. The second takes the kSpacing results, from a kRun of kSpacing / 2.
+template <class V, class Combine, int kRun = kLanes<Element<V>> / 2, int kSpacing = 1>
 SEQKERN_HOST_INLINE V reduce_each(V* vectors, Combine combine) {
-  if constexpr (kRun == 0) {
+  if constexpr (kRun < kSpacing) {
     return vectors[0];
   } else {
-    unroll<kRun>([&](int index) {
+    unroll<kRun / kSpacing>([&](int index) {
       const V a = vectors[index];
-      const V b = vectors[index + kRun];
+      const V b = vectors[index + kRun / kSpacing];
       vectors[index] = combine(alternate_runs<kRun, false>(a, b), alternate_runs<kRun, true>(a, b));
     });
-    return reduce_each<V, Combine, kRun / 2>(vectors, combine);
+    return reduce_each<V, Combine, kRun / 2, kSpacing>(vectors, combine);
   }
 }
 
-template <class V>
+template <class V, int kRun = kLanes<Element<V>> / 2, int kSpacing = 1>
 SEQKERN_HOST_INLINE V sum_each(V* vectors) {
-  return reduce_each(vectors, [](V a, V b) { return a + b; });
+  constexpr auto kAdd = [](V a, V b) { return a + b; };
+  return reduce_each<V, decltype(kAdd), kRun, kSpacing>(vectors, kAdd);
 }
 
 // Combines the first 2 * kRun lanes.
