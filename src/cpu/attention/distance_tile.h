@@ -44,7 +44,8 @@ class DistanceRow {
     if (bias.table.channel_stride != 1) return;
     const Range columns = columns_of(bias, keys);
     const int64_t size = bias.table.element_size;
-    for (int64_t byte = columns.begin * size; byte < columns.end * size; byte += kCacheLine)
+    // A line more, since rows of an odd length start anywhere in one.
+    for (int64_t byte = columns.begin * size; byte < columns.end * size + kCacheLine; byte += kCacheLine)
       __builtin_prefetch(row_ + byte);
   }
 
