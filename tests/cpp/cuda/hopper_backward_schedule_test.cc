@@ -58,7 +58,7 @@ TEST(HopperBackwardSchedule, VisitsEachTileWithAVisibleScoreOnceAndNoOther) {
     std::set<Tile> visited;
     for (int ticket = 0; ticket < jobs.schedule.tickets(); ++ticket) {
       const Job job = drawn.job(ticket);
-      job.steps.for_each([&](int head, int query) {
+      job.steps.for_each(problem.deterministic, [&](int head, int query) {
         EXPECT_EQ(head / problem.group_size(), job.kv_head) << seed;
         EXPECT_TRUE(job.index < problem.batch && head < problem.q_heads) << seed;
         EXPECT_TRUE(expected.contains({0, 0, query, job.first_key})) << seed;
@@ -97,7 +97,7 @@ TEST(HopperBackwardSchedule, GivesTurnsInTheOrderOfTickets) {
       const int kv_item = drawn.problem.kv_batch == 1 ? 0 : job.index;
       ASSERT_EQ(job.turn, (key_turns[{kv_item, job.kv_head, job.first_key}]++)) << seed;
       ASSERT_TRUE(job.turn == 0 || jobs.share_keys(drawn.problem)) << seed;
-      job.steps.for_each([&](int head, int query) {
+      job.steps.for_each(drawn.problem.deterministic, [&](int head, int query) {
         EXPECT_EQ(job.turn_at(query, jobs.job_keys), (query_turns[{job.index, head, query}]++)) << seed;
       });
     }

@@ -47,7 +47,7 @@ void count_scores(const Job& job, const Item& item, std::vector<std::vector<int>
     const int key = job.first_key + row;
     auto& of_key =
         visits.at(job.is_gathered ? item.positions.at(job.first_key + GatheredTile::key_in(row)) : key);
-    job.steps.for_each([&](int /*head*/, int first_query) {
+    job.steps.for_each(false, [&](int /*head*/, int first_query) {
       for (int query = first_query; query < std::min(first_query + kStepQueries, length); ++query)
         of_key[query] += key >= query + job.first_shift && key <= query + job.last_shift ? 1 : 0;
     });
