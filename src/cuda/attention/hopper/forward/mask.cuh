@@ -40,7 +40,7 @@ __device__ __forceinline__ void load_masks(const Parameters& parameters, Storage
   }
 }
 
-// Each `add_*` turns a thread's scores into `factor * score + mask`.
+// Each `add_*` turns a thread's scores into `factor * score + mask`, after `capped` where it takes that.
 template <class Config>
 class MaskReader {
  public:
@@ -49,14 +49,15 @@ class MaskReader {
   __device__ __forceinline__ MaskReader(const Parameters& parameters, Storage<Config>& storage, int group)
       : problem_(parameters.problem), additions_(parameters.additions), storage_(storage), group_(group) {}
 
-  __device__ __forceinline__ void add_staged(float (&scores)[kCount], float factor) {
+  template <class Capped>
+  __device__ __forceinline__ void add_staged(float (&scores)[kCount], float factor, Capped capped) {
     storage_.mask_rings[group_].wait_full(position_);
     if (problem_.mask.element_size == 2) {
-      add_staged_halves(scores, factor);
+      add_staged_halves(scores, factor, capped);
     } else if (Config::kMaskBytes < 4 || problem_.mask.element_size == 1) {
-      add_staged_pairs<uchar2>(scores, factor);
+      add_staged_pairs<uchar2>(scores, factor, capped);
     } else {
-      add_staged_pairs<float2>(scores, factor);
+      add_staged_pairs<float2>(scores, factor, capped);
     }
     storage_.mask_rings[group_].release(position_);
     position_.advance();
@@ -119,7 +120,9 @@ class MaskReader {
     return problem_.mask.token_stride != 0 ? threadIdx.x / kWarpSize % 4 * kWarpRows + row_in_warp : 0;
   }
 
-  __device__ __forceinline__ void add_staged_halves(float (&scores)[kCount], float factor) const {
+  template <class Capped>
+  __device__ __forceinline__ void add_staged_halves(float (&scores)[kCount], float factor,
+                                                    Capped capped) const {
     const uint32_t lane = threadIdx.x % kWarpSize;
     const uint32_t first = storage_.masks[group_].address(tile_row(lane % 16), lane / 16 * 16);
 #pragma unroll
@@ -129,14 +132,15 @@ class MaskReader {
 #pragma unroll
       for (int j = 0; j < 8; j += 2) {
         const float2 bias = unpack<typename Config::Element>(pairs[j / 2]);
-        scores[i + j] = masked(scores[i + j], factor, bias.x);
-        scores[i + j + 1] = masked(scores[i + j + 1], factor, bias.y);
+        scores[i + j] = masked(capped(scores[i + j]), factor, bias.x);
+        scores[i + j + 1] = masked(capped(scores[i + j + 1]), factor, bias.y);
       }
     }
   }
 
-  template <class Pair>
-  __device__ __forceinline__ void add_staged_pairs(float (&scores)[kCount], float factor) const {
+  template <class Pair, class Capped>
+  __device__ __forceinline__ void add_staged_pairs(float (&scores)[kCount], float factor,
+                                                   Capped capped) const {
     constexpr int kSize = sizeof(Pair) / 2;
     const uint32_t first[2] = {MaskTile::offset(tile_row(first_row_in_warp()), first_column() * kSize),
                                MaskTile::offset(tile_row(first_row_in_warp() + 8), first_column() * kSize)};
@@ -144,8 +148,8 @@ class MaskReader {
     for (int i = 0; i < kCount; i += 2) {
       const uint32_t offset = MaskTile::moved_right(first[row_of(i)], column_of(i) * kSize);
       const Pair pair = *reinterpret_cast<const Pair*>(storage_.masks[group_].bytes + offset);
-      scores[i] = masked(scores[i], factor, pair.x);
-      scores[i + 1] = masked(scores[i + 1], factor, pair.y);
+      scores[i] = masked(capped(scores[i]), factor, pair.x);
+      scores[i + 1] = masked(capped(scores[i + 1]), factor, pair.y);
     }
   }
 

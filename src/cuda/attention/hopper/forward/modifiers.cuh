@@ -27,11 +27,21 @@ class ScoreModifiers {
   // `note` has the warpgroup's own kinds. The result counts only if Config::kDefers.
   __device__ __forceinline__ Pending apply(float (&scores)[kCount], const Row& row, int first_key,
                                            const StepNote& note) {
+    const auto capped = [&](float score) {
+      return is_capped() ? bounded<typename Config::Element>(rule_, score) : score;
+    };
+    Pending pending{is_capped() ? rule_.cap : rule_.early};
+    if constexpr (Config::kMayMask && !Config::kGeneral) {
+      // In one pass, so that reading the mask hides behind the cap.
+      if (note.kinds.has_mixed()) {
+        mask_.add_staged(scores, pending.factor, capped);
+        return {};
+      }
+    }
     if (is_capped()) {
 #pragma unroll
-      for (int i = 0; i < kCount; ++i) scores[i] = bounded<typename Config::Element>(rule_, scores[i]);
+      for (int i = 0; i < kCount; ++i) scores[i] = capped(scores[i]);
     }
-    Pending pending{is_capped() ? rule_.cap : rule_.early};
     if constexpr (Config::kMayBias) {
       if (Config::kDefers && note.bias.is_straight()) {
         leave_pending(note.bias.line, pending);
@@ -41,9 +51,9 @@ class ScoreModifiers {
       }
     }
     if constexpr (Config::kMayMask) {
-      if (note.kinds.has_mixed()) {
-        if (!Config::kGeneral || parameters_.stages_mask) {
-          mask_.add_staged(scores, pending.factor);
+      if (Config::kGeneral && note.kinds.has_mixed()) {
+        if (parameters_.stages_mask) {
+          mask_.add_staged(scores, pending.factor, [](float score) { return score; });
         } else {
           mask_.add_strided(scores, pending.factor, row, first_key);
         }
