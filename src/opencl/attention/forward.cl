@@ -68,6 +68,8 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       place_columns(&shared, &store, matrix.item, item);
       unlist_unseen(&shared, &probes, &sweep, &rules, &matrix, &columns, item);
       sync_group();
+      float biases[BIAS_RUN];
+      fetch_shared_biases(biases, &shared, &rules, &columns, 0, item);
       ColumnScales scales;
       if (has_8_bits(&k)) fetch_scales(&scales, &shared, &k_scales, &columns, item);
       Sums products =
@@ -76,6 +78,11 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       store_scores(&shared, &products, sweep.scale, item);
       sync_group();
       modify_scores(&shared, &sweep, &rules, &columns, item);
+#if SHARES_BIASES
+      sync_group();
+      add_shared_biases(&shared, biases, &rules, &columns, item);
+      sync_group();
+#endif
       // Any sooner, a wait for a bias or a mask would be a wait for these slower loads too.
       if (has_8_bits(&k)) fetch_scales(&scales, &shared, &v_scales, &columns, item);
       ValueChunk values;

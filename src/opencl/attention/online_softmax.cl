@@ -1,19 +1,52 @@
 // The softmax of rows that are queries, a tile at a time.
 #include "attention/finish.cl"
 
+INLINE int distance_at(const Columns* columns, int2 row, int column) {
+  return columns->band_begin + columns->first + column - row.y - columns->band.position;
+}
+
+// `scores` is the first of the run, in its row of the tile.
+INLINE void add_bias_run(local float* scores, float* run, const Rules* rules) {
+  widen_bias_run(run, rules);
+  UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
+    scores[step * TILE_ROWS] = biased(scores[step * TILE_ROWS], run[step]);
+  }
+}
+
+// A flat tile has few rows in use, so all work-items share out the plain biases of SHARED_ROWS at a time.
+// Those of the first rows are fetched before the products.
+#define SHARES_BIASES (IS_FLAT && MAY_BE_MODIFIED)
+#define SHARED_ROWS (GROUP_SIZE * BIAS_RUN / TILE_COLUMNS)
+
+STEP void fetch_shared_biases(float* run, const local Shared* shared, const Rules* rules,
+                              const Columns* columns, int first_row, int item) {
+  if (!SHARES_BIASES || !has_plain_bias(rules, columns)) return;
+  const int2 row = shared->rows[first_row + item % SHARED_ROWS];
+  fetch_bias_run(run, rules, row.x, distance_at(columns, row, item / SHARED_ROWS * BIAS_RUN));
+}
+
+STEP void add_shared_biases(local Shared* shared, float* run, const Rules* rules, const Columns* columns,
+                            int item) {
+  if (!has_plain_bias(rules, columns)) return;
+  local float* scores = shared->tile + item / SHARED_ROWS * BIAS_RUN * TILE_ROWS + item % SHARED_ROWS;
+  int first_row = 0;
+  NO_UNROLL while (true) {
+    add_bias_run(scores + first_row, run, rules);
+    first_row += SHARED_ROWS;
+    if (first_row == TILE_ROWS || shared->rows[first_row].y < 0) return;
+    fetch_shared_biases(run, shared, rules, columns, first_row, item);
+  }
+}
+
 // Applies the modifiers to the stretch of `row` from the column `begin` on. What this leaves in columns
 // outside the sequence means nothing.
 STEP void add_biases(local float* scores, const Rules* rules, const Columns* columns, int2 row, int begin) {
   if (has_plain_bias(rules, columns)) {
-    const int distance = columns->band_begin + columns->first + begin - row.y - columns->band.position;
+    if (SHARES_BIASES) return;
     NO_UNROLL for (int done = 0; done < STRETCH; done += BIAS_RUN) {
       float run[BIAS_RUN];
-      fetch_bias_run(run, rules, row.x, distance + done);
-      widen_bias_run(run, rules);
-      UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
-        local float* score = scores + (begin + done + step) * TILE_ROWS;
-        *score = biased(*score, run[step]);
-      }
+      fetch_bias_run(run, rules, row.x, distance_at(columns, row, begin + done));
+      add_bias_run(scores + (begin + done) * TILE_ROWS, run, rules);
     }
     return;
   }

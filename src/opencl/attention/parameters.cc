@@ -112,6 +112,7 @@ Program tile_program(const char* path, Tile tile, const AttentionInputs& inputs,
                            std::ranges::all_of(parameters.column_forms, is_plain);
   const bool serves_any_cache = !device.is_gpu && std::string_view(path) == kForward;
   const bool is_paged = inputs.store.is_paged();
+  const bool is_flat = tile.rows <= 16;  // Only there does a bias gain from a program without masks.
   return Program(path)
       .define("TILE_ROWS", tile.rows)
       .define("TILE_COLUMNS", tile.columns)
@@ -120,6 +121,7 @@ Program tile_program(const char* path, Tile tile, const AttentionInputs& inputs,
       .define("KEY_TYPE", knows_types ? inputs.k.dtype : kAnyType)
       .define("MAY_BE_RAGGED", !device.is_gpu || inputs.packing || is_paged || inputs.batch_invariant)
       .define("MAY_BE_MODIFIED", !device.is_gpu || inputs.mask || inputs.distance_bias)
+      .define("MAY_BE_MASKED", !device.is_gpu || inputs.mask || !is_flat)
       .define("MAY_BE_PAGED", serves_any_cache || is_paged)
       .define("MAY_HAVE_8_BITS", serves_any_cache || inputs.has_8_bit_keys());
 }

@@ -1,5 +1,5 @@
 // What a call does to its scores. The *modifiers* are the mask and the distance bias; the host defines
-// MAY_BE_MODIFIED as 0 only if it has neither.
+// MAY_BE_MODIFIED as 0 only if it has neither, and MAY_BE_MASKED only if it has no mask.
 #include "attention/mask_map.cl"
 #include "attention/walk.cl"
 #include "attention/weight_dropout.cl"
@@ -34,9 +34,9 @@ typedef struct {
         AS_POINTER(const float, scales)                                                      \
   }
 
-INLINE bool has_mask(const Rules* rules) { return MAY_BE_MODIFIED && rules->mask.data; }
+INLINE bool has_mask(const Rules* rules) { return MAY_BE_MASKED && rules->mask.data; }
 INLINE bool has_bias(const Rules* rules) { return MAY_BE_MODIFIED && rules->bias.data; }
-INLINE bool is_masked(const Columns* columns) { return MAY_BE_MODIFIED && columns->is_masked; }
+INLINE bool is_masked(const Columns* columns) { return MAY_BE_MASKED && columns->is_masked; }
 INLINE bool is_modified(const Rules* rules, const Columns* columns) {
   return is_masked(columns) || has_bias(rules);
 }
@@ -115,7 +115,7 @@ INLINE const global char* bias_centre(const Rules* rules, int head) {
 }
 
 // Every stretch is a whole number of runs.
-#define BIAS_RUN 32
+#define BIAS_RUN (TILE_ROWS <= 16 ? 8 : 32)
 
 // The bits of a head's plain biases for a run of distances from `first` on. All loads are under way together.
 INLINE void fetch_bias_run(float* run, const Rules* rules, int head, int first) {
