@@ -20,7 +20,7 @@ struct Scalar {
   }
 };
 
-/// Drops each element with probability p. The mask follows from p, seed and offset alone (Philox-4x32-10),
+/// Drops each element with probability p. The mask follows from p, seed and offset alone (by Philox-4x32),
 /// and is the same on every back end.
 struct Dropout {
   Scalar<float> p = {};

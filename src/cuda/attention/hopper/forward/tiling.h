@@ -41,6 +41,8 @@ constexpr Tiling tiling_of(int head_size, Features features) {
   switch (head_size) {
     case 64:
       if (has(features, kSmallTiles)) return {2, 128, 4, 0, 64, 0};
+      // Three warpgroups would spill registers.
+      if (!general && has(features, kCap) && mask_bytes > 0) return {2, 128, 4, 0, 64, mask_bytes};
       return general || has(features, kDropout) ? Tiling{3, 64, 4, 2, 64, mask_bytes}
                                                 : Tiling{3, 128, mask_bytes > 0 ? 3 : 4, 2, 64, mask_bytes};
     case 96: return {2, 128, 2, 0, 96, 0};
