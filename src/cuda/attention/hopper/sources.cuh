@@ -7,14 +7,7 @@
 
 namespace seqkern::cuda::hopper {
 
-// What the sources have in common that leave the copying to the copy engine.
-struct BoxSource {
-  using Tensor = ptx::TensorMap;
-  static constexpr int kThreads = kWarpSize;  // That call it.
-  static constexpr int kArrivals = 1;         // For each tile.
-};
-
-class InOrderSource : public BoxSource {
+class InOrderSource {
  public:
   __device__ __forceinline__ InOrderSource(int batch, int head) : origin_{batch, head, 0, 0} {}
 
@@ -33,7 +26,7 @@ class InOrderSource : public BoxSource {
 
 // A lane takes a box. Tiles start at a multiple of its keys, so that it lies within a page.
 template <int kTileKeys>
-class PagedSource : public BoxSource {
+class PagedSource {
  public:
   __device__ __forceinline__ PagedSource(const PageTable& table, int box_keys, int sequence, int head,
                                          int key_count)
