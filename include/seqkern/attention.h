@@ -44,8 +44,7 @@ struct [[gnu::abi_tag("v2")]] AttentionOptions {
   std::optional<double> v_scale = {};  ///< The same for the values.
 };
 
-/// `scale`, `q_offset`, `kv_lengths`, the starts, `pages` and `sinks` may be on the host whatever the
-/// context.
+/// `scale`, `q_offset`, `kv_lengths`, the starts, `pages` and `sinks` may always be on the host.
 struct AttentionTensors {
   ConstTensor q;                               ///< (B, Hq, Tq, D)
   ConstTensor k;                               ///< (B or 1, Hkv, Tk, D), of q's type, kI8 or kF8E4M3
@@ -58,8 +57,7 @@ struct AttentionTensors {
   std::optional<ConstTensor> kv_lengths = {};  ///< (B) integers
   /// bf16, in the shape of a 16-bit out: what rounding took from it. It spares the backward a pass.
   std::optional<Tensor> out_remainder = {};
-  /// (S + 1) integers, for a batch of 1 that holds S sequences end to end. `q_offset` and `kv_lengths` are
-  /// then (S).
+  /// (S + 1) integers, for S sequences end to end in a batch of 1. `q_offset` and `kv_lengths` are then (S).
   std::optional<ConstTensor> q_starts = {};
   std::optional<ConstTensor> kv_starts = {};  ///< The same for the keys. Default: q_starts.
   /// (S, N) integers. k and v are then a pool, (P, Hkv, page size, D or Dv), and key j of sequence s is row

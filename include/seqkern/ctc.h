@@ -40,12 +40,10 @@ struct [[gnu::abi_tag("v2")]] CtcLossOptions {
   bool collapse_repeated = false;  ///< First turns each run of equal labels into one.
   bool merge_repeated = true;      ///< If false, every frame that is not blank emits a label.
   CtcInfeasible infeasible = CtcInfeasible::kError;
-  /// No item has more labels. It saves workspace and time where the layouts do not tell, as for a plan with
-  /// concatenated labels.
+  /// No item has more labels. It saves workspace and time where no layout tells, as for concatenated labels.
   std::optional<int64_t> max_labels = {};
   /// True takes each frame's softmax, and false takes the scores as they are. Without a value they must be
-  /// log-probabilities, as for PyTorch: an item is NaN if the log of a frame's sum is beyond
-  /// kCtcLogSumTolerance.
+  /// log-probabilities, as for PyTorch: a frame's log-sum beyond kCtcLogSumTolerance makes its item NaN.
   std::optional<bool> normalize = true;
 };
 

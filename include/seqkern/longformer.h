@@ -22,8 +22,7 @@ struct [[gnu::abi_tag("v2")]] LongformerOptions {
   bool deterministic = false;  ///< As for attention.
 };
 
-/// q, k, v, their global twins and out are (B, H, S, D). `is_global` and `mask` may be on the host whatever
-/// the context.
+/// q, k, v, their global twins and out are (B, H, S, D). `is_global` and `mask` may always be on the host.
 struct LongformerTensors {
   ConstTensor q;
   ConstTensor k;
@@ -39,8 +38,7 @@ struct LongformerTensors {
   std::optional<Tensor> out_remainder = {};  ///< As for attention.
 };
 
-/// Only the gradients that are given are computed. The share of a global twin that is absent goes to dq, dk
-/// or dv.
+/// Only the gradients that are given are computed. An absent global twin's share goes to dq, dk or dv.
 struct LongformerBackwardTensors {
   ConstTensor dout;
   ConstTensor q;

@@ -35,8 +35,7 @@ struct MatmulTensors {
   std::optional<ConstTensor> y_zero_point = {};
 };
 
-/// Only the gradients that are given are computed; each has the shape and type of its operand, and is
-/// overwritten.
+/// Only the gradients that are given are overwritten. Each has the shape and type of its operand.
 struct MatmulBackwardTensors {
   ConstTensor dout;  ///< Of a type that the result can have
   ConstTensor x;

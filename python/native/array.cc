@@ -13,8 +13,7 @@ namespace {
 using namespace nb::literals;
 using TypeCode = nb::dlpack::dtype_code;
 
-// What NumPy's __array_struct__ holds. Unlike DLPack and the buffer protocol, NumPy serves it for bfloat16
-// too.
+// What NumPy's __array_struct__ holds. Unlike DLPack and the buffer protocol, it serves bfloat16 too.
 struct NumpyInterface {
   int two;
   int rank;

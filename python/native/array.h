@@ -74,8 +74,7 @@ ArrayView view_numpy(const Named& array);
 // Takes no notice of streams.
 ArrayView view_by_exchange(const Named& array, const dlpack::ExchangeApi& exchange);
 
-// These ask the array's __dlpack__. With a stream, the array is on a device, and the stream waits for its
-// contents.
+// These ask the array's __dlpack__. A stream is given for an array on a device, and waits for its contents.
 ArrayView view_by_capsule(const Named& array);
 ArrayView view_by_capsule(const Named& array, CudaStream stream);
 ArrayView copy_to_host(const Named& array);

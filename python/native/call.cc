@@ -27,8 +27,7 @@ const ArrayType& required_type(const Named& array) {
   return *type;
 }
 
-// PyTorch's lazy zeros have no memory, so their address is only their offset. Asking each tensor takes too
-// long.
+// PyTorch's lazy zeros have no memory, so their address is only their offset. Asking each tensor is too slow.
 bool is_lazy_zeros(nb::handle tensor, const Tensor& view) {
   constexpr uintptr_t kBeyondAnyOffset = uintptr_t{1} << 44;
   const auto address = reinterpret_cast<uintptr_t>(view.data);

@@ -1,5 +1,4 @@
-// One call of an operator from Python: it turns arrays into tensors, makes the results, and runs without the
-// GIL.
+// One call from Python: it turns arrays into tensors, makes the results, and runs without the GIL.
 #pragma once
 
 #include <cfenv>
@@ -51,9 +50,8 @@ class DefaultArithmetic {
   std::fenv_t found_{};
 };
 
-// The first input that is read decides the kind of the results, the device and the stream. If it is an
-// outline, the call is a rehearsal: it checks its arguments and asks for its results and workspace, but runs
-// no kernel.
+// The first input that is read decides the kind of the results, the device and the stream. An outline makes
+// the call a rehearsal, which only checks its arguments and asks for its results and workspace.
 class Call {
  public:
   Call(const char* operator_name, nb::handle backend, Derivative derivative = Derivative::kNone);

@@ -58,8 +58,7 @@ nb::list make_gradients(Call& call, Tensors& tensors, nb::handle wanted, bool in
   return arrays;
 }
 
-// Gives the loss, and then gradients in the type of sums, which can be scaled later without having
-// underflowed.
+// Gives the loss, and then gradients in the type of sums, so that none underflows before it is scaled.
 nb::list forward(nb::handle x, nb::handle weight, nb::handle wanted, const nb::tuple& tuple) {
   const LossFields fields(tuple);
   Call call("linear_cross_entropy", fields["backend"_field], Derivative::kExists);

@@ -1,5 +1,4 @@
-// seqkern._native. Its functions take all their arguments by position; the package gives them names and
-// defaults.
+// seqkern._native. Its functions take arguments by position; the package gives them names and defaults.
 #include <nanobind/nanobind.h>
 
 #include <exception>

@@ -1,5 +1,4 @@
-// The process-wide settings of the Python package, and the contexts that follow from them. The GIL guards
-// them.
+// The package's process-wide settings, and the contexts that follow from them. The GIL guards them.
 #pragma once
 
 #include <nanobind/nanobind.h>

@@ -135,8 +135,7 @@ def attention(
         distance_bias: (Hq or 1, 2R + 1), in float32 or q's type. After the cap, the score of key j for a query at
             position p gains column R + clip(j - p, -R, R).
         sinks: (Hq), in float32 or q's type. One more score in each row's softmax, which has no value.
-        batch_invariant: Asks a GPU for the same bits for a sequence, whatever else is in the call. The CPU always gives
-            them.
+        batch_invariant: Asks a GPU for the same bits for a sequence in any batch. The CPU always gives them.
         dropout: Applies to the weights, after the softmax.
         return_lse: Whether to return the logarithm of each softmax's sum too: (B, Hq, Tq), float32 or float64.
         out: An array to write the result into.

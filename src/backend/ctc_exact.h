@@ -51,8 +51,7 @@ struct ExactItem {
   ExactPair<Real>* memory;
 };
 
-// All members of a Team, which has `member`, `size` and `sync()`, make the same calls and get the same
-// results.
+// A Team has `member`, `size` and `sync()`. All its members make the same calls and get the same results.
 template <class Real, class Team>
 class ExactLattice {
   using Log = FixedLog<Real>;

@@ -19,8 +19,7 @@
 
 namespace seqkern {
 
-// A small argument of any integer type. A vector is one row. A device back end sends over one that is on the
-// host.
+// A small argument of any integer type. A vector is one row. One on the host is sent over to a device.
 struct IntegerTable {
   VectorView elements;  // Its stride is 1, and its data null if the argument is absent.
   int64_t rows = 0;
@@ -104,11 +103,9 @@ enum class LabelFormat : uint8_t {
   kPadded,
   // `values` has a row per item. The labels end at the first negative value, and all after it are negative.
   kNegativePadded,
-  // `values` is one row. A length that is negative or runs past its end makes that item and all later ones
-  // invalid.
+  // `values` is one row. A length that is negative or runs past its end invalidates the items from there on.
   kConcatenated,
-  // `values` is one row, and `indices` has an (item, position) row for each, in any order. All items are
-  // invalid
+  // `values` is one row, and `indices` has an (item, position) row for each, in any order. All is invalid
   // unless every item is in [0, batch), and one with n entries has each position in [0, n).
   kSparse
 };

@@ -65,8 +65,7 @@ struct LongformerBackwardProblem {
   AttentionBackwardProblem ordinary;
   AttentionBackwardProblem global;
   TokenRoles roles;
-  // Where a global twin was not given, the two parts have the same tensor as that gradient, and it gets their
-  // sum.
+  // Without a global twin, both parts have the same tensor as that gradient, which gets their sum.
   bool shares_dq;
   bool shares_dk;
   bool shares_dv;

@@ -69,8 +69,7 @@ SEQKERN_INLINE RowResult<Real> result_of(const LossRowsProblem& problem, const R
   if (smoothing > 0) loss += smoothing * (totals.top - totals.sum / classes);
   const Real factor = weight / (totals.rest + own);
   const Real offset = -weight * smoothing / classes;
-  // The label's gradient is mostly the largest, so it avoids what cancels: a probability near 1, and 1 -
-  // tanh^2.
+  // The label's gradient is mostly the largest, so it avoids what cancels: p near 1, and 1 - tanh^2.
   const Real excess =
       own > totals.rest ? weight * smoothing - factor * totals.rest : factor * own - weight * (1 - smoothing);
   const Real stretch = problem.softcap > 0 ? cosh(totals.uncapped / static_cast<Real>(problem.softcap)) : 1;

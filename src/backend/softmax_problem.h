@@ -22,8 +22,6 @@ struct SoftmaxScale {
   const void* address = nullptr;
   DType dtype = DType::kF32;
 
-  SEQKERN_INLINE bool is_one() const { return !address && value == 1; }
-
   // Call it where the kernel runs.
   SEQKERN_INLINE double fetch() const { return address ? VectorView{address, dtype}.real(0) : value; }
 
@@ -64,8 +62,7 @@ struct SoftmaxCommon {
   void* result = nullptr;
   DType source_type = DType::kF32;
   DType result_type = DType::kF32;
-  // The arithmetic is f32, unless the source, gradient or result is f64, or the scales' values need its
-  // range.
+  // The arithmetic is f32, unless the source, gradient or result is f64, or the scales need its range.
   bool in_f64 = false;
   // Where scales on a GPU decide that, the problem is launched in both types, and one of them does nothing.
   bool has_twin = false;
@@ -95,8 +92,8 @@ struct SoftmaxCommon {
 
 // v = softmax(source * logit_scale) or its logarithm; v *= src_scale; the post-ops; v /= dst_scale; dropout
 // by `index`, which leaves exactly 0 even of a NaN; conversion, to integers with ties to even, saturation,
-// and 0 for NaN. A row with NaN or +inf after logit_scale is all NaN, as is one of only -inf without
-// inf_as_zero.
+// and 0 for NaN. NaN or +inf after logit_scale makes a row all NaN. So does -inf throughout the row, unless
+// inf_as_zero is set.
 //
 // The logarithm of a row's largest element keeps its relative accuracy however near 0 it is, as ONNX
 // requires: take log1p of the sum without that element.
@@ -107,8 +104,7 @@ struct SoftmaxProblem : SoftmaxCommon {
   SoftmaxPostOp post_ops[kMaxPostOps];
 };
 
-// With y the source, and g the gradient after the forward's dropout (0 where dropped, else times 1 / (1 -
-// p)):
+// With y the source, and g the gradient after dropout (0 where dropped, else times 1 / (1 - p)):
 //
 //   result = c * y * (g - sum(g * y)), or with `log` c * (g - exp(y) * sum(g)),
 //

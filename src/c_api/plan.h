@@ -54,8 +54,7 @@ struct Binding {
 
 }  // namespace seqkern::c_api
 
-// Defines seqkern_<name>_create and seqkern_<name>_run, from the functions that read the operator's two
-// structs.
+// Defines seqkern_<name>_create and seqkern_<name>_run, from the readers of the operator's two structs.
 #define SEQKERN_DEFINE_CREATE_AND_RUN(name, COptions, read_tensors, read_options)                          \
   using name##_binding = Binding<read_tensors, read_options, seqkern_##name##_tensors, COptions>;          \
   extern "C" seqkern_status seqkern_##name##_create(const seqkern_context* context,                        \

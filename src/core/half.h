@@ -1,5 +1,4 @@
-// The narrow floating types, as storage with scalar conversions. Narrowing rounds to nearest, ties to
-// even.
+// The narrow floating types, as storage with scalar conversions. Narrowing rounds half to even.
 #pragma once
 
 #include <cstdint>

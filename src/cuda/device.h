@@ -1,5 +1,4 @@
-// What the choice of a kernel may know of a device. It is plain data, so that choices can be tested without
-// one.
+// What the choice of a kernel may know of a device. It is plain data, so that tests of choices need none.
 #pragma once
 
 #include "seqkern/cuda.h"

@@ -1,5 +1,4 @@
-// Reductions over neighbouring lanes of a warp. All of the warp's lanes call them, and all get their group's
-// result.
+// Reductions over neighbouring lanes of a warp. All its lanes call them, and each gets its group's result.
 #pragma once
 
 #include "cuda/launch.cuh"

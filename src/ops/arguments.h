@@ -60,8 +60,7 @@ void check_as_planned(const Checker& check, Arguments arguments, Arguments plann
 void check_workspace(const Checker& check, Arguments arguments, Workspace workspace, size_t needed,
                      const Backend& backend);
 
-// The workspace of a one-call form: from the caller's source if there is one, and otherwise from the back
-// end.
+// The workspace of a one-call form: from the caller's source if there is one, else from the back end.
 class CallWorkspace {
  public:
   CallWorkspace(const Checker& check, Arguments arguments, const Backend& backend, size_t bytes,

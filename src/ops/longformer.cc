@@ -102,8 +102,7 @@ TokenRoles roles_of(const Tensors& tensors, const LongformerOptions& options) {
 }
 
 void check_host_roles(const Checker& check, const AttentionInputs& inputs, TokenRoles roles) {
-  // What lives on a device cannot be read here, and without all of the mask the global tokens cannot be
-  // counted.
+  // What lives on a device cannot be read here, and counting the global tokens takes all of the mask.
   if (!roles.mask.first_item.on_host) return;
   if (!roles.is_global.first_item.on_host || !roles.compact_global_q) roles.is_global = {};
   if (!roles.is_global && (!roles.mask || roles.mask.first_item.dtype == DType::kBool)) return;

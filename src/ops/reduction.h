@@ -7,8 +7,7 @@
 
 namespace seqkern {
 
-// A tensor's address for a Problem, in which null means absent. Stands in for that of a tensor without
-// memory.
+// A tensor's address for a Problem, in which null means absent. A tensor without memory gets a stand-in.
 template <class Void>
 BasicTensor<Void> with_address(BasicTensor<Void> tensor) {
   alignas(kWorkspaceAlignment) static char placeholder;

@@ -1,8 +1,7 @@
 """An operator under torch.ops.seqkern, and the three ways in which autograd hears of it.
 
 PyTorch's own way serves tracing and tensor subclasses. It costs ten times as much as a small call, so eager calls are
-only recorded after the native module has run. And it cannot take part in `torch.func.grad` or forward mode, which get
-a third.
+only recorded after the native module has run. Nor does it serve `torch.func.grad` or forward mode, which get a third.
 """
 
 from collections.abc import Callable, Sequence

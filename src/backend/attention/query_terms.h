@@ -33,8 +33,7 @@ struct alignas(4 * sizeof(Real)) QueryTerms {
     return {static_cast<Real>(lse - double{shift} * unit) * kLog2E, 0, shift};
   }
 
-  // What this row adds to the gradient of its head's sink. An empty row with a finite lse has only that
-  // score.
+  // This row's share of the gradient of its head's sink. An empty row with a finite lse has only that score.
   SEQKERN_INLINE Real sink_gradient(Real sink, Real lse, Real dlse, Real unit) const {
     if (lse == -kInfinity || sink == -kInfinity) return 0;
     if (log_sum == kInfinity) return dlse;
@@ -106,8 +105,7 @@ class Refinement {
     if (refines(lse)) {
       const Terms found = refined_terms();
       if (is_coarse(lse)) own = {found.log_sum, own.delta, found.shift};
-      // A good out only has its noise removed: the keys that the call lacks may weigh too little to show in
-      // lse.
+      // A good out only has its noise removed: keys that the call lacks may weigh too little to show in lse.
       const Real noise = own.delta * (sizeof(Real) == 8 ? 0x1p-44F : 0x1p-16F);
       const Real change = found.delta - own.delta;
       const bool agrees = (change < 0 ? -change : change) <= (noise < 0 ? -noise : noise);

@@ -1,6 +1,5 @@
 // Where each sequence of a call lies, for host and CUDA code alike. A sequence is an item of a dense batch,
-// or a stretch of the tokens of a packed one. Kernels count its queries and keys from 0, and cannot tell
-// which.
+// or a stretch of a packed one. Kernels count its queries and keys from 0, and cannot tell which.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,5 @@
-// A key that no query sees may hold anything, and a weight of zero does not remove a NaN. So kernels read
-// such a key as zeros: always where the band hides it, and at least if it holds wild numbers where a mask
-// does.
+// A key that no query sees may hold anything, and a weight of zero does not remove a NaN. So kernels read it
+// as zeros: always if the band hides it, and at least where it holds wild numbers if a mask does.
 #pragma once
 
 #include <cstdint>

@@ -1,8 +1,7 @@
 // Which attention weights dropout keeps, for host and CUDA code alike. docs/operators.md defines the stream.
 //
 // One Philox block serves 16 neighbouring keys of a query. Each of its 16-bit halves holds one binary place
-// of all 16 draws, so comparing them with the rate takes one operation for each place, and gives a word of
-// bits.
+// of all 16 draws, so comparing them with the rate takes one operation a place, and gives a word of bits.
 #pragma once
 
 #include <cstdint>

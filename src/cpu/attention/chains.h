@@ -3,8 +3,7 @@
 // The tasks that share a set of sums form a chain, and pass over its tiles one after another. Each worker has
 // a slot: the memory of one set of sums, and a stretch of chains that use it in turn. A worker without a
 // slot, or with nothing left in its own, joins the slot that is furthest behind and follows one tile behind
-// the task before. So the sums have one order for any number of threads, and even a single chain keeps them
-// all busy.
+// the task before. So the sums have one order for any number of threads, and one chain keeps all busy.
 #pragma once
 
 #include "cpu/attention/numbering.h"

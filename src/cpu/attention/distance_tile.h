@@ -58,9 +58,8 @@ class DistanceRow {
   int64_t shift_ = 0;  // From a key to its column, before that is clamped.
 };
 
-// A key's biases for a panel are those of the key before, moved along by one query. So a single line holds
-// them for all keys and panels of a stop: it runs along the queries, with the heads interleaved as in a
-// panel.
+// A key's biases for a panel are those of the key before, moved by one query. So one line holds them for all
+// keys and panels of a stop: it runs along the queries, with the heads interleaved as in a panel.
 template <class Tiles>
 class DistanceTile {
   using Real = typename Tiles::Real;

@@ -148,8 +148,7 @@ class KeyTile {
     return {static_cast<Word*>(const_cast<void*>(row)), source_.token_stride / kPack};
   }
 
-  // A sum over the keys must not be cut at a page's end, which would change its bits. Pairs copy those rows
-  // anyway.
+  // Cutting a sum over the keys at a page's end would change its bits. Pairs copy those rows anyway.
   bool can_use_pages() const {
     return (kPack > 1 || !is_weighted_) && inputs_.store.page_size % kKeyStep<Tiles> == 0 &&
            source_.batch_stride * source_.element_size % kAlignment == 0;

@@ -1,8 +1,7 @@
 // The gradient of an additive mask that has both queries and keys. line_gradient.h has the other masks.
 //
 // A broadcast mask sums over items and heads that the main pass gives to different threads, so it has a pass
-// of its own. A task owns one tile of the gradient, and visits everything that is summed into it in a fixed
-// order.
+// of its own. A task owns one tile of the gradient, and visits all that is summed into it in a fixed order.
 #pragma once
 
 #include "cpu/attention/single_panel.h"

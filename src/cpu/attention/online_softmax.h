@@ -44,8 +44,7 @@ class OnlineSoftmax {
     }
   }
 
-  // The parts of weigh, for those who exponentiate themselves: a weight is 2^((score - reference) *
-  // to_base2).
+  // The parts of weigh, for callers that exponentiate: a weight is 2^((score - reference) * to_base2).
   void raise_references(const Real* scores, int64_t keys) {
     for (int64_t lane = 0; lane < width_; lane += kWidth) raise_reference(scores + lane, keys, lane);
   }

@@ -91,9 +91,8 @@ void write_result(const Problem& problem, int64_t item, int64_t head, int64_t qu
       is_empty ? sink : normaliser.reference + logarithm(normaliser.sum);
 }
 
-// Adds up the weighted values of `parts` parts of a row in the first of the two rows of `scratch`. Parts that
-// are empty are not read. Thousands of small parts would each round the same way, so the sums are
-// compensated.
+// Adds up the weighted values of `parts` parts of a row in the first of the two rows of `scratch`. Empty
+// parts are not read. Thousands of small parts would each round the same way, so the sums are compensated.
 template <class Real, class NormaliserOf, class ValuesOf>
 Normaliser<Real> merge_parts(int64_t parts, NormaliserOf normaliser_of, ValuesOf values_of,
                              Matrix<Real> scratch, int64_t padded) {

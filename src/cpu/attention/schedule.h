@@ -41,8 +41,7 @@ class Schedule {
 
   int64_t tasks() const { return tasks_.total(); }
 
-  // Later blocks go first: under a causal mask they take longest. Heads and splits follow the keys' order in
-  // memory.
+  // Later blocks go first, as causal ones take longest. Heads and splits follow the keys' order in memory.
   Work work(int64_t task) const {
     const int64_t index = tasks_.group_of(task);
     const Sequence sequence = pattern_.sequence(index);

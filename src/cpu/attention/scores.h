@@ -67,8 +67,7 @@ class Scores {
       transpose(packed_.from(kRows), panel.width, channels_.words, panel.remainders_by_channel);
   }
 
-  // Calls body(panel, keys) for each visit to the walk's stop, with them as the subject of the functions
-  // below.
+  // Calls body(panel, keys) for each visit to the walk's stop, with them as the subject of those below.
   template <class AnyPanel, class Body>
   void visit(const TileWalk<Tiles>& walk, AnyPanel* panels, Body body) {
     if (inputs_.distance_bias) distances_.load(walk);

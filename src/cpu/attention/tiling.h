@@ -1,8 +1,7 @@
 // How the tiled kernels cut up the scores.
 //
 // A tile of scores is held transposed: a row is a key and a lane is a query. Softmax then needs no work
-// across lanes, keys and values are broadcast from rows as they come, and any number of channels runs at full
-// speed.
+// across lanes, keys and values are broadcast from rows as they come, and any head size runs at full speed.
 #pragma once
 
 #include "cpu/attention/pattern.h"
@@ -14,8 +13,7 @@ namespace seqkern::cpu::SEQKERN_ISA {
 // A way to multiply, and the size of a tile: a panel of kVectors vectors of queries against kKeys keys.
 //
 // Narrower panels repeat more loads of keys, and wider ones waste more on a causal diagonal. The keys are a
-// multiple of the microkernel's rows: with few the scores stay in the level 1 cache, and with many the sums
-// are long.
+// multiple of the microkernel's rows: few keep the scores in the level 1 cache, and many make the sums long.
 template <class Products, int kVectors, int kKeys>
 struct Tiling : Products {
   static constexpr int64_t kPanelRows = kVectors * kLanes<typename Products::Real>;
@@ -64,11 +62,9 @@ struct Blocking {
 
   int64_t panels_per_block = 1;
 
-  // For `units` lists of `panels` panels each. Packing a tile takes `packing_cost` times a panel's work on
-  // it.
+  // For `units` lists of `panels` panels each. Packing a tile costs `packing_cost` panels' work on it.
   Blocking(int64_t units, int64_t panels, int workers, int64_t panel_bytes, double packing_cost) {
-    // Where the level 2 cache is small, long heads lose more by packing for few panels than by overflowing
-    // it.
+    // With a small level 2 cache, long heads lose more by packing for few panels than by overflowing it.
     const int64_t block_bytes = greater(l2_cache_bytes() / 2, 512 << 10);
     const int64_t most = clamped(block_bytes / panel_bytes, 1, lesser(panels, kMostPanels));
     double least_time = kInfinity<double>;

@@ -128,8 +128,7 @@ template <int kRows = kMicroRows, class Step = FloatStep, class Left, class Righ
   }
 }
 
-// The same for a result that may be a single vector wide. That takes more rows at once, to hide the FMA's
-// latency.
+// The same for a result that may be a single vector wide. That takes more rows, to hide the FMA's latency.
 template <class Left, class Right, class Real>
 [[gnu::noinline]] void multiply_any_width(Left a, Matrix<Right> b, Matrix<Real> c, ProductShape shape,
                                           Update update, Prefetcher& ahead) {

@@ -9,8 +9,7 @@
 
 namespace seqkern::cuda {
 
-// A row-major copy, in a workspace, of an f32, f16 or bf16 tensor that has a row for each query, in one of
-// those types.
+// A row-major copy, in a workspace, of a tensor with a row for each query. Each is f32, f16 or bf16.
 class DenseCopy {
  public:
   struct Shape {

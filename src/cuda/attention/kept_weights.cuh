@@ -69,8 +69,7 @@ __device__ __forceinline__ uint32_t kept_of_strip(const WeightDropout& rule, Ind
   return kept;
 }
 
-// Rows are consecutive keys. index_of(column) is the dropout index of that query at row 0, for any column
-// below 64.
+// Rows are consecutive keys. index_of(column) is that query's dropout index at row 0, for columns below 64.
 template <int kColumns, bool kAbreast = false, class IndexOf>
 __device__ __forceinline__ uint32_t kept_of_transposed_strip(const WeightDropout& rule, IndexOf index_of) {
   const int lane = thread_in_branch() % kWarpSize;

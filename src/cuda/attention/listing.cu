@@ -36,8 +36,7 @@ class Lister {
   __device__ __forceinline__ void rank() {
     StoredSpan* unranked = sequences_ + count_;
     StoredSpan own_first{};
-    // Starts on the device have not been checked. Should any be bad, a second round keeps the sequences
-    // apart.
+    // Starts on the device are unchecked. If any is bad, a second round keeps the sequences apart.
     int good_starts = inputs_.batch + 1;
 #pragma unroll 1
     for (bool is_last = false;; is_last = true) {

@@ -27,8 +27,7 @@ struct Work {
   SEQKERN_INLINE int tile_from_end() const { return tiles - 1 - tile; }
 };
 
-// A Span in one sector of memory. The block that lists sequences would take ten times as long to write odd
-// sizes.
+// A Span in one sector of memory. The block that lists sequences would write odd sizes ten times as slowly.
 struct alignas(32) StoredSpan {
   int first_shift;
   int last_shift;

@@ -71,8 +71,7 @@ inline int64_t most_queries(const AttentionInputs& inputs) {
   return lesser(inputs.q_len, inputs.packing.served.end - 1);
 }
 
-// A packed step of decoding, by all appearances. Should one sequence have all its queries, they are still
-// few.
+// A packed step of decoding, by all appearances. If one sequence has all the queries, they are still few.
 inline bool is_decoding_step(const AttentionInputs& inputs) {
   return inputs.packing && inputs.q_len <= 2 * inputs.batch && !attends_to_itself(inputs) &&
          !inputs.batch_invariant;

@@ -47,8 +47,7 @@ __device__ float cost_of(float reference, float maximum, float log_sum, Normaliz
 }
 
 // A team to a frame of an item. Each member keeps some logits in registers, and reads any others three times.
-// Only the fields of ItemArrays are used without a gradient. An alignment, which has no slots, gets its
-// references here.
+// Without a gradient only ItemArrays is used. An alignment, which has no slots, gets its references here.
 template <class T, bool kDense>
 __global__ void __launch_bounds__(Team::kLargest)
     frames_kernel(const __grid_constant__ CtcInputs inputs,

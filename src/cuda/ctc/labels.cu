@@ -67,8 +67,7 @@ __global__ void __launch_bounds__(Team::kLargest)
     for_each(batch, [&](int64_t item) { arrays.starts[item] = indices.rows + 1; });
 }
 
-// The columns of `values`, or sorted entries, that hold the item's labels. Its size is negative if the item
-// is invalid.
+// The columns of `values`, or sorted entries, with the item's labels. Negative in size if it is invalid.
 __device__ Range locate(const Team& team, const CtcTargets& targets, const gpu::ItemArrays& arrays) {
   constexpr Range kNowhere{0, -1};
   const int64_t item = team.row;

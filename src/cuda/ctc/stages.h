@@ -31,8 +31,7 @@ void normalise_frames(const Queue& queue, const CtcLossProblem& problem, const g
 void normalise_frames(const Queue& queue, const CtcAlignProblem& problem,
                       const gpu::AlignWorkspace& workspace);
 
-// Sums the costs into the loss or the score. Overwrites the results of an item that has none, or that was out
-// of range.
+// Sums the costs into the loss or the score. Overwrites the results of an item with none, or out of range.
 void finish_items(const Queue& queue, const CtcLossProblem& problem, const gpu::LossWorkspace& workspace);
 void finish_items(const Queue& queue, const CtcAlignProblem& problem, const gpu::AlignWorkspace& workspace);
 

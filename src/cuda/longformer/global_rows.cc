@@ -13,8 +13,7 @@ using namespace longformer;
 using hopper::narrow::RowsPlan;
 using mma::Pass;
 
-// The mma.sync passes that can compute the global rows, or their dq. Only the device knows which one an item
-// needs.
+// The mma.sync passes for the global rows, or their dq. Only the device knows which an item needs.
 struct GlobalQueries {
   // Each tile of rows reads all keys, so beyond two small tiles a large one is faster.
   static constexpr int kMostForSmall = 32;

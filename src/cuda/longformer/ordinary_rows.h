@@ -5,8 +5,7 @@
 
 namespace seqkern::cuda {
 
-// These two take what attention's kernels do. The backward needs a head size up to 128, and is not
-// deterministic.
+// These two take what attention's kernels do. The backward needs heads up to 128, and is not deterministic.
 RowsCandidate<AttentionProblem> hopper_longformer(const AttentionProblem& ordinary, const DeviceInfo& device);
 RowsCandidate<AttentionBackwardProblem> hopper_longformer_backward(const AttentionBackwardProblem& ordinary,
                                                                    const DeviceInfo& device);

@@ -12,8 +12,7 @@ inline constexpr int kMostChannels = 128;
 
 struct TokenPass {
   TokenIndex index;
-  // A pass for the ordinary rows leaves the global tokens out of its consecutive ones, as well as the
-  // padding.
+  // A pass for the ordinary rows leaves global tokens and padding out of its consecutive ones.
   bool is_ordinary = false;
   bool gathers_rows = false;    // Rows are the global tokens, and not all tokens.
   bool visits_tokens = false;   // Columns are first the tokens within `reach` of a row,

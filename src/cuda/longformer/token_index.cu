@@ -67,8 +67,7 @@ __global__ void __launch_bounds__(kListThreads) list_kernel(TokenIndex index, in
   if (count > 0 && count <= TokenIndex::kFewGlobals) atomicAdd(index.items_with_few, 1);
 }
 
-// If the view is on the host, sends the bits of the tokens that are not ordinary by `alone`, and removes the
-// view.
+// If the view is on the host, removes it and sends the bits of the tokens that are not ordinary by `alone`.
 bool send_if_on_host(const Queue& queue, TokenView& view, const TokenRoles& alone, int64_t batch,
                      const TokenIndex& index, uint32_t* bits) {
   if (!view || !view.first_item.on_host) return false;

@@ -164,8 +164,7 @@ class Call {
     return status == CUBLAS_STATUS_SUCCESS && found > 0 ? Algorithm(choice) : std::nullopt;
   }
 
-  // Of the start and the end of every line, in bytes. Told more, cuBLASLt reads whole vectors past the last
-  // line.
+  // Of both ends of every line, in bytes. Told more, cuBLASLt reads whole vectors past the last line.
   static uint32_t alignment(const Stored& matrix, DType dtype) {
     const int64_t bits = (matrix.batch_stride | matrix.length) * size_of(dtype) | kVectorBytes;
     return bits & -bits;

@@ -66,8 +66,7 @@ class Chooser {
     if (suits_tiny(problem_)) return offer_if<launch_tiny>("tiny", tiny_workspace(problem_, device_));
     // A lone sum, such as a loss's, is more accurate there than in cuBLASLt.
     if (is_very_small(loops_) || loops_.results() == 1) return std::nullopt;
-    // On rows that are not aligned cuBLASLt falls back to old kernels, which Hopper's beats even after a
-    // copy.
+    // On misaligned rows cuBLASLt falls back to old kernels, which Hopper's beats even after a copy.
     const Packing unreadable{!hopper_reads_x(problem_), !hopper_reads_x(problem_.transposed())};
     const bool on_hopper = path_ == CudaPath::kHopper && suits_hopper(problem_);
     if (on_hopper && (unreadable.x || unreadable.y || scales_terms(problem_)) && repays(unreadable)) {

@@ -109,8 +109,7 @@ __global__ void __launch_bounds__(kTiledThreads, blocks_at_once(kSide))
   __syncthreads();
   sums.write(storage.sums);
   __syncthreads();
-  // A thread takes four columns where they are a vector, and else one, so that a warp's stores are
-  // neighbours.
+  // A thread takes four columns if they are a vector, else one, so that a warp's stores are neighbours.
   const int width = work.stores_vectors ? kQuad : 1;
   const int column = threadIdx.x * width % kSide;
   if (column >= columns) return;

@@ -22,8 +22,7 @@ struct TileReading {
 };
 
 // One step of kSide lines, which are rows of x or columns of y. In shared memory f32 lies term by term, as
-// FMA wants it, bytes lie line by line, as the tensor cores want them, and 16-bit numbers as in global
-// memory.
+// FMA wants it, bytes lie line by line, as tensor cores want them, and 16-bit numbers as in global memory.
 template <class T, int kSide>
 struct OperandTile {
   static constexpr int kDepth = step_terms(sizeof(T));

@@ -1,5 +1,4 @@
-// A warp computes 16 x 16 results on the tensor cores, from registers that it loads straight from global
-// memory.
+// A warp computes 16 x 16 results on the tensor cores, from registers loaded straight from global memory.
 //
 // A product does not care in which order it takes rows, columns or terms, if both operands agree. So index
 // 4 * (p / 2) + 2 * h + p % 2 of a block stands at place p of the instruction's half h, which gives every

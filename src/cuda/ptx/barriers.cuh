@@ -66,8 +66,7 @@ __device__ __forceinline__ void fence_async_shared() {
   asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-// Named barriers. `id` is 1 to 15, as __syncthreads has 0; `threads` counts both the waiting and the
-// arriving.
+// Named barriers. `id` is 1 to 15, as __syncthreads has 0; `threads` counts all that wait or arrive.
 __device__ __forceinline__ void named_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
@@ -76,8 +75,7 @@ __device__ __forceinline__ void named_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-// True in one lane of a converged warp. Unlike a test of the lane's index, it keeps operands in uniform
-// registers.
+// True in one lane of a converged warp. Unlike a test of the index, it keeps operands in uniform registers.
 __device__ __forceinline__ bool elect_one() {
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));

@@ -26,8 +26,7 @@ struct alignas(1024) SwizzledTile {
            (column % kPanelColumns * uint32_t{sizeof(T)} ^ row % 8 * 16);
   }
 
-  // An offset or address in the first panel, `columns` further on. Their bits must be clear in its own
-  // column.
+  // An offset or address in the first panel, `columns` further on. Its own column must lack their bits.
   __device__ __forceinline__ static uint32_t moved_right(uint32_t start, uint32_t columns) {
     return (start ^ columns % kPanelColumns * uint32_t{sizeof(T)}) + columns / kPanelColumns * kPanelBytes;
   }
@@ -36,8 +35,7 @@ struct alignas(1024) SwizzledTile {
     return shared_address(bytes) + offset(row, column);
   }
 
-  // As an operand whose sum runs over 16 columns from `column`. Its M or N rows start at `row`, a multiple
-  // of 8.
+  // As an operand that sums over 16 columns from `column`. Its M or N rows start at `row`, a multiple of 8.
   __device__ __forceinline__ SharedOperand<Major::kK> summing_columns(int row, int column) const {
     return {operand_bits(row, column)};
   }

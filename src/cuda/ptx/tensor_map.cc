@@ -62,9 +62,8 @@ TensorMap make_tensor_map(const ConstHeadsView& view, const HeadsShape& shape, i
   const auto bytes = [&](int64_t stride) {
     return static_cast<cuuint64_t>(stride != 0 ? stride * view.element_size : kAlignment);
   };
-  // A box that lies wholly outside still touches the map's address, which must therefore be the view's. So a
-  // fifth dimension leads back instead, by 2^30 batch strides: its own times 2^30 wraps around to minus
-  // those.
+  // A box wholly outside still touches the map's address, which must therefore be the view's. So a fifth
+  // dimension leads back, by 2^30 batch strides: its own times 2^30 wraps around to minus those.
   constexpr uint64_t kWrappingStride = uint64_t{1} << 34;
   const int lap = items_before > 0 && view.batch_stride != 0 ? 1 << 30 : 0;
   const int batch_shift = lap > 0 ? lap - static_cast<int>(items_before) : 0;

@@ -1,5 +1,4 @@
-// Bulk copies between global and shared memory. One thread issues each. Shared memory is named by its 32-bit
-// address.
+// Bulk copies between global and shared memory. One thread issues each. Shared addresses have 32 bits.
 #pragma once
 
 #include <cstdint>

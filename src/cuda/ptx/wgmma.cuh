@@ -79,8 +79,7 @@ __device__ __forceinline__ void pin(uint32_t (&registers)[kCount]) {
   for (uint32_t& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
-// Inline assembly wants every register spelled out. SEQKERN_D<N>(F) applies F to the N / 2 registers of D, by
-// fours.
+// Assembly wants every register spelled out. SEQKERN_D<N>(F) applies F to the N / 2 registers of D, by fours.
 // clang-format off
 #define SEQKERN_D32(F)  F(0, 1, 2, 3, "") F(4, 5, 6, 7, ",") F(8, 9, 10, 11, ",") F(12, 13, 14, 15, ",")
 #define SEQKERN_D64(F)  SEQKERN_D32(F)  F(16, 17, 18, 19, ",") F(20, 21, 22, 23, ",") \

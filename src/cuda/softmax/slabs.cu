@@ -56,8 +56,7 @@ class Tile {
          [](T* to, const T* from) { ptx::copy_async<16>(to, from, true); });
   }
 
-  // Waits for the loads, calls visit(elements of the first input) for each row, and stores that input as the
-  // result.
+  // Waits for the loads, calls visit(the first input's elements) for each row, and stores them as the result.
   template <class Visit>
   __device__ __forceinline__ void transform(Visit visit) const {
     ptx::commit_copies();

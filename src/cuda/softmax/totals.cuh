@@ -13,8 +13,7 @@
 namespace seqkern::cuda::softmax {
 
 // The backward's is a plain sum. The forward's is the sum of 2^(slope * (x - peak)) less the 1 of the peak
-// itself, beside which small terms would be lost to the logarithm. No peak is -inf, so no difference of two
-// is NaN.
+// itself, beside which small terms would be lost to the logarithm. No peak is -inf, so no two differ by NaN.
 template <class Real>
 struct alignas(2 * sizeof(Real)) Summary {
   Real peak;

@@ -10,8 +10,7 @@
 
 namespace seqkern::cuda {
 
-// The pairs of f16 for bytes 0 and 1 and for bytes 2 and 3 of a word. If kAlternate, for 0 and 2, and 1
-// and 3.
+// The pairs of f16 for a word's bytes 0 and 1, and 2 and 3. If kAlternate, for 0 and 2, and 1 and 3.
 template <DType kType, bool kAlternate>
 __device__ __forceinline__ uint2 widen(uint32_t bytes) {
   const auto pairs_of = [](uint32_t word, uint32_t high_byte) {

@@ -9,9 +9,8 @@
 // - kReadsOnce: whether no other block wants the same rows.
 // - kSwapped: whether its dot products must round as those of the exchanged tiles do.
 //
-// Rows have `view`, `count`, `channels`, `offset(row)` and `has(row)`, which is false from `count` on. What
-// lies beyond the two sizes is read as zero. If they `may_have_gaps()` they lack other rows too, for
-// clear_gaps.
+// Rows have `view`, `count`, `channels`, `offset(row)` and `has(row)`, which is false from `count` on. Beyond
+// the two sizes they read as zero. Those that `may_have_gaps()` lack other rows too: see clear_gaps.
 #pragma once
 
 #include <cstddef>
@@ -36,8 +35,7 @@ class SharedMemory {
   int used_ = 0;
 };
 
-// After this, the tiles that were read can be fetched, and all but the last few that were fetched can be
-// read.
+// After this, tiles that were read can be fetched, and all but the last few that were fetched can be read.
 template <int kPending = 0>
 __device__ __forceinline__ void await_tiles() {
   ptx::wait_for_copies<kPending>();
@@ -62,8 +60,8 @@ class SharedTile {
   static constexpr int kRowBytes = Shape::kChannels * sizeof(T);
   static constexpr int kPiece = 16 / sizeof(T);
   static constexpr int kWarps = Shape::kThreads / kWarpSize;
-  // Testing each copy takes registers, which some shapes can spare. Listed rows may be queries, whose gaps no
-  // loop clears.
+  // Testing each copy takes registers, which some shapes can spare. Listed rows may be queries, and no loop
+  // clears the gaps of those.
   static constexpr bool kSkipsGaps = Shape::kChunked || Shape::kReadsOnce || requires(Rows rows) {
     rows.list;
   };

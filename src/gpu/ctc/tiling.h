@@ -41,8 +41,7 @@ struct PairTiling {
   SEQKERN_INLINE int first_owned(int tile) const { return tile == 0 ? 0 : first(tile) + span; }
 };
 
-// The logits of a frame that a thread keeps in registers. A *dense* row is long, and its classes are
-// adjacent.
+// The logits of a frame that a thread keeps in registers. A *dense* row is long, with adjacent classes.
 SEQKERN_INLINE constexpr int held_logits(bool is_dense) { return is_dense ? 32 : 8; }
 
 inline bool has_dense_rows(const CtcInputs& inputs, const FramesView& grad) {

@@ -32,8 +32,7 @@ struct alignas(16) Pair {
   Weight label;
 };
 
-// Room for `kept` rows of pairs for each item. The exact recursion takes it over once they are no longer
-// needed.
+// Room for `kept` rows of pairs for each item. The exact recursion takes it over after their last use.
 template <class Weight>
 Pair<Weight>* take_checkpoints(WorkspaceCarver& carver, const CtcInputs& inputs, int64_t kept, int pairs) {
   constexpr int64_t kRatio = sizeof(ExactPair<float>) / sizeof(Pair<Weight>);

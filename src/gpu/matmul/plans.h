@@ -28,8 +28,7 @@ struct QuadAccess {
 };
 
 // The direct kernel: a thread sums 4 x 4 results, or 1 x 4, straight from global memory, in steps of four
-// terms. That suits products in which little is read twice: those with a vector, and batches of very small
-// matrices.
+// terms. That suits products that read little twice: those with a vector, and batches of tiny matrices.
 struct DirectPlan {
   // Groups of threads are numbered by part of the sum, batch, rows and columns.
   struct Work {
@@ -90,8 +89,7 @@ struct TiledPlan {
 // Whether tiles of 128 are faster than tiles of 64.
 bool prefers_large_tiles(const MatmulLoops& loops, int multiprocessors);
 
-// The kernel that adds the parts of a split, or those of a MatmulPartsProblem. A group of lanes shares a
-// result.
+// The kernel that adds the parts of a split or of a MatmulPartsProblem. A group of lanes shares a result.
 struct PartsWork {
   int64_t parts;
   int64_t lanes;

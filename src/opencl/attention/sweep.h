@@ -1,5 +1,4 @@
-// Attention and Longformer, forward and backward, are each a few sweeps over tiles of the scores. See
-// walk.cl.
+// Attention and Longformer, forward and backward, are a few sweeps over tiles of scores. See walk.cl.
 #pragma once
 
 #include <cstdint>

@@ -63,8 +63,7 @@ INLINE void store_rows(float8 values, local float* line, int item) {
 }
 
 // Woven products go to and fro, so that each shares an operand with the one before, and their loop is only
-// half unrolled. With NVIDIA's compiler that is faster for the forward's tall tile, and slower for the
-// others.
+// half unrolled. On NVIDIA that is faster for the forward's tall tile, and slower for the others.
 #ifndef WEAVES_PRODUCTS
 #define WEAVES_PRODUCTS 0
 #endif
@@ -194,8 +193,7 @@ INLINE float4 int8_values(uint bytes) {
   return as_float4(pairs | as_uint4(bases)) - (bases + 128);
 }
 
-// Two e4m3 numbers, in bytes 0 and 2, as two f16 that are 256 times smaller. NaN gains the exponent's top
-// bit.
+// Two e4m3 numbers, in bytes 0 and 2, as two f16, 256 times smaller. NaN gains the exponent's top bit.
 INLINE uint e4m3_as_halves(uint bytes) {
   const uint magnitudes = bytes & 0x007F007F;
   return (bytes & 0x00800080) << 8 | (magnitudes | ((magnitudes + 0x00010001) & 0x00800080)) << 7;

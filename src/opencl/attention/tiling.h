@@ -50,8 +50,7 @@ struct Tiling {
   int64_t most_splits = 1;  // Of a tile of rows' columns.
   // A sequence may have a task for every so many columns that it sees, and otherwise one for each worker.
   int64_t split_columns = INT32_MAX;
-  // Unless this is 0, its tasks are also at most the least multiple of this that keeps them to `long_split`
-  // columns.
+  // If not 0, its tasks are also at most its least multiple that keeps them to `long_split` columns.
   int64_t fair_splits = 0;
   int64_t long_split = 0;
   int64_t room = 0;               // The most rows of partial results for one sequence and head.

@@ -1,8 +1,7 @@
 // The one pass over all logits, of TYPE: each frame's log-sum-exp, and its gradient.
 #include "ctc/plan.cl"
 
-// In a DENSE row the classes are adjacent, and each LANES members hold a stretch of them, at constant
-// offsets.
+// A DENSE row has adjacent classes, and each LANES members hold a stretch of them, at constant offsets.
 #define STRIDE(view) (DENSE ? 1 : view.channel_stride)
 #define UNROLL_BY_4 _Pragma("unroll 4")
 

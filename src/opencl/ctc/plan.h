@@ -1,5 +1,4 @@
-// The one argument that tells CTC's kernels all sizes, and where their arrays are. plan.cl has the other
-// side.
+// The one argument that tells CTC's kernels all sizes, and where their arrays are. See plan.cl too.
 #pragma once
 
 #include <cstddef>

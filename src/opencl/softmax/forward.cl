@@ -95,8 +95,7 @@ kernel GROUP_OF(GROUP) void softmax(Plan plan, BUFFER(source), BUFFER(mask), BUF
   const Summary total = total_of(own, slope, &plan, &share, AS_POINTER(Summary, workspace), lines);
   if (plan.phase == PHASE_SUMMARISE) return;
 
-  // A factor of the row's exponentials, or a term of its logarithms. Only a row of all -inf lacks the 1 of
-  // its peak.
+  // A factor of the row's exponentials, or a term of its logarithms. Only a row of -inf lacks its peak's 1.
   const Rows sum = plan.inf_as_zero ? (total.sum == -1 ? (Rows)(0) : total.sum) : total.sum;
   const real gain = factors.before_post_ops;
   const Rows normaliser = plan.log ? -log1p(sum) : gain / (sum + 1);

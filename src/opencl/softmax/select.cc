@@ -64,8 +64,7 @@ struct Schedule {
         has_table(extras.post_op_count > 0 || !gpu::is_simple(problem.geometry)) {
     type = !general ? problem.source_type : problem.in_f64 && device.has_f64 ? DType::kF64 : DType::kF32;
 
-    // A CPU runs the work-items one after another, so rows get few. It compiles a kernel anew for each size
-    // of group.
+    // A CPU runs the work-items one after another, so rows get few. Each size of group is compiled anew.
     const auto fitting = [&](int threads) {
       const int limit = std::min(device.max_group_size, device.local_memory / summary_bytes(kWidth));
       return static_cast<int>(std::bit_floor<unsigned>(std::min(device.is_gpu ? threads : 64, limit)));

@@ -13,8 +13,7 @@ INLINE real peak_by_row(real4 values) { return fmax(fmax(values.x, values.y), fm
 #endif
 
 // The backward's is a plain sum. The forward's is the sum of 2^(slope * (x - peak)) less the 1 of the peak
-// itself, beside which small terms would be lost to the logarithm. No peak is -inf, so no difference of two
-// is NaN.
+// itself, beside which small terms would be lost to the logarithm. No peak is -inf, so no two differ by NaN.
 typedef struct {
   Rows peak, sum;
 } Summary;
@@ -74,8 +73,7 @@ INLINE Summary over_lanes(Summary own, real slope, const Plan* plan, const Share
   return own;
 }
 
-// The totals of the work-item's rows, or under PHASE_SUMMARISE those of their part, which go to the
-// workspace.
+// The totals of the work-item's rows, or under PHASE_SUMMARISE their part's, which go to the workspace.
 INLINE Summary total_of(Summary own, real slope, const Plan* plan, const Share* share,
                         global Summary* workspace, local Summary* lines) {
   global Summary* parts = workspace + ((share->tile << plan->row_lane_bits) + share->row_lane) * plan->parts;

@@ -35,8 +35,7 @@ int64_t typical_tiles(const AttentionInputs& inputs, const Tiling& tiling) {
   return ceil_div(typical_queries(inputs), tiling.rows());
 }
 
-// A step of three warpgroups takes about a fifth longer than one of two, so they must save more rounds than
-// that.
+// A step of three warpgroups takes about a fifth longer than one of two, so they must save more in rounds.
 bool suits_small_tiles(const AttentionProblem& problem, const DeviceInfo& device) {
   const auto rounds = [&](Features features) {
     return ceil_div(problem.batch * problem.q_heads * typical_tiles(problem, tiling_of(64, features)),
@@ -160,8 +159,7 @@ Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling
           stages_mask ? ptx::make_tensor_map(problem.mask, mask_shape(problem), mask_rows) : ptx::TensorMap{},
       .stages_mask = stages_mask,
       .wants_exact_out = problem.wants_exact_out(),
-      // The first tile is the shortest when causal. With an even number of warpgroups that would save no
-      // step.
+      // The first tile is the shortest when causal. With an even number of warpgroups it saves no step.
       .idles_first = is_uneven && tiling.groups % 2 != 0 && !problem.batch_invariant,
       .score_rule = score_rule_of(problem),
       .schedule = schedule,

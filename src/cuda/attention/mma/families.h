@@ -40,8 +40,7 @@ void refine_terms(const Queue& queue, CudaPath path, const AttentionBackwardProb
 void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& problem, const int* findings,
                           std::byte* workspace);
 
-// The gradients of the mask and of the distance bias, where they are wanted, for any problem that a family
-// takes.
+// The gradients of the mask and the distance bias, if wanted, for any problem that a family takes.
 size_t modifier_gradients_size(const AttentionBackwardProblem& problem, const DeviceInfo& device);
 void launch_modifier_gradients(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
                                std::byte* workspace);

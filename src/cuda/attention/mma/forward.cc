@@ -16,8 +16,7 @@ bool suits_decoding(const AttentionInputs& inputs) {
 }
 
 Waves waves_of(const Variant& variant, const DeviceInfo& device) {
-  // Fewer bytes in flight leave the memory idle. More do not help, and so more splits only lengthen the
-  // merge.
+  // Fewer bytes in flight leave the memory idle. More do not help, so more splits only lengthen the merge.
   constexpr int64_t kBytesInFlight = 64 << 10;
   const int64_t resident = resident_blocks(variant, device);
   const int64_t streaming =

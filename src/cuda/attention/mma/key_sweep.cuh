@@ -1,5 +1,4 @@
-// The loop of the backward passes that keep a tile of queries and their dout, and stream over keys and
-// values.
+// The loop of the backward passes that keep a tile of queries and their dout, and stream keys and values.
 #pragma once
 
 #include "cuda/attention/mma/shape.cuh"

@@ -9,8 +9,7 @@
 
 namespace seqkern::cuda::mma {
 
-// The indices of one dimension of the scores that a block visits: its own, or all if the mask broadcasts
-// there.
+// What a block visits along one dimension of the scores: its own indices, or all if the mask broadcasts.
 struct Visited {
   int begin;
   int end;

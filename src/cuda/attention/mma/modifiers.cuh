@@ -92,8 +92,7 @@ __device__ __forceinline__ void hide_invisible(Scores& scores, const Walk& walk,
   }
 }
 
-// Turns products into scores, but for the factor score_rule.late. With a cap it calls on_cap(tanh, row,
-// column).
+// Turns products into scores, but for the factor score_rule.late. A cap calls on_cap(tanh, row, column).
 template <class Shape, class Scores, class Walk, class OnCap>
 __device__ __forceinline__ void modify(Scores& scores, const ScoreRule& score_rule, const Walk& walk,
                                        int first_column, OnCap on_cap) {

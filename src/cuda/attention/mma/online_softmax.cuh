@@ -8,8 +8,7 @@
 namespace seqkern::cuda::mma {
 
 // The running state of a lane's rows. A weight is exp(late * (score - reference)), and the reference is the
-// row's maximum as of the last time that some score passed it by a wide margin. So most tiles rescale
-// nothing.
+// row's maximum as of when a score last passed it by a wide margin. So most tiles rescale nothing.
 template <class T, class Scores>
 class OnlineSoftmax {
   static constexpr int kRows = Scores::kLaneRows;

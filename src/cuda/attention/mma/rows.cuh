@@ -31,8 +31,7 @@ __device__ __forceinline__ TokenRows<View> token_rows(const View& view, int orig
   return {&view, view.offset(origin, head, first), end - first, static_cast<int>(channels), first, gaps};
 }
 
-// The same in pages. One that is not in the pool is read as the first: its keys are gaps, or its sequence is
-// NaN.
+// The same in pages. One outside the pool is read as the first: its keys are gaps, or its sequence is NaN.
 struct PagedRows : TokenRows<> {
   const PageTable* table;
   int sequence;

@@ -38,8 +38,7 @@ struct Shape {
   using Result = Fragments<kM, kSlice / 8>;
 };
 
-// For calls without a mask or a distance bias, whose code would cost the busiest kernels a tenth of
-// their speed.
+// For calls without a mask or a distance bias, whose code would slow the busiest kernels by a tenth.
 template <class Shape>
 struct Lean : Shape {
   static constexpr bool kIsLean = true;

@@ -10,8 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 
 // A tile has a work for each split if it is listed, and else for each lane that a piece of a row takes. Their
-// slices share out its rows. The code runs once, from a cold cache, so its length shows in a step of
-// decoding.
+// slices share out its rows. The code runs once, from a cold cache, so its length shows in decoding.
 template <bool kHasFewSequences>
 __global__ void __launch_bounds__(kThreads)
     split_merge_kernel(const __grid_constant__ ForwardParameters parameters,

@@ -23,8 +23,7 @@ FewSequences few_sequences(const AttentionInputs& inputs, const BlockShape& shap
   return {static_cast<int>(ceil_div(inputs.group_size() * inputs.q_len, shape.rows))};
 }
 
-// Of all sequences together, if each had one query. Packed keys give the most when they are shared out
-// evenly.
+// Of all sequences together, if each had one query. Packed keys give the most when shared out evenly.
 int64_t most_own_splits(const AttentionInputs& inputs) {
   const int64_t keys = lesser(key_span(inputs), typical_keys(inputs));
   return inputs.batch * (Cut::own_splits(keys) + 1);

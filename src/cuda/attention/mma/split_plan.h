@@ -8,8 +8,7 @@
 
 namespace seqkern::cuda::mma {
 
-// Blocks run in waves. A wave takes time in proportion to its blocks, once they are enough to saturate the
-// device.
+// Blocks run in waves. A wave takes time in proportion to its blocks, once they saturate the device.
 struct Waves {
   int64_t most_blocks;
   int64_t saturating_blocks;

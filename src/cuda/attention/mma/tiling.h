@@ -22,15 +22,13 @@ enum class Pass : uint8_t {
   kBiasGradient
 };
 
-// How tiles hold a problem's operands. The plain path converts any type and strides to f32, in chunks of
-// channels.
+// How tiles hold a problem's operands. The plain path converts any input to f32, in chunks of channels.
 enum class Format : uint8_t { kF16, kBF16, kF32, kPlain };
 
 // The channels of a tile that takes longer rows in chunks.
 inline constexpr int kChunkChannels = 128;
 
-// 16-bit heads of more than kMostTileChannels count as this many. They are chunked too, in tiles of that
-// width.
+// 16-bit heads of more than kMostTileChannels count as this many. They are chunked in tiles of that width.
 inline constexpr int kMostTileChannels = 256;
 inline constexpr int kWideChannels = 2 * kMostTileChannels;
 

@@ -1,6 +1,5 @@
 // Attention's walks. A walk tells a main loop which rows its block keeps, which tiles of columns it visits,
-// and where each of them lies in a tensor. Another pattern of keys, or another way to store them, is another
-// walk.
+// and where each of them lies in a tensor. Each pattern of keys, or way to store them, is a walk.
 //
 // All walks have:
 // - inputs, and the columns from begin to end, in tiles that are step apart.

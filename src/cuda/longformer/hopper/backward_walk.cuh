@@ -1,5 +1,4 @@
-// The ordinary rows on attention's backward kernel. attention/hopper/backward/band_walk.cuh says what a walk
-// is.
+// The ordinary rows on attention's backward kernel. attention/hopper/backward/band_walk.cuh explains walks.
 #pragma once
 
 #include "cuda/attention/hopper/backward/kernel.cuh"
@@ -100,8 +99,7 @@ struct LongformerWalk {
     });
   }
 
-  // The token that gets a row's gradient, or the length for none. The band leaves global keys to their own
-  // jobs.
+  // The token that gets a row's gradient, or the length for none. Global keys have their own jobs.
   __device__ __forceinline__ static int token_of(const backward::Arguments& arguments, const Job& job,
                                                  int row) {
     const TokenIndex& tokens = own(arguments).tokens;

@@ -22,8 +22,7 @@ constexpr bool staggers(int head_size, Features features) {
 constexpr Tiling longformer_tiling(int head_size, Features features) {
   Tiling tiling = tiling_of(head_size, features);
   if (head_size == 128 && !has(features, kGeneral)) tiling.query_stages = 1;  // No registers are spare.
-  // Values are released a step later than keys. Without this stage, each work would begin by waiting for
-  // them.
+  // Values are released a step later than keys. Without this stage, each work would first wait for them.
   if (staggers(head_size, features)) tiling.more_value_stages = 1;
   return tiling;
 }

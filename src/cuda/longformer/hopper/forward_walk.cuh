@@ -1,5 +1,4 @@
-// The ordinary rows on attention's forward kernel. attention/hopper/forward/band_walk.cuh says what a walk
-// is.
+// The ordinary rows on attention's forward kernel. attention/hopper/forward/band_walk.cuh explains walks.
 #pragma once
 
 #include "cuda/attention/hopper/forward/dispatcher.cuh"

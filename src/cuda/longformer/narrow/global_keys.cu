@@ -115,8 +115,7 @@ __device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, 
   });
 }
 
-// The sums have the keys in the main kernel's order, in which these few lie in the upper halves of the
-// strips.
+// The sums have the keys in the main kernel's order, which puts these few in the strips' upper halves.
 template <int kCount>
 __device__ __forceinline__ void add_to_sums(const float (&values)[kCount], float factor,
                                             const GradientSums& sums, const Block& block) {

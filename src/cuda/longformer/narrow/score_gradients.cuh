@@ -1,5 +1,4 @@
-// The step between the products of both narrow backward kernels. Rows are streamed tokens, and columns global
-// ones.
+// Between the products of both narrow backward kernels. Rows are streamed tokens, and columns global ones.
 #pragma once
 
 #include "cuda/attention/hopper/narrow/tiles.cuh"

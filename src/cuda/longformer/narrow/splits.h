@@ -8,8 +8,7 @@
 
 namespace seqkern::cuda::hopper::narrow {
 
-// How many blocks share each head's tokens, if the grid should have about `per_multiprocessor` for each
-// multiprocessor.
+// How many blocks share each head's tokens, for a grid of about `per_multiprocessor` on each.
 inline int splits_for(const AttentionInputs& inputs, const DeviceInfo& device, int64_t per_multiprocessor) {
   constexpr int64_t kFewestTiles =
       4;  // With fewer, gathering the global tokens would take most of a block's time.

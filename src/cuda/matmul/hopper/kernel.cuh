@@ -3,8 +3,7 @@
 // same columns of y, so each fetches half of them for both.
 //
 // Each multiplying warp has an Epilogue, made from the parameters, its Panels, its first row in a tile and
-// its options. It is told begin(tile), during(step) while each step's products run, write(sums, tile), and at
-// last finish().
+// its options. It is told begin(tile), during(step) as products run, write(sums, tile) and finish().
 #pragma once
 
 #include "cuda/launch.cuh"

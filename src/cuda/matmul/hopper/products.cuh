@@ -9,8 +9,7 @@
 
 namespace seqkern::cuda::matmul::hopper {
 
-// Boxes one after the other. Those of 16-bit elements are square, so this describes them whichever way they
-// run.
+// Boxes one after the other. Those of 16-bit elements are square, so this describes them either way round.
 template <int kLines>
 using Boxes = ptx::SwizzledTile<uint16_t, kBoxLines, kLines>;
 

@@ -74,8 +74,7 @@ __device__ __forceinline__ void for_each_tile(const Parameters& parameters, int 
   "l"(&tensor.map), "r"(along), "r"(across), "r"(at.outer[0] * tensor.steps[0]), \
       "r"(at.outer[1] * tensor.steps[1]), "r"(at.outer[2] * tensor.steps[2])
 
-// With `to_both`, the box arrives at the same address in both blocks of the cluster, and counts on both
-// barriers.
+// With `to_both`, the box arrives at one address in both blocks of the cluster, and counts on both barriers.
 __device__ __forceinline__ void load_box(uint32_t to, const TensorBoxes& tensor, int line, int term,
                                          const Coordinates& at, ptx::Mbarrier& barrier, bool to_both) {
   const int along = tensor.along_depth ? term : line;

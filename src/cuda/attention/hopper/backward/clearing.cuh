@@ -5,8 +5,7 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-// Of dq's sums. A sequence without keys has none: it may be a margin too long for the few jobs that would
-// clear it.
+// Of dq's sums. A sequence without keys has none: it may be a margin too long for its few jobs to clear.
 __device__ __forceinline__ uint32_t strips_of_each_head(const Span& sequence) {
   return sequence.key_count > 0 ? (sequence.q_len + GradientSums::kStripRows - 1U) / GradientSums::kStripRows
                                 : 0;

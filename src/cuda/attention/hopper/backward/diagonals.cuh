@@ -9,9 +9,8 @@ namespace seqkern::cuda::hopper::backward {
 
 // Four warps call it, and each takes a quarter of the diagonals. `sums` is the place of the first score's.
 //
-// The tile is made of blocks of 8 keys by 8 queries. A product with ones adds up the blocks of a diagonal of
-// blocks. Eight diagonals of scores then lie in the lower half of one such sum and the upper half of the
-// next.
+// The tile has blocks of 8 keys by 8 queries. A product with ones adds up a diagonal of blocks. Eight
+// diagonals of scores then lie in the lower half of one such sum and the upper half of the next.
 template <class Config>
 __device__ __forceinline__ void add_diagonals(const Storage<Config>& shared, int stage, int warp,
                                               float* sums) {

@@ -166,8 +166,7 @@ class KeyGradients {
     ptx::wgmma_commit();
   }
 
-  // Only dQ mixes keys, so this is the one place in a step where a gathering walk's hidden ones must be left
-  // out.
+  // Only dQ mixes keys, so nowhere else in a step need a gathering walk's hidden ones be left out.
   __device__ __forceinline__ void send(const WarpStep& at, const StepPairs& dscores) {
     const uint32_t hidden = Config::kGathers ? at.hidden_keys() : 0;
     shared_.dscore_ring.wait_empty(dscore_position_);

@@ -1,5 +1,4 @@
-// A mask's way to the scores: in tiles through shared memory where TMA can address it, else element by
-// element.
+// A mask's way to the scores: in tiles through shared memory where TMA can address it, else by elements.
 #pragma once
 
 #include <cmath>

@@ -94,8 +94,7 @@ class Scores {
       Config::kHasSpareRegisters || !(Config::kHasNotes || Config::kMayDrop);
   static constexpr bool kReadsDeltaAhead =
       Config::kHasSpareRegisters || !(Config::kMayCap || Config::kMayDrop);
-  // Short of registers slopes are rounded, and without a cap or dropout they are then the weights that dV
-  // holds.
+  // Short of registers, slopes are rounded: without a cap or dropout they are then dV's own weights.
   static constexpr bool kSlopesAreWeights =
       !Config::kHasSpareRegisters && !Config::kMayCap && !Config::kMayDrop;
 

@@ -34,8 +34,7 @@ class Attender {
 
   __device__ __forceinline__ void run() {
     if (group_ == Config::kGroups - 1) pass_turn();
-    // The very first step has no previous tile. Its second product reads whatever is there, and is thrown
-    // away.
+    // The very first step has no previous tile. Its second product reads whatever is there, and is dropped.
     bool has_previous = false;
     for (Work work = queries_.next_work(); work.steps > 0; work = queries_.next_work()) {
       cursor_.enter(work);

@@ -42,8 +42,7 @@ struct Config {
   // It leaves the softmax something Pending. Beside a cap there are no registers for that.
   static constexpr bool kDefers = has(kFeatures, kMask | kBias | kDropout) && !kGeneral && !kMayCap;
   static constexpr bool kChannelScale = has(kFeatures, hopper::kChannelScale);
-  // The product with the values counts the weights by columns of ones. General kernels have no room for
-  // those.
+  // The product with the values counts the weights by columns of ones. General kernels lack the room.
   static constexpr bool kCountsByOnes = has(kFeatures, kExact);
 };
 

@@ -1,8 +1,7 @@
 // The softmax of a thread's two rows, one tile of scores at a time.
 //
-// Weights are taken relative to a reference, which need not be the row's maximum as long as no weight
-// overflows. It moves only when a score passes it by kHeadroom, so that most steps find no maximum and
-// rescale nothing.
+// Weights are relative to a reference, which need not be the row's maximum if no weight overflows. It moves
+// only when a score passes it by kHeadroom, so most steps neither find a maximum nor rescale.
 #pragma once
 
 #include <climits>
