@@ -95,7 +95,7 @@ class Decode {
       while (!tile.keys.empty()) {
         const Tile next = first_tile_in({tile.keys.end, keys.end});
         advance(list, next.keys);
-        if (next.keys.empty()) {
+        if (next.keys.empty() && keys.size() > 2 * kKeys) {  // Shorter tasks do not repay the look.
           job_.splits_.peek(job_.schedule_, next_task, kKeys,
                             [&](const KeyList& other, Range first) { note_next(other, first); });
         }

@@ -79,11 +79,12 @@ template <int kRows = kRowsAtOnce, class Real, class Stored>
                                                    StreamedTile<Stored> tile, Matrix<Real> scores) {
   constexpr int64_t kWidth = kLanes<Real>;
   constexpr int kAtOnce = static_cast<int>(lesser(kWidth, kSumsPerRow<kRows>));
-  constexpr int kSpacing = kWidth / kAtOnce;  // Keys so far apart start to add up their lanes in registers.
+  // Keys so far apart start to add up their lanes in registers.
+  constexpr int64_t kSpacing = kWidth / kAtOnce;
   for (; rows >= kRows; rows -= kRows, queries = queries.from(kRows), scores = scores.from(kRows)) {
     for (int64_t first = 0; first < tile.keys; first += kWidth) {
       Vec<Real> products[kRows][kSpacing];
-      for (int key = 0; key < kSpacing; ++key) {
+      for (int64_t key = 0; key < kSpacing; ++key) {
         const Stored* sources[kAtOnce];
         unroll<kAtOnce>([&](int index) { sources[index] = tile.row(first + key + index * kSpacing); });
         Vec<Real> sums[kRows * kAtOnce];
