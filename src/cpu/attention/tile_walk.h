@@ -27,7 +27,7 @@ class TileWalk {
   template <class Panel>
   void start(const KeyList& list, const Panel* panels, int64_t count, Range share = {0, INT64_MAX}) {
     present_.keys = {};
-    if (count == 0) return;
+    if (count <= 0) return;
     list_ = &list;
     rows_ = panels;
     count_ = count;
@@ -112,7 +112,7 @@ class TileWalk {
       Cells& cells = stop.of_panel[panel];
       cells = map_.cells(sequence().index, heads(), queries_[panel], stop.tile.intersect(seen_[panel]),
                          stop.any.first_key);
-      if constexpr (kKeyStep < Tiles >> kCellSide) {
+      if constexpr (kCellSide < kKeyStep<Tiles>) {
         const uint64_t pairs = (cells.shown | cells.shown >> 1) & 0x5555555555555555;
         cells.shown = pairs | pairs << 1;
       }
