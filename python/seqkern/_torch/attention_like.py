@@ -211,7 +211,8 @@ class AttentionLike(ABC):
 
 
 def _has_8_bits(k: Any) -> bool:
-    return getattr(getattr(k, "dtype", None), "itemsize", None) == 1
+    dtype = getattr(k, "dtype", None)
+    return getattr(dtype, "itemsize", None) == 1 and str(dtype).removeprefix("torch.") in ("int8", "float8_e4m3fn")
 
 
 def _is_training(arguments: Sequence[Any]) -> bool:
