@@ -18,24 +18,27 @@ def read_table() -> list[list[str]]:
 
 
 def main() -> None:
-    """Draw a bar for each ratio, with the name of its peer."""
+    """Draw a bar for each ratio, with the name of its peer. That of a range is pale beyond its lower end."""
     head, *rows = read_table()
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for machine, colour in enumerate(COLOURS):
         column = 1 + 2 * machine  # Its peers are in the next one.
         places = [row + (machine - 0.5) * 0.4 for row in range(len(rows))]
-        ratios = [float(row[column]) for row in rows]
-        axes.barh(places, [ratio - 1 for ratio in ratios], 0.37, 1, color=colour, label=head[column])
-        for place, ratio, row in zip(places, ratios, rows, strict=True):
-            axes.text(1.03 * max(ratio, 1), place, f"{row[column]} against {row[column + 1]}", va="center", fontsize=8)
+        ranges = [[float(end) for end in row[column].split(" to ")] for row in rows]
+        axes.barh(places, [ends[-1] - 1 for ends in ranges], 0.37, 1, color=colour, alpha=0.4)
+        axes.barh(places, [ends[0] - 1 for ends in ranges], 0.37, 1, color=colour, label=head[column])
+        for place, ends, row in zip(places, ranges, rows, strict=True):
+            axes.text(
+                1.03 * max(ends[-1], 1), place, f"{row[column]} against {row[column + 1]}", va="center", fontsize=8
+            )
     axes.set_yticks(range(len(rows)), [row[0] for row in rows])
     axes.invert_yaxis()
     axes.set_xscale("log", base=2)
     axes.set_xlim(0.8, 2.5 * axes.get_xlim()[1])
     axes.xaxis.set_major_formatter("{x:g}x")
     axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_xlabel("Speed against the fastest peer that was raced")
+    axes.set_xlabel("Speed against the strongest peer")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="upper right", frameon=False)
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "seqkern"}):

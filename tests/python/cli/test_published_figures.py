@@ -5,7 +5,6 @@ from seqkern.cli._bench.runs import load
 from support.checkout import CHECKOUT
 
 DATA = CHECKOUT / "docs" / "performance.json"
-MACHINES_OF_GPUS = {"cuda": "CUDA", "opencl": "OpenCL"}
 
 
 def rows_under(head, page):
@@ -18,32 +17,36 @@ def steady_rows():
     for run in load(DATA):
         for row in run.results:
             if row.figures.ratio and not row.figures.noisy:
-                machine = MACHINES_OF_GPUS.get(row.backend, run.machine["name"])
-                yield machine, row.case, row.shape, row.dtype, row.figures.peer, f"{row.figures.ratio:.2f}"
+                machine = "OpenCL" if row.backend == "opencl" else run.machine["name"].partition(",")[0]
+                yield machine, row.shape, row.dtype, row.figures.peer, f"{row.figures.ratio:.2f}"
 
 
 def test_the_performance_page_quotes_steady_rows():
-    head = "| Machine | Case | Shape | Type | Time | Fastest peer | Ratio | 95% interval, or spread |"
-    quoted = {(*cells[:4], *cells[5:7]) for cells in rows_under(head, "docs/performance.md")}
-    assert quoted
-    assert not quoted - set(steady_rows())
+    rows = rows_under("| Machine | Case | Shape | Type | Time | Against | Ratio |", "docs/performance.md")
+    assert rows
+    assert not {(cells[0], *cells[2:4], *cells[5:7]) for cells in rows} - set(steady_rows())
 
 
 def test_the_readme_quotes_steady_rows_with_their_peers():
     measured = {(machine, ratio, peer) for machine, *_, peer, ratio in steady_rows()}
-    apart = rows_under("| Case | Peer | Ratio |", "docs/performance.md")
-    measured |= {("CUDA", ratio, peer) for _, peer, ratio in apart}
     rows = rows_under("| | H200 | Against | 2 Zen 5 cores |", "README.md")
     assert rows
-    for cells in rows:
-        assert {("CUDA", *cells[1:3]), ("Zen 5", *cells[3:5])} <= measured
+    for _, gpu_ratios, gpu_peer, *on_cpu in rows:
+        assert {("Zen 5", *on_cpu), *(("H200", end, gpu_peer) for end in gpu_ratios.split(" to "))} <= measured
 
 
 def test_the_readme_quotes_steady_whole_models():
-    rows = rows_under("| Model | Patched | Unpatched | Ratio |", "README.md")
-    measured = {(shape.rpartition("-")[0], ratio) for _, _, shape, *_, ratio in steady_rows()}
+    rows = rows_under("| Model | On | Time | Speed-up |", "README.md")
+    measured = {(shape.rpartition("-")[0], ratio) for _, shape, *_, ratio in steady_rows()}
     assert rows
     assert {(cells[0].partition(",")[0], cells[3]) for cells in rows} <= measured
+
+
+def test_a_summary_may_have_quartiles_or_lack_its_times(capsys):
+    assert main(["bench", "--load", str(DATA), "--operator", "beam_search", "softmax"]) == 0
+    rows = [[cell.strip() for cell in line.split("|")[4:9]] for line in capsys.readouterr().out.splitlines()]
+    assert ["1.49 ms", "flashlight", "", "6.00", "none; quartiles 5.90 to 6.20"] in rows
+    assert ["", "QuACK", "", "0.95", "none"] in rows
 
 
 def test_a_row_without_samples_is_reported_without_an_interval(capsys):

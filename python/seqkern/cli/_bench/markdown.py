@@ -33,21 +33,23 @@ def _rate(per_second: float, unit: str) -> str:
 def _certainty(figures: Figures) -> str:
     if figures.interval:
         text = " to ".join(f"{end:.2f}" if figures.peer else duration(end) for end in figures.interval)
+    elif figures.quartiles:
+        text = "none; quartiles {:.2f} to {:.2f}".format(*figures.quartiles)
     else:
         text = "none" if figures.spread is None else f"none; spread {figures.spread:.0%}"
     return text + ", noisy" * figures.noisy
 
 
 def _cells(result: Result, figures: Figures) -> list[str]:
-    ours, *theirs = figures.seconds
+    ours, theirs, *_ = *figures.seconds, 0.0, 0.0  # A summary may lack either time.
     return [
-        duration(ours),
+        duration(ours) if ours else "",
         figures.peer or "",
-        duration(theirs[0]) if theirs else "",
+        duration(theirs) if theirs else "",
         f"{figures.ratio:.2f}" if figures.ratio else "",
         _certainty(figures),
         " / ".join(f"{peak:.0f}" for peak in figures.peak_mib),
-        _rate(result.work / ours, result.unit) if result.work else "",
+        _rate(result.work / ours, result.unit) if result.work and ours else "",
         f"{figures.share:.0%}" if figures.share else "",
         " / ".join(map(duration, figures.whole_seconds)),
     ]
@@ -76,7 +78,7 @@ def _outcome(figures: Figures | None) -> str:
         return "failed"
     if figures.noisy:
         return "noisy"
-    if figures.ratio is None:
+    if figures.peer is None:
         return "without a peer"
     if figures.interval is None:
         return "without an interval"
@@ -98,7 +100,7 @@ def summary(results: Sequence[Result]) -> str:
         lines.append(f"Ceiling ({name}): {' to '.join(ends)}")
     for result in results:
         notes = list(result.notes)
-        if (figures := result.figures) and not figures.checked:
+        if (figures := result.figures) and figures.checked is False:
             notes.append("no peer has checked the result")
         if result.is_starved:
             notes.append(f"a thread waited for a core {result.starvation:.0%} of the time")

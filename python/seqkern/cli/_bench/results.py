@@ -37,11 +37,12 @@ class Figures:
 
     seconds: list[float]
     noisy: bool
-    checked: bool  # Whether a peer has given the same result.
+    checked: bool | None = None  # Whether a peer has given the same result, if that is known.
     peer: str | None = None
     ratio: float | None = None
     interval: tuple[float, float] | None = None  # Of the ratio, or of our time if there is no peer.
     spread: float | None = None  # Of our times.
+    quartiles: tuple[float, float] | None = None  # Of the ratio, in a summary.
     share: float | None = None  # Of the ceiling.
     peak_mib: list[float] = field(default_factory=list)
     whole_seconds: list[float] = field(default_factory=list)
