@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "call.h"
+#include "gil.h"
 #include "operators.h"
 #include "settings.h"
 #include "values.h"
@@ -26,10 +27,9 @@ NgramModel read_model(const nb::callable& read, nb::handle name, const nb::list&
   const std::string file = to_text({check, "path", name});
   const std::vector<std::string> texts = to_texts(check, "an item of tokens", tokens);
   const std::string word_delimiter = to_text({check, "word_delimiter", delimiter});
-  const ByteSource source = [&](char* buffer, size_t size) {
-    const nb::gil_scoped_acquire locked;
+  const auto fill = [&](char* buffer, size_t size) {
     try {
-      const auto bytes = nb::cast<nb::bytes>(read(size));
+      const auto bytes = nb::cast<nb::bytes>(call_back(read, size));
       std::memcpy(buffer, bytes.data(), std::min(size, bytes.size()));
       return bytes.size();
     } catch (const nb::python_error& error) {
@@ -37,7 +37,10 @@ NgramModel read_model(const nb::callable& read, nb::handle name, const nb::list&
       throw;
     }
   };
-  const nb::gil_scoped_release unlocked;
+  Unlocked unlocked(/*uses_driver=*/false);
+  const ByteSource source = [&](char* buffer, size_t size) {
+    return unlocked.locked([&] { return fill(buffer, size); });
+  };
   return {source, file, texts, word_delimiter};
 }
 
@@ -88,7 +91,7 @@ nb::list to_lists(const CtcHypotheses& hypotheses) {
 
 template <class Work>
 auto unlocked(const Work& work) {
-  const nb::gil_scoped_release released;
+  const Unlocked released(/*uses_driver=*/false);
   return work();
 }
 

@@ -64,7 +64,7 @@ import sys, threading, numpy, seqkern as sk
 def work(tokens, started):
     x = numpy.ones((1, 1, tokens, 16), "f4")
     while True:
-        sk.attention(x, x, x, backend=sys.argv[1])
+        eval(sys.argv[1])
         started.set()
 for tokens in (2, 2, 300):
     started = threading.Event()
@@ -74,9 +74,11 @@ print("done")
 """
 
 
-@pytest.mark.parametrize("backend", sk.backends())
-def test_a_process_exits_cleanly_while_daemon_threads_are_in_calls(backend):
-    assert output_of(BUSY_DAEMONS, backend) == "done\n"
+@pytest.mark.parametrize(
+    "call", [*(f"sk.attention(x, x, x, backend={name!r})" for name in sk.backends()), "sk.ctc_beam_search(x[0])"]
+)
+def test_a_process_exits_cleanly_while_daemon_threads_are_in_calls(call):
+    assert output_of(BUSY_DAEMONS, call) == "done\n"
 
 
 @each_workload
