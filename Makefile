@@ -19,6 +19,8 @@ export CMAKE_CUDA_COMPILER_LAUNCHER ?= ccache
 export CCACHE_BASEDIR := $(CURDIR)
 # CMake and pip would call the compiler by different names, which ccache tells apart.
 export CXX
+# So it does the paths of one toolkit, which differ where nvcc is reached through a link or a script.
+export CUDACXX ?= $(realpath $(shell nvcc --dryrun -E -x cu /dev/null 2>&1 | sed -n 's/.* _HERE_=//p' | head -1)/nvcc)
 # ccache takes -gencode for a debug flag, and would tell the folders apart.
 export CCACHE_NOHASHDIR := 1
 endif
