@@ -1,4 +1,4 @@
-"""Trains a small speech recogniser on all five operators, with utterances that it synthesises itself.
+"""Trains a small speech recogniser on five of the operators, with utterances that it synthesises itself.
 
     pip install '.[torch]'
     python examples/speech_training.py [--steps 150] [--device cuda]

@@ -1,4 +1,4 @@
-"""The example that trains on all five operators, beside its twin in plain PyTorch."""
+"""The example that trains on five of the operators, beside its twin in plain PyTorch."""
 
 import re
 from statistics import fmean
