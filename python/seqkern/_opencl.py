@@ -7,9 +7,7 @@ import numpy as np
 import pyopencl as cl
 from pyopencl.array import Array
 
-from seqkern._types import NUMPY_DTYPES, Dims, Library
-
-_DTYPE_INDEX = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
+from seqkern._types import DTYPE_INDICES, NUMPY_DTYPES, Dims, Library
 
 
 def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool, bool]:
@@ -18,7 +16,7 @@ def describe(array: Any) -> tuple[int | None, Dims, Dims, int | None, int, bool,
     memory = 0 if data is None else data.int_ptr if isinstance(data, cl.MemoryObjectHolder) else None
     flags = data.get_info(cl.mem_info.FLAGS) if memory else 0
     access = not flags & cl.mem_flags.READ_ONLY, bool(flags & cl.mem_flags.USE_HOST_PTR)
-    return _DTYPE_INDEX.get(array.dtype), array.shape, array.strides, memory, int(array.offset), *access
+    return DTYPE_INDICES.get(array.dtype), array.shape, array.strides, memory, int(array.offset), *access
 
 
 def to_host(array: Any) -> Any:

@@ -13,6 +13,7 @@ DTYPE_NAMES = (
     *("float16", "bfloat16", "float32", "float64", "float8_e4m3fn"),
 )
 NUMPY_DTYPES = tuple(np.dtype(getattr(ml_dtypes, name, name)) for name in DTYPE_NAMES)
+DTYPE_INDICES = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
 
 class Array(Protocol):

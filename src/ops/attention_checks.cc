@@ -86,10 +86,6 @@ void check_wanted(const Checker& check, const char* name, const char* gradient_n
   check_gradient(check, gradient_name, gradient, *input);
 }
 
-void check_integer(const Checker& check, const char* name, const Layout& found) {
-  check.type(is_integer(found.dtype), name, " has type ", found.dtype, ", expected an integer type");
-}
-
 template <class Tensors>
 void check_per_sequence(const Checker& check, const char* name, const Layout& found, const Tensors& tensors) {
   check_integer(check, name, found);
@@ -115,7 +111,7 @@ void check_packing(const Checker& check, const Tensors& tensors) {
 
 template <class Tensors>
 void check_pages(const Checker& check, const Layout& pages, const Tensors& tensors) {
-  if (!pages.empty()) check_integer(check, "pages", pages);
+  check_integer(check, "pages", pages);
   check.value(pages.rank() == 2 && pages.size(0) == sequence_count(tensors), "pages has shape ", pages.shape,
               ", expected a table with a row for each of the ", sequence_count(tensors), " sequences");
   const int64_t size = tensors.k.size(2);

@@ -33,6 +33,11 @@ void check_floating(const Checker& check, const char* name, const Layout& found)
              ", expected float64, float32, float16 or bfloat16");
 }
 
+void check_integer(const Checker& check, const char* name, const Layout& found) {
+  check.type(is_integer(found.dtype) || found.empty(), name, " has type ", found.dtype,
+             ", expected an integer type");
+}
+
 void check_scale_range(const Checker& check, double scale, DType dtype) {
   const double largest =
       dtype == DType::kF64 ? std::numeric_limits<double>::max() : std::numeric_limits<float>::max();

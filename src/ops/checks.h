@@ -21,6 +21,8 @@ void check_gradient(const Checker& check, const char* name, const std::optional<
                     const Layout& input);
 
 void check_floating(const Checker& check, const char* name, const Layout& found);
+// An empty tensor passes: an array made of empty lists has whatever type its library prefers.
+void check_integer(const Checker& check, const char* name, const Layout& found);
 
 // A scale is applied in the accumulator's type of `dtype`, and must be a number there.
 void check_scale_range(const Checker& check, double scale, DType dtype);

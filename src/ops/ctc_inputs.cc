@@ -12,12 +12,6 @@ namespace {
 // Results are i32, and kernels count an item's states, twice its labels, in that type.
 constexpr int64_t kMaxSize = int64_t{1} << 30;
 
-void check_integers(const Checker& check, const char* name, const Layout& found) {
-  // An array made of empty lists has whatever type its library prefers.
-  check.type(is_integer(found.dtype) || found.empty(), name, " has type ", found.dtype,
-             ", expected an integer type");
-}
-
 IntegerTable table_of(const std::optional<ConstTensor>& tensor) {
   if (!tensor) return {};
   const int last = tensor->rank() - 1;
@@ -79,7 +73,7 @@ void check_ctc_inputs(const Checker& check, const Layout& logits,
   check.value(classes == 0 || (blank >= -classes && blank < classes), "blank is ", blank,
               ", expected a class in [", -classes, ", ", classes, ")");
   if (!input_lengths) return;
-  check_integers(check, "input_lengths", *input_lengths);
+  check_integer(check, "input_lengths", *input_lengths);
   check_shape(check, "input_lengths", *input_lengths, {logits.size(1)}, "one per item of logits");
 }
 
@@ -87,11 +81,11 @@ void check_ctc_labels(const Checker& check, const CtcLabels& labels, int64_t bat
                       std::optional<int64_t> max_labels) {
   const Layout& values = labels.values;
   check.value(max_labels.value_or(0) >= 0, "max_labels is ", max_labels.value_or(0), ", expected 0 or more");
-  check_integers(check, "labels", values);
+  check_integer(check, "labels", values);
   if (labels.indices) {
     check.value(!labels.lengths, "label_lengths is given with sparse labels, expected none");
     check.value(values.rank() == 1, "the labels' values have shape ", values.shape, ", expected rank 1");
-    check_integers(check, "the labels' indices", *labels.indices);
+    check_integer(check, "the labels' indices", *labels.indices);
     if (values.empty() && labels.indices->shape == Dims{0}) return;
     check_shape(check, "the labels' indices", *labels.indices, {values.size(0), 2},
                 "an item and a position for each value");
@@ -103,7 +97,7 @@ void check_ctc_labels(const Checker& check, const CtcLabels& labels, int64_t bat
               " items, expected the ", batch, " of logits");
   if (!labels.lengths) return;
   const Layout& lengths = *labels.lengths;
-  check_integers(check, "label_lengths", lengths);
+  check_integer(check, "label_lengths", lengths);
   check.value(lengths.rank() == 1, "label_lengths has shape ", lengths.shape, ", expected rank 1");
   check.value(lengths.size(0) == batch, "labels or label_lengths has ", lengths.size(0),
               " items, expected the ", batch, " of logits");

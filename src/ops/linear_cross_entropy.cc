@@ -62,9 +62,7 @@ void check_call(const Checker& check, const LinearLoss& call) {
   check.value(x.rank() > 0, "x is a scalar, expected (..., channels)");
   check.value(weight.rank() == 2 && weight.size(1) == x.size(x.rank() - 1), "weight has shape ", weight.shape,
               ", expected (classes, ", x.size(x.rank() - 1), "), with the channels of x");
-  // An array made of empty lists has whatever type its library prefers.
-  check.type(is_integer(call.labels.dtype) || call.labels.empty(), "labels has type ", call.labels.dtype,
-             ", expected an integer type");
+  check_integer(check, "labels", call.labels);
   check_shape(check, "labels", call.labels, Dims(std::span(x.shape.begin(), x.rank() - 1)),
               "one for each token of x");
   check_like_or_wider(check, "bias", call.bias, Layout::dense(x.dtype, {weight.size(0)}),

@@ -9,10 +9,9 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from seqkern._types import NUMPY_DTYPES, Dims, Library, Role
+from seqkern._types import DTYPE_INDICES, NUMPY_DTYPES, Dims, Library, Role
 
 HOST = (1, 0)  # DLPack's device type, and an index.
-_DTYPE_INDICES = {dtype: index for index, dtype in enumerate(NUMPY_DTYPES)}
 
 
 class _Running(threading.local):
@@ -45,7 +44,7 @@ class Slot:
     @property
     def dtype_index(self) -> int | None:
         """The place in DTYPE_NAMES, if the type has one."""
-        return _DTYPE_INDICES.get(self.dtype)
+        return DTYPE_INDICES.get(self.dtype)
 
     def transposed(self, axes: Sequence[int]) -> Self:
         """View the same memory with its axes in another order."""
@@ -109,4 +108,4 @@ def _row_major(shape: Dims) -> Dims:
 @cache
 def _one(dtype: Any) -> Any:
     """Give an outline an address. A scale or a dropout rate on the host is read even in a rehearsal, and 1 is valid."""
-    return np.ones(1, dtype if dtype in _DTYPE_INDICES else np.uint8).view(np.uint8)
+    return np.ones(1, dtype if dtype in DTYPE_INDICES else np.uint8).view(np.uint8)

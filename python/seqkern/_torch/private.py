@@ -12,6 +12,7 @@ from torch._C import (
 )
 from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _DisableAutocast as DisableAutocast
+from torch._C import _disabled_torch_function_impl as no_torch_function
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
 from torch._C import _is_tracing as is_jit_tracing
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
@@ -29,7 +30,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import return_and_correct_aliasing as correct_aliasing
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = [
@@ -43,7 +44,9 @@ __all__ = [
     "is_jit_tracing",
     "is_transformed",
     "never_compiled",
+    "no_torch_function",
     "tree_map",
+    "tree_map_only",
     "unwrap_dead_wrappers",
 ]
 

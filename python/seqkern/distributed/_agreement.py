@@ -12,16 +12,10 @@ _T = TypeVar("_T")
 _ERRORS = (NotImplementedError, TypeError, ValueError, MemoryError)
 
 
-def never_traced(function: _T) -> _T:
-    """Make torch.compile call the function as it is. What it does depends on what the other ranks say."""
-    disabled: _T = torch.compiler.disable(function)
-    return disabled
-
-
 class Agreement:
     """Surrounds a call's checks. At the end all ranks compare `terms`, and raise what any of them has raised.
 
-    A good call costs one gather of four numbers.
+    A good call costs one gather of four numbers. What it does then depends on the other ranks, so it is never traced.
     """
 
     def __init__(self, operator: str, group: Group) -> None:

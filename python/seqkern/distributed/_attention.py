@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 import seqkern as sk
+from seqkern._torch.compiler import never_traced
 from seqkern._torch.dispatch import autocast
 from seqkern._torch.tensors import accumulator_of
 from seqkern._types import Integers, Scale, Window
-from seqkern.distributed._agreement import Agreement, never_traced
+from seqkern.distributed._agreement import Agreement
 from seqkern.distributed._checks import check_as, check_tensor, check_tokens, numbers, refuse, tensor_terms
 from seqkern.distributed._group import Group
 from seqkern.distributed._layouts import Layout, check_layout

@@ -8,9 +8,10 @@ from torch.distributed import ProcessGroup
 
 import seqkern as sk
 from seqkern._longformer import _PerToken
+from seqkern._torch.compiler import never_traced
 from seqkern._torch.dispatch import autocast
 from seqkern._torch.tensors import listed_or_tensor
-from seqkern.distributed._agreement import Agreement, never_traced
+from seqkern.distributed._agreement import Agreement
 from seqkern.distributed._checks import check_as, check_tokens, numbers, refuse, tensor_terms
 from seqkern.distributed._global_tokens import GlobalTokens
 from seqkern.distributed._group import Group

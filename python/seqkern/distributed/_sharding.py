@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from seqkern._torch.compiler import never_traced
 from seqkern._torch.private import DisableAutocast
 from seqkern._torch.tensors import accumulator_of
-from seqkern.distributed._agreement import Agreement, never_traced
+from seqkern.distributed._agreement import Agreement
 from seqkern.distributed._checks import check_tensor, shape_without
 from seqkern.distributed._first_order import FirstOrder
 from seqkern.distributed._group import Group

@@ -4,9 +4,8 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
-from seqkern._torch.private import DisableTorchFunctionSubclass
+from seqkern._torch.private import DisableTorchFunctionSubclass, no_torch_function, tree_map_only
 from seqkern.transformers._documents import same_document, starts_of_last_rows
 
 Sides = tuple[int | None, int | None]
@@ -33,7 +32,7 @@ class BandMask(Tensor):
     _elements: Tensor | None = None
     _viewed: "BandMask | None" = None  # The mask whose last rows this one shares.
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = no_torch_function  # type: ignore[assignment]
 
     def __new__(
         cls,

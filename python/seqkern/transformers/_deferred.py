@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from seqkern._torch.compiler import never_traced
 from seqkern._torch.private import (
     DisableAutocast,
     DisableTorchFunctionSubclass,
@@ -23,7 +24,6 @@ from seqkern._torch.private import (
     saving_region,
     tree_map,
 )
-from seqkern.transformers._compiler import never_traced
 from seqkern.transformers._formula import Formula, cross_entropy, follow
 
 Multiply = Callable[[Tensor, Tensor, Tensor | None], Tensor]

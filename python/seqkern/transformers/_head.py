@@ -13,8 +13,8 @@ from torch.nn import functional
 from transformers import PreTrainedModel
 
 from seqkern import matmul
+from seqkern._torch.compiler import fixed_when_traced, never_traced
 from seqkern._torch.private import DisableAutocast, compiler_may_break_graph, compiler_sees_tensor
-from seqkern.transformers._compiler import fixed_when_traced, never_traced
 from seqkern.transformers._ctc import ctc_heads
 from seqkern.transformers._deferred import Fate, defer
 from seqkern.transformers._linear import LinearForward, is_plain_call, product_type

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from seqkern._attention import attention
-from seqkern.transformers._compiler import never_traced
+from seqkern._torch.compiler import never_traced
 from seqkern.transformers._packing import PREFIX
 
 STEP = "seqkern_step"

@@ -3,11 +3,12 @@
 import functools
 from collections.abc import Iterator
 
-import torch
 from transformers import PreTrainedModel
 
+from seqkern._torch.compiler import fixed_when_traced
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+
+@fixed_when_traced
 def supports_sdpa(config_class: type) -> bool:
     """Answer for the models of a configuration, which is all that a mask function is given."""
     # Older compilers would trace past the decorator above if it stood on the cached function itself.

@@ -11,8 +11,8 @@ from pathlib import Path
 import torch
 
 from seqkern import backends, cpu_isas, get_cpu_isa
+from seqkern._torch.compiler import fixed_when_traced
 from seqkern._torch.private import onednn_multiplies
-from seqkern.transformers._compiler import fixed_when_traced
 
 # A call costs some microseconds more than PyTorch's, which takes about as long for this many multiply-adds.
 _LEAST_WORK = 2**18

@@ -11,9 +11,9 @@ _STEADY, _NOISY = "#0072b2", "#cccccc"
 
 
 def _hardware(machine: dict[str, str], backend: str) -> str:
-    if backend == "cpu":
-        return f"{machine.get('cpu')}, {machine.get('threads')} threads"
-    return machine.get(f"{backend}:0", backend).split(",")[0]
+    if backend == "cpu" and "cpu" in machine:
+        return f"{machine['cpu']}, {machine.get('threads')} threads"
+    return machine.get(f"{backend}:0", machine.get("name", backend)).split(",")[0]
 
 
 def draw(runs: Sequence[Run], path: Path) -> None:

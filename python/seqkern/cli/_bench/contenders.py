@@ -12,6 +12,7 @@ from seqkern.cli._bench.arrays import as_tensor
 from seqkern.cli._problems import Call, Contender, Inputs
 
 TORCH = ("torch",)
+TRANSFORMERS = (*TORCH, "transformers")
 FLASH_ATTENTION_4 = (*TORCH, "flash_attn.cute")
 _SDPA_KERNELS = {
     "cuDNN": "CUDNN_ATTENTION",

@@ -7,11 +7,9 @@ from typing import Any
 import seqkern as sk
 from seqkern._libraries import is_tensor
 from seqkern.cli._bench.arrays import as_tensor
-from seqkern.cli._bench.contenders import TORCH, bind_flash_window, bind_torch, only_sdpa_kernel
+from seqkern.cli._bench.contenders import TORCH, TRANSFORMERS, bind_flash_window, bind_torch, only_sdpa_kernel
 from seqkern.cli._operators.longformer.problem import GLOBALS, WINDOW, Problem
 from seqkern.cli._problems import Call, Contender, Inputs
-
-TRANSFORMERS = (*TORCH, "transformers")
 
 
 def ours(problem: Problem) -> Contender:

@@ -6,13 +6,13 @@ from typing import Any
 
 from seqkern.cli._accuracy import DTYPES
 from seqkern.cli._bench.arrays import as_tensor
-from seqkern.cli._operators.longformer.contenders import TRANSFORMERS
+from seqkern.cli._bench.contenders import TRANSFORMERS
 from seqkern.cli._operators.longformer.problem import Problem
+from seqkern.cli._operators.models.models import SPECIAL_TOKENS
 from seqkern.cli._problems import Call, Contender, Inputs
 
 LAYERS = 12
 _VOCABULARY = 50265
-_SPECIAL_TOKENS = 3  # The lowest ids, padding among them.
 
 
 def make_inputs(problem: Problem) -> Inputs:
@@ -34,7 +34,7 @@ def make_inputs(problem: Problem) -> Inputs:
     with torch.device(problem.backend):
         model: Any = LongformerModel(LongformerConfig(**settings), add_pooling_layer=False)
         arguments = {
-            "input_ids": torch.randint(_SPECIAL_TOKENS, _VOCABULARY, (batch, tokens)),
+            "input_ids": torch.randint(SPECIAL_TOKENS, _VOCABULARY, (batch, tokens)),
             "global_attention_mask": as_tensor(problem.is_global).to(problem.backend, torch.int64),
         }
         dout = {"dout": torch.randn(batch, tokens, heads * channels, dtype=dtype)} if problem.train else {}

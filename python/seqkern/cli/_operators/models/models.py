@@ -5,6 +5,8 @@ from typing import Any
 
 from seqkern.cli._accuracy import DTYPES
 
+SPECIAL_TOKENS = 3  # The lowest ids, padding among them.
+
 
 @dataclass(frozen=True)
 class Model:

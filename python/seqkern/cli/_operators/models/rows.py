@@ -6,12 +6,11 @@ from functools import partial
 from typing import Any
 
 from seqkern.cli._accuracy import GRADIENT_TOLERANCE, RESULT_TOLERANCE
-from seqkern.cli._operators.models.models import BERT, LLAMA, SMOLLM, WAV2VEC2, Model
+from seqkern.cli._bench.contenders import TRANSFORMERS
+from seqkern.cli._operators.models.models import BERT, LLAMA, SMOLLM, SPECIAL_TOKENS, WAV2VEC2, Model
 from seqkern.cli._problems import Call, Contender, Inputs, Row
 
-_TRANSFORMERS = ("torch", "transformers")
 _NEW_TOKENS = 32
-_SPECIAL_TOKENS = 3  # The lowest ids, padding among them.
 
 
 def _prefill(model: Any, ids: Any) -> Any:
@@ -45,7 +44,7 @@ def _make_inputs(model: Model, backend: str, dtype: str, shape: tuple[int, int],
 
     built = model.build(backend, dtype).train(is_training).requires_grad_(is_training)
     if built.main_input_name == "input_ids":
-        return {"model": built, "x": torch.randint(_SPECIAL_TOKENS, built.config.vocab_size, shape, device=backend)}
+        return {"model": built, "x": torch.randint(SPECIAL_TOKENS, built.config.vocab_size, shape, device=backend)}
     return {"model": built, "x": torch.randn(shape, device=backend, dtype=built.dtype)}
 
 
@@ -71,8 +70,8 @@ def _row(backend: str, dtype: str, case: str, model: Model, batch: int, length: 
         work=0,
         unit="FLOP",
         make_inputs=partial(_make_inputs, model, backend, dtype, (batch, length), is_training),
-        ours=Contender("seqkern", partial(_bind_patched, _STEPS[case]), _TRANSFORMERS),
-        peers=[Contender("transformers, sdpa", partial(_bind_unpatched, _STEPS[case]), _TRANSFORMERS)],
+        ours=Contender("seqkern", partial(_bind_patched, _STEPS[case]), TRANSFORMERS),
+        peers=[Contender("transformers, sdpa", partial(_bind_unpatched, _STEPS[case]), TRANSFORMERS)],
         # Each layer rounds independently.
         tolerance=(GRADIENT_TOLERANCE if is_training else RESULT_TOLERANCE)[dtype] * model.layers**0.5,
         is_extra=True,
