@@ -195,8 +195,7 @@ static void matmul(void) {
   NEAR(gradient[1], 96);
 }
 
-/* Of the four even paths through two frames of two classes, three emit the label. The logits are not
- * normalised. */
+/* Of four even paths through two frames of two classes, three emit the label. The logits need a softmax. */
 static void ctc(void) {
   int32_t label = 1, path[2], length;
   const Word logits = TENSOR(ones, F32, 2, 1, 2), labels = TENSOR(&label, I32, 1, 1);

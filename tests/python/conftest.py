@@ -4,6 +4,7 @@ OpenCL with the device's own limits and with those of a small one.
 `-k cpu-avx2`, `-k cuda` or `-k opencl-small` selects among them.
 """
 
+import gc
 import os
 
 # The references are small products, on which BLAS threads would only spin against the kernels and other workers.
@@ -34,6 +35,14 @@ def pytest_generate_tests(metafunc):
         marker = metafunc.definition.get_closest_marker("targets")
         chosen = [target for target in TARGETS if not marker or target.name.startswith(marker.args)]
         metafunc.parametrize("target", chosen, ids=[target.name for target in chosen], indirect=True)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would go through all tests, and all of PyTorch and transformers.
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or native modules would report their objects as leaked.
 
 
 def pytest_configure(config):

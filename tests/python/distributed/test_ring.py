@@ -169,7 +169,7 @@ def test_the_backward_uses_the_scale_that_the_forward_read(ranks, size):
 
 
 def costs(group, length, **options):
-    """The tokens of keys that this rank sends, and the visible pairs and all pairs of each block that it computes."""
+    """The tokens of keys that this rank sends, and the visible pairs of each block that it computes."""
     q, k, v = torch.ones(3, 1, 1, length, 8)
     with traffic() as sizes, mock.patch.object(sk, "attention", wraps=sk.attention) as calls:
         skd.attention(q, k, v, group=group, **options)

@@ -2,16 +2,15 @@
 
 import inspect
 import re
-from pathlib import Path
 from unittest import mock
 
 import pytest
 
 import seqkern as sk
 import seqkern.distributed as skd
+from support.checkout import CHECKOUT
 from support.ranks import Ranks
 
-CHECKOUT = Path(__file__).parents[3]
 PAGES = [CHECKOUT / "README.md", *sorted((CHECKOUT / "docs").glob("*.md"))]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 # Parameters that exist only to raise NotImplementedError.

@@ -2,15 +2,15 @@
 
 import math
 import re
-from pathlib import Path
 
 import pytest
 import torch
 from transformers.models.t5.modeling_t5 import T5Attention
 
+from support.checkout import CHECKOUT
 from support.tensors import GRADIENT_BOUND, RESULT_BOUND, assert_within, plain_attention
 
-PAGE = Path(__file__).parents[3] / "docs" / "recipes.md"
+PAGE = CHECKOUT / "docs" / "recipes.md"
 QUERY, KEY = torch.meshgrid(*[torch.arange(768)] * 2, indexing="ij")
 CAUSAL, RECENT = KEY <= QUERY, (KEY <= QUERY) & (QUERY - KEY < 256)
 BUCKET = T5Attention._relative_position_bucket(KEY - QUERY, bidirectional=True, num_buckets=32, max_distance=128)

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from support.reuse import reused
+
 FLOATS = F64, F32, F16, BF16 = tuple(map(np.dtype, (np.float64, np.float32, np.float16, ml_dtypes.bfloat16)))
 I8, U8, I32 = map(np.dtype, (np.int8, np.uint8, np.int32))
 F8 = np.dtype(ml_dtypes.float8_e4m3fn)
@@ -28,8 +30,17 @@ def lowest(dtype):
     return float(ml_dtypes.finfo(dtype).min)
 
 
+def _draw_normal(rng, shape, dtype):
+    return rng.standard_normal(shape).astype(dtype), rng.bit_generator.state
+
+
+_draw_normal_once = reused(24)(_draw_normal)
+
+
 def normal(rng, shape, dtype):
-    return rng.standard_normal(shape).astype(dtype)
+    draw = _draw_normal_once if np.prod(shape) > 10_000 else _draw_normal
+    values, rng.bit_generator.state = draw(rng, shape, dtype)
+    return values
 
 
 def random_operand(rng, shape, dtype):

@@ -8,7 +8,7 @@ import numpy as np
 
 import seqkern as sk
 from support.accuracy import BF16, F16, F32, F64, lowest, normal
-from support.attention_problem import ROUTES, Problem
+from support.attention_problem import ROUTES, Problem, unseen_keys
 from support.attention_reference import Attention
 from support.layouts import ALIGNED, ASCENDING, lay_out
 
@@ -156,8 +156,7 @@ def random_problem(family, seed, dtypes):
     options = _options(draw, rng, (batch, heads, queries, keys), channels, dtype)
     if "kv_lengths" in options and options.keys() & {"causal", "window", "distance_bias"}:
         options.setdefault("q_offset", ("last", keys - queries)[seed % 2])
-    bands = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
-    unseen = Attention(q[..., :0], k[..., :0], v[..., :0], **bands).unseen
+    unseen = unseen_keys(Attention, q[..., :0], k[..., :0], v[..., :0], options)
     k[unseen] = v[unseen] = wild_value(seed, dtype)
 
     names = list(Problem(q, k, v, **options).differentiable)

@@ -18,6 +18,7 @@ from support.accuracy import (
 )
 from support.attention_reference import Attention
 from support.layouts import blank, describe, lay_out
+from support.reuse import reused
 
 
 def random_qkv(dtype, *, batch=2, heads=2, kv_heads=None, queries=70, keys=150, channels=64, value_channels=None):
@@ -33,6 +34,20 @@ def random_qkv(dtype, *, batch=2, heads=2, kv_heads=None, queries=70, keys=150, 
 def as_tensor(array):
     torch = pytest.importorskip("torch")
     return torch.from_numpy(array.view(f"i{array.itemsize}").copy()).view(getattr(torch, array.dtype.name))
+
+
+@reused(2)
+def unseen_keys(reference, q, k, v, options):
+    """Marks the rows of k and v that no query sees. q, k and v need no channels."""
+    hiding = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
+    return reference(q, k, v, **hiding).unseen
+
+
+@reused(2)
+def _by_formula(reference, qkv, options, incoming, wanted):
+    found = reference(*qkv, **options)
+    gradients = found.gradients(*incoming) if wanted else {}
+    return {"out": found.out, "lse": found.lse} | {f"d{name}": gradients[name] for name in wanted}
 
 
 # How the backward gets its `out`: in q's type, in f32, or with the remainder that autograd keeps.
@@ -86,9 +101,7 @@ class Problem:
 
     @property
     def unseen(self):
-        """Marks the rows of k and v that no query sees."""
-        hiding = {name: value for name, value in self.options.items() if name not in ("scale", "softcap", "dropout")}
-        return self.reference(self.q[..., :0], self.k[..., :0], self.v[..., :0], **hiding).unseen
+        return unseen_keys(self.reference, self.q[..., :0], self.k[..., :0], self.v[..., :0], self.options)
 
     def __repr__(self):
         arguments = {"q": self.q, "k": self.k, "v": self.v, **self.options, "dout": self.dout, "dlse": self.dlse}
@@ -106,12 +119,8 @@ class Problem:
         }
 
     def by_formula(self, rounded):
-        reference = self.reference(self.q, self.k, self.v, rounded=rounded, **self.options)
-        results = {"out": reference.out, "lse": reference.lse}
-        if not self.has_backward:
-            return results
-        gradients = reference.gradients(self.dout, self.dlse)
-        return results | {f"d{name}": gradients[name] for name in self.wanted}
+        options, wanted = self.options | {"rounded": rounded}, self.wanted if self.has_backward else ()
+        return _by_formula(self.reference, (self.q, self.k, self.v), options, (self.dout, self.dlse), wanted)
 
     def forward(self, target):
         out = blank(self.dout.shape, F32 if self.route == "f32" else self.q.dtype, self.layout)

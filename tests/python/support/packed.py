@@ -7,7 +7,7 @@ import numpy as np
 
 from support.accuracy import BF16, F16, F32, F64, normal
 from support.attention_generator import INTEGERS, random_dropout, token_count, wild_value
-from support.attention_problem import ROUTES, Problem
+from support.attention_problem import ROUTES, Problem, unseen_keys
 from support.attention_reference import Attention, dequantized
 from support.layouts import ASCENDING, lay_out
 from support.targets import on_host
@@ -113,8 +113,7 @@ def random_packed_problem(family, seed, dtypes):
     if own_key_lengths:
         options["kv_starts"] = vector(kv_starts)
 
-    bands = {name: value for name, value in options.items() if name not in ("scale", "softcap", "dropout")}
-    unseen = PackedAttention(q[..., :0], k[..., :0], v[..., :0], **bands).unseen
+    unseen = unseen_keys(PackedAttention, q[..., :0], k[..., :0], v[..., :0], options)
     k[unseen] = v[unseen] = q[:, :, : q_starts[0]] = q[:, :, q_starts[-1] :] = wild_value(seed, dtype)
     return PackedProblem(
         *(lay_out(array, draw.choice(ASCENDING)) for array in (q, k, v)),
