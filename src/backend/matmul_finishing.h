@@ -1,5 +1,5 @@
 // The elementwise steps around a product, for one element: on the host, or in one thread of a CUDA kernel.
-// opencl/matmul/direct.cl has them in OpenCL C.
+// opencl/matmul/finishing.cl has them in OpenCL C.
 #pragma once
 
 #include <cmath>

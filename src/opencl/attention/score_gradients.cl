@@ -20,8 +20,8 @@ typedef struct {
         AS_POINTER(const float4, query_terms)                                        \
   }
 
-// Puts each query's shift in notes[0], its delta in notes[1], and its log_sum in notes[2]. Each
-// work-item reads only the rows and columns that it has listed itself.
+// Puts each query's shift in notes[0], its delta in notes[1], and its log_sum in notes[2]. Each work-item
+// reads only the rows and columns that it has listed itself.
 STEP void note_query_terms(local Shared* shared, const Sweep* sweep, const global float4* query_terms,
                            const Columns* columns, int item) {
   for (int place = item; place < (sweep->rows_are_keys ? TILE_COLUMNS : TILE_ROWS); place += GROUP_SIZE) {

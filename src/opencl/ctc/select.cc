@@ -1,4 +1,4 @@
-// The stages are those of the CUDA back end, and docs/ctc.md describes them.
+// The stages are those of the CUDA back end, and docs/kernels.md describes them.
 #include "opencl/ctc/select.h"
 
 #include <bit>

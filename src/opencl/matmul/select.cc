@@ -26,7 +26,7 @@ struct Product {
   float scale;
 };
 
-// As in direct.cl.
+// As in finishing.cl.
 struct Shifts {
   uint32_t terms;
   int32_t x_zero_point;
@@ -69,7 +69,7 @@ void add_parts(const Queue& queue, const MatmulPartsProblem& problem, const Matm
                       .has_y_zero_points = static_cast<bool>(zeros.of_columns),
                       .by_rows = product.scaled_axis == ScaledAxis::kM,
                       .unit = problem.unit};
-  queue.launch(program_of("matmul/direct.cl", product), "add_parts",
+  queue.launch(program_of("matmul/finishing.cl", product), "add_parts",
                {ceil_div(work.results * work.lanes, kGroupSize), kGroupSize}, problem.sums, problem.x_sums,
                problem.y_sums, problem.totals, product.out, product.scales, product.bias, zeros.of_columns,
                product.keeps_out, product_of(product, loops, 0), work, shifts);
@@ -179,7 +179,7 @@ void run_addition(const Backend& backend, const MatmulPartsProblem& given, std::
 
 void run_flip(const Backend& backend, const MatmulFlipProblem& problem, std::byte* /*workspace*/) {
   const MatmulLoops loops(problem.copy);
-  queue_of(backend).launch(program_of("matmul/direct.cl", problem.copy), "flip",
+  queue_of(backend).launch(program_of("matmul/finishing.cl", problem.copy), "flip",
                            {ceil_div(loops.results(), kGroupSize), kGroupSize}, problem.copy.x,
                            problem.copy.out, loops);
 }
