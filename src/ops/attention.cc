@@ -290,12 +290,10 @@ struct Operator<AttentionBackwardTensors> : AttentionOperator<AttentionBackwardP
 
   static void launch(const Checker& check, Arguments arguments, const Backend& backend,
                      const Kernel<Problem>& kernel, const Problem& problem, std::byte* workspace) {
-    for (const Argument& argument : arguments) {
-      if (problem.k_len == 0 && argument.role == Argument::kOutput && argument.layout)
-        fill(backend, Tensor(const_cast<void*>(argument.data), *argument.layout), 0);
-    }
     AttentionOperator::launch(check, arguments, backend, kernel, with_hidden_key(problem), workspace);
   }
+
+  static bool is_partly_empty(const Problem& problem) { return problem.k_len == 0; }
 
   static void fill_empty(const Backend& backend, const AttentionBackwardTensors& tensors) {
     for (const auto& gradient :

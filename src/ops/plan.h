@@ -30,6 +30,9 @@ struct OperatorDefaults {
   // Writes the outputs of an empty problem, where those have elements.
   static void fill_empty(const Backend& /*backend*/, const auto& /*tensors*/) {}
 
+  // Whether the kernel leaves some outputs alone, which are then those of an empty problem.
+  static bool is_partly_empty(const Problem& /*problem*/) { return false; }
+
   static Kernel<Problem> select(const Backend& backend, const Problem& problem) {
     return backend.select(problem);
   }
@@ -66,6 +69,7 @@ void run_kernel(const Backend& backend, const KernelOf<Tensors>& kernel, const T
     trace(Op::kCheck, arguments, kEmptyKernelName);
     Op::fill_empty(backend, tensors);
   } else {
+    if (Op::is_partly_empty(problem)) Op::fill_empty(backend, tensors);
     Op::launch(Op::kCheck, arguments, backend, kernel, problem, static_cast<std::byte*>(workspace));
   }
 }
