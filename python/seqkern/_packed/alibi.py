@@ -14,6 +14,7 @@ from seqkern._torch.dropout import draw_dropout
 from seqkern._torch.tensors import accumulator_of
 
 _Inputs = tuple[Tensor, Tensor, Tensor]
+_Results = tuple[Tensor, Tensor]
 
 
 def checked_slopes(caller: str, slopes: Any, q: Tensor, items: int) -> Tensor | None:
@@ -29,12 +30,39 @@ def checked_slopes(caller: str, slopes: Any, q: Tensor, items: int) -> Tensor | 
     return slopes.detach().to(q.device, accumulator_of(q.dtype))  # type: ignore[no-any-return]
 
 
-def attend_with_slopes(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, **options: Any) -> tuple[Tensor, Tensor]:
-    """Call `attend`. The items of a call share its table, so each that has slopes of its own takes a call."""
+def attend_with_slopes(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, **options: Any) -> _Results:
+    """Call `attend`. The items of a call share its table, so slopes for each item need another way."""
     if slopes is None:
         return attend(q, k, v, **options)
     if slopes.dim() == 1:
         return attend(q, k, v, distance_bias=_table(slopes, q, k, options), **options)
+    if q.dim() == 4 and q.size(1) == 1 and "kv_lengths" in options:
+        options["mask"] = _bias_of_last_query(slopes, k, options)
+        return attend(q, k, v, **options)
+    if q.dim() == 4 and "kv_lengths" not in options and _have_groups_alike(q, k, v):
+        return _with_items_as_heads(q, k, v, slopes, options)
+    return _item_by_item(q, k, v, slopes, options)
+
+
+def _bias_of_last_query(slopes: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
+    """Make the mask of a step of decoding, which is no larger than the items' tables would be."""
+    distances = torch.arange(_key_count(k, options), device=k.device) - (options["kv_lengths"].view(-1, 1, 1, 1) - 1)
+    bias: Tensor = distances.clamp(max=0) * slopes[:, :, None, None]
+    return bias.where(options["mask"], -math.inf) if "mask" in options else bias
+
+
+def _have_groups_alike(q: Tensor, k: Tensor, v: Tensor) -> bool:
+    return k.shape[::2] == v.shape[::2] and k.size(0) == q.size(0) and k.size(2) > 0 and q.size(2) % k.size(2) == 0
+
+
+def _with_items_as_heads(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, options: dict[str, Any]) -> _Results:
+    """Copy the items into one that has all their heads."""
+    q, k, v = (x.transpose(0, 1).flatten(1, 2).unsqueeze(0) for x in (q, k, v))
+    out, lse = attend_with_slopes(q, k, v, slopes.flatten(), **options)
+    return out[0].unflatten(1, slopes.shape).transpose(0, 1).contiguous(), lse[0].unflatten(0, slopes.shape)
+
+
+def _item_by_item(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, options: dict[str, Any]) -> _Results:
     items = zip(_items(q, k, v, options), slopes, strict=True)
     results = [attend_with_slopes(*inputs, row, **own) for (inputs, own), row in items]
     outs, lses = zip(*results, strict=True)
@@ -45,10 +73,14 @@ def attend_with_slopes(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor | None, *
     return pad(out, (0, 0, 0, 0, *outside)), pad(lse, outside, value=-math.inf)
 
 
+def _key_count(k: Tensor, options: dict[str, Any]) -> int:
+    pages: Tensor | None = options.get("pages")
+    return k.size(-3) * (1 if pages is None else pages.size(1))
+
+
 def _table(slopes: Tensor, q: Tensor, k: Tensor, options: dict[str, Any]) -> Tensor:
     """Reach as far as any query may see. The last query stands at the last key."""
-    pages, (left, right) = options.get("pages"), options["window"]
-    queries, keys = q.size(-3), k.size(-3) * (1 if pages is None else pages.size(1))
+    queries, keys, (left, right) = q.size(-3), _key_count(k, options), options["window"]
     behind = keys if left is None else min(left, keys)
     ahead = 0 if options["causal"] else queries if right is None else min(right, queries)
     radius = max(behind, ahead)

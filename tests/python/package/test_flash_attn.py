@@ -134,9 +134,10 @@ def test_slopes_for_each_sequence_leave_out_the_tokens_of_none():
         attend([0, 5, 3], slopes)
 
 
-def test_items_with_slopes_of_their_own_drop_other_weights():
+def test_items_with_slopes_of_their_own_drop_other_weights_in_one_call(native_calls):
     q = randn(1, 64, 4, 16).expand(2, -1, -1, -1)
     assert not torch.equal(*fa.flash_attn_func(q, q, q, 0.5, alibi_slopes=SLOPES[0].repeat(2, 1)))
+    assert len(native_calls()) == 1
 
 
 def test_the_packed_forms_are_the_plain_ones(device):
@@ -241,6 +242,19 @@ def test_one_length_for_all(device, length):
     found = fa.flash_attn_with_kvcache(q, k, v, cache_seqlens=length, causal=True, num_splits=1)
     expected = fa.flash_attn_func(*widened(q, k[:, :length], v[:, :length]), causal=True)
     assert_within(found, expected, RESULT_BOUND[q.dtype])
+
+
+@pytest.mark.parametrize("layout", ["rows", "paged"])
+@pytest.mark.parametrize("leftpad", [None, [0, 2, 9]])
+def test_a_step_with_slopes_for_each_item_is_one_call(device, native_calls, layout, leftpad):
+    (caches, places, rows), q = cache_of(layout, device), randn(3, 1, 4, 16, device=device)
+    places.update(cache_seqlens=integers(LENGTHS, device), cache_leftpad=leftpad and integers(leftpad, device))
+    found = fa.flash_attn_with_kvcache(q, *caches, **places, alibi_slopes=SLOPES[:3], return_softmax_lse=True)
+    assert len(native_calls()) == 1
+    wide_q, wide_caches = widened(q, caches.flatten(1, 2))
+    seen = [rows[item, leftpad[item] if leftpad else 0 : length] for item, length in enumerate(LENGTHS)]
+    expected = [alone(wide_q[item], *wide_caches[:, seen[item]], alibi_slopes=SLOPES[item]) for item in range(3)]
+    assert_agree(found, [torch.stack(parts) for parts in zip(*expected, strict=True)])
 
 
 def step_on_pages(device="cpu"):
