@@ -10,14 +10,15 @@ from torch import Tensor
 from seqkern._attention import attention
 from seqkern._packed.attention import packed_attention
 from seqkern._torch.dropout import draw_dropout
-from seqkern.transformers._band_mask import mask_options
+from seqkern.transformers._band_mask import is_of_newest_tokens, mask_options
 from seqkern.transformers._documents import same_document
-from seqkern.transformers._packing import with_documents
+from seqkern.transformers._packing import NUMBERS, with_documents
 from seqkern.transformers._paged import STEP
 from seqkern.transformers._sdpa_support import supports_sdpa
 
 # Layers also pass on the model's other keywords, so unknown ones cannot be refused. These would change the result.
 _REFUSED = {"block_indices": "block-sparse attention", "head_mask": "a head mask"}
+_NOTABLE = frozenset({*_REFUSED, STEP, NUMBERS, "write_index", "output_attentions", "cu_seq_lens_q"})
 
 
 def attention_forward(
@@ -40,6 +41,13 @@ def attention_forward(
 
     A mask says all about what is visible. Without one `is_causal` counts, and `sliding_window` does not, as in "sdpa".
     """
+    has_extras = dropout or not (position_bias is s_aux is sinks is indices is None)
+    # A step of decoding is bound by the host, where the rest of this function would cost a layer 5% of its time.
+    if not has_extras and is_of_newest_tokens(attention_mask, query, key) and _NOTABLE.isdisjoint(others):
+        band: Any = attention_mask
+        out = attention(query, key, value, mask=band.visible, window=band.window, scale=scaling, softcap=softcap)
+        return out.transpose(1, 2).contiguous(), None
+
     _check_keywords(others)
     scoring = {"scale": scaling, "softcap": softcap, "sinks": _in_a_usable_type(s_aux, query)}
     if (step := others.get(STEP)) is not None:

@@ -4,6 +4,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
 from seqkern._torch.private import DisableTorchFunctionSubclass, no_torch_function, tree_map_only
 from seqkern.transformers._documents import same_document, starts_of_last_rows
@@ -160,6 +161,16 @@ class ExportedMask(BandMask):
     def _given_away(self) -> Tensor:
         self._drop_description()  # The model may write to the elements.
         return self.elements
+
+
+def is_of_newest_tokens(mask: Tensor | None, query: Tensor, key: Tensor) -> bool:
+    """Tell an untraced step of decoding, of which the mask's `window` and `visible` say all."""
+    if is_dynamo_compiling() or type(mask) is not BandMask:
+        return False
+    is_unread = mask._elements is None and mask._viewed is None
+    (batch, _, queries, _), (key_batch, _, keys, _) = query.shape, key.shape
+    is_step = queries == 1 and batch == key_batch and mask.shape == (batch, 1, 1, keys)
+    return is_step and is_unread and mask.q_offset is mask.kv_lengths is mask.starts is None
 
 
 def mask_options(mask: Tensor, query: Tensor, key: Tensor) -> dict[str, Any]:
