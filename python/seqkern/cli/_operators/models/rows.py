@@ -48,15 +48,19 @@ def _make_inputs(model: Model, backend: str, dtype: str, shape: tuple[int, int],
     return {"model": built, "x": torch.randn(shape, device=backend, dtype=built.dtype)}
 
 
+def _copy_of(model: Any) -> Any:
+    """Share the weights. Both sides run a copy, as the host takes 2% longer over one than over the original."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
 def _bind_unpatched(step: Callable[..., Any], inputs: Inputs) -> Call:
-    return partial(step, inputs["model"], inputs["x"])
+    return partial(step, _copy_of(inputs["model"]), inputs["x"])
 
 
 def _bind_patched(step: Callable[..., Any], inputs: Inputs) -> Call:
     from seqkern.transformers import patch
 
-    shared_weights = {id(weight): weight for weight in inputs["model"].parameters()}
-    return partial(step, patch(copy.deepcopy(inputs["model"], shared_weights)), inputs["x"])
+    return partial(step, patch(_copy_of(inputs["model"])), inputs["x"])
 
 
 def _row(backend: str, dtype: str, case: str, model: Model, batch: int, length: int) -> Row:
