@@ -4,8 +4,7 @@
 // A short row is one batch for each of its 2^SHORT_LANE_BITS lanes. Working out their shares would take
 // longer than the softmax, so the compiler is told that much of the plan. For other rows the host gives -1.
 #define IS_SHORT (SHORT_LANE_BITS >= 0)
-#define HAS_PEAK 1
-#include "softmax/totals.cl"
+#include "softmax/powers.cl"
 #if GENERAL
 #include "softmax/post_ops.cl"
 #define OPERAND_ADDRESS(name) AS_POINTER(const char, name)
@@ -29,20 +28,10 @@ INLINE void read_batch(real4* x, const Share* share, const Cursor* source, int f
   }
 }
 
-// NaN is ignored by the peak, and shows in the sum.
 INLINE Summary summarise(const real4* x, real slope) {
-  real4 peaks = -REAL_MAX;
-  UNROLL for (int i = 0; i < BATCH; ++i) peaks = fmax(peaks, x[i]);
-  const Rows peak = peak_by_row(peaks);
-  real4 ones = 0;
-  real4 others = 0;
-  UNROLL for (int i = 0; i < BATCH; ++i) {
-    const real4 term = power_of_2((x[i] - peak) * slope);
-    const real4 one = term == 1 ? (real4)(1) : (real4)(0);
-    ones += one;
-    others += term - one;
-  }
-  const Summary summary = {peak, sum_by_row(others) + (sum_by_row(ones) - 1)};
+  const Rows peak = peak_of(x);
+  const Powers powers = add_powers(x, peak, slope);
+  const Summary summary = {peak, powers.others + (powers.ones - 1)};
   return summary;
 }
 
@@ -75,30 +64,20 @@ kernel GROUP_OF(GROUP) void softmax(Plan plan, BUFFER(source), BUFFER(mask), BUF
   if (HAS_PTX && plan.post_op_count > 0) sync_group();  // Elsewhere total_of always has a barrier.
 #endif
 
-  // Multiplying x by only the sign of the scale is exact, so that its differences from the peak are as good
-  // as they can be however large it is. Below a scale of 1 the sign is a half: no difference of halves
-  // overflows, and such a scale may keep a logarithm in range.
-  const bool halves = fabs(factors.logit) < 1;
-  const real sign = ((factors.logit > 0) - (factors.logit < 0)) * (halves ? CONSTANT(0.5) : 1);
-  const real size = factors.logit == 0 ? 1 : fabs(factors.logit) * (halves ? 2 : 1);
-  // Only f64 takes scales that can overflow here.
-  const real slope = TYPE == DTYPE_F64 && isinf(size * LOG2_E) ? REAL_MAX : size * LOG2_E;
-
+  const LogitScale scale = split_scale(factors.logit);
   const int steps = IS_SHORT ? BATCH : share.steps;
   real4 x[BATCH];
   Summary own = of_nothing();
   int held = -1;  // The first step of the batch in x.
   NO_UNROLL for (int first = 0; first < (plan.phase == PHASE_FINISH ? 0 : steps); first += BATCH) {
-    read_batch(x, &share, &source, held = first, BATCH, sign);
-    own = of_both(summarise(x, slope), own, slope);
+    read_batch(x, &share, &source, held = first, BATCH, scale.sign);
+    own = of_both(summarise(x, scale.slope), own, scale.slope);
   }
-  const Summary total = total_of(own, slope, &plan, &share, AS_POINTER(Summary, workspace), lines);
+  const Summary total = total_of(own, scale.slope, &plan, &share, AS_POINTER(Summary, workspace), lines);
   if (plan.phase == PHASE_SUMMARISE) return;
 
-  // A factor of the row's exponentials, or a term of its logarithms. Only a row of -inf lacks its peak's 1.
-  const Rows sum = plan.inf_as_zero ? (total.sum == -1 ? (Rows)(0) : total.sum) : total.sum;
   const real gain = factors.before_post_ops;
-  const Rows normaliser = plan.log ? -log1p(sum) : gain / (sum + 1);
+  const Rows normaliser = normaliser_of(total, gain, plan.log, plan.inf_as_zero);
 
   const Cursor result =
       make_cursor(&share, RESULT, plan.result, AS_POINTER(char, result), KNOWN(plan.result_type));
@@ -108,12 +87,11 @@ kernel GROUP_OF(GROUP) void softmax(Plan plan, BUFFER(source), BUFFER(mask), BUF
   const DropoutNumbers dropout = AS_DROPOUT(dropout);
 #endif
   NO_UNROLL for (int first = (steps - 1) & -KEPT; first >= 0; first -= KEPT) {
-    if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, sign);
+    if (KEPT < BATCH || first != held) read_batch(x, &share, &source, first, KEPT, scale.sign);
     UNROLL for (int i = 0; i < KEPT; ++i) {
       const int step = first + i;
       if (step >= share.steps) break;
-      const real4 below = x[i] - total.peak;
-      real4 values = plan.log ? (below * size + normaliser) * gain : power_of_2(below * slope) * normaliser;
+      real4 values = normalised(x[i] - total.peak, scale, normaliser, gain, plan.log);
 #if GENERAL
       values = apply_post_ops(values, AS_TABLE, plan.post_op_count, operands, &share, &result, step);
       const int kept = factors.drops ? kept_elements(&share, &indices, dropout, step) : ALL;

@@ -223,6 +223,37 @@ void run(const Backend& backend, const Problem& problem, std::byte* memory) {
   }
 }
 
+constexpr int kSlabGroup = 128;
+constexpr int64_t kMostInSlabLane = 16;
+
+// A group's rows must be whole vectors, so it has at least four.
+bool suits_slabs(const SoftmaxProblem& problem, const DeviceInfo& device) {
+  const SoftmaxGeometry& geometry = problem.geometry;
+  const gpu::SoftmaxExtras extras(problem);
+  return device.is_gpu && device.max_group_size >= kSlabGroup && gpu::is_plain(problem, extras) &&
+         gpu::is_aligned(problem, extras) && geometry.shape == SoftmaxShape::kRows &&
+         geometry.row_rank == 1 && geometry.length % kWidth != 0 &&
+         geometry.length <= kMostInSlabLane * kSlabGroup / kWidth &&
+         geometry.inner().stride.source == geometry.length &&
+         geometry.inner().stride.result == geometry.length;
+}
+
+void run_slabs(const Backend& backend, const SoftmaxProblem& problem, std::byte* /*workspace*/) {
+  const int64_t length = problem.geometry.length;
+  const auto lanes = static_cast<int>(std::bit_ceil<uint64_t>(ceil_div(length, kMostInSlabLane)));
+  Program program("softmax/slabs.cl");
+  program.define("TYPE", problem.source_type).define("GENERAL", 0).define("ACROSS", 0).define("WHOLE", 0);
+  program.define("GROUP", kSlabGroup)
+      .define("LANES", lanes)
+      .define("BATCH", ceil_div(length, int64_t{lanes} * kWidth));
+  queue_of(backend).launch(program, "softmax",
+                           {ceil_div(problem.geometry.rows, kSlabGroup / lanes), kSlabGroup}, problem.source,
+                           problem.result, problem.geometry.rows, static_cast<int32_t>(length),
+                           static_cast<float>(problem.logit_scale.value),
+                           static_cast<float>(problem.src_scale.value / problem.dst_scale.value),
+                           int32_t{problem.log}, int32_t{problem.inf_as_zero});
+}
+
 template <class Problem>
 Kernel<Problem> select(const Checker& check, const Problem& problem, const DeviceInfo& device) {
   const gpu::SoftmaxExtras extras(problem);
@@ -236,6 +267,7 @@ Kernel<Problem> select(const Checker& check, const Problem& problem, const Devic
 }  // namespace
 
 Kernel<SoftmaxProblem> select_kernel(const SoftmaxProblem& problem, const DeviceInfo& device) {
+  if (suits_slabs(problem, device)) return {"slabs", 0, run_slabs};
   return select(Checker{"softmax"}, problem, device);
 }
 

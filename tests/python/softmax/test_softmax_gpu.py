@@ -57,3 +57,9 @@ def test_f16_is_rounded_once_whatever_the_peak(target, shape, axis, logit_scale,
     expected = softmax(x, axis, **options)
     error = np.abs(target.softmax(x, axis, **options) - expected)
     assert_all("the error", error <= 1.2 * 2**-11 * expected + 2**-24)
+
+
+@pytest.mark.parametrize("options", [{}, {"log": True, "logit_scale": -0.7, "src_scale": 3}], ids=["plain", "log"])
+@pytest.mark.parametrize(("length", "dtype"), [(1, F32), (15, BF16), (17, F16), (197, F32), (511, BF16)], ids=str)
+def test_dense_rows_that_are_not_whole_vectors(target, length, dtype, options):
+    Problem(random_values((259, length), dtype), 1, out=IN_PLACE, **options).check_forward(target)
