@@ -63,13 +63,19 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
     enter_only_source(&columns, &sweep, &matrix, task, TILE_COLUMNS);
     for (; seek_shown(&columns, &sweep, &rules, &matrix, TILE_COLUMNS);
          pass_tile(&columns, &matrix, TILE_COLUMNS)) {
+      // Shared biases need no probes: they hide a key's score whatever it is, and are known before its value.
+      const bool is_shared = shares_biases(&rules, &columns);
       Probes probes;
-      list_all_columns(&shared, &probes, &sweep, &rules, &matrix, &columns, item);
+      if (!is_shared) load_probes(&probes, &sweep, &rules, &columns, item);
+      list_all_columns(&shared, &sweep, &matrix, &columns, item);
       place_columns(&shared, &store, matrix.item, item);
-      unlist_unseen(&shared, &probes, &sweep, &rules, &matrix, &columns, item);
+      if (!is_shared && needs_search(&probes, &sweep, &rules, &columns))
+        unlist_unseen(&shared, &sweep, &rules, &matrix, &columns, item);
       sync_group();
+#if SHARES_BIASES
       float biases[BIAS_RUN];
-      fetch_shared_biases(biases, &shared, &rules, &columns, 0, item);
+      if (is_shared) fetch_shared_biases(biases, &shared, &rules, &columns, 0, item);
+#endif
       ColumnScales scales;
       if (has_8_bits(&k)) fetch_scales(&scales, &shared, &k_scales, &columns, item);
       Sums products =
@@ -80,7 +86,8 @@ kernel GROUP_OF(GROUP_SIZE) void attend(WALK, RULES, RESULTS, HEADS(q), HEADS(k)
       modify_scores(&shared, &sweep, &rules, &columns, item);
 #if SHARES_BIASES
       sync_group();
-      add_shared_biases(&shared, biases, &rules, &columns, item);
+      if (is_shared && add_shared_biases(&shared, biases, &rules, &columns, item))
+        unlist_unseen(&shared, &sweep, &rules, &matrix, &columns, item);
       sync_group();
 #endif
       // Any sooner, a wait for a bias or a mask would be a wait for these slower loads too.

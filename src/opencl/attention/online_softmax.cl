@@ -5,38 +5,56 @@ INLINE int distance_at(const Columns* columns, int2 row, int column) {
   return columns->band_begin + columns->first + column - row.y - columns->band.position;
 }
 
-// `scores` is the first of the run, in its row of the tile.
-INLINE void add_bias_run(local float* scores, float* run, const Rules* rules) {
-  widen_bias_run(run, rules);
-  UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
-    scores[step * TILE_ROWS] = biased(scores[step * TILE_ROWS], run[step]);
-  }
-}
-
-// A flat tile has few rows in use, so all work-items share out the plain biases of SHARED_ROWS at a time.
+// A flat tile has few rows in use, so each work-item biases the columns that it lists, four rows at a time.
 // Those of the first rows are fetched before the products.
 #define SHARES_BIASES (IS_FLAT && MAY_BE_MODIFIED)
-#define SHARED_ROWS (GROUP_SIZE * BIAS_RUN / TILE_COLUMNS)
 
-STEP void fetch_shared_biases(float* run, const local Shared* shared, const Rules* rules,
-                              const Columns* columns, int first_row, int item) {
-  if (!SHARES_BIASES || !has_plain_bias(rules, columns)) return;
-  const int2 row = shared->rows[first_row + item % SHARED_ROWS];
-  fetch_bias_run(run, rules, row.x, distance_at(columns, row, item / SHARED_ROWS * BIAS_RUN));
+INLINE bool shares_biases(const Rules* rules, const Columns* columns) {
+  return SHARES_BIASES && has_plain_bias(rules, columns);
 }
 
-STEP void add_shared_biases(local Shared* shared, float* run, const Rules* rules, const Columns* columns,
-                            int item) {
-  if (!has_plain_bias(rules, columns)) return;
-  local float* scores = shared->tile + item / SHARED_ROWS * BIAS_RUN * TILE_ROWS + item % SHARED_ROWS;
-  int first_row = 0;
-  NO_UNROLL while (true) {
-    add_bias_run(scores + first_row, run, rules);
-    first_row += SHARED_ROWS;
-    if (first_row == TILE_ROWS || shared->rows[first_row].y < 0) return;
-    fetch_shared_biases(run, shared, rules, columns, first_row, item);
+#if SHARES_BIASES
+STEP void fetch_shared_biases(float* bits, const local Shared* shared, const Rules* rules,
+                              const Columns* columns, int first_row, int item) {
+  const global char* centres[4];
+  int distances[BIAS_RUN];
+  UNROLL for (int index = 0; index < BIAS_RUN; ++index) {
+    const int2 row = shared->rows[first_row + index % 4];
+    centres[index % 4] = bias_centre(rules, row.x);
+    distances[index] =
+        clamp(distance_at(columns, row, item + index / 4 * GROUP_SIZE), -rules->reach, rules->reach);
+  }
+  if (rules->bias.dtype == DTYPE_F32) {
+    UNROLL for (int index = 0; index < BIAS_RUN; ++index) {
+      bits[index] = ELEMENT(float, centres[index % 4], distances[index]);
+    }
+  } else {
+    UNROLL for (int index = 0; index < BIAS_RUN; ++index) {
+      bits[index] = as_float((uint)ELEMENT(ushort, centres[index % 4], distances[index]));
+    }
   }
 }
+
+// Returns whether any of them is -inf.
+STEP bool add_shared_biases(local Shared* shared, float* biases, const Rules* rules, const Columns* columns,
+                            int item) {
+  int4 hides = 0;
+  int first_row = 0;
+  NO_UNROLL while (true) {
+    widen_bias_run(biases, rules);
+    UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
+      local float4* scores =
+          (local float4*)(shared->tile + (item + index * GROUP_SIZE) * TILE_ROWS + first_row);
+      const float4 four = vload4(index, biases);
+      hides |= four == -INFINITY;
+      *scores = select(*scores + four, four, four == -INFINITY);
+    }
+    first_row += 4;
+    if (first_row == TILE_ROWS || shared->rows[first_row].y < 0) return any(hides);
+    fetch_shared_biases(biases, shared, rules, columns, first_row, item);
+  }
+}
+#endif
 
 // Applies the modifiers to the stretch of `row` from the column `begin` on. What this leaves in columns
 // outside the sequence means nothing.
@@ -46,7 +64,11 @@ STEP void add_biases(local float* scores, const Rules* rules, const Columns* col
     NO_UNROLL for (int done = 0; done < STRETCH; done += BIAS_RUN) {
       float run[BIAS_RUN];
       fetch_bias_run(run, rules, row.x, distance_at(columns, row, begin + done));
-      add_bias_run(scores + (begin + done) * TILE_ROWS, run, rules);
+      widen_bias_run(run, rules);
+      local float* first = scores + (begin + done) * TILE_ROWS;
+      UNROLL_ON_GPUS for (int step = 0; step < BIAS_RUN; ++step) {
+        first[step * TILE_ROWS] = biased(first[step * TILE_ROWS], run[step]);
+      }
     }
     return;
   }
@@ -105,8 +127,7 @@ typedef struct {
   float maximum, sum;
 } RowState;
 
-// A row begins with its sink, in its first split and stretch. The rows outside all packed sequences have
-// none.
+// A row begins with its sink, in its first split and stretch, unless it is outside all packed sequences.
 STEP RowState first_state(Vector sinks, const Sweep* sweep, const Matrix* matrix, const Task* task,
                           int item) {
   RowState state = {-INFINITY, 0};

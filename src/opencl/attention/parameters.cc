@@ -113,12 +113,15 @@ Program tile_program(const char* path, Tile tile, const AttentionInputs& inputs,
   const bool serves_any_cache = !device.is_gpu && std::string_view(path) == kForward;
   const bool is_paged = inputs.store.is_paged();
   const bool is_flat = tile.rows <= 16;  // Only there does a bias gain from a program without masks.
+  const auto& bias = inputs.distance_bias.table;
+  const bool knows_bias = device.is_gpu && is_flat && inputs.distance_bias && bias.channel_stride == 1;
   return Program(path)
       .define("TILE_ROWS", tile.rows)
       .define("TILE_COLUMNS", tile.columns)
       .define("ITEM_COLUMNS", tile.item_columns)
       .define("QUERY_TYPE", knows_types ? inputs.dtype : kAnyType)
       .define("KEY_TYPE", knows_types ? inputs.k.dtype : kAnyType)
+      .define("BIAS_TYPE", knows_bias ? bias.dtype : kAnyType)
       .define("MAY_BE_RAGGED", !device.is_gpu || inputs.packing || is_paged || inputs.batch_invariant)
       .define("MAY_BE_MODIFIED", !device.is_gpu || inputs.mask || inputs.distance_bias)
       .define("MAY_BE_MASKED", !device.is_gpu || inputs.mask || !is_flat)

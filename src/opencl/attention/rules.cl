@@ -1,5 +1,6 @@
 // What a call does to its scores. The *modifiers* are the mask and the distance bias; the host defines
-// MAY_BE_MODIFIED as 0 only if it has neither, and MAY_BE_MASKED only if it has no mask.
+// MAY_BE_MODIFIED as 0 only if it has neither, and MAY_BE_MASKED only if it has no mask. Unless BIAS_TYPE
+// is ANY_TYPE, it promises a bias of that type whose entries are neighbours.
 #include "attention/mask_map.cl"
 #include "attention/walk.cl"
 #include "attention/weight_dropout.cl"
@@ -25,17 +26,27 @@ typedef struct {
   const global float* scales;  // Of q's channels, or null.
 } Rules;
 
+INLINE Heads as_promised(Heads bias) {
+  if (BIAS_TYPE != ANY_TYPE) {
+    bias.dtype = BIAS_TYPE;
+    bias.channel_stride = 1;
+  }
+  return bias;
+}
+
 #define RULES \
   HEADS(mask), HEADS(bias), ModifierSizes sizes, READ_ONLY(map), DROPOUT(dropout), READ_ONLY(scales)
-#define AS_RULES                                                                             \
-  {                                                                                          \
-    AS_HEADS(mask), AS_HEADS(bias), sizes.mask_queries, sizes.mask_keys, sizes.reach,        \
-        {AS_POINTER(const ulong, map), sizes.map}, make_weight_dropout(AS_DROPOUT(dropout)), \
-        AS_POINTER(const float, scales)                                                      \
+#define AS_RULES                                                                                   \
+  {                                                                                                \
+    AS_HEADS(mask), as_promised(AS_HEADS(bias)), sizes.mask_queries, sizes.mask_keys, sizes.reach, \
+        {AS_POINTER(const ulong, map), sizes.map}, make_weight_dropout(AS_DROPOUT(dropout)),       \
+        AS_POINTER(const float, scales)                                                            \
   }
 
 INLINE bool has_mask(const Rules* rules) { return MAY_BE_MASKED && rules->mask.data; }
-INLINE bool has_bias(const Rules* rules) { return MAY_BE_MODIFIED && rules->bias.data; }
+INLINE bool has_bias(const Rules* rules) {
+  return BIAS_TYPE != ANY_TYPE || (MAY_BE_MODIFIED && rules->bias.data);
+}
 INLINE bool is_masked(const Columns* columns) { return MAY_BE_MASKED && columns->is_masked; }
 INLINE bool is_modified(const Rules* rules, const Columns* columns) {
   return is_masked(columns) || has_bias(rules);
@@ -69,8 +80,7 @@ INLINE float8 load_biases(const Heads* view, long8 offsets, bool are_neighbours)
   return view->dtype == DTYPE_BOOL ? select((float8)(0), (float8)(-INFINITY), values == 0) : values;
 }
 
-// What the modifiers add to eight scores of a head. `is_run` says that they are one query's, of consecutive
-// keys.
+// What the modifiers add to eight scores of a head: with `is_run`, one query's for consecutive keys.
 STEP void find_biases(float8* biases, const Rules* rules, const Columns* columns, int head,
                       const int8* queries, const int8* keys, bool is_run) {
   *biases = 0;
@@ -114,7 +124,7 @@ INLINE const global char* bias_centre(const Rules* rules, int head) {
   return rules->bias.data + (offset << (rules->bias.dtype == DTYPE_F32 ? 2 : 1));
 }
 
-// Every stretch is a whole number of runs.
+// So many biases are fetched together: a flat tile's shared ones, or a part of any other's stretch.
 #define BIAS_RUN (TILE_ROWS <= 16 ? 8 : 32)
 
 // The bits of a head's plain biases for a run of distances from `first` on. All loads are under way together.

@@ -40,29 +40,34 @@ INLINE bool may_be_unseen(const Sweep* sweep, const Rules* rules, const Columns*
   return is_modified(rules, columns) && !sweep->rows_are_keys && columns->rows.y > 0;
 }
 
-// Starts to load the probes too, so that other loads can share the wait for them.
-STEP void list_all_columns(local Shared* shared, Probes* probes, const Sweep* sweep, const Rules* rules,
-                           const Matrix* matrix, const Columns* columns, int item) {
-  if (may_be_unseen(sweep, rules, columns) && has_plain_bias(rules, columns)) {
-    const int first_key = columns->band_begin + columns->first + item;
-    UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
-      probes->column[index] = load_probe(sweep, rules, columns, first_key + index * GROUP_SIZE);
-    }
+// Comes first, so that other loads can share the wait.
+STEP void load_probes(Probes* probes, const Sweep* sweep, const Rules* rules, const Columns* columns,
+                      int item) {
+  if (!may_be_unseen(sweep, rules, columns) || !has_plain_bias(rules, columns)) return;
+  const int first_key = columns->band_begin + columns->first + item;
+  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
+    probes->column[index] = load_probe(sweep, rules, columns, first_key + index * GROUP_SIZE);
   }
+}
+
+STEP void list_all_columns(local Shared* shared, const Sweep* sweep, const Matrix* matrix,
+                           const Columns* columns, int item) {
   for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE)
     shared->columns[column] = column_token(sweep, matrix, columns, column);
 }
 
+INLINE bool needs_search(const Probes* probes, const Sweep* sweep, const Rules* rules,
+                         const Columns* columns) {
+  if (!may_be_unseen(sweep, rules, columns)) return false;
+  if (!has_plain_bias(rules, columns)) return true;
+  bool found = false;
+  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) found |= may_hide(probes->column[index]);
+  return found;
+}
+
 // A key that no query sees takes no part, since it may hold NaN.
-STEP void unlist_unseen(local Shared* shared, const Probes* probes, const Sweep* sweep, const Rules* rules,
-                        const Matrix* matrix, const Columns* columns, int item) {
-  if (!may_be_unseen(sweep, rules, columns)) return;
-  if (has_plain_bias(rules, columns)) {
-    bool needs_search = false;
-    UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) needs_search |=
-        may_hide(probes->column[index]);
-    if (!needs_search) return;
-  }
+STEP void unlist_unseen(local Shared* shared, const Sweep* sweep, const Rules* rules, const Matrix* matrix,
+                        const Columns* columns, int item) {
   NO_UNROLL for (int column = item; column < TILE_COLUMNS; column += GROUP_SIZE) {
     const int token = column_token(sweep, matrix, columns, column);
     if (token < 0 || is_seen(sweep, rules, columns, token)) continue;
@@ -76,6 +81,8 @@ STEP void unlist_unseen(local Shared* shared, const Probes* probes, const Sweep*
 STEP void list_columns(local Shared* shared, const Sweep* sweep, const Rules* rules, const Matrix* matrix,
                        const Columns* columns, int item) {
   Probes probes;
-  list_all_columns(shared, &probes, sweep, rules, matrix, columns, item);
-  unlist_unseen(shared, &probes, sweep, rules, matrix, columns, item);
+  load_probes(&probes, sweep, rules, columns, item);
+  list_all_columns(shared, sweep, matrix, columns, item);
+  if (needs_search(&probes, sweep, rules, columns))
+    unlist_unseen(shared, sweep, rules, matrix, columns, item);
 }

@@ -8,3 +8,6 @@
 #define STEP OUT_OF_LINE
 #define UNROLL_BY_8 NO_UNROLL
 #endif
+
+// For a type that the host leaves open when it compiles a program.
+#define ANY_TYPE DTYPE_BOOL

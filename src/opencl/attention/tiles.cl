@@ -9,7 +9,6 @@
 // MAY_HAVE_8_BITS, and MAY_BE_PAGED, for which it needs one line of notes fewer.
 #include "attention/walk.cl"
 
-#define ANY_TYPE DTYPE_BOOL
 #define CHUNK 16
 #define IS_FLAT (TILE_ROWS <= 16)
 #define ROW_LANES (TILE_ROWS / 8)

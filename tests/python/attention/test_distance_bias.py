@@ -113,3 +113,13 @@ def test_memory_is_linear_in_the_tokens(target):
         return sk.attention_backward(x, x, x, x, out, lse, distance_bias=bias, wanted=("q", "distance_bias"))
 
     assert target.peak_memory(step)[1] < 2 * tokens**2
+
+
+@one_of_each_backend
+def test_in_decoding_one_late_head_may_alone_see_a_key(target):
+    bias = np.full((10, 3), -np.inf, F32)
+    bias[9, 0] = 1
+    qkv = random_qkv(F32, batch=1, heads=10, kv_heads=1, queries=1, keys=300)
+    problem = Problem(*qkv, distance_bias=bias, q_offset=200)
+    assert spoil_what_is_hidden(problem).sum() == 100
+    problem.compare(problem.forward(target))
