@@ -75,6 +75,7 @@ class TiledBackward {
     Worker(const TiledBackward& job, WorkspaceCarver& carver)
         : job_(job),
           problem_(job.problem_),
+          has_distant_rows_(job.pattern_.has_distant_rows()),
           key_channels_(job.key_channels_),
           value_channels_(job.value_channels_),
           gradients_(problem_, job.pattern_, job.mask_map_, true, ahead_, carver),
@@ -104,13 +105,24 @@ class TiledBackward {
     }
 
    private:
-    void run(const Link& link) {
+    struct Block {
+      QueryRows rows;
+      Range panels;
+    };
+
+    Block block_of(const Link& link) const {
       const int64_t blocks = link.length / job_.sharers();
-      const Sequence sequence = job_.pattern_.sequence(link.group + link.position / blocks);
-      const QueryRows rows = job_.pattern_.rows_of(sequence, link.head);
-      const Range block = job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows));
+      const QueryRows rows =
+          job_.pattern_.rows_of(job_.pattern_.sequence(link.group + link.position / blocks), link.head);
+      return {rows, job_.blocking_.panels_of(link.position % blocks, ceil_div(rows.count, kRows))};
+    }
+
+    void run(const Link& link) {
+      const auto [rows, block] = block_of(link);
+      const Sequence& sequence = rows.sequence;
       for (int64_t index = 0; index < block.size(); ++index) start(index, rows, block.begin + index);
       if (!job_.wants_products()) return;
+      if (has_distant_rows_) expect_rows(link);
       const Range extra_tiles{job_.chains_.tiles() - job_.extra_tiles_, job_.chains_.tiles()};
       const KeyList band = job_.pattern_.band_of(sequence, link.head);
       pass_over(band, {0, extra_tiles.begin}, link, block.size());
@@ -121,26 +133,51 @@ class TiledBackward {
       for (int64_t index = 0; problem_.dq && index < block.size(); ++index) write_dq(panels_[index]);
     }
 
+    // Those that this task will write, and then those that the next one will read.
+    void expect_rows(const Link& link) {
+      const auto expect = [&](const auto& view, int64_t channels, const Block& block) {
+        expect_panels<Tiles>(ahead_, view, channels, block.rows, block.panels);
+      };
+      ahead_.drop_backlog();
+      if (Link next{}; job_.chains_.peek_after(link, next)) {
+        const Block block = block_of(next);
+        expect(problem_.q, problem_.head_dim, block);
+        expect(problem_.dout, problem_.value_dim, block);
+        expect(problem_.out, problem_.value_dim, block);
+        expect(problem_.out_remainder, problem_.value_dim, block);
+      }
+      expect(problem_.dq, problem_.head_dim, block_of(link));
+    }
+
+    void expect_to_write(const KeyList& list, Range keys) {
+      if (!has_distant_rows_ || list.tokens) return;
+      ahead_.add_to_backlog(problem_.dk, list.origin, {list.head, list.head + 1}, keys, problem_.head_dim);
+      ahead_.add_to_backlog(problem_.dv, list.origin, {list.head, list.head + 1}, keys, problem_.value_dim);
+    }
+
     // `tiles` are the list's among those of the running sums.
     void pass_over(const KeyList& list, Range tiles, const Link& link, int64_t panels) {
       gradients_.walk().start(list, panels_, panels);
       const Range rows_of_gradients{0, list.length};
       for (int64_t number = tiles.begin; number < tiles.end; ++number) {
         const Range whole_tile{(number - tiles.begin) * kKeys, (number - tiles.begin + 1) * kKeys};
+        const Range written = whole_tile.intersect(rows_of_gradients);
+        const bool is_last = link.position == link.length - 1;
         bool has_stop = load_stop_in(whole_tile);
+        if (is_last && has_stop) expect_to_write(list, written);
 
         const int64_t first_row = (link.slot * job_.chains_.tiles() + number) * kKeys;
         if (problem_.dk) key_sums_ = job_.key_sums_.from(first_row);
         if (problem_.dv) value_sums_ = job_.value_sums_.from(first_row);
         Turnstile& turnstile = job_.chains_.turnstile(link, number);
         turnstile.enter(link.ticket);
-        if (link.position == 0) clear_sums(whole_tile.intersect(rows_of_gradients));
+        if (link.position == 0) clear_sums(written);
         for (; has_stop; has_stop = load_stop_in(whole_tile)) {
           gradients_.visit(
               panels_, [&](const Panel& panel, Range keys) { add(panel, keys.begin - whole_tile.begin); });
           gradients_.walk().advance();
         }
-        if (link.position == link.length - 1) write_sums(list, whole_tile.intersect(rows_of_gradients));
+        if (is_last) write_sums(list, written);
         turnstile.leave(link.ticket);
       }
     }
@@ -237,6 +274,7 @@ class TiledBackward {
 
     const TiledBackward& job_;
     const AttentionBackwardProblem& problem_;
+    bool has_distant_rows_;
     Channels<Tiles> key_channels_;
     Channels<Tiles> value_channels_;
     Prefetcher ahead_;

@@ -79,12 +79,16 @@ class Chains {
       if (slot >= slots_) continue;
       const int64_t ticket = __atomic_fetch_add(claimed_ + slot, 1, __ATOMIC_RELAXED);
       if (ticket >= tasks_of(slot)) continue;
-      const int64_t group = tasks_.group_of(first_tasks_[slot] + ticket);
-      const int64_t place = first_tasks_[slot] + ticket - tasks_.first(group);
-      const int64_t length = length_of(group);
-      link = {slot, ticket, group, place / length, place % length, length};
+      link = link_at(slot, ticket);
       return true;
     }
+  }
+
+  // Finds the task that follows in the slot, which the same worker is likely to claim.
+  bool peek_after(const Link& link, Link& next) const {
+    if (link.ticket + 1 == tasks_of(link.slot)) return false;
+    next = link_at(link.slot, link.ticket + 1);
+    return true;
   }
 
   Turnstile& turnstile(const Link& link, int64_t tile) const {
@@ -94,6 +98,13 @@ class Chains {
  private:
   int64_t length_of(int64_t group) const { return tasks_.size(group) / heads_; }
   int64_t tasks_of(int64_t slot) const { return first_tasks_[slot + 1] - first_tasks_[slot]; }
+
+  Link link_at(int64_t slot, int64_t ticket) const {
+    const int64_t group = tasks_.group_of(first_tasks_[slot] + ticket);
+    const int64_t place = first_tasks_[slot] + ticket - tasks_.first(group);
+    const int64_t length = length_of(group);
+    return {slot, ticket, group, place / length, place % length, length};
+  }
 
   // -1 when all are done.
   int64_t furthest_behind() const {

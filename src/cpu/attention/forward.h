@@ -48,6 +48,7 @@ class TiledForward {
     Worker(const TiledForward& job, WorkspaceCarver& carver)
         : job_(job),
           problem_(job.problem_),
+          has_distant_rows_(job.pattern_.has_distant_rows()),
           value_channels_(problem_.value_dim),
           walk_(job.mask_map_),
           scores_(problem_, false, ahead_, carver),
@@ -69,9 +70,9 @@ class TiledForward {
 
     void run(int64_t task) {
       const Work work = job_.schedule_.work(task);
-      const Range block =
-          job_.blocking_.panels_of(work.block, ceil_div(job_.pattern_.rows(work.sequence), kRows));
+      const Range block = panels_of(work);
       next_task_ = task + 1;
+      if (has_distant_rows_) expect_rows(work);
       compute(work, block, 1);
       for (int64_t number = block.begin; number < block.end; ++number) {
         // A panel is repeated alone, in the place of the first, so that its block cannot change its result.
@@ -89,6 +90,22 @@ class TiledForward {
     }
 
    private:
+    Range panels_of(const Work& work) const {
+      return job_.blocking_.panels_of(work.block, ceil_div(job_.pattern_.rows(work.sequence), kRows));
+    }
+
+    // Those that this task will write, and then those that the next one will read.
+    void expect_rows(const Work& work) {
+      const auto expect = [&](const auto& view, int64_t channels, const Work& some) {
+        expect_panels<Tiles>(ahead_, view, channels, job_.pattern_.rows_of(some.sequence, some.kv_head), panels_of(some));
+      };
+      ahead_.drop_backlog();
+      if (next_task_ < job_.schedule_.tasks()) expect(problem_.q, problem_.head_dim, job_.schedule_.work(next_task_));
+      if (work.split.count > 1) return;
+      expect(problem_.out, problem_.value_dim, work);
+      expect(problem_.out_remainder, problem_.value_dim, work);
+    }
+
     void compute(const Work& work, Range block, Real damping) {
       damping_ = damping;
       const QueryRows rows = job_.pattern_.rows_of(work.sequence, work.kv_head);
@@ -168,6 +185,7 @@ class TiledForward {
 
     const TiledForward& job_;
     const AttentionProblem& problem_;
+    bool has_distant_rows_;
     Channels<Tiles> value_channels_;
     Prefetcher ahead_;
     TileWalk<Tiles> walk_;

@@ -199,6 +199,13 @@ class Pattern {
   }
   int64_t total_rows() const { return units() * rows_per_unit(); }
 
+  // Whether q and the result are too large to wait in a near cache, so that prefetching them pays.
+  bool has_distant_rows() const {
+    constexpr int64_t kNearBytes = 2 << 20;
+    return gathering_.queries.capacity == 0 &&
+           total_rows() > kNearBytes / greater((inputs_.head_dim + inputs_.value_dim) * inputs_.q.element_size, 1);
+  }
+
   int64_t most_tasks(int64_t rows_per_task) const {
     return units() * (ceil_div(rows_per_unit(), rows_per_task) + (inputs_.packing ? inputs_.batch : 0));
   }
