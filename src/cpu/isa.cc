@@ -100,5 +100,13 @@ int64_t l2_cache_bytes() {
   return bytes;
 }
 
+bool streams_best_into_level_1() {
+#ifdef __x86_64__
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
+}
+
 }  // namespace cpu
 }  // namespace seqkern

@@ -92,6 +92,8 @@ class StretchCrew {
     shares_.reserve(workers, carver);
   }
 
+  int size() const { return crew_.size(); }
+
   template <class Job>
   void run(const Job& job, const Threads& threads, Range tasks) const {
     if (tasks.empty()) return;

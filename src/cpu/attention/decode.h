@@ -1,7 +1,9 @@
 // Attention's forward for a few queries per key head, as in decoding.
 //
 // Too few queries to fill the lanes, and too little arithmetic to pay for packing: here lanes run along the
-// channels, and keys and values are read once, in place, for all the heads of a group.
+// channels, and keys and values are read once, in place, for all the heads of a group. Where key heads lie
+// side by side, a thread takes several of their tasks abreast, a tile at a time, and so reads memory in its
+// order.
 #pragma once
 
 #include "cpu/attention/distance_tile.h"
@@ -27,7 +29,8 @@ class Decode {
         pattern_(problem),
         mask_map_(problem, carver),
         splits_(problem, pattern_, mask_map_, kDecodeRows, carver),
-        schedule_(pattern_, kDecodeRows, carver) {
+        schedule_(pattern_, kDecodeRows, carver),
+        most_abreast_(most_abreast()) {
     // Reading a key's numbers takes about as long as multiplying them with four more rows.
     const auto rows = static_cast<double>(pattern_.rows_per_unit());
     const int64_t tasks = pattern_.most_tasks(kDecodeRows) * splits_.most();
@@ -36,10 +39,41 @@ class Decode {
 
   void run() {
     mask_map_.forget();
-    splits_.run(schedule_, [&](Range tasks) { crew_.run(*this, threads_, tasks); });
+    splits_.run(schedule_, [&](Range tasks) {
+      abreast_ = abreast_for(tasks.size());
+      crew_.run(*this, threads_, {tasks.begin / abreast_, tasks.end / abreast_});
+    });
   }
 
  private:
+  // Two tiles of keys and two of values then take half a megabyte. A mask may hide other tiles from each
+  // head.
+  int64_t most_abreast() const {
+    constexpr int64_t kMostBytes = 2048;
+    const bool has_no_gaps =
+        problem_.k.head_stride == problem_.head_dim && problem_.v.head_stride == problem_.value_dim;
+    if (!has_no_gaps || !pattern_.has_heads_side_by_side() || problem_.mask) return 1;
+    const int64_t row_bytes = greater(problem_.head_dim, problem_.value_dim) * problem_.k.element_size;
+    return clamped(kMostBytes / greater(row_bytes, 2 * kCacheLine), 1, problem_.kv_heads);
+  }
+
+  // It changes no bits. Each worker keeps a few tasks, also where one sequence's 64 are most of the work.
+  int64_t abreast_for(int64_t tasks) const {
+    int64_t count = clamped(lesser(tasks / 4, 32) / crew_.size(), 1, most_abreast_);
+    while (problem_.kv_heads % count != 0) --count;
+    return count;
+  }
+
+  // The online softmax of the rows that share a key head.
+  struct Group {
+    RowSet<kDecodeRows> rows;
+    Matrix<Real> queries;
+    Matrix<Real> outputs;
+    Real references[kDecodeRows];
+    V sums[kDecodeRows];
+    DistanceStream<Real, kKeys> distances[kDecodeRows];
+  };
+
   struct Tile {
     Range keys = {};
     bool is_masked = false;
@@ -62,8 +96,9 @@ class Decode {
           keys_(problem_.k, problem_.k_scale, problem_.head_dim, carver),
           values_(problem_.v, problem_.v_scale, problem_.value_dim, carver),
           scales_(carver.take<Real>(keys_.padded())),
-          queries_(take_dense<Real>(carver, kDecodeRows, keys_.padded())),
-          outputs_(take_dense<Real>(carver, kDecodeRows, values_.padded())) {}
+          groups_(carver.take<Group>(job.most_abreast_)),
+          queries_(take_dense<Real>(carver, job.most_abreast_ * kDecodeRows, keys_.padded())),
+          outputs_(take_dense<Real>(carver, job.most_abreast_ * kDecodeRows, values_.padded())) {}
 
     void prepare() {
       read_scales(problem_, 1, scales_, keys_.padded());
@@ -71,71 +106,44 @@ class Decode {
       values_.prepare();
     }
 
-    void run(int64_t task) {
-      const Work work = job_.schedule_.work(task);
-      const KeyList list = job_.pattern_.band_of(work.sequence, work.kv_head);
-      for (damping_ = 1;; damping_ = damping_for<Real>(work.sequence)) {
-        start(job_.pattern_.rows_of(work.sequence, work.kv_head), list);
-        pass_over(list, job_.splits_.keys_of(work, kKeys), task + 1);
-        if (damping_ != 1 || is_finite(outputs_, rows_.count, values_.padded())) break;
+    void run(int64_t number) {
+      const int64_t abreast = job_.abreast_;
+      Work work = job_.schedule_.work(number * abreast);
+      next_task_ = (number + 1) * abreast;
+      compute(work, abreast, 1);
+      for (int64_t index = 0; index < abreast; ++index, ++work.kv_head) {
+        if (is_finite(groups_[index].outputs, groups_[index].rows.count, values_.padded())) {
+          finish(groups_[index], work.split, 1);
+        } else {  // It is repeated alone, in the place of the first.
+          compute(work, 1, damping_for<Real>(work.sequence));
+          finish(groups_[0], work.split, damping_);
+        }
       }
-      for (int64_t row = 0; row < rows_.count; ++row) {
-        const Real sum = sum_of_lanes(sums_[row]);
-        job_.splits_.put(rows_, row, work.split, outputs_[row], {references_[row], sum, sum, damping_});
-      }
-      job_.splits_.hand_in(rows_, work.split);
     }
 
    private:
-    void pass_over(const KeyList& list, Range share, int64_t next_task) {
-      const Range keys = list.keys_of_any(rows_.queries()).intersect(share);
+    // For `abreast` key heads, from the work's on.
+    void compute(const Work& work, int64_t abreast, Real damping) {
+      damping_ = damping;
+      const KeyList list = job_.pattern_.band_of(work.sequence, work.kv_head);
+      for (int64_t index = 0; index < abreast; ++index) start(index, work, list);
+      const Range keys =
+          list.keys_of_any(groups_->rows.queries()).intersect(job_.splits_.keys_of(work, kKeys));
       known_keys_ = {};
       Tile tile = first_tile_in(keys);
       advance(list, tile.keys);
       while (!tile.keys.empty()) {
         const Tile next = first_tile_in({tile.keys.end, keys.end});
         advance(list, next.keys);
-        if (next.keys.empty() && keys.size() > 2 * kKeys) {  // Shorter tasks do not repay the look.
-          job_.splits_.peek(job_.schedule_, next_task, kKeys,
+        if (next.keys.empty() && abreast * keys.size() > 2 * kKeys) {  // Shorter tasks do not repay the look.
+          job_.splits_.peek(job_.schedule_, next_task_, kKeys,
                             [&](const KeyList& other, Range first) { note_next(other, first); });
         }
-        attend(list, tile);
+        for (int64_t index = 0; index < abreast; ++index) {
+          attend(groups_[index], list, tile, {index, abreast});
+        }
         tile = next;
       }
-    }
-
-    // Passes over the tiles that the mask hides.
-    Tile first_tile_in(Range keys) {
-      if (!problem_.mask) return {{keys.begin, lesser(keys.begin + kKeys, keys.end)}};
-      for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
-        const Range tile{first, lesser(first + kKeys, keys.end)};
-        if (!known_keys_.contains(tile)) {
-          known_keys_ = {first, lesser(first + MaskMap<Real>::kMostKeys, keys.end)};
-          known_cells_ = job_.mask_map_.cells(rows_.sequence.index, rows_.heads, rows_.queries(), known_keys_,
-                                              round_down(first, kStripKeys));
-        }
-        const uint64_t bits = known_cells_.bits_of(tile);
-        if ((known_cells_.shown & bits) != 0) return {tile, (known_cells_.altered & bits) != 0};
-      }
-      return {};
-    }
-
-    void attend(const KeyList& list, Tile tile) {
-      const Matrix<Real> scores{scores_[0], kKeys};
-      const int64_t keys = tile.keys.size();
-      const Factors factors =
-          problem_.has_8_bit_keys() ? Factors{keys_.factors(), values_.factors()} : Factors{};
-      // Each row reads a stream of its own, which are too many for the processor to notice.
-      for (int64_t row = 0; problem_.distance_bias && row < rows_.count; ++row)
-        distances_[row].prefetch(problem_.distance_bias, tile.keys);
-      keys_.with_tile(keys, rows_.count, nullptr,
-                      [&](auto rows) { dot_with_keys(queries_, rows_.count, rows, scores); });
-      modify_scores(list, tile, factors.keys);
-      const int64_t seen = tile.is_masked || problem_.distance_bias ? mark_seen(keys) : keys;
-      if (seen == 0) return;
-      exponentiate(keys, factors.values);
-      values_.with_tile(keys, rows_.count, seen < keys ? is_seen_ : nullptr,
-                        [&](auto rows) { add_values(scores, rows_.count, rows, outputs_); });
     }
 
     void advance(const KeyList& list, Range next) {
@@ -151,8 +159,50 @@ class Decode {
       });
     }
 
+    void finish(const Group& group, Split split, Real damping) const {
+      for (int64_t row = 0; row < group.rows.count; ++row) {
+        const Real sum = sum_of_lanes(group.sums[row]);
+        job_.splits_.put(group.rows, row, split, group.outputs[row],
+                         {group.references[row], sum, sum, damping});
+      }
+      job_.splits_.hand_in(group.rows, split);
+    }
+
+    // Passes over the tiles that the mask hides.
+    Tile first_tile_in(Range keys) {
+      if (!problem_.mask) return {{keys.begin, lesser(keys.begin + kKeys, keys.end)}};
+      const RowSet<kDecodeRows>& rows = groups_->rows;
+      for (int64_t first = keys.begin; first < keys.end; first += kKeys) {
+        const Range tile{first, lesser(first + kKeys, keys.end)};
+        if (!known_keys_.contains(tile)) {
+          known_keys_ = {first, lesser(first + MaskMap<Real>::kMostKeys, keys.end)};
+          known_cells_ = job_.mask_map_.cells(rows.sequence.index, rows.heads, rows.queries(), known_keys_,
+                                              round_down(first, kStripKeys));
+        }
+        const uint64_t bits = known_cells_.bits_of(tile);
+        if ((known_cells_.shown & bits) != 0) return {tile, (known_cells_.altered & bits) != 0};
+      }
+      return {};
+    }
+
+    void attend(Group& group, const KeyList& list, const Tile& tile, Abreast head) {
+      const Matrix<Real> scores{scores_[0], kKeys};
+      const int64_t keys = tile.keys.size();
+      const Factors factors =
+          problem_.has_8_bit_keys() ? Factors{keys_.factors(head), values_.factors(head)} : Factors{};
+      keys_.with_tile(head, keys, group.rows.count, nullptr,
+                      [&](auto rows) { dot_with_keys(group.queries, group.rows.count, rows, scores); });
+      modify_scores(group, list, tile, factors.keys);
+      const int64_t seen =
+          tile.is_masked || problem_.distance_bias ? mark_seen(group.rows.count, keys) : keys;
+      if (seen == 0) return;
+      exponentiate(group, keys, factors.values);
+      values_.with_tile(head, keys, group.rows.count, seen < keys ? is_seen_ : nullptr,
+                        [&](auto rows) { add_values(scores, group.rows.count, rows, group.outputs); });
+    }
+
     // Counts the keys that some row sees. Unless that is all of them, it marks them in is_seen_.
-    int64_t mark_seen(int64_t keys) {
+    int64_t mark_seen(int64_t rows, int64_t keys) {
       if (keys == kKeys) {
         auto is_hidden = load(scores_[0]) == -kInfinity<Real>;
         for (int64_t key = kWidth; key < kKeys; key += kWidth)
@@ -162,7 +212,7 @@ class Decode {
       V count{};
       for (int64_t key = 0; key < keys; key += kWidth) {
         V is_seen{};
-        for (int64_t row = 0; row < rows_.count; ++row)
+        for (int64_t row = 0; row < rows; ++row)
           is_seen = load(scores_[row] + key) != -kInfinity<Real> ? splat(Real{1}) : is_seen;
         store(is_seen_ + key, is_seen);
         count += is_seen;
@@ -170,37 +220,41 @@ class Decode {
       return static_cast<int64_t>(sum_of_lanes(count));
     }
 
-    void start(const QueryRows& rows, const KeyList& list) {
-      rows_.assign(rows, 0);
-      clear(outputs_, rows_.count, values_.padded());
-      for (int64_t row = 0; row < rows_.count; ++row) {
-        Real* query = queries_[row];
-        read_row(problem_.q, rows_.row_in(problem_.q, row), problem_.head_dim, query, keys_.padded());
+    void start(int64_t index, const Work& work, const KeyList& list) {
+      Group& group = groups_[index];
+      group.rows.assign(job_.pattern_.rows_of(work.sequence, work.kv_head + index), 0);
+      group.queries = queries_.from(index * group.rows.count);
+      group.outputs = outputs_.from(index * group.rows.count);
+      clear(group.outputs, group.rows.count, values_.padded());
+      for (int64_t row = 0; row < group.rows.count; ++row) {
+        Real* query = group.queries[row];
+        read_row(problem_.q, group.rows.row_in(problem_.q, row), problem_.head_dim, query, keys_.padded());
         for (int64_t channel = 0; channel < keys_.padded(); channel += kWidth) {
           store(query + channel, load(query + channel) * load(scales_ + channel));
         }
-        references_[row] = -kLargest<Real>;
-        sums_[row] = V{};
+        group.references[row] = -kLargest<Real>;
+        group.sums[row] = V{};
         if (problem_.distance_bias)
-          distances_[row] = {problem_.distance_bias, list, rows_.head[row], rows_.query[row]};
+          group.distances[row] = {problem_.distance_bias, list, group.rows.head[row], group.rows.query[row]};
       }
     }
 
     // Turns the products in scores_ into scores, and raises the references to meet them.
-    [[gnu::flatten, gnu::noinline]] void modify_scores(const KeyPattern& pattern, Tile tile,
-                                                       const Real* factors) {
+    [[gnu::flatten, gnu::noinline]] void modify_scores(Group& group, const KeyPattern& pattern,
+                                                       const Tile& tile, const Real* factors) {
       const int64_t first = tile.keys.begin;
       const int64_t padded = round_up(tile.keys.size(), kStep);
       const Real unit = unit_of_bytes(problem_.k.dtype);
-      const bool is_in_band = pattern.keys_of_all(rows_.queries()).intersect(tile.keys).size() == padded;
-      for (int64_t row = 0; row < rows_.count; ++row) {
+      const bool is_in_band = pattern.keys_of_all(group.rows.queries()).intersect(tile.keys).size() == padded;
+      V highest_of_rows[kDecodeRows];
+      BitsOf<V> is_raised{};
+      for (int64_t row = 0; row < group.rows.count; ++row) {
         Real copy[kKeys + kWidth];
         Real mask[kKeys];
-        const Real* distances = problem_.distance_bias ? distances_[row].find(problem_.distance_bias,
-                                                                              {first, first + padded}, copy)
-                                                       : nullptr;
-        if (tile.is_masked) read_mask_row(problem_, rows_, row, tile.keys, mask, padded);
-        V highest = splat(references_[row]);
+        const Real* distances =
+            problem_.distance_bias ? group.distances[row].find(problem_.distance_bias, first, copy) : nullptr;
+        if (tile.is_masked) read_mask_row(problem_, group.rows, row, tile.keys, mask, padded);
+        V highest = splat(group.references[row]);
         for (int64_t start = 0; start < padded; start += kStep) {
           V scores[kVectors];
           const auto for_each = [&](auto body) {
@@ -215,7 +269,7 @@ class Decode {
           if (tile.is_masked)
             for_each([&](V& vector, int64_t key) { vector = rules_.biased(vector, load(mask + key)); });
           if (!is_in_band) {
-            const Range seen = pattern.keys_of(rows_.query[row]).intersect(tile.keys);
+            const Range seen = pattern.keys_of(group.rows.query[row]).intersect(tile.keys);
             for_each([&](V& vector, int64_t key) { vector = hide(vector, seen, first + key); });
           }
           for_each([&](V vector, int64_t key) {
@@ -223,17 +277,18 @@ class Decode {
             highest = max(highest, vector);
           });
         }
-        const V rise = (highest - references_[row]) * kLog2E<Real>;
-        if (any(rise > kReferenceSlack)) raise_reference(row, max_of_lanes(highest));
+        highest_of_rows[row] = highest;
+        is_raised |= (highest - group.references[row]) * kLog2E<Real> > kReferenceSlack;
       }
+      if (any(is_raised)) raise_references(group, highest_of_rows);
     }
 
     // Turns scores_ into weights.
-    [[gnu::flatten, gnu::noinline]] void exponentiate(int64_t keys, const Real* factors) {
+    [[gnu::flatten, gnu::noinline]] void exponentiate(Group& group, int64_t keys, const Real* factors) {
       const Real unit = unit_of_bytes(problem_.k.dtype);
       const Real damping = damping_;
-      for (int64_t row = 0; row < rows_.count; ++row) {
-        const Real reference = references_[row];
+      for (int64_t row = 0; row < group.rows.count; ++row) {
+        const Real reference = group.references[row];
         V sum{};
 #pragma GCC unroll 2
         for (int64_t key = 0; key < keys; key += kWidth) {
@@ -244,7 +299,7 @@ class Decode {
           store(scores_[row] + key, damped);
           sum += weights;
         }
-        sums_[row] += sum;
+        group.sums[row] += sum;
       }
     }
 
@@ -257,12 +312,19 @@ class Decode {
       return is_seen ? scores : splat(-kInfinity<Real>);
     }
 
-    void raise_reference(int64_t row, Real maximum) {
-      const V factor = exp2(splat((references_[row] - maximum) * kLog2E<Real>));
-      references_[row] = maximum;
-      sums_[row] *= factor;
-      for (int64_t channel = 0; channel < values_.padded(); channel += kWidth) {
-        store(&outputs_(row, channel), load(&outputs_(row, channel)) * factor);
+    // Without a branch for each row, so that their latencies overlap. Under ALiBi most tiles come here.
+    void raise_references(Group& group, const V* highest) const {
+      for (int64_t row = 0; row < group.rows.count; ++row) {
+        const V reference = splat(group.references[row]);
+        const V maximum = splat(max_of_lanes(highest[row]));
+        const V rise = (maximum - reference) * kLog2E<Real>;
+        const auto is_raised = rise > kReferenceSlack;
+        const V factor = exp2(is_raised ? -rise : V{});
+        group.references[row] = (is_raised ? maximum : reference)[0];
+        group.sums[row] *= factor;
+        Real* const outputs = group.outputs[row];
+        for (int64_t channel = 0; channel < values_.padded(); channel += kWidth)
+          store(outputs + channel, load(outputs + channel) * factor);
       }
     }
 
@@ -272,13 +334,11 @@ class Decode {
     StreamedRows<Real> keys_;
     StreamedRows<Real> values_;
     Real* scales_;
-    Matrix<Real> queries_;
+    Group* groups_;
+    Matrix<Real> queries_;  // Of all groups.
     Matrix<Real> outputs_;
-    RowSet<kDecodeRows> rows_;
-    Real references_[kDecodeRows];
-    V sums_[kDecodeRows];
-    DistanceRow<Real> distances_[kDecodeRows];
     Real damping_ = 1;
+    int64_t next_task_ = 0;
     Range known_keys_;  // Those of known_cells_.
     Cells known_cells_;
     alignas(kCacheLine) Real is_seen_[kKeys];  // 1 for the keys that some row sees.
@@ -291,6 +351,8 @@ class Decode {
   MaskMap<Real> mask_map_;
   KeySplits<Real> splits_;
   Schedule schedule_;
+  int64_t most_abreast_;
+  int64_t abreast_ = 1;
   StretchCrew<Worker> crew_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "core/views.h"
 #include "cpu/attention/row_addresses.h"
+#include "cpu/far_fetch.h"
 #include "cpu/gemm/matrix.h"
 #include "cpu/simd/convert.h"
 
@@ -20,6 +21,12 @@ inline constexpr int kRowsAtOnce = 4;
 
 using TileRows = RowAddresses<kDecodeKeys>;  // A short tile is padded.
 
+// One of some key heads that lie side by side, and take turns at each tile.
+struct Abreast {
+  int64_t index;
+  int64_t count;
+};
+
 // Goes through the eighths of a tile side by side, a line of each at a time.
 class NextTile {
   static constexpr int kParts = 8;
@@ -28,13 +35,20 @@ class NextTile {
  public:
   NextTile() = default;  // Fetches nothing.
 
-  // The present tile is read once for each kRowsAtOnce of the `query_rows`.
-  NextTile(const ConstHeadsView& view, const TileRows& rows, int64_t channels, int64_t query_rows)
+  // The present tile is read once for each kRowsAtOnce of the `query_rows`. Heads abreast have one long row
+  // for each key, and each head fetches its share of those rows.
+  NextTile(const ConstHeadsView& view, const TileRows& rows, int64_t channels, int64_t query_rows,
+           Abreast head, FarFetch fetch)
       : rows_(rows.data()),
         end_(rows_ + kPartRows),
-        row_bytes_(channels * view.element_size),
+        row_bytes_(head.count * channels * view.element_size),
         interval_(kParts * kCacheLine * ceil_div(query_rows, kRowsAtOnce)),
-        bytes_until_step_(view.channel_stride == 1 ? 0 : INT64_MAX) {}
+        bytes_until_step_(view.channel_stride == 1 ? 0 : INT64_MAX),
+        fetch_(fetch) {
+    if (head.index == 0) return;
+    rows_ += head.index * kPartRows / head.count;
+    byte_ = head.index * kPartRows % head.count * channels * view.element_size;
+  }
 
   // Call for at most kParts lines at a time.
   void keep_pace(int64_t bytes_read) {
@@ -43,7 +57,7 @@ class NextTile {
       return;
     bytes_until_step_ += interval_;
 #pragma GCC unroll 8  // GCC drops the call of a lambda that only prefetches.
-    for (int part = 0; part < kParts; ++part) __builtin_prefetch(rows_[part * kPartRows] + byte_, 0, 2);
+    for (int part = 0; part < kParts; ++part) fetch_(rows_[part * kPartRows] + byte_);
     byte_ += kCacheLine;
     if (byte_ < row_bytes_) return;
     byte_ = 0;
@@ -57,6 +71,7 @@ class NextTile {
   int64_t interval_ = 0;
   int64_t bytes_until_step_ = INT64_MAX;
   int64_t byte_ = 0;
+  FarFetch fetch_;
 };
 
 template <class Stored>
@@ -72,6 +87,29 @@ struct StreamedTile {
 // The keys, or vectors of a value, that go with kRows rows: eight or more sums hide the FMA's latency.
 template <int kRows>
 inline constexpr int kSumsPerRow = kRows * 4 < kVectorRegisters ? 4 : 2;
+
+// Goes through each kCount places from both ends to the middle. Rows that are read at an even stride lead the
+// processor to fetch some beyond the last, which at the end of a page would waste an eighth of memory's time.
+template <int64_t kCount>
+constexpr int64_t inward(int64_t step) {
+  return (step & kCount / 2) != 0 ? step ^ (kCount / 2 - 1) : step;
+}
+
+// For each length of a tile, its keys with each 16 in that order: most pages hold a multiple of those.
+struct KeyOrders {
+  uint8_t of_length[kDecodeKeys + 1][kDecodeKeys];
+};
+
+inline constexpr KeyOrders kKeyOrders = [] {
+  KeyOrders orders{};
+  for (int64_t length = 0; length <= kDecodeKeys; ++length) {
+    for (int64_t step = 0, listed = 0; listed < length; ++step) {
+      if (inward<16>(step) < length)
+        orders.of_length[length][listed++] = static_cast<uint8_t>(inward<16>(step));
+    }
+  }
+  return orders;
+}();
 
 // scores[row][key] = queries[row] . tile[key]. The rest of the last vector is of no use.
 template <int kRows = kRowsAtOnce, class Real, class Stored>
@@ -91,7 +129,8 @@ template <int kRows = kRowsAtOnce, class Real, class Stored>
         unroll<kRows * kAtOnce>([&](int index) { sums[index] = Vec<Real>{}; });
         for (int64_t channel = 0; channel < tile.channels; channel += kWidth) {
           tile.next.keep_pace(kAtOnce * kWidth * sizeof(Stored));
-          unroll<kAtOnce>([&](int index) {
+          unroll<kAtOnce>([&](int turn) {
+            const auto index = static_cast<int>(inward<kAtOnce>(turn));
             const Vec<Real> numbers = load_as<Real>(sources[index] + channel);
             unroll<kRows>([&](int row) {
               Vec<Real>& sum = sums[row * kAtOnce + index];
@@ -120,7 +159,8 @@ void add_value_strip(Matrix<Real> weights, StreamedTile<Stored>& tile, Matrix<Re
   for (; channel + kVectors * kWidth <= tile.channels; channel += kVectors * kWidth) {
     Vec<Real> sums[kRows * kVectors];
     unroll<kRows * kVectors>([&](int index) { sums[index] = Vec<Real>{}; });
-    for (int64_t key = 0; key < tile.keys; ++key) {
+    for (int64_t step = 0; step < tile.keys; ++step) {
+      const int64_t key = kKeyOrders.of_length[tile.keys][step];
       tile.next.keep_pace(kVectors * kWidth * sizeof(Stored));
       const Stored* source = tile.row(key) + channel;
       unroll<kVectors>([&](int vector) {

@@ -30,32 +30,42 @@ class DistanceRow {
     });
   }
 
-  // The biases of these keys: where they lie if they can be read there, and otherwise in `copy`.
-  SEQKERN_HOST_INLINE const Real* find(const DistanceBias& bias, Range keys, Real* copy) const {
-    const Range columns = columns_of(bias, keys);
-    if (columns.size() == keys.size() && bias.table.element_size == sizeof(Real) &&
-        bias.table.channel_stride == 1)
-      return reinterpret_cast<const Real*>(row_) + columns.begin;
-    read(bias, keys, copy);
-    return copy;
+ protected:
+  const char* row_ = nullptr;
+  int64_t shift_ = 0;  // From a key to its column, before that is clamped.
+};
+
+// The same, for a query that takes its keys in rising order, kKeys at a time.
+template <class Real, int64_t kKeys>
+class DistanceStream : DistanceRow<Real> {
+ public:
+  DistanceStream() = default;
+  DistanceStream(const DistanceBias& bias, const KeyPattern& band, int64_t head, int64_t query)
+      : DistanceRow<Real>(bias, band, head, query) {
+    if (bias.table.element_size == sizeof(Real) && bias.table.channel_stride == 1)
+      firsts_in_place_ = greater(bias.columns() - kKeys + 1, 0);
   }
 
-  SEQKERN_HOST_INLINE void prefetch(const DistanceBias& bias, Range keys) const {
-    if (bias.table.channel_stride != 1) return;
-    const Range columns = columns_of(bias, keys);
-    const int64_t size = bias.table.element_size;
-    // A line more, since rows of an odd length start anywhere in one.
-    for (int64_t byte = columns.begin * size; byte < columns.end * size + kCacheLine; byte += kCacheLine)
-      __builtin_prefetch(row_ + byte);
+  // The biases of the keys from `first` on: where they lie if they can be read there, and otherwise in
+  // `copy`.
+  SEQKERN_HOST_INLINE const Real* find(const DistanceBias& bias, int64_t first, Real* copy) const {
+    const int64_t column = first + this->shift_;
+    if (column < 0 || column >= firsts_in_place_) {
+      this->read(bias, {first, first + kKeys}, copy);
+      return copy;
+    }
+    const Real* biases = reinterpret_cast<const Real*>(this->row_) + column;
+    // The rows' streams are too many for the processor to notice. This tile's last line starts the next.
+#pragma GCC unroll 8
+    for (int64_t key = kKeys; key < 2 * kKeys; key += kPerLine)
+      __builtin_prefetch(biases + key + kPerLine - 1);
+    return biases;
   }
 
  private:
-  Range columns_of(const DistanceBias& bias, Range keys) const {
-    return Range{keys.begin + shift_, keys.end + shift_}.intersect({0, bias.columns()});
-  }
+  static constexpr int64_t kPerLine = kCacheLine / sizeof(Real);
 
-  const char* row_ = nullptr;
-  int64_t shift_ = 0;  // From a key to its column, before that is clamped.
+  int64_t firsts_in_place_ = 0;  // The columns at which kKeys biases can be read.
 };
 
 // A key's biases for a panel are those of the key before, moved by one query. So one line holds them for all

@@ -97,10 +97,12 @@ class TiledForward {
     // Those that this task will write, and then those that the next one will read.
     void expect_rows(const Work& work) {
       const auto expect = [&](const auto& view, int64_t channels, const Work& some) {
-        expect_panels<Tiles>(ahead_, view, channels, job_.pattern_.rows_of(some.sequence, some.kv_head), panels_of(some));
+        expect_panels<Tiles>(ahead_, view, channels, job_.pattern_.rows_of(some.sequence, some.kv_head),
+                             panels_of(some));
       };
       ahead_.drop_backlog();
-      if (next_task_ < job_.schedule_.tasks()) expect(problem_.q, problem_.head_dim, job_.schedule_.work(next_task_));
+      if (next_task_ < job_.schedule_.tasks())
+        expect(problem_.q, problem_.head_dim, job_.schedule_.work(next_task_));
       if (work.split.count > 1) return;
       expect(problem_.out, problem_.value_dim, work);
       expect(problem_.out_remainder, problem_.value_dim, work);

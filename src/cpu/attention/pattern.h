@@ -203,7 +203,8 @@ class Pattern {
   bool has_distant_rows() const {
     constexpr int64_t kNearBytes = 2 << 20;
     return gathering_.queries.capacity == 0 &&
-           total_rows() > kNearBytes / greater((inputs_.head_dim + inputs_.value_dim) * inputs_.q.element_size, 1);
+           total_rows() >
+               kNearBytes / greater((inputs_.head_dim + inputs_.value_dim) * inputs_.q.element_size, 1);
   }
 
   int64_t most_tasks(int64_t rows_per_task) const {

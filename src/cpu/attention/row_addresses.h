@@ -21,6 +21,15 @@ class RowAddresses {
       __builtin_memcpy(static_cast<void*>(rows_ + row), &addresses, sizeof(addresses));
   }
 
+  void assign_shifted(const RowAddresses& other, int64_t bytes) {
+    for (int64_t row = 0; row < kRows; row += kWidth) {
+      Vec<uintptr_t> addresses;
+      __builtin_memcpy(&addresses, static_cast<const void*>(other.rows_ + row), sizeof(addresses));
+      addresses += static_cast<uintptr_t>(bytes);
+      __builtin_memcpy(static_cast<void*>(rows_ + row), &addresses, sizeof(addresses));
+    }
+  }
+
   void replace(int64_t row, const void* address) { rows_[row] = static_cast<const char*>(address); }
 
   // Makes all rows from `count` on repeat the one before them.

@@ -41,17 +41,22 @@ class StreamedRows {
     ScaleRuns& runs = scale_runs_[1 - present_];
     const auto* first = static_cast<const float*>(list.row_in(scales_.rows, place));
     runs.all[runs.count++] = {run.begin, run.size(), first};
-    const int64_t stride = scales_.rows.token_stride;
-    const int64_t step = stride == 0 || stride == 1 ? kCacheLine / sizeof(float) : 1;
-    for (int64_t key = 0; key < run.size(); key += step) __builtin_prefetch(first + key * stride);
   }
 
   // What the present tile's 8-bit rows are to be multiplied by.
-  const Real* factors() {
-    const ScaleRuns& runs = scale_runs_[present_];
+  const Real* factors(Abreast head) {
     const int64_t stride = scales_.rows.token_stride;
+    const int64_t offset = head.index * scales_.rows.head_stride;
+    const int64_t step = stride == 0 || stride == 1 ? kCacheLine / sizeof(float) : 1;
+    const ScaleRuns& next = scale_runs_[1 - present_];
+    for (int64_t index = 0; index < next.count; ++index) {
+      for (int64_t key = 0; key < next.all[index].size; key += step)
+        __builtin_prefetch(next.all[index].first + offset + key * stride);
+    }
+    const ScaleRuns& runs = scale_runs_[present_];
     for (int64_t index = 0; index < runs.count; ++index) {
-      const auto [begin, size, first] = runs.all[index];
+      const auto [begin, size, of_first_head] = runs.all[index];
+      const float* first = of_first_head + offset;
       if (stride == 0) {
         fill<Real>(factors_ + begin, size, *first);
       } else if (stride == 1 && size >= kLanes<Real>) {
@@ -66,13 +71,16 @@ class StreamedRows {
   // Calls body(a StreamedTile) for the present tile. Unless `is_seen` is null, the keys for which it is 0
   // count as zero.
   template <class Body>
-  void with_tile(int64_t keys, int64_t query_rows, const Real* is_seen, Body body) {
-    TileRows& rows = rows_[present_];
+  void with_tile(Abreast head, int64_t keys, int64_t query_rows, const Real* is_seen, Body body) {
+    TileRows shifted;
+    if (head.count > 1)
+      shifted.assign_shifted(rows_[present_], head.index * view_.head_stride * view_.element_size);
+    TileRows& rows = head.count > 1 ? shifted : rows_[present_];
     rows.pad(keys);
     NextTile next;
     if (next_keys_ > 0) {
       rows_[1 - present_].pad(next_keys_);
-      next = {view_, rows_[1 - present_], channels_, query_rows};
+      next = {view_, rows_[1 - present_], channels_, query_rows, head, fetch_};
     }
     if (in_place_) {
       for (int64_t key = 0; is_seen && key < keys; ++key)
@@ -81,7 +89,7 @@ class StreamedRows {
         body(StreamedTile<Stored>{rows, keys, channels_, next});
       });
     }
-    copy(keys, is_seen);
+    copy(rows, keys, is_seen);
     body(StreamedTile<Real>{rows, keys, padded(), next});
   }
 
@@ -96,8 +104,7 @@ class StreamedRows {
     int64_t count = 0;
   };
 
-  [[gnu::noinline]] void copy(int64_t keys, const Real* is_seen) {
-    TileRows& rows = rows_[present_];
+  [[gnu::noinline]] void copy(TileRows& rows, int64_t keys, const Real* is_seen) {
     with_cache_type<Real>(view_.dtype, [&]<class Stored>(Stored) {
       for (int64_t key = 0; key < keys; ++key) {
         read_elements(reinterpret_cast<const Stored*>(rows[key]), view_.channel_stride,
@@ -116,6 +123,7 @@ class StreamedRows {
   int64_t channels_;
   int64_t next_keys_ = 0;
   int present_ = 0;
+  FarFetch fetch_ = FarFetch::best();
   bool in_place_;
   Matrix<Real> copy_;  // In place, one row of zeros.
 };

@@ -31,10 +31,12 @@ enum Stream { kKeyStream, kValueStream, kMaskStream };
 
 // Has a tensor's rows for some panels prefetched. They must not be gathered.
 template <class Tiles, class View>
-void expect_panels(Prefetcher& ahead, const View& view, int64_t channels, const QueryRows& rows, Range panels) {
+void expect_panels(Prefetcher& ahead, const View& view, int64_t channels, const QueryRows& rows,
+                   Range panels) {
   const Range queries{panels.begin * Tiles::kPanelRows / rows.heads,
                       ceil_div(lesser(panels.end * Tiles::kPanelRows, rows.count), rows.heads)};
-  ahead.add_to_backlog(view, rows.sequence.q_origin, {rows.first_head, rows.first_head + rows.heads}, queries, channels);
+  ahead.add_to_backlog(view, rows.sequence.q_origin, {rows.first_head, rows.first_head + rows.heads}, queries,
+                       channels);
 }
 
 // A number of channels, with the sizes that it has when packed.

@@ -83,6 +83,25 @@ def test_decoding_under_padding_has_the_bits_of_the_keys_alone(target, length):
     assert_same_bits("out", sk.attention(q, k, v, mask=mask)[:1], alone)
 
 
+@pytest.mark.parametrize(("kv_heads", "channels"), [(8, 32), (6, 20)])
+@pytest.mark.parametrize("case", ["plain", "bias", "overflow", "int8"])
+def test_decoding_heads_abreast_changes_no_bits(target, kv_heads, channels, case):
+    q, k, v = random_qkv(F32, batch=4, heads=2 * kv_heads, kv_heads=kv_heads, queries=2, keys=1100, channels=channels)
+    rng = np.random.default_rng(0)
+    options = {"causal": True, "kv_lengths": np.array([1100, 2, 65, 1027]), "q_offset": "last"}
+    if case == "bias":
+        options["distance_bias"] = np.where(rng.random((2 * kv_heads, 601)) < 0.8, normal(rng, 601, F32) * 9, -np.inf)
+    elif case == "overflow":
+        v[:, 1::3] = 3e38
+    elif case == "int8":
+        k, v = ((x * 20).astype(np.int8) for x in (k, v))
+        options |= {name: rng.random(k.shape[:3], F32) / 20 for name in ("k_scale", "v_scale")}
+    tokens_first = (x.swapaxes(1, 2).copy().swapaxes(1, 2) for x in (k, v))
+    expected = sk.attention(q, k.copy(), v.copy(), **options)
+    assert np.isfinite(expected).all()
+    assert_same_bits("out", sk.attention(q, *tokens_first, **options), expected)
+
+
 @pytest.mark.targets(BEST_CPU)
 def test_a_mask_may_be_a_view_that_is_too_large_to_map(target):
     tokens = 140_000
