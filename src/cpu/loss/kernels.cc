@@ -11,12 +11,13 @@ template <class Body>
 void for_each_item(const Backend& backend, int64_t items, int64_t elements, Body body) {
   constexpr int64_t kTaskElements = 1 << 14;
   constexpr double kOperationsPerElement = 8;
-  const int64_t task_items = ceil_div(kTaskElements, greater(elements, 1));
-  const int64_t tasks = ceil_div(items, task_items);
+  constexpr int64_t kTasksEach = 32;
+  const int64_t fewest_items = ceil_div(kTaskElements, greater(elements, 1));
   const Threads& threads = threads_of(backend);
-  const int workers =
-      threads.workers_for(tasks, kOperationsPerElement * static_cast<double>(items * elements));
-  threads.for_each(workers, tasks, [&](int /*worker*/, int64_t task) {
+  const int workers = threads.workers_for(ceil_div(items, fewest_items),
+                                          kOperationsPerElement * static_cast<double>(items * elements));
+  const int64_t task_items = greater(fewest_items, items / (kTasksEach * workers));
+  threads.for_each(workers, ceil_div(items, task_items), [&](int /*worker*/, int64_t task) {
     for (int64_t item = task * task_items; item < lesser((task + 1) * task_items, items); ++item) body(item);
   });
 }

@@ -1,4 +1,5 @@
-// A row's loss and gradient, in three passes of which only the first reads from memory.
+// A row's loss and gradient, in three passes of which only the first reads from memory. The other two
+// prefetch half of the next row each.
 #pragma once
 
 #include "backend/loss_rules.h"
@@ -16,7 +17,10 @@ class RowLoss {
 
  public:
   RowLoss(const LossRowsProblem& problem, int64_t row)
-      : problem_(problem), row_(row), logits_(static_cast<Real*>(problem.logits) + row * problem.pitch) {}
+      : problem_(problem),
+        row_(row),
+        logits_(static_cast<Real*>(problem.logits) + row * problem.pitch),
+        next_logits_(row + 1 < problem.rows ? logits_ + problem.pitch : logits_) {}
 
   void run() const {
     const int64_t label = problem_.table[row_].label;
@@ -34,7 +38,16 @@ class RowLoss {
     logits_[label] = -kInfinity<Real>;
     const V top = splat(static_cast<Real>(totals.top));
     const Powers<Real> powers(kLog2E<Real>);
-    totals.rest = sum_of([&](int64_t column) { return powers.of(load(logits_ + column) - top); });
+    Real* const logits = logits_;
+    const Real* const next = next_logits_;
+    // The slope of a cap needs the logits again.
+    const bool keeps_powers = problem_.wants_gradients && problem_.softcap == 0;
+    totals.rest = sum_of([&](int64_t column) {
+      __builtin_prefetch(next + column / 2, 0, 2);
+      const V power = powers.of(load(logits + column) - top);
+      if (keeps_powers) store(logits + column, power);
+      return power;
+    });
     const RowResult<double> result =
         result_of<double>(problem_, totals, static_cast<const Real*>(problem_.weights)[row_]);
     loss = static_cast<Real>(result.loss);
@@ -67,6 +80,7 @@ class RowLoss {
     const auto cap = static_cast<Real>(problem_.softcap);
     const auto scale =
         static_cast<Real>(problem_.logit_scale * (kIsCapped ? 2 * kLog2E<double> / problem_.softcap : 1));
+    const bool changes = kIsCapped || bias || scale != 1;
     V top = splat(-kInfinity<Real>);
     const double sum = sum_of([&](int64_t column) {
       V logit = load(logits + column);
@@ -79,30 +93,33 @@ class RowLoss {
         term = exists ? logit : V{};
         logit = exists ? logit : splat(-kInfinity<Real>);
       }
-      store(logits + column, logit);
+      if (changes || column + kWidth > classes) store(logits + column, logit);
       top = max(top, logit);
       return term;
     });
     return {.top = max_of_lanes(top), .rest = 0, .sum = sum, .at_label = 0, .uncapped = 0};
   }
 
-  // Narrower gradients overwrite only logits that have been read.
+  // Narrower gradients overwrite only what has been read: logits under a cap, and else their powers.
   template <class Stored>
   void write_gradients(const RowTotals<double>& totals, const RowResult<double>& result,
                        int64_t label) const {
     const Real* const logits = logits_;
     auto* gradients = reinterpret_cast<Stored*>(logits_);
     const int64_t classes = problem_.classes;
-    const auto inverse_cap = static_cast<Real>(problem_.softcap > 0 ? 1 / problem_.softcap : 0);
+    const Real* const next = next_logits_ + classes / 2;
+    const bool is_capped = problem_.softcap > 0;
+    const auto inverse_cap = static_cast<Real>(is_capped ? 1 / problem_.softcap : 0);
     const Powers<Real> powers(kLog2E<Real>);
     const V top = splat(static_cast<Real>(totals.top));
     const V factor = splat(static_cast<Real>(result.factor));
     const V offset = splat(static_cast<Real>(result.offset));
     for (int64_t column = 0; column < classes; column += kWidth) {
-      const V logit = load(logits + column);
-      V gradient = multiply_add(powers.of(logit - top), factor, offset);
-      if (inverse_cap > 0) {
-        const V tanh = logit * inverse_cap;
+      __builtin_prefetch(next + column / 2, 0, 2);
+      const V kept = load(logits + column);
+      V gradient = multiply_add(is_capped ? powers.of(kept - top) : kept, factor, offset);
+      if (is_capped) {
+        const V tanh = kept * inverse_cap;
         gradient *= multiply_add(-tanh, tanh, splat(Real{1}));
       }
       store_as(gradients + column, gradient);
@@ -113,6 +130,7 @@ class RowLoss {
   const LossRowsProblem& problem_;
   int64_t row_;
   Real* logits_;
+  const Real* next_logits_;
 };
 
 }  // namespace seqkern::cpu::SEQKERN_ISA
