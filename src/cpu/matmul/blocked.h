@@ -46,9 +46,17 @@ class BlockWorker {
     for (int64_t index = portion_.blocks.begin; index < portion_.blocks.end; ++index) {
       const DepthBlocks::Block block = job_.blocks[index];
       if (portion_.blocks.size() > 1 || !portion_.shares_y_with(packed_)) pack_right(block);
+      Operand next_y = y_after(index, task, slices);
+      const int64_t lines_of_y = next_y.lines * next_y.depth * next_y.element_size / kCacheLine;
       for (int64_t place = portion_.strips.begin; place < portion_.strips.end;) {
         const Group group = first_group_of({place, portion_.strips.end});
         const int64_t strips = ceil_div(group.rows.size(), kTileRows);
+        const int64_t turns_left = (portion_.strips.end - place) * turns_per_strip(words_in(block));
+        // At a line or two in each turn, and no earlier, so that they are still there when they are packed.
+        if (next_y.data && (turns_left <= 2 * lines_of_y || place + strips == portion_.strips.end)) {
+          ahead_.y.follow(next_y, turns_left);
+          next_y.data = nullptr;
+        }
         if (looks_ahead_) look_ahead_at_x(place + strips, index, strips * turns_per_strip(words_in(block)));
         multiply(group, place, pack_left(group, block), words_in(block),
                  index == portion_.blocks.begin ? Update::kAssign : Update::kAdd,
@@ -105,10 +113,24 @@ class BlockWorker {
     return left_operand(problem_).at(group.offsets.x).slice(group.rows, block.depth);
   }
 
+  Operand right_block(const Portion& portion, const DepthBlocks::Block& block) const {
+    return right_operand(problem_)
+        .at(problem_.batches.offsets(portion.first_item).y)
+        .slice(portion.columns, block.depth);
+  }
+
+  // What this worker is likely to pack after a block. It has no data where that is not worth fetching.
+  Operand y_after(int64_t index, int64_t task, Range slices) const {
+    if (!job_.needs_lookahead_at_y()) return {};
+    if (index + 1 < portion_.blocks.end) return right_block(portion_, job_.blocks[index + 1]);
+    if (slices.end < job_.slices || task + 1 == job_.partition.tasks()) return {};
+    const Portion next = job_.portion(task + 1, {0, job_.slices});
+    if (portion_.blocks.size() == 1 && next.shares_y_with(portion_)) return {};
+    return right_block(next, job_.blocks[next.blocks.begin]);
+  }
+
   void pack_right(const DepthBlocks::Block& block) {
-    const Operand y = right_operand(problem_)
-                          .at(problem_.batches.offsets(portion_.first_item).y)
-                          .slice(portion_.columns, block.depth);
+    const Operand y = right_block(portion_, block);
     for_each_item(block, [&](const MatmulOffsets& offsets, int64_t first, int64_t words) {
       Packer<Encoding>::pack_right(y.at(offsets.y), words, right_.from(first));
     });

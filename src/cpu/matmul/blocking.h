@@ -35,6 +35,7 @@ class Blocking {
   // Of a task. With more, AMX waits for the level 3 cache.
   static constexpr int64_t kMostSumBytes = 640 << 10;
   static constexpr int64_t kMostColumns = 2048;
+  static constexpr int64_t kNearBytes = 8 << 20;
 
  public:
   Blocking(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
@@ -58,7 +59,15 @@ class Blocking {
     const int64_t row_bytes = problem.sums.count() * problem.k.size * size_of(problem.x_dtype) +
                               problem.n.size * size_of(problem.out_dtype);
     return rows * static_cast<double>(row_bytes) >
-           static_cast<double>(greater(workers * l2_cache_bytes(), 8 << 20));
+           static_cast<double>(greater(workers * l2_cache_bytes(), kNearBytes));
+  }
+
+  // The same for y, whose packing would otherwise wait for memory.
+  bool needs_lookahead_at_y() const {
+    const int64_t columns = problem.batches.count() / sharers * problem.n.size;
+    const double elements = static_cast<double>(columns) * static_cast<double>(problem.k.size);
+    return Engine::kFetchesRight && problem.sums.rank == 0 &&
+           elements * static_cast<double>(size_of(problem.y_dtype)) > kNearBytes;
   }
 
   Portion portion(int64_t task, Range some_slices) const {
@@ -108,7 +117,7 @@ class Blocking {
       return clamped(cached / panel_bytes, 1, kMostColumns / kPanel);
     };
     const int64_t panels = ceil_div(problem.n.size, kPanel);
-    const bool is_whole = blocks.count() == 1 && panels <= panels_in(Engine::kWholeCacheSixteenths);
+    const bool is_whole = !keeps_sums() && panels <= panels_in(Engine::kWholeCacheSixteenths);
     const int64_t most_panels = is_whole ? panels : panels_in(Engine::kCacheSixteenths);
     const int64_t most_sums = keeps_sums() ? lesser(kMostSumBytes, share) / int64_t{sizeof(Sum)} : INT64_MAX;
     const Partition coarsest{problem.batches.count() / sharers * splits.count(),

@@ -58,12 +58,13 @@ struct VectorEngine {
   static constexpr int64_t kDepthWords = Encoding::kPack == 4 ? 512 : 256;
   static constexpr int64_t kCacheSixteenths = Encoding::kPack == 4 ? 10 : 5;
 
-  // More of either, if that takes the whole depth as one block, or then all columns at once. It pays where
+  // More of either, if that takes the whole depth as one block, or all columns at once. It pays where
   // packing is slow beside the products.
   static constexpr bool kIsBF16 = Encoding::kPack == 2 && std::is_floating_point_v<Sum>;
   static constexpr int64_t kWholeDepthWords = kIsBF16 ? 320 : kDepthWords;
   static constexpr int64_t kWholeCacheSixteenths = kIsBF16 ? 12 : kCacheSixteenths;
   static constexpr bool kReadsLeftInPlace = std::is_floating_point_v<Sum>;
+  static constexpr bool kFetchesRight = true;  // The next block of a large y, during the products.
 
   // Packing a word takes as long as this many of its multiplications.
   static constexpr int64_t kPackingCost = 16;
@@ -162,6 +163,7 @@ struct TileEngine : VectorEngine<Encoding> {
   static constexpr int64_t kWholeDepthWords = kDepthWords;
   static constexpr int64_t kWholeCacheSixteenths = kCacheSixteenths;
   static constexpr bool kReadsLeftInPlace = false;
+  static constexpr bool kFetchesRight = false;
   static constexpr int64_t kPackingCost = 128;
 
   using Scope = TileScope;

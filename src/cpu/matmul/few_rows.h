@@ -11,9 +11,9 @@
 
 namespace seqkern::cpu::SEQKERN_ISA {
 
-template <class Encoding, int kRunBytes>
+template <class Encoding, int kRunBytes, int kMostVectors>
 class FewRowsProduct {
-  using Runs = RunKernel<Encoding, kRunBytes>;
+  using Runs = RunKernel<Encoding, kRunBytes, kMostVectors>;
   using Word = typename Encoding::Word;
   using Sum = typename Encoding::Sum;
   static constexpr int64_t kPack = Encoding::kPack;
@@ -57,7 +57,8 @@ class FewRowsProduct {
           staged_(take_staggered<Word>(carver, round_up(greater(kGroupRows, Runs::kLines), kWidth),
                                        job.blocks_.most_words())),
           left_(carver.take<Word>(job.rows_, round_up(job.blocks_.most_words(), Runs::kRun))),
-          sums_(take_staggered<Sum>(carver, job.most_joined_ * kPieceColumns, Runs::place_of(job.rows_))),
+          sums_(take_staggered<Sum>(carver, job.most_joined_ * kPieceColumns,
+                                    Runs::place_of(round_up(job.rows_, Runs::kJoinedRows)))),
           results_(take_staggered<Sum>(carver, Runs::kJoinedRows, job.most_joined_ * kPieceColumns)) {}
 
     // Neighbouring pieces are joined, so that x is packed once for them.
@@ -109,20 +110,22 @@ class FewRowsProduct {
       const int64_t groups = job_.rows_ / kGroupRows;
       const int64_t step = ceil_div(Runs::kTurnWords * kPack * y.element_size, groups);
       const int64_t group_bytes = y.depth * y.element_size / groups;
-      // Memory serves one stream best, so a single group fetches lines that have no gaps in their order.
-      const bool fetches_in_order = groups == 1 && pitch == group_bytes;
-      // Where those would not fit in the level 1 cache, it fetches along its own lines instead.
-      const bool fetches_nearby = groups == 1 && Runs::kLines * group_bytes > kMostFetchedBytes;
-      for (int64_t line = 0; line < y.lines; line += Runs::kLines) {
-        const Operand some = y.slice({line, lesser(line + Runs::kLines, y.lines)}, {0, y.depth});
+      // A single group fetches along its own lines instead, if the next follow them or would not fit in the
+      // level 1 cache.
+      const bool fetches_nearby =
+          groups == 1 && (pitch == group_bytes || Runs::kLines * group_bytes > kMostFetchedBytes);
+      // Lines that are read together lie far apart, so that each goes on where the one before it ended.
+      const int64_t spacing = ceil_div(y.lines, Runs::kLines);
+      for (int64_t line = 0; line < spacing; ++line) {
+        const Operand some = y.spaced(line, spacing);
         const Matrix<const Word> lines = as_words(some, words);
         typename Runs::Tile tile{.lines = {}, .words = words};
         unroll<Runs::kLines>([&](int index) { tile.lines[index] = lines[lesser(index, some.lines - 1)]; });
-        typename Runs::Fetch fetch{some.data + Runs::kLines * pitch, pitch, step};
-        if (fetches_in_order) fetch = {fetch.first, step, Runs::kLines * step};
-        if (fetches_nearby) fetch = {some.data + kNearbyBytes, pitch, step};
+        typename Runs::Fetch fetch{some.data + (fetches_nearby ? kNearbyBytes : pitch), spacing * pitch,
+                                   step};
+        const Matrix<Sum> sums{sums_[line], spacing * sums_.pitch};
         for (int64_t row = 0; row < rows; row += kGroupRows, fetch.first += group_bytes)
-          Runs::multiply(left_ + row * words, rows - row, tile, fetch, sums_.from(line, Runs::place_of(row)),
+          Runs::multiply(left_ + row * words, rows - row, tile, fetch, sums.from(0, Runs::place_of(row)),
                          update);
       }
     }
@@ -161,9 +164,18 @@ class FewRowsProduct {
 template <class Encoding>
 Kernel<MatmulProblem> few_rows_kernel(const MatmulProblem& problem, const Threads& threads) {
   constexpr const char* kName = SEQKERN_ISA_NAME "_matmul_few_rows";
-  return problem.m.size <= kMostThinRows
-             ? kernel_of<FewRowsProduct<Encoding, kVectorBytes>>(kName, problem, threads)
-             : kernel_of<FewRowsProduct<Encoding, kShortRunBytes>>(kName, problem, threads);
+  const auto kernel = [&]<int kRunBytes, int kMostVectors> {
+    return kernel_of<FewRowsProduct<Encoding, kRunBytes, kMostVectors>>(kName, problem, threads);
+  };
+  const int64_t rows = problem.m.size;
+  if (rows <= kMostThinRows) return kernel.template operator()<kVectorBytes, 4>();
+  if constexpr (kVectorBytes == 64 && sizeof(typename Encoding::Word) == 4) {
+    // Short runs would pad these rows by much. Nine or ten must stay in the level 1 cache to gain.
+    if (rows <= 6) return kernel.template operator()<64, 6>();
+    if ((rows == 9 || rows == 10) && problem.k.size <= 1024 * Encoding::kPack)
+      return kernel.template operator()<32, 6>();
+  }
+  return kernel.template operator()<kShortRunBytes, 4>();
 }
 
 }  // namespace seqkern::cpu::SEQKERN_ISA

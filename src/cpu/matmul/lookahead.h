@@ -1,8 +1,9 @@
-// Fetches the next rows of x and of the result into the level 2 cache, a few lines at each turn of a
+// Fetches the next rows of x, of y and of the result into the caches, a few lines at each turn of a
 // microkernel. Those rows are too short and too far apart for the processor's own prefetcher. A core can wait
 // for only a dozen lines at once, so that fetching a tile's share between tiles would stall it.
 #pragma once
 
+#include "cpu/far_fetch.h"
 #include "cpu/matmul/operand.h"
 
 namespace seqkern::cpu::SEQKERN_ISA {
@@ -17,6 +18,7 @@ class BlockFetcher {
     pitch_ = (by_lines ? block.line_stride : block.depth_stride) * block.element_size;
     row_bytes_ = (by_lines ? block.depth : block.lines) * block.element_size;
     offset_ = 0;
+    fetch_ = FarFetch::best();
     rows_left_ = (by_lines || block.line_stride == 1) && row_bytes_ > 0 ? rows : 0;
     bytes_per_turn_ = ceil_div(rows * ceil_div(row_bytes_, kCacheLine), turns) * kCacheLine;
   }
@@ -27,17 +29,18 @@ class BlockFetcher {
     for (int64_t due = bytes_per_turn_; due > 0 && !is_done();) {
       const int64_t end = lesser(offset_ + due, row_bytes_);
       int64_t offset = offset_;
-      for (; offset < end; offset += kCacheLine) __builtin_prefetch(row_ + offset, 0, 2);
+      for (; offset < end; offset += kCacheLine) fetch_(row_ + offset);
       due -= offset - offset_;
       offset_ = offset;
       if (offset < row_bytes_) return;
-      __builtin_prefetch(row_ + row_bytes_ - 1, 0, 2);  // A row that starts within a line reaches one more.
+      fetch_(row_ + row_bytes_ - 1);  // A row that starts within a line reaches one more.
       offset_ = 0;
       if (--rows_left_ > 0) row_ += pitch_;
     }
   }
 
  private:
+  FarFetch fetch_;
   const char* row_ = nullptr;
   int64_t pitch_ = 0;
   int64_t row_bytes_ = 0;
@@ -48,13 +51,15 @@ class BlockFetcher {
 
 struct Lookahead {
   BlockFetcher x;
+  BlockFetcher y;
   BlockFetcher result;
 
-  bool is_done() const { return x.is_done() && result.is_done(); }
+  bool is_done() const { return x.is_done() && y.is_done() && result.is_done(); }
 
   // Tells whether more is left.
   SEQKERN_HOST_INLINE bool advance() {
     x.advance();
+    y.advance();
     result.advance();
     return !is_done();
   }

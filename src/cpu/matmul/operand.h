@@ -28,6 +28,14 @@ struct Operand {
     part.depth = some_depth.size();
     return part;
   }
+
+  // Every `spacing`-th line, from `first` on.
+  Operand spaced(int64_t first, int64_t spacing) const {
+    Operand part = at(first * line_stride);
+    part.lines = ceil_div(lines - first, spacing);
+    part.line_stride *= spacing;
+    return part;
+  }
 };
 
 inline Operand left_operand(const MatmulProblem& problem) {

@@ -3,7 +3,7 @@
 // A run is 16 bytes of words along the depth. A vector of x holds a run of each of several rows, and a run of
 // y is broadcast to meet them. Only the lanes of a run are then left to add up, which takes a quarter of the
 // shuffles that whole vectors along the depth would. Up to four rows are bound by loading y instead, and for
-// them a run is a whole vector.
+// them a run is a whole vector. Long runs also serve a few more rows, which short ones would pad.
 #pragma once
 
 #include "cpu/gemm/matrix.h"
@@ -12,7 +12,8 @@ namespace seqkern::cpu::SEQKERN_ISA {
 
 inline constexpr int kShortRunBytes = 16;
 
-template <class Encoding, int kRunBytes>
+// A group of rows has up to four vectors. One of six is the only group, and fills at least five.
+template <class Encoding, int kRunBytes, int kMostVectors>
 struct RunKernel {
   using Word = typename Encoding::Word;
   using Sum = typename Encoding::Sum;
@@ -21,8 +22,7 @@ struct RunKernel {
   static constexpr int64_t kVectorRows = kWidth / kRun;
 
   // 4 x 6 sums, 4 vectors of x and a run take 29 of 32 registers; 4 x 3 take all 16, with x in memory.
-  static constexpr int kMostVectors = 4;
-  static constexpr int kLines = kVectorRegisters == 32 ? 6 : 3;
+  static constexpr int kLines = kVectorRegisters * 3 / 4 / kMostVectors;
   static constexpr int64_t kGroupRows = kMostVectors * kVectorRows;
   static constexpr int64_t kTurnWords = kCacheLine / sizeof(Word);
 
@@ -37,6 +37,9 @@ struct RunKernel {
     int64_t pitch;
     int64_t step;
   };
+
+  // Up to four rows ask for lines as fast as the caches serve them, and prefetches would only get in the way.
+  static constexpr bool kFetches = kGroupRows > 4 || kVectorBytes < 64;
 
   // The kernel adds lanes only within 16 bytes, and so joins this many vectors into one, of so many rows.
   static constexpr int64_t kJoined = kShortRunBytes / sizeof(Word);
@@ -77,7 +80,7 @@ struct RunKernel {
   template <int kVectors = kMostVectors>
   SEQKERN_HOST_INLINE static void multiply(const Word* group, int64_t rows, const Tile& tile, Fetch fetch,
                                            Matrix<Sum> sums, Update update) {
-    if constexpr (kVectors > 1) {
+    if constexpr (kVectors > (kMostVectors > 4 ? 5 : 1)) {
       if (rows <= (kVectors - 1) * kVectorRows)
         return multiply<kVectors - 1>(group, rows, tile, fetch, sums, update);
     }
@@ -87,7 +90,9 @@ struct RunKernel {
  private:
   SEQKERN_HOST_INLINE static Vec<Word> broadcast_run(const Word* run) {
 #if defined(SEQKERN_SIMD_AVX512)
-    if constexpr (kRun < kWidth)
+    if constexpr (kRunBytes == 32)
+      return bits_as<Vec<Word>>(_mm512_broadcast_f32x8(_mm256_loadu_ps(reinterpret_cast<const float*>(run))));
+    if constexpr (kRunBytes == 16)
       return bits_as<Vec<Word>>(_mm512_broadcast_f32x4(_mm_loadu_ps(reinterpret_cast<const float*>(run))));
 #elif defined(SEQKERN_SIMD_AVX2)
     if constexpr (kRun < kWidth)
@@ -99,9 +104,9 @@ struct RunKernel {
   template <int kVectors>
   [[gnu::noinline, gnu::flatten]] static void multiply_vectors(const Word* group, const Tile& tile,
                                                                Fetch fetch, Matrix<Sum> sums, Update update) {
-    Vec<Sum> totals[kLines][kMostVectors];
-    unroll<kLines * kMostVectors>(
-        [&](int index) { totals[index / kMostVectors][index % kMostVectors] = Vec<Sum>{}; });
+    constexpr int kSums = round_up(kMostVectors, kJoined);
+    Vec<Sum> totals[kLines][kSums];
+    unroll<kLines * kSums>([&](int index) { totals[index / kSums][index % kSums] = Vec<Sum>{}; });
     // The sums of a single vector are too few to hide the latency of a product, so two sets take turns.
     constexpr int kSets = kVectors == 1 && kRun < kWidth ? 2 : 1;
     const auto add_run = [&](int64_t word, int set) {
@@ -119,7 +124,8 @@ struct RunKernel {
     for (; word + kTurnWords <= tile.words; word += kTurnWords, fetch.first += fetch.step) {
       // Not through `unroll`: GCC drops the calls of a lambda that only prefetches.
 #pragma GCC unroll 8
-      for (int line = 0; line < kLines; ++line) __builtin_prefetch(fetch.first + line * fetch.pitch, 0, 3);
+      for (int line = 0; line < (kFetches ? kLines : 0); ++line)
+        __builtin_prefetch(fetch.first + line * fetch.pitch, 0, 3);
       unroll<kTurnWords / kRun>([&](int run) { add_run(word + run * kRun, run % kSets); });
     }
     for (; word < tile.words; word += kRun) add_run(word, 0);

@@ -24,14 +24,20 @@ class StreamingProduct {
     constexpr int kLines = kRows == 1 ? kStreams : kVectorRegisters / 8;
     const Reader<Encoding, Stored> reader(y);
     const int64_t whole = reader.whole_words();
-    for (int64_t line = 0; line < y.lines; line += kLines) {
-      const int64_t count = lesser(y.lines - line, kLines);
+    // Without gaps, lines that are read together lie far apart, so that each goes on where the one before it
+    // ended.
+    const int64_t turns = ceil_div(y.lines, kLines);
+    const int64_t spacing = y.line_stride == y.depth ? turns : 1;
+    for (int64_t turn = 0; turn < turns; ++turn) {
+      const int64_t line = spacing > 1 ? turn : turn * kLines;
+      const int64_t count = lesser(ceil_div(y.lines - line, spacing), kLines);
       Vec<Word> edges[kLines] = {};
       const bool has_edge = whole * kPack < y.depth;
       for (int64_t index = 0; has_edge && index < count; ++index)
-        edges[index] = reader.along_edge(line + index, whole);
+        edges[index] = reader.along_edge(line + index * spacing, whole);
       const Stored* lines[kLines];
-      unroll<kLines>([&](int index) { lines[index] = reader.at(line + lesser(index, count - 1), 0); });
+      unroll<kLines>(
+          [&](int index) { lines[index] = reader.at(line + lesser(index, count - 1) * spacing, 0); });
       Vec<Sum> totals[kRows][kLines] = {};
       const auto add = [&](int64_t word, auto right_at) {
         unroll<kLines>([&](int index) {
@@ -47,7 +53,8 @@ class StreamingProduct {
       if (has_edge) add(whole, [&](int index) { return edges[index]; });
       unroll<kLines>([&](int index) {
         if (index >= count) return;
-        unroll<kRows>([&](int row) { sums(row, line + index) += sum_of_lanes(totals[row][index]); });
+        unroll<kRows>(
+            [&](int row) { sums(row, line + index * spacing) += sum_of_lanes(totals[row][index]); });
       });
     }
   }

@@ -77,6 +77,15 @@ def test_a_few_rows_times_large_weights_stored_by_output(target, operands):
     assert_close("out", problem.forward(target), problem.reference(), RESULT_TOLERANCE[F32])
 
 
+@pytest.mark.targets("cpu")
+@pytest.mark.parametrize("operands", [F32, BF16], ids=str)
+@pytest.mark.parametrize("rows", range(1, 12))
+def test_each_small_number_of_rows_times_weights_stored_by_output(target, operands, rows):
+    for depth, columns in ((128, 301), (75, 263), (4200, 265)):
+        problem = Problem.of((rows, depth), (columns, depth), operands, trans_y=True, dtype=F32)
+        assert_close("out", problem.forward(target), problem.reference(), RESULT_TOLERANCE[F32])
+
+
 def test_short_rows_stay_inside_the_result(target, dtype):
     Problem.of(*LARGE["short_rows"], dtype, out_layout="dense").check(target)
 
