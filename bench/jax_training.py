@@ -33,14 +33,14 @@ GPU_SHAPES = [
 ]
 
 
-def compiled_step(attention: Any, arrays: list[jax.Array]) -> Any:
-    """Compile a function of (q, k, v, dout) that gives the result and three gradients."""
+def jitted_step(attention: Any) -> Any:
+    """Make a function of (q, k, v, dout) that gives the result and three gradients."""
 
     def step(q: jax.Array, k: jax.Array, v: jax.Array, dout: jax.Array) -> Any:
         out, pull_back = jax.vjp(attention, q, k, v)
         return out, *pull_back(dout)
 
-    return jax.jit(step).lower(*arrays).compile()
+    return jax.jit(step)
 
 
 @jax.jit
@@ -64,9 +64,8 @@ def race(shape: tuple[int, ...], dtype: str, turns: int, on_gpu: bool) -> tuple[
     sizes = [(batch, tokens, count, channels) for count in (heads, kv_heads, kv_heads, heads)]
     arrays = [jax.random.normal(jax.random.key(seed), size).astype(dtype) for seed, size in enumerate(sizes)]
     peer = partial(jax.nn.dot_product_attention, implementation="cudnn" if on_gpu else "xla")
-    steps = [
-        compiled_step(partial(function, is_causal=bool(causal)), arrays) for function in (dot_product_attention, peer)
-    ]
+    steps = [jitted_step(partial(function, is_causal=bool(causal))) for function in (dot_product_attention, peer)]
+    memories = [step.lower(*arrays).compile().memory_analysis().temp_size_in_bytes for step in steps]
     assert largest_difference(*(step(*arrays) for step in steps)) < (1e-4 if dtype == "float32" else 4e-2)
     _warm_up, *times = [[seconds_of(step, arrays, 10 if on_gpu else 1) for step in steps] for _ in range(turns + 1)]
     low, ratio, high = statistics.quantiles(theirs / ours for ours, theirs in times)
@@ -75,7 +74,7 @@ def race(shape: tuple[int, ...], dtype: str, turns: int, on_gpu: bool) -> tuple[
         dtype,
         f"{1e3 * statistics.median(ours for ours, _ in times):.3g} ms",
         f"{ratio:.2f} ({low:.2f} to {high:.2f})",
-        ", ".join(f"{step.memory_analysis().temp_size_in_bytes / 2**20:.0f}" for step in steps),
+        ", ".join(f"{memory / 2**20:.0f}" for memory in memories),
     )
 
 

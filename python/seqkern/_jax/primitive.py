@@ -18,7 +18,7 @@ from jax.interpreters import ad, batching, mlir, xla
 
 from seqkern import _native
 from seqkern._jax.arguments import join, split
-from seqkern._jax.slots import HOST, Slot, TracedArray, perform, rehearse
+from seqkern._jax.slots import HOST, Slot, TracedArray, callback_for, rehearse
 
 # What `vmap` does with its axis: one call for each sample; one call with that axis first in every array; or the same
 # with that axis merged into the next.
@@ -36,15 +36,15 @@ class _Call:
     batching: Batching
     template: Any = field(compare=False, repr=False)
 
-    def __call__(self, slots: Sequence[Slot]) -> Any:
-        return getattr(_native, self.name)(*join(self.template, slots))
+    def bind(self, slots: Sequence[Slot]) -> Callable[[], Any]:
+        return partial(getattr(_native, self.name), *join(self.template, slots))
 
 
 def run(name: str, *arguments: Any, batching: Batching = "loop") -> Any:
     """Call the native function of this name, on any mix of tracers and arrays. It has no derivative."""
     template, operands = split(arguments)
     call = _Call(name, repr(template), batching, template)
-    outlines, made = rehearse(call, operands)
+    outlines, made = rehearse(call.bind, operands)
     stored = varying_like(operands, _primitive.bind(*operands, call=call))
     results = {id(x): array.transpose(np.argsort(x.order).tolist()) for x, array in zip(made, stored, strict=True)}
     return jax.tree.map(lambda outline: results[id(outline)], outlines)
@@ -63,14 +63,13 @@ def _varying_axes(array: Any) -> Any:
 
 
 def _buffer_types(*operands: Any, call: _Call, device: tuple[int, int] = HOST) -> list[Any]:
-    made: list[TracedArray] = rehearse(call, operands, device)[1]
+    made: list[TracedArray] = rehearse(call.bind, operands, device)[1]
     return [jax.core.ShapedArray(x.transposed(x.order).shape, x.dtype) for x in made]
 
 
 def _lower(device_of: Callable[[], tuple[int, int]], *operands: Any, call: _Call) -> Any:
-    results = buffer_callback(partial(perform, call), _buffer_types(*operands, call=call, device=device_of()))(
-        *operands
-    )
+    types = _buffer_types(*operands, call=call, device=device_of())
+    results = buffer_callback(callback_for(call.bind, operands), types)(*operands)
     return results[: len(_buffer_types(*operands, call=call))]
 
 

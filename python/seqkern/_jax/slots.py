@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -13,11 +13,16 @@ from seqkern._types import DTYPE_INDICES, NUMPY_DTYPES, Dims, Library, Role
 
 HOST = (1, 0)  # DLPack's device type, and an index.
 
+# Puts slots among a native function's arguments, and returns the call.
+_Bind: TypeAlias = Callable[[Sequence["Slot"]], Callable[[], Any]]
+
 
 class _Running(threading.local):
     """What the native call on this thread is given, apart from its arguments."""
 
+    device: tuple[int, int]
     stream: int
+    buffers: Sequence[Any]  # The operands, and then the results.
     new: Callable[[Dims, Dims, Any], "Slot"]
 
 
@@ -30,8 +35,7 @@ class Slot:
 
     role: ClassVar = Role.SLOT
 
-    memory: Any
-    device: tuple[int, int]
+    place: int  # Among the running call's buffers.
     dtype: Any
     shape: Dims
     strides: Dims
@@ -52,10 +56,10 @@ class Slot:
         return replace(self, shape=shape, strides=strides)
 
     def __dlpack__(self, **_: Any) -> Any:
-        return self.memory.__dlpack__()
+        return _running.buffers[self.place].__dlpack__()
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.device
+        return _running.device
 
 
 class TracedArray(Slot):
@@ -63,38 +67,52 @@ class TracedArray(Slot):
 
     role = Role.OUTLINE
 
+    def __dlpack__(self, **_: Any) -> Any:
+        return _one(self.dtype).__dlpack__()
+
     @property
     def order(self) -> list[int]:
         """The axes as they lie in memory, outermost first."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
 
 
-def rehearse(
-    call: Callable[[Sequence[Slot]], Any], operands: Sequence[Any], device: tuple[int, int] = HOST
-) -> tuple[Any, list[TracedArray]]:
+def rehearse(bind: _Bind, operands: Sequence[Any], device: tuple[int, int] = HOST) -> tuple[Any, list[TracedArray]]:
     """Return what a native call gives for such shapes and types, and all that it made, with any workspace last."""
     made: list[TracedArray] = []
 
     def new(shape: Dims, strides: Dims, dtype: Any) -> Slot:
-        made.append(TracedArray(_one(dtype), device, dtype, shape, strides))
+        made.append(TracedArray(len(operands) + len(made), dtype, shape, strides))
         return made[-1]
 
-    _running.stream, _running.new = 0, new
-    return call([TracedArray(_one(x.dtype), device, x.dtype, x.shape, _row_major(x.shape)) for x in operands]), made
+    _running.device, _running.stream, _running.new = device, 0, new
+    return bind(_slots_of(operands, TracedArray))(), made
 
 
-def perform(call: Callable[[Sequence[Slot]], Any], context: Any, results: Sequence[Any], *operands: Any) -> None:
-    """Make a call that was rehearsed, on the buffers of JAX's `buffer_callback`."""
-    device, unused = operands[0].__dlpack_device__(), iter(results)
+def callback_for(bind: _Bind, operands: Sequence[Any]) -> Callable[..., None]:
+    """Return what makes a rehearsed call for JAX's `buffer_callback`. Its arguments are put together only once."""
+    call = bind(_slots_of(operands, Slot))
 
-    def new(shape: Dims, strides: Dims, dtype: Any) -> Slot:
-        buffer = next(unused, None)
-        if buffer is None or math.prod(buffer.shape) < math.prod(shape):
-            raise RuntimeError("seqkern needs more workspace than this function was compiled with: jax.clear_caches()")
-        return Slot(buffer, device, dtype, shape, strides)
+    def perform(context: Any, results: Sequence[Any], *given: Any) -> None:
+        device, buffers = given[0].__dlpack_device__(), (*given, *results)
+        unused = iter(range(len(given), len(buffers)))
 
-    _running.stream, _running.new = 0 if device[0] == HOST[0] else context.stream, new
-    call([Slot(x, device, x.dtype, x.shape, _row_major(x.shape)) for x in operands])
+        def new(shape: Dims, strides: Dims, dtype: Any) -> Slot:
+            place = next(unused, None)
+            if place is None or math.prod(buffers[place].shape) < math.prod(shape):
+                raise RuntimeError(
+                    "seqkern needs more workspace than this function was compiled with: jax.clear_caches()"
+                )
+            return Slot(place, dtype, shape, strides)
+
+        _running.device, _running.stream = device, 0 if device[0] == HOST[0] else context.stream
+        _running.buffers, _running.new = buffers, new
+        call()
+
+    return perform
+
+
+def _slots_of(operands: Sequence[Any], kind: type[Slot]) -> list[Slot]:
+    return [kind(place, x.dtype, x.shape, _row_major(x.shape)) for place, x in enumerate(operands)]
 
 
 def _empty(_like: Slot, shape: Dims, strides: Dims, dtype_index: int) -> Slot:
