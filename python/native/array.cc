@@ -177,6 +177,9 @@ const ArrayType* find_array_type(nb::handle value) {
   // Guarded by the GIL. It is never destroyed, as that would come after the interpreter's end.
   static auto& known = *new std::unordered_map<PyObject*, std::optional<ArrayType>>;
   const nb::handle type = value.type();
+  // Most arrays are of the type of the one before, and the map's hashing divides.
+  static std::pair<PyObject*, const ArrayType*> latest;
+  if (type.ptr() == latest.first) return latest.second;
   auto found = known.find(type.ptr());
   if (found == known.end()) {
     std::optional<ArrayType> description;
@@ -194,13 +197,16 @@ const ArrayType* find_array_type(nb::handle value) {
                      library.attr("stream"),
                      library.attr("admit"),
                      nb::cast<bool>(library.attr("is_subclass")),
-                     static_cast<Role>(nb::cast<uint8_t>(nb::int_(library.attr("role"))))};
+                     static_cast<Role>(nb::cast<uint8_t>(nb::int_(library.attr("role")))),
+                     library.attr("allocators")};
     }
     // The reference keeps another type from taking this one's address.
     found = known.emplace(type.inc_ref().ptr(), std::move(description)).first;
   }
   const std::optional<ArrayType>& description = found->second;
-  return description ? &*description : nullptr;
+  if (!description) return nullptr;
+  latest = {type.ptr(), &*description};
+  return latest.second;
 }
 
 DType known_dtype(const Named& array, std::optional<DType> dtype) {

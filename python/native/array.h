@@ -40,6 +40,7 @@ struct ArrayType {
   nb::object admit;
   bool is_subclass = false;
   Role role = Role::kPlain;
+  nb::object allocators;
 
   bool is_tensor() const { return !admit.is_none(); }
   bool is_slot() const { return role == Role::kSlot || role == Role::kOutline; }

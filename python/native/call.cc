@@ -16,9 +16,32 @@ nb::tuple to_tuple(const Dims& dims) {
   return tuple.commit();
 }
 
-nb::object new_array(const ArrayType& type, nb::handle like, const Layout& layout) {
-  return call_back(type.empty, like, to_tuple(layout.shape), to_tuple(layout.strides),
-                   static_cast<int>(layout.dtype));
+// Null if the library has none for the device, or if memory is exhausted, which its `empty` then reports.
+nb::object try_allocators(nb::handle allocators, Device device, nb::handle shape, nb::handle strides,
+                          int dtype) {
+  enum Place : uint8_t { kOnHost, kOnCurrentGpu, kCurrentGpu, kDtypes };  // As in seqkern._types.Allocators.
+  const auto item = [](nb::handle tuple, int place) {
+    return nb::handle(NB_TUPLE_GET_ITEM(tuple.ptr(), place));
+  };
+  const bool is_on_host = device == Device{};
+  if (allocators.is_none() ||
+      !(is_on_host || nb::cast<int>(call_back(item(allocators, kCurrentGpu))) == device.index))
+    return {};
+  try {
+    return call_back(item(allocators, is_on_host ? kOnHost : kOnCurrentGpu), shape, strides,
+                     item(item(allocators, kDtypes), dtype));
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_RuntimeError)) throw;
+    return {};
+  }
+}
+
+nb::object new_array(const ArrayType& type, nb::handle like, Device device, const Layout& layout) {
+  const nb::tuple shape = to_tuple(layout.shape);
+  const nb::tuple strides = to_tuple(layout.strides);
+  const auto dtype = static_cast<int>(layout.dtype);
+  if (nb::object array = try_allocators(type.allocators, device, shape, strides, dtype)) return array;
+  return call_back(type.empty, like, shape, strides, dtype);
 }
 
 const ArrayType& required_type(const Named& array) {
@@ -74,6 +97,7 @@ Call::Call(const char* operator_name, nb::handle backend, Derivative derivative)
 void Call::place(nb::handle first, const ArrayType& type, Device device) {
   first_ = first;
   first_type_ = &type;
+  first_device_ = device;
   if (type.is_slot()) arithmetic_.emplace();
   if (is_rehearsal()) {
     if (device != Device{}) require_backend(check_, "cuda");
@@ -115,7 +139,8 @@ ArrayView Call::view_in_place(const Named& array, const ArrayType& type) {
   const Device device = is_direct ? found.tensor.device : dlpack_device(array);
   if (!first_type_) place(array.value, type, device);
   const bool shares_device = device == device_ && device != Device{};
-  const bool has_other_stream = shares_device && type.current_stream(device) != stream_;
+  const bool gave_stream = type.exchange && type.exchange == first_type_->exchange;
+  const bool has_other_stream = shares_device && !gave_stream && type.current_stream(device) != stream_;
   must_wait_ |= has_other_stream;
   if (is_direct && !has_other_stream) return found;
   found = shares_device ? view_by_capsule(array, stream_) : view_by_capsule(array);
@@ -135,7 +160,8 @@ nb::handle Call::admitted(const Named& tensor, const ArrayType& type) {
 }
 
 nb::handle Call::dense_copy(nb::handle array, const ArrayType& type, const Layout& layout) {
-  const nb::handle copy = owners_.emplace_back(new_array(type, array, layout.dense_like(layout.shape)));
+  const nb::handle copy =
+      owners_.emplace_back(new_array(type, array, layout.device, layout.dense_like(layout.shape)));
   call_back(type.copy, copy, array);
   return copy;
 }
@@ -242,7 +268,7 @@ Result Call::output(const char* name, nb::object array, const Tensor& tensor, Ou
 }
 
 Result Call::result(const Layout& layout) {
-  nb::object array = new_array(*first_type_, first_, layout);
+  nb::object array = new_array(*first_type_, first_, first_device_, layout);
   const Named named{check_, "a result", array};
   // Even an immutable kind of array may be written before anyone has seen it.
   const Tensor tensor = view_in_place(named, required_type(named)).tensor;

@@ -155,6 +155,7 @@ class Call {
   BackendName backend_ = BackendName::kAutomatic;
   nb::handle first_;
   const ArrayType* first_type_ = nullptr;
+  Device first_device_;
   Device device_;  // Where the operator runs.
   CudaStream stream_ = nullptr;
   bool must_wait_ = false;  // An array's library may go on to use it on another stream.

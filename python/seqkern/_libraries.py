@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from seqkern._torch.compiler import fixed_when_traced
 from seqkern._types import DTYPE_NAMES, NUMPY_DTYPES, Dims, Library, Role
 
 _HOST_DEVICE_TYPES = (1, 3)  # DLPack's ordinary and pinned memory
@@ -15,10 +16,15 @@ _PAGE = 4096
 _ALIGNING_PAYS_FROM = 1 << 20  # Bytes.
 
 
+@fixed_when_traced  # The compiler would copy sys.modules, and fail if an import changed it meanwhile.
+def _tensor_type() -> Any:
+    torch = sys.modules.get("torch")
+    return () if torch is None else torch.Tensor
+
+
 def is_tensor(value: object) -> bool:
     """Tell whether `value` is a PyTorch tensor, without importing PyTorch."""
-    torch = sys.modules.get("torch")
-    return torch is not None and isinstance(value, torch.Tensor)
+    return isinstance(value, _tensor_type())
 
 
 def is_pyopencl(value: object) -> bool:

@@ -52,6 +52,15 @@ class Role(IntEnum):
     OUTLINE = 4  # The shape and type of such a buffer, for a rehearsal.
 
 
+class Allocators(NamedTuple):
+    """Built-in functions that do a library's `empty` without running Python, from a shape, strides and a type."""
+
+    on_host: Callable[[Dims, Dims, Any], Any]
+    on_current_gpu: Callable[[Dims, Dims, Any], Any]
+    current_gpu: Callable[[], int] | None
+    dtypes: tuple[Any, ...]  # In the order of DTYPE_NAMES.
+
+
 class Library(NamedTuple):
     """An array library."""
 
@@ -74,3 +83,5 @@ class Library(NamedTuple):
     """Whether the type is one of PyTorch's that may want to see the operator."""
 
     role: Role = Role.PLAIN
+
+    allocators: Allocators | None = None

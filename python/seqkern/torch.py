@@ -9,6 +9,7 @@ from torch import Tensor
 
 from seqkern import _torch
 from seqkern._attention import attention
+from seqkern._block_mask import register_with_torch
 from seqkern._linear_cross_entropy import linear_cross_entropy as _linear_cross_entropy
 from seqkern._packed.jagged import jagged_attention
 from seqkern._packed.varlen import varlen_attn
@@ -19,6 +20,7 @@ __all__ = ["CTCLoss", "ctc_loss", "linear_cross_entropy", "scaled_dot_product_at
 
 # Loading these registers torch.ops.seqkern, which an exported program needs before any call has been made.
 _REGISTERED = [getattr(_torch, name) for name in _torch.__all__]
+register_with_torch()
 
 
 def scaled_dot_product_attention(

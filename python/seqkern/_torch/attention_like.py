@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from seqkern import _native
 from seqkern._torch import vmap
 from seqkern._torch.arguments import is_dtensor
 from seqkern._torch.dispatch import (
@@ -25,7 +26,7 @@ from seqkern._torch.formulas.pieces import Piece, pulled_back
 from seqkern._torch.known import Axes
 from seqkern._torch.options import OperatorWithOptions, Schema
 from seqkern._torch.private import is_any_autocast_enabled, is_exporting
-from seqkern._torch.registration import Derivative, Rules
+from seqkern._torch.registration import Derivative, Rules, record_kept
 from seqkern._torch.tensors import accumulator_of, as_tensor, empty_dense_like
 from seqkern._types import Backward, Forward, ForwardWithRemainder, Options
 
@@ -49,6 +50,7 @@ class AttentionLike(ABC):
     ) -> None:
         self.name, self.schema, self.axes, self.formula = axes.table.operator, Schema(axes.table), axes, formula
         self.native_forward, self.native_with_remainder, self.native_backward = forward, with_remainder, backward
+        self._of_qkv = Derivative(self._keep, self._find_for_qkv, takes_none=True)
         self.forward_op, self.backward_op = self._register(
             self.name, lambda q, k, v, options: forward(q, k, v, options, True, None), has_remainder=False
         )
@@ -98,6 +100,15 @@ class AttentionLike(ABC):
             if out is not None:
                 note_write(out)
             return results
+        if way == RECORDED and out is None and _native.are_scalars(options):
+            dtype = q.dtype
+            if type(k) is type(v) is Tensor and k.dtype is dtype:  # Nothing to convert, refuse or hold.
+                if dtype in _HALVES:
+                    result, lse, remainder = self.native_with_remainder(q, k, v, options)
+                else:
+                    (result, lse), remainder = self.native_forward(q, k, v, options, True, None), None
+                kept = (q, k, v, result, lse, remainder), options
+                return record_kept(q, k, v, (self._of_qkv, kept, (result, lse) if return_lse else result))
         options = self.typed_like(q, options)
         if way == DISPATCHED and any(map(is_dtensor, (q, k, v, *options))):
             return self._on_shards(q, k, v, options, return_lse, out)
@@ -182,6 +193,10 @@ class AttentionLike(ABC):
         q, k, v, out, lse, remainder, *held = saved
         tensors = (torch.zeros_like(out) if dout is None else dout, q, k, v, out, lse, dlse, remainder)
         return self.input_gradients(tensors, self.schema.restore(held, rest), needed)
+
+    def _find_for_qkv(self, saved: Any, options: Options, needed: Sequence[bool], dout: Any, dlse: Any = None) -> Any:
+        of_options = (False,) * len(self.schema.table.differentiable)
+        return self._find(saved, options, (*needed[:3], *of_options), dout, dlse)[:3]
 
     def _call_native_backward(
         self, arrays: Sequence[Any], options: Options, wanted: Sequence[bool], deterministic: bool

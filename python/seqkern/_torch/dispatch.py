@@ -3,12 +3,13 @@
 from typing import Any
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor
 from torch.autograd.graph import increment_version
+from torch.compiler import is_dynamo_compiling
 
 from seqkern import _native
 from seqkern._torch.arguments import has_tangent
-from seqkern._torch.private import is_watched, never_recompute
+from seqkern._torch.private import never_recompute
 from seqkern._torch.registration import Operator
 
 # The ways of a call, cheapest first.
@@ -22,10 +23,7 @@ def route(values: tuple[Any, ...]) -> int:
 
     They must include every other tensor, which may lie in a tuple of options or in a dropout.
     """
-    if is_watched() or values[0].is_meta:
-        return DISPATCHED
-    way = _native.way_of(values)
-    return DIRECT if way == RECORDED and not is_grad_enabled() else way
+    return DISPATCHED if is_dynamo_compiling() else _native.route(values)
 
 
 def refuse_tangents(operator: str, values: tuple[Any, ...]) -> None:
@@ -72,7 +70,7 @@ def copy_into(operator: str, out: Any, result: Tensor) -> Any:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """Copy a tensor that its owner may change before the backward."""
-    if is_watched():
+    if is_dynamo_compiling() or _native.is_watched():
         return _opaque_clone(tensor.detach())  # type: ignore[no-any-return]
     return tensor.detach().clone()
 

@@ -7,9 +7,12 @@ from torch.nn import Parameter
 
 from seqkern import _native
 from seqkern._torch.dispatch import DIRECT, DISPATCHED, route
-from seqkern._torch.private import empty_strided_cpu
+from seqkern._torch.private import current_gpu, empty_strided_cpu, empty_strided_cuda
 from seqkern._torch.tensors import DTYPES
-from seqkern._types import Dims, Library
+from seqkern._types import Allocators, Dims, Library
+
+# What compiled code allocates with. They skip the dispatcher, and a sixth of a small call's time.
+_ALLOCATORS = Allocators(empty_strided_cpu, empty_strided_cuda, current_gpu, DTYPES)
 
 
 class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
@@ -18,14 +21,12 @@ class OutOfMemoryError(torch.OutOfMemoryError, MemoryError):
 
 def library_of_tensor(tensor: Tensor) -> Library:
     """Describe the tensors of this one's type."""
-    return Library(_empty, _copy, admit=_admit, is_subclass=type(tensor) not in (Tensor, Parameter))
+    is_subclass = type(tensor) not in (Tensor, Parameter)
+    return Library(_empty, _copy, admit=_admit, is_subclass=is_subclass, allocators=_ALLOCATORS)
 
 
 def _empty(like: Tensor, shape: Dims, strides: Dims, dtype_index: int) -> Tensor:
     try:
-        if like.is_cpu:
-            # What compiled code allocates with: it skips the dispatcher, and a sixth of a small call's time.
-            return empty_strided_cpu(shape, strides, DTYPES[dtype_index])  # type: ignore[no-any-return]
         return like.new_empty_strided(shape, strides, dtype=DTYPES[dtype_index])
     except RuntimeError as error:
         # The host's allocator raises a bare RuntimeError.

@@ -5,6 +5,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from seqkern import _native
 from seqkern._options import Table
 from seqkern._torch.arguments import join_tensors, split_tensors
 from seqkern._torch.dispatch import autocast
@@ -79,6 +80,8 @@ class Schema:
 
     def hold(self, options: Options) -> tuple[list[Any], Sequence[Any]]:
         """Return the tensors to save for a backward, and the rest in a form that the caller cannot change."""
+        if _native.are_scalars(options):
+            return [], options
         tensors, rest = [], options
         for place, value in enumerate(options):
             if value is None or type(value) in _IMMUTABLE or value is self.table.rows[place].default:

@@ -1,21 +1,21 @@
 """The names that PyTorch does not promise to keep."""
 
+import json
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import _assert_async as assert_async
-from torch._C import (
-    DisableTorchFunctionSubclass,
-    _is_torch_function_mode_enabled,
-    _len_torch_dispatch_stack,
-)
+from torch._C import DisableTorchFunctionSubclass
 from torch._C import _are_functorch_transforms_active as is_transformed
 from torch._C import _DisableAutocast as DisableAutocast
 from torch._C import _disabled_torch_function_impl as no_torch_function
 from torch._C import _is_any_autocast_enabled as is_any_autocast_enabled
+from torch._C import _is_torch_function_mode_enabled as has_function_modes
 from torch._C import _is_tracing as is_jit_tracing
+from torch._C import _len_torch_dispatch_stack as count_dispatch_modes
 from torch._C._dynamo.guards import _empty_strided_cpu as empty_strided_cpu  # type: ignore[attr-defined]
+from torch._C._dynamo.guards import _empty_strided_cuda as empty_strided_cuda  # type: ignore[attr-defined]
 from torch._C._functorch import TransformType, get_interpreter_stack, is_legacy_batchedtensor
 from torch._compile import _disable_dynamo as never_compiled  # The public one would import the compiler at once.
 from torch._functorch import config as functorch_config
@@ -30,7 +30,7 @@ from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 from torch.utils._python_dispatch import return_and_correct_aliasing as correct_aliasing
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import GetAttrKey, register_pytree_node, tree_map, tree_map_only
 from torch.utils.checkpoint import CheckpointPolicy
 
 __all__ = [
@@ -38,7 +38,10 @@ __all__ = [
     "DisableTorchFunctionSubclass",
     "assert_async",
     "correct_aliasing",
+    "count_dispatch_modes",
     "empty_strided_cpu",
+    "empty_strided_cuda",
+    "has_function_modes",
     "is_any_autocast_enabled",
     "is_fake",
     "is_jit_tracing",
@@ -50,23 +53,19 @@ __all__ = [
     "unwrap_dead_wrappers",
 ]
 
-
-def is_watched() -> bool:
-    """Tell whether a tracer, a mode or a transform needs to see each operator."""
-    return (
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack() > 0
-        or (_is_torch_function_mode_enabled() and _has_watching_mode())
-        or is_transformed()
-        or is_jit_tracing()
-        or forward_ad._current_level >= 0
-    )
+current_gpu = getattr(torch._C, "_cuda_getDevice", None)  # A build for the CPU lacks it.
+FORWARD_LEVEL = "_current_level"  # For the native module, which reads it from `forward_ad`.
 
 
-def _has_watching_mode() -> bool:
+def has_watching_mode() -> bool:
     """Tell whether a function mode may want to see the operator. That of `torch.set_default_device` does not."""
     modes = _get_current_function_mode_stack()
     return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def untransformed_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Return a function's `apply`, less the Python in which older releases look for `torch.func`."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
 
 
 def is_exporting() -> bool:
@@ -190,6 +189,20 @@ def divert_derivatives(operator: Any, is_diverted: Callable[..., bool], run: Cal
     divert(before_transforms, torch.library.get_kernel(overload, before_transforms).call_boxed)
     for key in ("AutogradCPU", "AutogradCUDA", "AutogradMeta"):
         divert(key, make_autograd_impl(overload, operator))
+
+
+def register_pytree(kind: type, name: str, *, leaf: str, constant: str) -> None:
+    """Register a class that is made from one leaf and one constant, which is a number or a tuple of them."""
+    register_pytree_node(
+        kind,
+        lambda node: ([getattr(node, leaf)], getattr(node, constant)),
+        lambda leaves, value: kind(*leaves, value),
+        flatten_with_keys_fn=lambda node: ([(GetAttrKey(leaf), getattr(node, leaf))], getattr(node, constant)),
+        serialized_type_name=name,
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda text: tuple(value) if isinstance(value := json.loads(text), list) else value,
+    )
+    torch.serialization.add_safe_globals([kind])  # A saved program holds its example inputs.
 
 
 def trace_with(operator: Any, trace: Callable[..., Any]) -> None:

@@ -24,6 +24,7 @@ from seqkern._torch.private import (
     is_under_func_grad,
     never_compiled,
     tree_map,
+    untransformed_apply,
     unwrap_dead_wrappers,
 )
 from seqkern._torch.vmap import Samples
@@ -129,7 +130,7 @@ def _needs_function(*arguments: Any) -> bool:
 
 def record(derivative: Any, results: Any, arguments: Sequence[Any], differentiable: Sequence[Any]) -> Any:
     """Give a gradient to results that the native module has made. Autograd sees only what is `differentiable`."""
-    return _Recorded.apply(*differentiable, (derivative, derivative.keep(arguments, results), results))
+    return record_kept(*differentiable, (derivative, derivative.keep(arguments, results), results))
 
 
 def _from_formula(list_pieces: Callable[..., Any]) -> Derivative:
@@ -165,6 +166,10 @@ class _Recorded(torch.autograd.Function):
         return results
 
     backward = staticmethod(_differentiate)
+
+
+# Takes what is differentiable, and then (a derivative, what it keeps, the results that are to get a gradient).
+record_kept = untransformed_apply(_Recorded)
 
 
 @dataclass(frozen=True)

@@ -94,19 +94,25 @@ def test_the_explicit_backward_compiles(device):
 
 
 @pytest.mark.parametrize("way", ["compiled", "exported"])
-def test_a_block_mask_may_be_a_programs_argument(way):
+def test_a_block_mask_may_be_a_programs_argument(way, tmp_path):
     class Masked(torch.nn.Module):
         def forward(self, q, mask):
             return sk.attention(q, q, q, mask=mask)
 
     q, lower = randn(1, 2, 6, 4), torch.ones(3, 3, dtype=torch.bool).tril()
     if way == "exported":
-        torch.export.register_dataclass(sk.BlockMask)
-        program = torch.export.export(Masked(), (q, sk.BlockMask(lower, 2))).module()
+        torch.export.save(torch.export.export(Masked(), (q, sk.BlockMask(lower, [2, 2]))), tmp_path / "masked.pt2")
+        program = torch.export.load(tmp_path / "masked.pt2").module()
     else:
         program = torch.compile(Masked(), backend="aot_eager", fullgraph=True)
-    for mask in (sk.BlockMask(lower, 2), sk.BlockMask(lower.T.contiguous(), 2)):
+    for mask in (sk.BlockMask(lower, (2, 2)), sk.BlockMask(lower.T.contiguous(), (2, 2))):
         assert torch.equal(program(q, mask), Masked()(q, mask))
+
+
+def test_vmap_runs_over_block_masks():
+    q, visible = randn(1, 2, 6, 4), randn(3, 3, 3) > 0
+    found = torch.vmap(lambda mask: sk.attention(q, q, q, mask=mask))(sk.BlockMask(visible, 2))
+    torch.testing.assert_close(found, torch.stack([sk.attention(q, q, q, mask=sk.BlockMask(x, 2)) for x in visible]))
 
 
 def cached_inputs(device, stored):

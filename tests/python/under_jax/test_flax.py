@@ -39,6 +39,8 @@ def test_it_takes_a_block_mask_without_a_bias():
         lambda x: dot_product_attention(x, x, x, mask=by_element),
         x,
     )
+    jitted = jax.jit(lambda x, mask: dot_product_attention(x, x, x, mask=mask))
+    np.testing.assert_array_equal(jitted(x, blocks), jitted(x, by_element))
     with pytest.raises(ValueError, match="bias is given with a BlockMask"):
         dot_product_attention(x, x, x, np.zeros((3, 3), F32), blocks)
 
