@@ -54,7 +54,9 @@ class Decode {
         problem_.k.head_stride == problem_.head_dim && problem_.v.head_stride == problem_.value_dim;
     if (!has_no_gaps || !pattern_.has_heads_side_by_side() || problem_.mask) return 1;
     const int64_t row_bytes = greater(problem_.head_dim, problem_.value_dim) * problem_.k.element_size;
-    return clamped(kMostBytes / greater(row_bytes, 2 * kCacheLine), 1, problem_.kv_heads);
+    const int64_t that_fit = kMostBytes / greater(row_bytes, 2 * kCacheLine);
+    // A part of each key's heads fills only some of the cache's sets.
+    return problem_.kv_heads <= that_fit ? problem_.kv_heads : greater(that_fit / 2, 1);
   }
 
   // It changes no bits. Each worker keeps a few tasks, also where one sequence's 64 are most of the work.

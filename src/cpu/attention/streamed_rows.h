@@ -57,6 +57,9 @@ class StreamedRows {
     for (int64_t index = 0; index < runs.count; ++index) {
       const auto [begin, size, of_first_head] = runs.all[index];
       const float* first = of_first_head + offset;
+      if constexpr (std::is_same_v<Real, float>) {
+        if (stride == 1 && size == kKeys) return first;
+      }
       if (stride == 0) {
         fill<Real>(factors_ + begin, size, *first);
       } else if (stride == 1 && size >= kLanes<Real>) {
@@ -80,7 +83,9 @@ class StreamedRows {
     NextTile next;
     if (next_keys_ > 0) {
       rows_[1 - present_].pad(next_keys_);
-      next = {view_, rows_[1 - present_], channels_, query_rows, head, fetch_};
+      // Short rows that lie far apart would crowd into a few sets of the level 1 cache.
+      const bool are_long = head.count > 1 || view_.token_stride < 2 * channels_;
+      next = {view_, rows_[1 - present_], channels_, query_rows, head, are_long ? fetch_ : FarFetch{}};
     }
     if (in_place_) {
       for (int64_t key = 0; is_seen && key < keys; ++key)
