@@ -46,6 +46,8 @@ class Comparison:
     ) -> None:
         """Print a row. `agree` says that the results must, and the ratio is multiplied by `work`."""
         input_sets = self._bench._meter.input_sets(make)
+        # The meter counts all arrays against a GPU's cache, of which a call may read as little as a third.
+        input_sets += [make() for _ in range(2 * len(input_sets) if self.kind["device"] == "cuda" else 0)]
         own, yardstick = (runner_on(self._bench, Contender("seqkern", b), input_sets) for b in (bind, bind_yardstick))
         assert not agree or relative_error(own.result, yardstick.result) < 1.6e-2
         race([own, yardstick], [], self._budget)

@@ -49,13 +49,9 @@ struct KeyVisibility {
   VectorView q_offsets;  // Added to q_offset where present.
   VectorView kv_lengths;
 
-  SEQKERN_INLINE bool has_valid_length(int64_t item, int64_t key_count) const {
-    return !kv_lengths || (kv_lengths.integer(item) >= 0 && kv_lengths.integer(item) <= key_count);
-  }
-
   SEQKERN_INLINE KeyPattern pattern(int64_t item, int64_t query_count, int64_t key_count) const {
     const int64_t length = kv_lengths ? kv_lengths.integer(item) : key_count;
-    const bool valid = has_valid_length(item, key_count);
+    const bool valid = 0 <= length && length <= key_count;
     const int64_t offset = q_offset + (q_offsets && valid ? q_offsets.integer(item) : 0);
     const int64_t first = left == kUnlimited || offset < INT64_MIN + left ? INT64_MIN : offset - left;
     const int64_t last = right == kUnlimited || offset > INT64_MAX - right ? INT64_MAX : offset + right;

@@ -129,6 +129,7 @@ foreach(code ${codes})
   list(APPEND gencodes "-gencode=arch=compute_80,code=${code}")
 endforeach()
 seqkern_cuda_objects(seqkern_cuda_both "${gencodes}"
+  attention/warp_decode/decode.cu
   attention/key_gaps.cu
   attention/listing.cu
   attention/mask_tiles.cu

@@ -11,11 +11,15 @@
 namespace seqkern::cuda {
 
 // For f32, f16 and bf16.
-__device__ __forceinline__ float load_element(const void* data, DType dtype, int64_t offset) {
-  const uint32_t bits = dtype == DType::kF32 ? static_cast<const uint32_t*>(data)[offset]
-                                             : static_cast<const uint16_t*>(data)[offset];
+__device__ __forceinline__ float element_of(uint32_t bits, DType dtype) {
   const float unless_f16 = __uint_as_float(dtype == DType::kF32 ? bits : bits << 16);
   return dtype == DType::kF16 ? __half2float(__ushort_as_half(bits)) : unless_f16;
+}
+
+__device__ __forceinline__ float load_element(const void* data, DType dtype, int64_t offset) {
+  return element_of(dtype == DType::kF32 ? static_cast<const uint32_t*>(data)[offset]
+                                         : static_cast<const uint16_t*>(data)[offset],
+                    dtype);
 }
 
 __device__ __forceinline__ float rounded_to(DType dtype, float value) {

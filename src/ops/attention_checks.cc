@@ -281,7 +281,7 @@ void check_host_values(const Checker& check, const AttentionInputs& inputs, Devi
   const VectorView& lengths = inputs.visibility.kv_lengths;
   for (int64_t item = 0; lengths && lengths.on_host && item < inputs.batch; ++item) {
     const int64_t most = most_keys(inputs, item);
-    check.value(inputs.visibility.has_valid_length(item, most), "kv_lengths[", item, "] is ",
+    check.value(inputs.visibility.pattern(item, inputs.q_len, most).valid, "kv_lengths[", item, "] is ",
                 lengths.integer(item), ", expected 0 to ", most);
   }
   check_needed_pages(check, inputs);

@@ -46,11 +46,11 @@ class BiasLine {
     return max(min(origin_ + step, 2 * static_cast<int>(bias_.reach)), 0);
   }
 
- private:
   __device__ __forceinline__ const char* address(int step) const {
     return row_ + column(step) * (bias_.table.channel_stride * bias_.table.element_size);
   }
 
+ private:
   const DistanceBias& bias_;
   const char* row_;
   int origin_;

@@ -15,7 +15,6 @@ enum class Side : uint8_t { kQueries, kKeys };
 // How a kernel cuts the sequences. Even one without keys has a tile of them.
 struct Cut {
   static constexpr int kMostSplits = 256;
-  static constexpr int kKeysOfOneSplit = 64;  // For own_splits.
 
   Side side;
   int tile_rows;
@@ -28,11 +27,11 @@ struct Cut {
   int splits = 1;
   int fewest_keys = 1;
 
-  // Under batch_invariant a sequence is split by its own lengths alone. The square root fills a device with
-  // one long sequence, and does not waste it on many short ones. Dividing by the queries bounds the slots.
+  // Under batch_invariant a sequence is split by its own lengths alone. A short one is best served by many
+  // splits, and many long ones by few. Dividing by the queries bounds the slots.
   SEQKERN_INLINE static int own_splits(int64_t keys, int queries = 1) {
-    const auto root = static_cast<int>(ceilf(sqrtf(static_cast<float>(keys) / kKeysOfOneSplit)));
-    return static_cast<int>(clamped((root + queries - 1) / (queries > 0 ? queries : 1), 1, kMostSplits));
+    const auto splits = static_cast<int>(lesser(ceil_div(keys, 256), 7 + ceil_div(keys, 2048)));
+    return static_cast<int>(clamped((splits + queries - 1) / (queries > 0 ? queries : 1), 1, kMostSplits));
   }
 };
 

@@ -14,6 +14,7 @@
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/page_table.h"
 #include "cuda/attention/small_inputs.h"
+#include "cuda/attention/warp_decode/decode.h"
 #include "gpu/reject_f64.h"
 
 namespace seqkern::cuda {
@@ -67,6 +68,8 @@ Kernel<AttentionProblem> select_kernel(const AttentionProblem& problem, const De
   auto kernel = first_offer<AttentionProblem>(
       {
           {CudaPath::kHopper, hopper_decoding},
+          {CudaPath::kHopper, warp_decoding<CudaPath::kHopper>},
+          {CudaPath::kAmpere, warp_decoding<CudaPath::kAmpere>},
           {CudaPath::kHopper, latent_decoding},
           {CudaPath::kAmpere, decoding_attention},
           {CudaPath::kHopper, hopper_attention},

@@ -63,9 +63,9 @@ __device__ __forceinline__ Summary<float> merged_over_warps(Summary<float> own, 
   const int warps = blockDim.x / kWarpSize;
   Summary<float>* entry = table + part * warps + threadIdx.x / kWarpSize;
   if (parts > 1) {
-    expect_from_cluster(parts * warps * sizeof own);
-    if (lane < parts) send_to_block(lane, entry, own.peak, own.sum);
-    await_cluster();
+    inbox().expect(parts * warps * sizeof own);
+    if (lane < parts) inbox().send(lane, entry, own);
+    inbox().await();
   } else {
     if (lane == 0) *entry = own;
     __syncthreads();
@@ -96,7 +96,7 @@ __global__ void __maxnreg__(56) forward(const PlainArguments arguments, const Sp
   const auto* source = reinterpret_cast<const Words*>(arguments.source + row * spread.source_stride) + first;
   if constexpr (kKeepsPowers) ptx::follow_previous_kernel();
   for_each_step([&](int step) { x[step] = source[step * kWarpSize]; });
-  if (parts > 1) open_inbox();
+  if (parts > 1) inbox().open();
   // The compiler must not keep what an earlier pass has widened.
   const auto widened = [&](int step) {
     for (uint32_t& word : x[step].element) asm volatile("" : "+r"(word));

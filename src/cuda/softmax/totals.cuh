@@ -116,18 +116,18 @@ class Totals {
   __device__ __forceinline__ void merge_cluster(Summary<Real>* table, int rows) const {
     Summary<Real>* of_blocks = table + plan_.warps_per_row * rows;
     const int blocks = plan_.parts.value();
-    expect_from_cluster(blocks * rows * sizeof(Summary<Real>));
+    inbox().expect(blocks * rows * sizeof(Summary<Real>));
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += blockDim.x) {
       const Summary<Real> total = table[row];
 #pragma unroll 1
       for (int block = 0; block < blocks; ++block) {
-        send_to_block(block, of_blocks + share_.part * rows + row, total.peak, total.sum);
+        inbox().send(block, of_blocks + share_.part * rows + row, total);
       }
     }
 #pragma unroll 1
     for (int row = threadIdx.x; row < rows; row += blockDim.x) {
-      await_cluster();
+      inbox().await();
       table[row] = merger_.over_list(of_blocks + row, blocks, rows);
     }
   }

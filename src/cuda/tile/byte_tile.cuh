@@ -48,19 +48,22 @@ __device__ __forceinline__ uint2 widen(uint32_t bytes) {
 }
 
 // It holds kWidth channels from `first_channel` on. Shape is that of shared_tile.cuh. To fetch a tile, each
-// lane finds a row or two, and their warp copies them.
+// lane finds a row or two, and their warp copies them. That serves for rows of any type, with
+// the channels counting bytes.
 template <class Shape, int kRows, int kWidth>
 class ByteTile {
-  static constexpr int kPitch = kWidth + 16;
   static constexpr int kWarpRows = kRows * kWarpSize / Shape::kThreads;
   static constexpr int kAtOnce = kWarpRows < kWarpSize ? kWarpRows : kWarpSize;
 
  public:
+  static constexpr int kPitch = kWidth + 16;
+  static constexpr int kBytes = kRows * kPitch;
   static constexpr int kOwnRows = kWarpRows / kAtOnce;
 
-  __device__ __forceinline__ ByteTile(SharedMemory& memory, DType dtype, int first_channel)
-      : data_(memory.take(kRows * kPitch)), dtype_(dtype), first_channel_(first_channel) {}
+  __device__ __forceinline__ ByteTile(std::byte* data, DType dtype, int first_channel = 0)
+      : data_(data), dtype_(dtype), first_channel_(first_channel) {}
 
+  __device__ __forceinline__ std::byte* data() const { return data_; }
   __device__ __forceinline__ std::byte* margin(int row) const { return data_ + row * kPitch + kWidth; }
 
   __device__ __forceinline__ static int own_row(int index) {

@@ -115,13 +115,15 @@ TEST(CudaSelection, KeepsABroadcastDoutOnTheFastPath) {
 }
 
 TEST(CudaSelection, PacksAGroupsHeadsForFewKeysToo) {
-  EXPECT_EQ(name_for(Sizes{32, 64, 8, 1, 128}.forward()), "ampere_decode");
+  EXPECT_EQ(name_for(Sizes{32, 64, 8, 1, 128}.forward()), "warp_decode");
 }
 
 TEST(CudaSelection, SplitsTheKeysOfFewQueries) {
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 2048}.forward()), "warp_decode");
+  EXPECT_EQ(name_for(Sizes{1, 32, 8, 8, 2048}.forward()), "hopper_decode");
   EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 32768}.forward()), "hopper_decode");
   EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward()), "hopper_decode");
-  EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward(), kRtx4090), "ampere_decode");
+  EXPECT_EQ(name_for(Sizes{32, 32, 8, 1, 4096}.forward(), kRtx4090), "warp_decode");
   EXPECT_EQ(name_for(Sizes{1, 32, 8, 1, 32768, 256}.forward()), "ampere_decode");
   EXPECT_EQ(name_for(Sizes{1, 32, 8, 16, 32768}.forward(), kRtx4090), "ampere_split");
   EXPECT_EQ(name_for(Sizes{1, 32, 8, 32, 32768}.forward()), "ampere_split");
@@ -141,7 +143,7 @@ TEST(CudaSelection, KeepsCachesOfBytesOnTheTensorCores) {
         ConstTensor(memory, DType::kI8, {sizes.batch, sizes.kv_heads, sizes.k_len, sizes.channels}));
     return name_for(problem);
   };
-  EXPECT_EQ(name_with_bytes({32, 32, 8, 1, 4096}), "ampere_decode");
+  EXPECT_EQ(name_with_bytes({32, 32, 8, 1, 4096}), "warp_decode");
   EXPECT_EQ(name_with_bytes({}), "ampere");
   EXPECT_EQ(name_with_bytes({.channels = 576}), "ampere");
   EXPECT_EQ(name_with_bytes({.dtype = DType::kF32}), "plain");

@@ -74,6 +74,15 @@ void launch_pass(const Queue& queue, const Variant& variant, const Blocks& block
               [&](auto format) { launch_backward<decltype(format)::value>(queue, variant, parameters); });
 }
 
+// Chunks are fetched anew at every step, which is more than L2 can deliver.
+Variant gradient_variant(Pass pass, CudaPath path, const AttentionInputs& inputs, const DeviceInfo& device) {
+  const Variant chunked = variant_of(pass, path, inputs);
+  const Variant whole{pass, chunked.format, kWholeChannels};
+  const bool fits = greater(inputs.head_dim, inputs.value_dim) <= whole.channels &&
+                    whole.shared_memory() <= static_cast<size_t>(device.shared_memory);
+  return chunked.channels == kWideChannels && fits ? whole : chunked;
+}
+
 struct TwoPasses {
   Preparation preparation;
   Variant for_keys;
@@ -81,10 +90,11 @@ struct TwoPasses {
   Blocks key_blocks;
   Blocks query_blocks;
 
-  TwoPasses(const AttentionBackwardProblem& problem, CudaPath path, std::byte* workspace = nullptr)
+  TwoPasses(const AttentionBackwardProblem& problem, const DeviceInfo& device, CudaPath path,
+            std::byte* workspace = nullptr)
       : preparation(problem, path, false, workspace),
-        for_keys(variant_of(Pass::kKeyGradient, path, problem)),
-        for_queries(variant_of(Pass::kQueryGradient, path, problem)),
+        for_keys(gradient_variant(Pass::kKeyGradient, path, problem, device)),
+        for_queries(gradient_variant(Pass::kQueryGradient, path, problem, device)),
         key_blocks(blocks_of(for_keys, problem, preparation.scheduler(), Side::kKeys,
                              greater(problem.dk ? problem.head_dim : 0, problem.dv ? problem.value_dim : 0))),
         query_blocks(
@@ -94,7 +104,7 @@ struct TwoPasses {
 void launch_two_passes(const Queue& queue, CudaPath path, const AttentionBackwardProblem& problem,
                        const int* condition, std::byte* workspace) {
   if (!problem.dq && !problem.dk && !problem.dv && !problem.dsinks) return;
-  const TwoPasses passes(problem, path, workspace);
+  const TwoPasses passes(problem, queue.device, path, workspace);
   BackwardParameters parameters = passes.preparation.launch(queue);
   parameters.condition = condition;
   if (problem.dk || problem.dv) launch_pass(queue, passes.for_keys, passes.key_blocks, parameters);
@@ -223,13 +233,13 @@ Candidate<AttentionBackwardProblem> ampere_attention_backward(const AttentionBac
         "ampere", mma::OnePass(problem).preparation.workspace_size());
   }
   return offer<AttentionBackwardProblem, mma::run_two_passes<CudaPath::kAmpere>>(
-      "ampere_two_pass", mma::TwoPasses(problem, CudaPath::kAmpere).preparation.workspace_size());
+      "ampere_two_pass", mma::TwoPasses(problem, device, CudaPath::kAmpere).preparation.workspace_size());
 }
 
 Candidate<AttentionBackwardProblem> plain_attention_backward(const AttentionBackwardProblem& problem,
-                                                             const DeviceInfo& /*device*/) {
+                                                             const DeviceInfo& device) {
   return offer<AttentionBackwardProblem, mma::run_two_passes<CudaPath::kPlain>>(
-      "plain", mma::TwoPasses(problem, CudaPath::kPlain).preparation.workspace_size());
+      "plain", mma::TwoPasses(problem, device, CudaPath::kPlain).preparation.workspace_size());
 }
 
 void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& problem, const int* findings,

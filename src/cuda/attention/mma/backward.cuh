@@ -30,14 +30,23 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
                             job.first_channel<Shape>());
 }
 
+// For the two passes.
+template <Pass kPass, Format kFormat, class Visit>
+void with_gradient_shape(int channels, Visit visit) {
+  if constexpr (kFormat < Format::kF32) {
+    if (channels == kWholeChannels) return visit(Shape<kPass, kFormat, kWholeChannels>{});
+  }
+  with_shape<kPass, kFormat>(channels, visit);
+}
+
 template <Format kFormat>
 void launch_backward(const Queue& queue, const Variant& variant, const BackwardParameters& parameters) {
   if (variant.pass == Pass::kQueryGradient) {
-    with_shape<Pass::kQueryGradient, kFormat>(variant.channels, [&]<class Shape>(Shape) {
+    with_gradient_shape<Pass::kQueryGradient, kFormat>(variant.channels, [&]<class Shape>(Shape) {
       launch_variant(queue, query_gradient_kernel<Shape>, variant, parameters);
     });
   } else if (variant.pass == Pass::kKeyGradient) {
-    with_shape<Pass::kKeyGradient, kFormat>(variant.channels, [&]<class Shape>(Shape) {
+    with_gradient_shape<Pass::kKeyGradient, kFormat>(variant.channels, [&]<class Shape>(Shape) {
       launch_variant(queue, key_gradient_kernel<Shape>, variant, parameters);
     });
   } else if (variant.pass == Pass::kAllGradients) {

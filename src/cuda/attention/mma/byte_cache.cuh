@@ -1,12 +1,10 @@
 // The forward's tiles of 8-bit keys and values, with the functions of cache_tiles.cuh.
-//
-// The products are in f16 for bf16 queries too, since bytes widen to it in a third of the time. Its range is
-// made up for by a unit for each row of the queries, and one for each row of the weights.
 #pragma once
 
 #include "cuda/attention/mma/cache_tiles.cuh"
 #include "cuda/attention/mma/walks.cuh"
 #include "cuda/tile/byte_tile.cuh"
+#include "cuda/tile/byte_units.cuh"
 
 namespace seqkern::cuda::mma {
 
@@ -50,55 +48,6 @@ struct ByteWalk : PagedWalk<Shape> {
   }
 };
 
-// The weights times their values' scales, and the weighted values, count in these.
-template <class Scores>
-class WeightUnits {
- public:
-  // For the softmax: to rescale a unit is to rescale all that counts in it.
-  template <class Visit>
-  __device__ __forceinline__ void for_each(Visit visit) {
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) visit(units_[row], row, 0);
-  }
-
-  // Divides the weights by their units, which it raises first if a quotient would not fit f16.
-  template <class Result>
-  __device__ __forceinline__ void admit(Scores& weights, Result& result) {
-    float needed[kRows] = {};
-    weights.for_each([&](float& weight, int row, int column) {
-      needed[row] = fmaxf(column == 0 ? kLeast * kLargestQuotient : needed[row], fabsf(weight));
-    });
-    bool passed = false;
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) passed |= needed[row] / kLargestQuotient > units_[row];
-    if (__any_sync(kAllLanes, passed)) {
-      float decay[kRows];
-#pragma unroll
-      for (int row = 0; row < kRows; ++row) {
-        const float least = maximum_over_lanes(needed[row], Scores::kLanesPerRow) / kLargestQuotient;
-        const bool moves = least > units_[row];
-        decay[row] = moves ? __fdividef(units_[row], least * kSlack) : 1;
-        if (moves) units_[row] = least * kSlack;
-      }
-      result.for_each([&](float& value, int row, int) { value *= decay[row]; });
-    }
-    float inverses[kRows];
-#pragma unroll
-    for (int row = 0; row < kRows; ++row) inverses[row] = __fdividef(1, units_[row]);
-    weights.for_each([&](float& weight, int row, int) { weight *= inverses[row]; });
-  }
-
-  __device__ __forceinline__ float operator[](int row) const { return units_[row]; }
-
- private:
-  static constexpr int kRows = Scores::kLaneRows;
-  static constexpr float kLargestQuotient = 0x1p15F;
-  static constexpr float kSlack = 16;  // So that few tiles raise a unit again.
-  static constexpr float kLeast = 0x1p-126F;
-
-  float units_[kRows] = {};
-};
-
 template <class Shape, class Walk>
 class ByteCache {
   using Scores = typename Shape::Scores;
@@ -110,8 +59,8 @@ class ByteCache {
   __device__ __forceinline__ ByteCache(SharedMemory& memory, const Walk& walk, int first_channel)
       : walk_(walk),
         inputs_(walk.inputs),
-        keys_(memory, inputs_.k.dtype, 0),
-        values_(memory, inputs_.k.dtype, first_channel) {
+        keys_(memory.take(keys_.kBytes), inputs_.k.dtype),
+        values_(memory.take(values_.kBytes), inputs_.k.dtype, first_channel) {
     Scales::fill(keys_, inputs_.k_scale);
     Scales::fill(values_, inputs_.v_scale);
   }
@@ -131,8 +80,7 @@ class ByteCache {
     fetch(values_, inputs_.v, inputs_.value_dim, inputs_.v_scale);
   }
 
-  // Turns the queries into f16, with their channels in the order of a ByteTile's products. A row's unit is a
-  // power of two that brings its largest element to 2^14, so only those below 2^-31 of that lose any bits.
+  // Turns the queries into f16, with their channels in the order of a ByteTile's products.
   template <class Queries>
   __device__ __forceinline__ void prepare(Queries& queries) {
     await_tiles<1>();
@@ -150,23 +98,21 @@ class ByteCache {
         const float2 high = is_f16 ? unpack<Float16>(own.y) : unpack<BFloat16>(own.y);
         return float4{low.x, low.y, high.x, high.y};
       };
-      float largest = 0x1p-100F;
+      float largest = 0;
 #pragma unroll 4
       for (int channel = 0; channel < Shape::kChannels; channel += 16) {
         const float4 four = four_at(channel);
         largest =
             fmaxf(fmaxf(largest, fmaxf(fabsf(four.x), fabsf(four.y))), fmaxf(fabsf(four.z), fabsf(four.w)));
       }
-      const uint32_t exponent =
-          (__float_as_uint(maximum_over_lanes(largest, Scores::kLanesPerRow)) >> 23) - 14;
-      query_units_[row] = __uint_as_float(exponent << 23);
-      const float inverse = __uint_as_float((254 - exponent) << 23);
+      const QueryUnit unit(maximum_over_lanes(largest, Scores::kLanesPerRow));
+      query_units_[row] = unit.value();
 #pragma unroll 4
       for (int channel = 0; channel < Shape::kChannels; channel += 16) {
         const float4 four = four_at(channel);
         __syncwarp();
-        pairs[channel / 2 + place] = pack<Float16>(four.x * inverse, four.y * inverse);
-        pairs[channel / 2 + place + 4] = pack<Float16>(four.z * inverse, four.w * inverse);
+        pairs[channel / 2 + place] = unit.in_units(four.x, four.y);
+        pairs[channel / 2 + place + 4] = unit.in_units(four.z, four.w);
       }
     }
   }

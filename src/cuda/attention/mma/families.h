@@ -14,6 +14,9 @@ namespace seqkern::cuda {
 // Packed sequences with at most this many queries for a key head have kernels of their own.
 inline constexpr int kFewPackedRows = 64;
 
+// Whether a key head has so few queries that a kernel for decoding pays.
+bool is_decoding(const AttentionInputs& inputs);
+
 // The Ampere path, for those problems alone that need grouped heads or split keys to keep a device busy.
 Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, const DeviceInfo& device);
 Candidate<AttentionProblem> ampere_attention(const AttentionProblem& problem, const DeviceInfo& device);

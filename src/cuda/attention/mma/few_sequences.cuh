@@ -65,9 +65,11 @@ __device__ __forceinline__ OwnJob find_own(Job job, const Blocks& blocks, const 
 }
 
 // For a kernel that is launched early, and has a work for each split.
+template <class... Meanwhile>
 __device__ __forceinline__ OwnJob find_own_split(const Blocks& blocks, const FewSequences& few,
-                                                 const AttentionInputs& inputs) {
-  return find_own(Job::following(blocks), blocks, few, inputs, [](int splits) { return splits; });
+                                                 const AttentionInputs& inputs, Meanwhile... meanwhile) {
+  return find_own(Job::following(blocks, meanwhile...), blocks, few, inputs,
+                  [](int splits) { return splits; });
 }
 
 }  // namespace seqkern::cuda::mma

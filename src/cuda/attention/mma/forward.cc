@@ -8,6 +8,8 @@ namespace seqkern::cuda {
 namespace mma {
 namespace {
 
+constexpr int64_t kFewestUngroupedKeys = 256;
+
 // With more rows for a key head, blocks of one warp would read the keys too often. Packed sequences mostly
 // have fewer than the most.
 bool suits_decoding(const AttentionInputs& inputs) {
@@ -57,19 +59,23 @@ void run_forward(const Queue& queue, const AttentionProblem& problem, std::byte*
 }  // namespace
 }  // namespace mma
 
+bool is_decoding(const AttentionInputs& inputs) {
+  // Grouping heads pays for any number of keys: it fills a tile, and reads them once.
+  return mma::suits_decoding(inputs) &&
+         (inputs.batch_invariant || inputs.group_size() > 1 || inputs.packing ||
+          mma::key_span(inputs) >= mma::kFewestUngroupedKeys);
+}
+
 Candidate<AttentionProblem> decoding_attention(const AttentionProblem& problem, const DeviceInfo& device) {
-  if (problem.batch_invariant)
-    return mma::suits_decoding(problem) ? ampere_attention(problem, device) : std::nullopt;
+  if (is_decoding(problem)) return ampere_attention(problem, device);
+  if (problem.batch_invariant) return std::nullopt;
   constexpr int64_t kTileRows = 128;
   const int64_t keys = mma::key_span(problem);
   const int64_t ungrouped_tiles =
       stored_items(problem) * problem.q_heads * ceil_div(problem.q_len, kTileRows);
-  const bool few_rows =
-      mma::suits_decoding(problem) || (problem.group_size() > 1 && most_queries(problem) <= kTileRows / 4);
+  const bool few_rows = problem.group_size() > 1 && most_queries(problem) <= kTileRows / 4;
   const bool few_tiles = 3 * ungrouped_tiles <= device.multiprocessors;
-  // Grouping heads pays for any number of keys: it fills a tile, and reads them once.
-  const bool is_grouped_step = (problem.group_size() > 1 || problem.packing) && mma::suits_decoding(problem);
-  if (is_grouped_step || (few_rows && keys >= 256) || (few_tiles && keys >= 2048))
+  if ((few_rows && keys >= mma::kFewestUngroupedKeys) || (few_tiles && keys >= 2048))
     return ampere_attention(problem, device);
   return std::nullopt;
 }

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(Shape::kThreads, Shape::kBlocks)
 template <Pass kPass>
 auto kernel_for(int channels) {
   if constexpr (kPass == Pass::kForward) {
-    if (channels == kMostByteChannels) return byte_forward_kernel<ByteShape<kPass, kMostByteChannels>>;
+    if (channels == kWholeChannels) return byte_forward_kernel<ByteShape<kPass, kWholeChannels>>;
   }
   return channels == 64    ? byte_forward_kernel<ByteShape<kPass, 64>>
          : channels == 128 ? byte_forward_kernel<ByteShape<kPass, 128>>

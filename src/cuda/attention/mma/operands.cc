@@ -27,7 +27,7 @@ static bool fits_forward_layouts(const Problem& problem) {
   const ConstHeadsView& mask = problem.mask;
   const int64_t mask_step = greater(std::abs(mask.token_stride), std::abs(mask.channel_stride));
   const bool fits_bytes =
-      problem.dtype != DType::kF32 && greater(problem.head_dim, problem.value_dim) <= kMostByteChannels;
+      problem.dtype != DType::kF32 && greater(problem.head_dim, problem.value_dim) <= kWholeChannels;
   return (fits_bytes || !problem.has_8_bit_keys()) && mask_step * mask.element_size <= INT32_MAX &&
          (!is_wide(problem) || problem.dtype != DType::kF32) &&
          has_whole_pieces(problem.q, problem.head_dim) && has_whole_pieces(problem.k, problem.head_dim) &&
@@ -68,8 +68,7 @@ Variant variant_of(Pass pass, CudaPath path, const AttentionInputs& inputs) {
   // This pass is rare enough to do without kernels for 256 channels.
   if (pass == Pass::kBiasGradient && inputs.dtype == DType::kF32 && channels > 128) path = CudaPath::kPlain;
   if (path == CudaPath::kPlain) return {pass, Format::kPlain, kChunkChannels};
-  if (inputs.has_8_bit_keys())
-    return {pass, Format::kF16, is_wide(inputs) ? kMostByteChannels : channels, true};
+  if (inputs.has_8_bit_keys()) return {pass, Format::kF16, is_wide(inputs) ? kWholeChannels : channels, true};
   const Format format = inputs.dtype == DType::kF16    ? Format::kF16
                         : inputs.dtype == DType::kBF16 ? Format::kBF16
                                                        : Format::kF32;

@@ -80,10 +80,12 @@ struct Job : Work {
   __device__ __forceinline__ explicit Job(const Blocks& blocks, int number = blockIdx.x)
       : Work(blocks.schedule.work(number / blocks.slices)), slice(number % blocks.slices) {}
 
-  // For a kernel that is launched early. It does before the wait what it can.
-  __device__ __forceinline__ static Job following(const Blocks& blocks) {
+  // For a kernel that is launched early. It does before the wait what it can, with any of meanwhile(job).
+  template <class... Meanwhile>
+  __device__ __forceinline__ static Job following(const Blocks& blocks, Meanwhile... meanwhile) {
     if (blocks.schedule.is_listed()) ptx::await_previous_kernel();
     const Job job(blocks);
+    (meanwhile(job), ...);
     ptx::follow_previous_kernel();
     return job;
   }

@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 128;
 
 // A tile has a work for each split if it is listed, and else for each lane that a piece of a row takes. Their
-// slices share out its rows. The code runs once, from a cold cache, so its length shows in decoding.
+// slices share out its rows, of which `pieces` are taken at a time. The length of the code shows in decoding.
 template <bool kHasFewSequences>
 __global__ void __launch_bounds__(kThreads)
     split_merge_kernel(const __grid_constant__ ForwardParameters parameters,
@@ -44,15 +44,21 @@ __global__ void __launch_bounds__(kThreads)
   };
   const int begin = (job.split * blocks.slices.value() + job.slice) * kThreads;
   const float first_sink = sink_at(begin);  // Its load hides behind the wait.
+  // Blocks with nothing to merge make room for others. One must wait, so that this kernel ends last.
+  if (job.splits == 1 && blockIdx.x > 0) return;
   ptx::follow_previous_kernel();
   if (job.splits == 1) return;
   for (int first = begin; first < queries.count * pieces.value() * lanes; first += parts * kThreads) {
     const int piece = piece_at(first);
     const int row = piece / pieces;
-    const MergedRow merged(splits, first_slot + row * job.splits, row < queries.count ? job.splits : 0,
-                           piece % pieces * MergedRow::kChannels, lanes, score_rule,
-                           first == begin ? first_sink : sink_at(first));
-    merged.write(views, queries.origin, queries.head(row), queries.query(row), problem.value_dim);
+    MergedRow merged(splits, first_slot + row * job.splits, row < queries.count ? job.splits : 0,
+                     piece % pieces * MergedRow::kChannels, lanes, score_rule,
+                     first == begin ? first_sink : sink_at(first));
+    for (int ahead = pieces.value();; ahead += pieces.value()) {
+      merged.write(views, queries.origin, queries.head(row), queries.query(row), problem.value_dim);
+      if (ahead * MergedRow::kChannels >= splits.width) break;
+      merged.move_to((ahead + piece % pieces) * MergedRow::kChannels);
+    }
   }
 }
 
@@ -64,7 +70,13 @@ void SplitPlan::launch_merge(const Queue& queue) const {
   Schedule& schedule = parameters.blocks.schedule;
   const int count = parameters.splits.count;
   const int lanes = MergedRow::lanes_for(count);
-  const int row_pieces = parameters.splits.width / MergedRow::kChannels;
+  // A thread's start costs more than a piece does. So where they would fill the device, each takes several.
+  constexpr int kFewestPieces = 16;
+  const int64_t most_threads = int64_t{4} * kThreads * queue.device.multiprocessors;
+  int row_pieces = parameters.splits.width / MergedRow::kChannels;
+  while (row_pieces >= 2 * kFewestPieces &&
+         problem.total_queries() * problem.q_heads * row_pieces > most_threads)
+    row_pieces = (row_pieces + 1) / 2;
   const int64_t pieces = lesser(problem.group_size() * typical_queries(problem), tile_rows_) * row_pieces;
   int64_t slices = ceil_div(pieces, kThreads);
   if (schedule.is_listed()) {

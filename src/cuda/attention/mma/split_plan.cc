@@ -29,6 +29,17 @@ int64_t most_own_splits(const AttentionInputs& inputs) {
   return inputs.batch * (Cut::own_splits(keys) + 1);
 }
 
+// The size of a cluster that ends sooner than `splits` and their merge, or 1.
+int best_cluster(const BlockShape& shape, int64_t blocks, int64_t tiles, int splits) {
+  for (int size = shape.most_cluster_blocks; size > 1; size /= 2) {
+    // A cluster lies in one group of multiprocessors, and larger ones leave some of each group over.
+    if (size > tiles || blocks * size > shape.waves.most_blocks * (size > 2 ? 7 : 8) / 8) continue;
+    const int64_t rival = ceil_div(tiles, splits) + (splits > 1 ? Waves::kTilesPerMerge : 0);
+    return ceil_div(tiles, size) < rival ? size : 1;
+  }
+  return 1;
+}
+
 }  // namespace
 
 SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, std::byte* workspace)
@@ -57,6 +68,13 @@ SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, s
   } else if (!scheduler_.is_listed() && few_.tiles == 0) {
     const int64_t most = lesser(most_slots / problem.total_queries(), Cut::kMostSplits);
     splits.count = cut.splits = shape.waves.best_split_count(blocks, columns, most);
+    if (problem.group_size() * problem.q_len <= shape.rows)
+      cluster_blocks_ = best_cluster(shape, blocks, columns, splits.count);
+    if (cluster_blocks_ > 1) {
+      cut.splits = cluster_blocks_;
+      splits.count = 1;
+      cut.order = {};
+    }
     slots = problem.total_queries() * splits.count;
   } else if (shape.streams ? !attends_to_itself(problem) : blocks < shape.waves.most_blocks) {
     // Rounding up gives a sequence that is split at most twice its share of the works.
@@ -69,7 +87,7 @@ SplitPlan::SplitPlan(const AttentionProblem& problem, const BlockShape& shape, s
         lesser(lesser(cut.splits, Cut::kMostSplits), ceil_div(key_span(problem), cut.fewest_keys)));
     slots = ceil_div(rows_each * cut.splits, problem.group_size());
   }
-  if (!may_split()) cut.splits = 1;
+  if (!may_split()) cut.splits = cluster_blocks_;
   few_.works = cut.splits;
   few_.fewest_keys = may_split() ? cut.fewest_keys : INT32_MAX;
   const int64_t places = problem.batch * few_.tiles + (may_split() ? cut.splits : 0);

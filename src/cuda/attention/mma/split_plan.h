@@ -10,6 +10,8 @@ namespace seqkern::cuda::mma {
 
 // Blocks run in waves. A wave takes time in proportion to its blocks, once they saturate the device.
 struct Waves {
+  static constexpr int64_t kTilesPerMerge = 2;
+
   int64_t most_blocks;
   int64_t saturating_blocks;
   int64_t blocks_per_round;  // The multiprocessors, if the busiest of them sets a wave's time, or else 1.
@@ -17,7 +19,6 @@ struct Waves {
 
   // The count up to `most` that ends soonest, where one split would take `blocks` of `tiles` each.
   int best_split_count(int64_t blocks, int64_t tiles, int64_t most) const {
-    constexpr int64_t kTilesPerMerge = 2;
     constexpr int64_t kMostWaves = 4;
     const auto time = [&](int64_t count) {
       return time_per_tile(blocks * count) * (ceil_div(tiles, count) + tiles_per_start) +
@@ -44,6 +45,7 @@ struct BlockShape {
   bool streams;  // It has few rows, and waits for memory.
   Waves waves;
   bool finds_own_jobs = false;  // Its kernel calls find_own.
+  int most_cluster_blocks = 1;  // That can merge their splits by themselves.
 };
 
 // What find_own of few_sequences.cuh needs.
@@ -60,6 +62,7 @@ class SplitPlan {
   const ForwardParameters& parameters() const { return parameters_; }
   const FewSequences& few() const { return few_; }
   size_t workspace_size() const { return carver_.size(); }
+  int cluster_blocks() const { return cluster_blocks_; }
   bool may_split() const { return parameters_.splits.count > 1; }
 
   // launch_blocks() queues the family's kernel.
@@ -77,6 +80,7 @@ class SplitPlan {
   WorkspaceCarver carver_;
   Scheduler scheduler_;
   int tile_rows_;
+  int cluster_blocks_ = 1;
   ForwardParameters parameters_;
 };
 

@@ -1,8 +1,8 @@
 // The sizes of the mma.sync kernels' tiles.
 //
 // A block keeps some rows of one operand and streams over the rows of another. These are the rows and the
-// columns of its scores. But for kAllGradients, which a device can do without, each tiling fits the 99 KiB of
-// shared memory that every supported device has.
+// columns of its scores. But for kAllGradients and the gradients of whole wide heads, which a device can do
+// without, each tiling fits the 99 KiB of shared memory that every supported device has.
 #pragma once
 
 #include <cstddef>
@@ -32,8 +32,8 @@ inline constexpr int kChunkChannels = 128;
 inline constexpr int kMostTileChannels = 256;
 inline constexpr int kWideChannels = 2 * kMostTileChannels;
 
-// 8-bit heads are never chunked. Those of more than kMostTileChannels count as this many.
-inline constexpr int kMostByteChannels = 576;
+// Wider heads that are not chunked count as this many: those of 8 bits, and for gradients where they fit.
+inline constexpr int kWholeChannels = 576;
 
 constexpr int tile_channels(int channels) { return channels == kWideChannels ? kMostTileChannels : channels; }
 
@@ -59,7 +59,9 @@ constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
   if (pass == Pass::kMaskGradient) return {4, 16, 64, 2, channels};
   if (pass == Pass::kBiasGradient)
     return {4, bytes <= 256 ? 32 : 16, bytes <= 128 ? 64 : bytes <= 256 ? 32 : 16, 2, channels};
-  if (channels == kMostByteChannels) return {2, 16, 32, 3, kMostTileChannels};
+  if (channels == kWholeChannels && pass == Pass::kKeyGradient) return {4, 16, 32, 1, channels / 3};
+  if (channels == kWholeChannels && pass == Pass::kQueryGradient) return {4, 16, 32, 1, channels / 2};
+  if (channels == kWholeChannels) return {2, 16, 32, 3, kMostTileChannels};
   if (format == Format::kPlain) return {4, 16, 32, 2, channels};
   if (pass == Pass::kRefinement)
     return {bytes <= 512 ? 4 : 2, bytes <= 256 ? 32 : 16,
@@ -86,7 +88,7 @@ constexpr Tiling tiling_of(Pass pass, Format format, int channels) {
 struct Variant {
   Pass pass;
   Format format;
-  int channels;            // 64, 128, 256, kWideChannels or kMostByteChannels
+  int channels;            // 64, 128, 256, kWideChannels or kWholeChannels
   bool has_bytes = false;  // The tiles of keys and values have 8 bits, and that of the queries f16.
 
   constexpr Tiling tiling() const { return tiling_of(pass, format, tile_channels(channels)); }

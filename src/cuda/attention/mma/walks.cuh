@@ -8,8 +8,7 @@
 // - is_partial(column): whether the pattern hides any score of that tile.
 // - visible(row, column) and hidden_columns(column): a range for each row, less bits that hold for all rows.
 // - skip_hidden(column): the first tile from that one on which the mask does not hide, or the end. Whole
-// warps
-//   call it: for the first tile, and at the start of each step for the next.
+//   warps call it: for the first tile, and at the start of each step for the next.
 // - kept(rule, row, column): the dropout bits of the strip in which the lane's first row is `row`.
 // - sink(row), where rows are queries.
 // - kHasModifiers, and if so needs_mask(), mask_offset(row), mask_column(column), mask_stride(),

@@ -61,8 +61,9 @@ __device__ __forceinline__ void attend(const Arguments& arguments, const Block& 
     clear_rows(padding, v);
     attender.add(
         k, v, [](Values&) {}, hide,
-        [&](Values& weights, forward::RoundedSums& rounded) { drop(weights, rounded, inputs, block, token); },
-        [] {});
+        [&](Values& weights, forward::RoundedSums& rounded) {
+          drop(weights, rounded, inputs, block, token);
+        });
     stream.advance();
   }
 

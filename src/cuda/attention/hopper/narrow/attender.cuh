@@ -69,15 +69,13 @@ class Attender : public Weigher<T> {
                                       bool counts_rounded)
       : Weigher<T>(rows, score_rule, counts_rounded), q_(q) {}
 
-  // meanwhile() comes between the softmax and the second product, in every warp.
-  template <class Bound, class Hide, class Drop, class Meanwhile>
+  template <class Bound, class Hide, class Drop>
   __device__ __forceinline__ void add(const Tile<T, kColumns>& k, const Tile<T, kColumns>& v, Bound bound,
-                                      Hide hide, Drop drop, Meanwhile meanwhile) {
+                                      Hide hide, Drop drop) {
     Values scores;
     start_dot_products(scores, q_, k);
     finish_products(scores);
     this->weigh(scores, bound, hide, drop, sums);
-    meanwhile();
     ptx::pin(sums);
     start_weighted_sum(sums, this->weights, v, 0, true);
     finish_products(sums, this->weights);

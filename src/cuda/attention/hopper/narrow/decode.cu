@@ -5,12 +5,12 @@
 #include "cuda/attention/hopper/narrow/biases.cuh"
 #include "cuda/attention/hopper/narrow/decoded_rows.cuh"
 #include "cuda/attention/hopper/narrow/gathered_stream.cuh"
-#include "cuda/attention/hopper/narrow/shared_mask.cuh"
 #include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/lookup.h"
 #include "cuda/attention/mma/few_sequences.cuh"
 #include "cuda/attention/mma/operands.h"
 #include "cuda/attention/mma/split_plan.h"
+#include "cuda/attention/warp_decode/tiling.h"
 #include "cuda/launch_following.cuh"
 
 namespace seqkern::cuda {
@@ -21,13 +21,10 @@ __host__ __device__ constexpr int block_threads(bool is_paged) {
   return kThreads + (is_paged ? kWarpSize : 0);
 }
 
-// Their stages fill a multiprocessor's shared memory, or with pages or biases their registers its file.
+// Their stages fill a multiprocessor's shared memory, or with pages their registers its file.
 __host__ __device__ constexpr int resident_blocks(int64_t channels, bool is_paged, bool is_biased) {
-  return channels > kPanelChannels || (is_paged && is_biased) ? 2 : is_paged || is_biased ? 3 : 4;
+  return channels > kPanelChannels || is_biased ? 2 : is_paged ? 3 : 4;
 }
-
-// Each takes registers that a call without it should keep.
-enum class Extra : uint8_t { kNone, kMask, kBias };
 
 struct Arguments {
   ptx::TensorMap maps[2];  // Of k and v, unless they lie in pages.
@@ -39,22 +36,21 @@ template <class T, int kColumns, bool kPaged>
 struct Storage {
   static constexpr bool kIsNarrow = kColumns == kPanelChannels;
   // Gathered rows pass through L1, so the stages must leave it some of the memory.
-  using Keys = std::conditional_t<kPaged, GatheredStream<T, kColumns, kIsNarrow ? 3 : 2>,
-                                  Stream<T, kColumns, 2, kIsNarrow ? 2 : 3, SharedMask>>;
+  static constexpr int kStages = kIsNarrow == kPaged ? 3 : 2;
+  using Keys =
+      std::conditional_t<kPaged, GatheredStream<T, kColumns, kStages>, Stream<T, kColumns, 2, kStages>>;
 
   Tile<T, kColumns> q;
   typename Keys::Storage keys;
-  Biases::Storage biases;
 };
 
-template <class T, int kColumns, bool kPaged, Extra kExtra>
-__global__ void __launch_bounds__(block_threads(kPaged),
-                                  resident_blocks(kColumns, kPaged, kExtra == Extra::kBias))
+template <class T, int kColumns, bool kPaged, bool kBiased = false>
+__global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumns, kPaged, kBiased))
     decode_kernel(const __grid_constant__ Arguments arguments) {
   using Keys = typename Storage<T, kColumns, kPaged>::Keys;
-  constexpr bool kBiased = kExtra == Extra::kBias;
   const auto& [problem, score_rule, blocks, slots, pages] = arguments.parameters;
   auto& shared = shared_storage<Storage<T, kColumns, kPaged>>();
+  [[maybe_unused]] auto* biases = reinterpret_cast<BiasTile*>(&shared + 1);  // One for each stage.
   if constexpr (kPaged) {
     if (threadIdx.x == 0) shared.keys.init();
     __syncthreads();
@@ -68,18 +64,22 @@ __global__ void __launch_bounds__(block_threads(kPaged),
   // From here on, keys have the coordinates of their window.
   const Window window = Window::of_keys(problem, sequence);
   const DecodedRows rows(arguments.parameters, job, sequence, window.shift);
-  const Share share = rows.share(window.batch);
-  SharedMask mask(kExtra == Extra::kMask ? key_gaps(problem, sequence, job.head) : Gaps{}, share);
+  Share share = rows.share(window.batch);
+  share.is_reversed =
+      kBiased;  // Most biases fall with the distance, so the softmax has its reference at once.
   Keys keys = [&] {
     if constexpr (kPaged) {
       return Keys(shared.keys);
     } else {
-      return Keys(shared.keys, arguments.maps, 2, share, mask);
+      return Keys(shared.keys, arguments.maps, 2, share);
     }
   }();
   if constexpr (kPaged) {
     if (ptx::warpgroup_index() > 0) {
-      __syncthreads_and(keys.fill(problem, pages, sequence.index, share));
+      const int position = kBiased ? first_position(problem, sequence) : 0;
+      __syncthreads_and(keys.fill(problem, pages, sequence.index, share, [&](int stage, int key) {
+        if constexpr (kBiased) biases[stage].fetch(problem.distance_bias, rows.queries, key - position);
+      }));
       return;
     }
     // Each tile would otherwise wait for its entries of the table to come from memory.
@@ -88,38 +88,25 @@ __global__ void __launch_bounds__(block_threads(kPaged),
   }
   const int count = rows.queries.count;
   gather_rows(shared.q, problem.q, count, problem.head_dim, [&](int row) { return rows.q_offset(row); });
-  const int position = kBiased ? first_position(problem, sequence) : 0;
   publish_tiles();
 
   Attender attender(shared.q, count, score_rule, problem.wants_exact_out());
-  Biases biases(count);
-  const auto read_biases = [&](int key) {
-    biases.read([&](int row) { return rows.bias_line(row, key + first_column(), position); });
-  };
-  if (kBiased && warp_row() < count) read_biases(share.begin);
-  for (int key = mask(share.begin); key < share.end; key = mask(key + share.step)) {
-    const uint64_t masked = mask.hidden_keys(key);
-    const auto hide = [&](Values& scores) {
-      rows.hide(scores, key);
-      hide_columns(scores, masked);
-    };
+  for (int turn = share.begin; turn < share.end; turn += share.step) {
+    const int key = share.in_turn(turn);
+    const auto hide = [&](Values& scores) { rows.hide(scores, key); };
     auto& tiles = keys.wait();
     auto& v = tiles[1];
-    clear_rows(masked | (!kPaged && key + kTileRows > share.end ? ~uint64_t{0} << (share.end - key) : 0), v);
+    clear_rows(!kPaged && key + kTileRows > share.end ? ~uint64_t{0} << (share.end - key) : 0, v);
     attender.add(
         tiles[0], v, [&](Values& products) { rows.bound<T>(products); },
         [&](Values& scores) {
           if constexpr (kBiased) {
-            biases.add_to(scores, hide);
-            read_biases(key + share.step);
+            biases[keys.stage()].add_to(scores, count, hide, v);
           } else {
             hide(scores);
           }
         },
-        [](Values&, forward::RoundedSums&) {},
-        [&] {
-          if (kBiased) clear_rows(biases.unseen_keys(shared.biases), v);
-        });
+        [](Values&, forward::RoundedSums&) {});
     keys.advance();
   }
 
@@ -145,16 +132,16 @@ mma::BlockShape block_shape_of(const AttentionProblem& problem, const DeviceInfo
 
 template <class T, int kColumns, bool kPaged>
 void launch_decode(const Queue& queue, const Arguments& arguments) {
-  const AttentionProblem& problem = arguments.parameters.problem;
-  auto kernel = problem.distance_bias ? decode_kernel<T, kColumns, kPaged, Extra::kBias>
-                                      : decode_kernel<T, kColumns, kPaged, Extra::kNone>;
-  if constexpr (!kPaged) {
-    if (problem.mask) kernel = decode_kernel<T, kColumns, kPaged, Extra::kMask>;
+  using Shared = Storage<T, kColumns, kPaged>;
+  Grid grid{arguments.parameters.blocks.count(), block_threads(kPaged), sizeof(Shared)};
+  auto kernel = decode_kernel<T, kColumns, kPaged>;
+  if constexpr (kPaged) {
+    if (arguments.parameters.problem.distance_bias) {
+      kernel = decode_kernel<T, kColumns, true, true>;
+      grid.shared_memory += Shared::kStages * sizeof(BiasTile);
+    }
   }
-  launch_following(
-      queue, kernel,
-      {arguments.parameters.blocks.count(), block_threads(kPaged), sizeof(Storage<T, kColumns, kPaged>)},
-      arguments);
+  launch_following(queue, kernel, grid, arguments);
 }
 
 void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
@@ -174,10 +161,24 @@ void decode(const Queue& queue, const AttentionProblem& problem, std::byte* work
   });
 }
 
+bool can_add_bias(const AttentionProblem& problem) {
+  return problem.store.is_paged() && problem.distance_bias.table.dtype == DType::kF32 &&
+         problem.group_size() * most_queries(problem) <= kWarpRows;
+}
+
+// Decoding by warps starts and ends sooner, but streams a few percent more slowly.
+bool outruns_warp_decoding(const AttentionProblem& problem) {
+  constexpr int64_t kFewestKeys = 512;
+  constexpr double kFewestBytes = 48 << 20;
+  if (problem.batch_invariant) return problem.group_size() > warp_decode::kRows && !problem.distance_bias;
+  const int64_t keys = lesser(mma::key_span(problem), typical_keys(problem));
+  const double bytes = static_cast<double>(problem.batch * problem.kv_heads) * static_cast<double>(keys) *
+                       static_cast<double>((problem.head_dim + problem.value_dim) * problem.k.element_size);
+  return keys >= kFewestKeys && (bytes >= kFewestBytes || !has_few_rows(problem, warp_decode::kRows));
+}
+
 bool can_decode(const AttentionProblem& problem) {
-  return has_decodable_options(problem) &&
-         (!problem.mask ||
-          (SharedMask::suits(problem) && !problem.distance_bias && !problem.store.is_paged())) &&
+  return has_decodable_options(problem) && (!problem.distance_bias || can_add_bias(problem)) &&
          has_few_rows(problem, kTileRows) && greater(problem.head_dim, problem.value_dim) <= kMostChannels &&
          ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim)) &&
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim));
@@ -187,25 +188,15 @@ bool can_decode(const AttentionProblem& problem) {
 }  // namespace hopper::narrow
 
 bool has_decodable_options(const AttentionProblem& problem) {
-  return problem.k.element_size == 2 && !problem.has_dropout && !problem.channel_scale &&
+  return problem.k.element_size == 2 && !problem.has_dropout && !problem.channel_scale && !problem.mask &&
          mma::fits_ampere_tiles(problem);
 }
 
 Candidate<AttentionProblem> hopper_decoding(const AttentionProblem& problem, const DeviceInfo& device) {
   using namespace hopper::narrow;
-  // A block's start is slower than on the Ampere path, which a few tiles of keys do not make up for.
-  constexpr int64_t kFewestKeys = 512;
-  // Its kernel for masks starts sooner than the Ampere path's, but then it is slower.
-  constexpr int64_t kMostMaskedHeads = 32;
-  if (problem.mask && (problem.batch_invariant || problem.batch * problem.kv_heads > kMostMaskedHeads))
-    return std::nullopt;
-  if (!can_decode(problem) ||
-      (!problem.batch_invariant && lesser(mma::key_span(problem), typical_keys(problem)) < kFewestKeys))
-    return std::nullopt;
+  if (!can_decode(problem) || !outruns_warp_decoding(problem)) return std::nullopt;
   const mma::SplitPlan plan(problem, block_shape_of(problem, device));
-  constexpr const char* kName = "hopper_decode";
-  return problem.mask ? offer_after<decode, Lookup::kKeyGaps>(kName, plan.workspace_size())
-                      : offer_after<decode, Lookup::kNothing>(kName, plan.workspace_size());
+  return offer_after<decode, Lookup::kNothing>("hopper_decode", plan.workspace_size());
 }
 
 }  // namespace seqkern::cuda

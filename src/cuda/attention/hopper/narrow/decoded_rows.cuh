@@ -2,7 +2,6 @@
 // such tiles, with the head varying fastest.
 #pragma once
 
-#include "cuda/attention/bias_line.cuh"
 #include "cuda/attention/exact_out.cuh"
 #include "cuda/attention/hopper/narrow/slots.cuh"
 #include "cuda/attention/hopper/narrow/stream.cuh"
@@ -50,12 +49,6 @@ struct DecodedRows {
            parameters.pages.has_pages_of(sequence, job.split, job.splits);
   }
 
-  // `position` is the sequence's first_position.
-  __device__ __forceinline__ BiasLine bias_line(int row, int key, int position) const {
-    return {parameters.problem.distance_bias, queries.head(own_row(row)),
-            key - shift - queries.query(own_row(row)) - position};
-  }
-
   template <class T>
   __device__ __forceinline__ void bound(Values& products) const {
     if (parameters.score_rule.cap == 0) return;
@@ -68,7 +61,7 @@ struct DecodedRows {
     if (key >= first_whole && key <= last_whole) return;
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      const Range visible = pattern.keys_of(queries.query(own_row(row)));
+      const Range visible = pattern.keys_of(queries.query(tile_row(row)));
       const int begin = static_cast<int>(visible.begin) - key - first_column();
       const int end = static_cast<int>(visible.end) - key - first_column();
 #pragma unroll
@@ -120,10 +113,6 @@ struct DecodedRows {
     if (problem.lse && channel == 0)
       *static_cast<float*>(problem.lse.at(queries.origin, head, query)) = end.lse;
   }
-
- private:
-  // The rows past the last repeat it, so that they see no other key.
-  __device__ __forceinline__ int own_row(int row) const { return min(tile_row(row), queries.count - 1); }
 };
 
 }  // namespace seqkern::cuda::hopper::narrow

@@ -46,17 +46,20 @@ class GatheredStream {
   __device__ __forceinline__ explicit GatheredStream(Storage& storage) : storage_(storage) {}
 
   // All that the fifth warp does. Returns whether the pool had the pages of this lane's keys.
+  // fetch_more(stage, first key) may start other copies, which arrive with that tile.
+  template <class FetchMore>
   __device__ __forceinline__ bool fill(const AttentionInputs& inputs, const PageTable& table, int sequence,
-                                       const Share& share) {
+                                       const Share& share, FetchMore fetch_more) {
     constexpr int kHalves = kTileRows / kWarpSize;
     const auto key_of = [&](int first, int half) {
-      return first + half * kWarpSize + static_cast<int>(threadIdx.x) % kWarpSize;
+      return share.in_turn(first) + half * kWarpSize + static_cast<int>(threadIdx.x) % kWarpSize;
     };
     PageTable::Place places[kHalves];
     const auto find = [&](int first) {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half)
-        places[half] = table.place(sequence, key_of(first, half), key_of(first, half) < share.end);
+        places[half] =
+            table.place(sequence, key_of(first, half), first < share.end && key_of(first, half) < share.end);
     };
     bool has_all = true;
     find(share.begin);
@@ -76,6 +79,7 @@ class GatheredStream {
       }
       find(first + share.step);
       ptx::Mbarrier& full = storage_.ring.wait_empty(position_);
+      fetch_more(position_.stage, share.in_turn(first));
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         auto& tiles = storage_.tiles[position_.stage];
@@ -85,6 +89,8 @@ class GatheredStream {
     }
     return has_all;
   }
+
+  __device__ __forceinline__ int stage() const { return position_.stage; }
 
   __device__ __forceinline__ auto& wait() const {
     storage_.ring.wait_full(position_);

@@ -6,6 +6,7 @@
 #include "cuda/attention/hopper/narrow/decode.h"
 #include "cuda/attention/hopper/narrow/decoded_rows.cuh"
 #include "cuda/attention/hopper/narrow/gathered_stream.cuh"
+#include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/lookup.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/mma/few_sequences.cuh"
@@ -24,6 +25,13 @@ constexpr int kStages = 2;         // With the queries, they fill the shared mem
 // Named barriers of both warpgroups.
 enum : uint8_t { kHandedOver = 1, kTakenOver, kStageRead };
 
+struct Arguments {
+  ptx::TensorMap map;  // Of k, in boxes of a warp's rows.
+  bool has_map;
+  mma::ForwardParameters parameters;
+  mma::FewSequences few;
+};
+
 template <class T>
 struct Storage {
   Tile<T, kKeyChannels> q;
@@ -40,21 +48,38 @@ __device__ __forceinline__ int found_row() {
   return threadIdx.x % kThreads / kWarpSize * kWarpRows + threadIdx.x % kWarpRows;
 }
 
-// Two stages would leave the memory idle while a tile is scored. So each tile comes to L2 a step before.
 template <class T>
 class KeyLoader {
  public:
-  __device__ __forceinline__ KeyLoader(const DecodedRows& rows, const Share& share)
-      : rows_(rows), share_(share), key_(share.begin), place_(place_of(key_)) {
+  __device__ __forceinline__ KeyLoader(const Arguments& arguments, const DecodedRows& rows,
+                                       const Share& share)
+      : arguments_(arguments), rows_(rows), share_(share), key_(share.begin), place_(place_of(key_)) {
     advance();
   }
 
   __device__ __forceinline__ void load(Storage<T>& shared, int stage) {
     if (key_ - share_.step >= share_.end) return;
     const int channels = static_cast<int>(rows_.parameters.problem.head_dim);
-    gather_tile<kWarpRows>(shared.keys[stage], first_row_, own_row_, channels, shared.loaded[stage]);
+    auto& tile = shared.keys[stage];
+    ptx::Mbarrier& loaded = shared.loaded[stage];
+    // The copy engine is quicker, where the warp's rows all exist and follow each other in one page.
+    const int token = __shfl_sync(kAllLanes, own_place_.token, 0);
+    const int page = __shfl_sync(kAllLanes, own_place_.page, 0);
+    if (arguments_.has_map &&
+        __all_sync(kAllLanes,
+                   own_row_ && own_place_.token == token + static_cast<int>(threadIdx.x) % kWarpRows)) {
+      if (ptx::elect_one()) {
+        loaded.arrive_expecting(tile.kBytes / kTileRows * kWarpRows);
+        tile.load(arguments_.map, {page, share_.head, token, 0}, loaded, first_row_);
+      } else {
+        loaded.arrive();
+      }
+    } else {
+      gather_tile<kWarpRows>(tile, first_row_, own_row_, channels, loaded);
+    }
     advance();
-    if (own_row_ && threadIdx.x % kWarpSize < kWarpRows)
+    // Two stages of gathered rows would leave the memory idle while a tile is scored.
+    if (!arguments_.has_map && own_row_ && threadIdx.x % kWarpSize < kWarpRows)
       asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(own_row_), "r"(2 * channels));
   }
 
@@ -77,15 +102,18 @@ class KeyLoader {
     has_missed_ |= !exists && key_ + found_row() < share_.end;
     own_row_ =
         exists ? static_cast<const T*>(k.data) + k.offset(place_.page, share_.head, place_.token) : nullptr;
+    own_place_ = place_;
     key_ += share_.step;
     place_ = place_of(key_);
   }
 
+  const Arguments& arguments_;
   const DecodedRows& rows_;
   const Share& share_;
   int first_row_ = warp_row();
   int key_;  // Of place_.
   PageTable::Place place_;
+  PageTable::Place own_place_;  // Of own_row_.
   const T* own_row_;
   bool has_missed_ = false;
 };
@@ -139,9 +167,10 @@ __device__ __forceinline__ void run_scorer(Storage<T>& shared, const DecodedRows
 }
 
 template <class T>
-__device__ __forceinline__ void run_loader(Storage<T>& shared, const DecodedRows& rows, const Share& share) {
+__device__ __forceinline__ void run_loader(Storage<T>& shared, const Arguments& arguments,
+                                           const DecodedRows& rows, const Share& share) {
   const int thread = threadIdx.x % kThreads;
-  KeyLoader<T> loader(rows, share);
+  KeyLoader<T> loader(arguments, rows, share);
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) loader.load(shared, stage);
 
@@ -174,19 +203,21 @@ __device__ __forceinline__ void run_loader(Storage<T>& shared, const DecodedRows
 
 template <class T>
 __global__ void __launch_bounds__(2 * kThreads, 1)
-    latent_kernel(const __grid_constant__ mma::ForwardParameters parameters, mma::FewSequences few) {
+    latent_kernel(const __grid_constant__ Arguments arguments) {
+  const mma::ForwardParameters& parameters = arguments.parameters;
   auto& shared = shared_storage<Storage<T>>();
   if (threadIdx.x == 0) {
+    if (arguments.has_map) ptx::prefetch_map(arguments.map);
     shared.q_loaded.init(kThreads);
     for (ptx::Mbarrier& barrier : shared.loaded) barrier.init(kThreads);
   }
   __syncthreads();
-  const auto [job, sequence] = find_own_split(parameters.blocks, few, parameters.problem);
+  const auto [job, sequence] = find_own_split(parameters.blocks, arguments.few, parameters.problem);
   if (!job.exists()) return;
   const DecodedRows rows(parameters, job, sequence);
   const Share share = rows.share(sequence.k_origin);
   if (ptx::warpgroup_index() == 0) {
-    run_loader(shared, rows, share);
+    run_loader(shared, arguments, rows, share);
   } else {
     run_scorer(shared, rows, share);
   }
@@ -201,10 +232,15 @@ void decode(const Queue& queue, const AttentionProblem& problem, std::byte* work
   // The choice of a kernel cannot go by addresses.
   if (problem.v.data != problem.k.data) return launch_ampere_attention(queue, problem, workspace);
   const mma::SplitPlan plan(problem, block_shape_of(queue.device), workspace);
+  const bool has_map = !problem.packing.kv_starts &&
+                       (!problem.store.is_paged() || problem.store.page_size >= kWarpRows) &&
+                       ptx::tma_can_address(problem.k, key_shape(problem, problem.head_dim));
+  const Arguments arguments{
+      has_map ? key_map(problem, problem.k, problem.head_dim, kWarpRows) : ptx::TensorMap{}, has_map,
+      plan.parameters(), plan.few()};
   plan.run(queue, [&] {
     launch_following(queue, problem.dtype == DType::kF16 ? latent_kernel<Float16> : latent_kernel<BFloat16>,
-                     {plan.parameters().blocks.count(), 2 * kThreads, sizeof(Storage<Float16>)},
-                     plan.parameters(), plan.few());
+                     {plan.parameters().blocks.count(), 2 * kThreads, sizeof(Storage<Float16>)}, arguments);
   });
 }
 
@@ -228,8 +264,8 @@ bool suits_queries(const AttentionProblem& problem) {
 Candidate<AttentionProblem> latent_decoding(const AttentionProblem& problem, const DeviceInfo& device) {
   using namespace hopper::narrow;
   if (!mma::is_wide(problem) || problem.head_dim > kKeyChannels || problem.value_dim > 2 * kOwnChannels ||
-      !has_decodable_options(problem) || problem.mask || problem.distance_bias ||
-      !values_may_be_in_keys(problem) || !suits_queries(problem))
+      !has_decodable_options(problem) || problem.distance_bias || !values_may_be_in_keys(problem) ||
+      !suits_queries(problem))
     return std::nullopt;
   const mma::SplitPlan plan(problem, block_shape_of(device));
   return offer_after<decode, Lookup::kNothing>(

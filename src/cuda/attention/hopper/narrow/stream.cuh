@@ -11,16 +11,17 @@ struct Share {
   int head;
   int begin;
   int end;
-  int step;  // Between the first tokens of the tiles.
+  int step;                  // Between the first tokens of the tiles.
+  bool is_reversed = false;  // Only a GatheredStream can be.
+
+  // The first token of the tile whose turn it is.
+  __device__ __forceinline__ int in_turn(int turn) const {
+    return is_reversed ? begin + (end - 1 - begin) / step * step - (turn - begin) : turn;
+  }
 };
 
-struct SkipsNothing {
-  __device__ __forceinline__ int operator()(int token) const { return token; }
-};
-
-// The same tokens of several tensors, a tile at a time. A Skip gives the first of the share's tiles that is
-// wanted, from one on; whole warps call it.
-template <class T, int kColumns, int kTensors, int kStages, class Skip = SkipsNothing>
+// The same tokens of several tensors, a tile at a time.
+template <class T, int kColumns, int kTensors, int kStages>
 class Stream {
  public:
   struct Storage {
@@ -30,10 +31,9 @@ class Stream {
 
   // Only the first `wanted` tensors are loaded. A barrier must follow before the first `wait`.
   __device__ __forceinline__ Stream(Storage& storage, const ptx::TensorMap (&maps)[kTensors], int wanted,
-                                    const Share& share, Skip skip = {})
-      : storage_(storage), maps_(maps), wanted_(wanted), share_(share), skip_(skip) {
+                                    const Share& share)
+      : storage_(storage), maps_(maps), wanted_(wanted), share_(share) {
     if (!is_loader_) return;
-    next_token_ = skip_(share.begin);
     if (threadIdx.x == 0) {
       for (ptx::Mbarrier& barrier : storage.loaded) barrier.init(kTensors);
       ptx::fence_barrier_init();
@@ -68,15 +68,14 @@ class Stream {
       }
     }
     __syncwarp();
-    next_token_ = skip_(next_token_ + share_.step);
+    next_token_ += share_.step;
   }
 
   Storage& storage_;
   const ptx::TensorMap (&maps_)[kTensors];
   int wanted_;
   Share share_;
-  Skip skip_;
-  int next_token_ = 0;
+  int next_token_ = share_.begin;
   bool is_loader_ = warp_row() == 0;
   ptx::RingPosition<kStages> position_;
 };
