@@ -57,6 +57,7 @@ class Call {
   Call(const char* operator_name, nb::handle backend, Derivative derivative = Derivative::kNone);
 
   const Checker& check() const { return check_; }
+  Context context() const;
 
   ConstTensor input(const char* name, nb::handle array);
   std::optional<ConstTensor> optional_input(const char* name, nb::handle array);
@@ -128,7 +129,6 @@ class Call {
   ConstTensor small_array(const Named& array);
   Result output(const char* name, nb::object array, const Tensor& tensor, OutputUse use = {});
   Workspace workspace(size_t size);
-  Context context() const;
   bool uses_own_workspace() const { return device_.type != DeviceType::kCuda || staging_ || must_wait_; }
   bool is_rehearsal() const { return first_type_->role == Role::kOutline; }
 

@@ -58,8 +58,21 @@ nb::list make_gradients(Call& call, Tensors& tensors, nb::handle wanted, bool in
   return arrays;
 }
 
-// Gives the loss, and then gradients in the type of sums, so that none underflows before it is scaled.
-nb::list forward(nb::handle x, nb::handle weight, nb::handle wanted, const nb::tuple& tuple) {
+// Whether a large gradient of the weight in bf16 needs no copy in f32.
+bool spares_wide_copy(const Context& context, LinearCrossEntropyTensors tensors,
+                      const LinearCrossEntropyOptions& options) {
+  constexpr double kSmallCopy = 256 << 20;
+  double copy = sizeof(float);
+  for (const int64_t size : tensors.weight.shape) copy *= static_cast<double>(size);
+  if (tensors.weight.dtype != DType::kBF16 || copy <= kSmallCopy) return false;
+  tensors.dweight = Tensor(nullptr, tensors.weight.dense_like(tensors.weight.shape));
+  return static_cast<double>(LinearCrossEntropyPlan(context, tensors, options).workspace_size()) < copy;
+}
+
+// Gives the loss, and then gradients in the type of sums, so that none underflows before it is scaled. bf16
+// has the range too, but rounds twice, so with `may_be_narrow` it is taken where it saves much memory.
+nb::list forward(nb::handle x, nb::handle weight, nb::handle wanted, const nb::tuple& tuple,
+                 bool may_be_narrow) {
   const LossFields fields(tuple);
   Call call("linear_cross_entropy", fields["backend"_field], Derivative::kExists);
   auto tensors = read_inputs<LinearCrossEntropyTensors>(call, x, weight, fields);
@@ -67,7 +80,9 @@ nb::list forward(nb::handle x, nb::handle weight, nb::handle wanted, const nb::t
   const Dims shape = options.reduction == Reduction::kNone ? tensors.labels.shape : Dims{};
   const Result loss = call.result(Layout::dense(accumulator_of(tensors.x.dtype), shape));
   tensors.loss = *loss.tensor;
-  nb::list results = make_gradients(call, tensors, wanted, true);
+  const bool is_narrow =
+      may_be_narrow && nb::cast<bool>(wanted[1]) && spares_wide_copy(call.context(), tensors, options);
+  nb::list results = make_gradients(call, tensors, wanted, !is_narrow);
   call.run(linear_cross_entropy, tensors, options);
   results.insert(0, loss.array);
   return results;

@@ -52,7 +52,7 @@ def linear_cross_entropy(
     loss: ArrayT
     if not is_tensor(x):
         try:
-            loss = _native.linear_cross_entropy(x, weight, (False, False, False), options)[0]
+            loss = _native.linear_cross_entropy(x, weight, (False, False, False), options, False)[0]
         except _native.NeedsPyTorchError:
             first = _torch.tensors.required_tensor("linear_cross_entropy", "x", x)
         else:

@@ -182,6 +182,7 @@ seqkern_cuda_objects(seqkern_hopper "arch=compute_90a,code=sm_90a"
   longformer/narrow/forward_rows.cu
   longformer/narrow/global_keys.cu
   loss/fused.cu
+  loss/short_totals.cu
   matmul/hopper/kernel.cu
   matmul/hopper/plan.cc
   ptx/tensor_map.cc)

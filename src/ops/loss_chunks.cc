@@ -16,11 +16,26 @@ constexpr int64_t kMostWorkspace = 256 << 20;
 constexpr int64_t kMostRowBytes = 192 << 20;  // Of all rows together.
 constexpr int64_t kMostRows = 2048;
 
+// Of the weight's gradient in x's type, up to more than any device has.
+int64_t narrow_gradient_bytes(const LinearLoss& call) {
+  return lesser(call.weight.size(0) * call.weight.size(1), int64_t{1} << 40) * size_of(call.x.dtype);
+}
+
 // A GPU needs long chunks to hide its pass over the weight's gradient. One that is given in the type of sums
 // needs no totals, and its caller will soon need room for it in 16 bits, so the chunks may take as much.
 int64_t spare_bytes(const Backend& backend, const LinearLoss& call) {
   if (backend.is_cpu() || !call.dweight || call.dweight->dtype == call.x.dtype) return 0;
-  return lesser(call.weight.size(0) * call.weight.size(1), int64_t{1} << 40) * size_of(call.x.dtype);
+  return narrow_gradient_bytes(call);
+}
+
+// The most rows of a chunk under short totals, or 0 where those in f32 are small or the chunks too many. It
+// takes 1,024 to hide the pass over the totals. More must have logits of at most half the gradient's size.
+int64_t rows_for_short_totals(const LinearLoss& call, int64_t tokens) {
+  if (!call.dweight || call.dweight->dtype != DType::kBF16 ||
+      2 * narrow_gradient_bytes(call) <= kMostWorkspace)
+    return 0;
+  const int64_t rows = call.weight.size(1) >= 2 * kMostRows ? kMostRows : kMostRows / 2;
+  return tokens <= ShortTotals::kMostChunks * rows ? rows : 0;
 }
 
 // Every chunk reads the weight twice and its gradient once, which only many rows repay. On the CPU more than
@@ -96,7 +111,8 @@ struct ChunkSum {
   Tensor right;
   Tensor out;
   Tensor scale;
-  std::optional<Tensor> totals = {};  // In the type of sums, if there are several chunks and `out` is not.
+  std::optional<Tensor> totals = {};     // In the type of sums, if there are several chunks and `out` is not.
+  std::optional<void*> remainders = {};  // Or else those of ShortTotals.
 
   // The totals lie in memory as `out` does.
   bool is_by_columns() const { return out.size(1) == 1 || (out.strides[0] == 1 && out.size(0) > 1); }
@@ -108,12 +124,18 @@ struct ChunkSum {
     return {{{0, body}, {body, out.size(0)}}};
   }
 
-  std::optional<MatmulProblem> product(Range rows, const Tensor& keeps_out, Device device) const {
+  std::optional<MatmulProblem> scaled_product(Range rows, bool is_on_host) const {
     std::optional<MatmulProblem> problem =
         plan_matmul({slice(left, rows), right, slice(totals.value_or(out), rows)}, {});
-    if (!problem) return problem;
-    problem->scales = {with_address(scale).data, scale.dtype, device == Device{}, 0};
-    problem->keeps_out = with_address(keeps_out).data;
+    if (problem) problem->scales = {with_address(scale).data, scale.dtype, is_on_host, 0};
+    return problem;
+  }
+
+  // None for short totals, to which the fused step adds.
+  std::optional<MatmulProblem> product(Range rows, const Tensor& keeps_out, Device device) const {
+    if (remainders) return std::nullopt;
+    std::optional<MatmulProblem> problem = scaled_product(rows, device == Device{});
+    if (problem) problem->keeps_out = with_address(keeps_out).data;
     return problem;
   }
 
@@ -126,9 +148,10 @@ struct ChunkSum {
 
 // What the workspace holds, and the steps on it. Without a workspace it is for choosing kernels.
 struct Chunk {
-  Chunk(const LinearLoss& given, int64_t row_count, bool is_one_of_several, bool is_fused,
+  Chunk(const LinearLoss& given, int64_t row_count, bool is_one_of_several, Fusion fusion,
         std::byte* workspace)
       : call(given),
+        is_fused(fusion != Fusion::kNone),
         rows(row_count),
         classes(call.weight.size(0)),
         channels(call.weight.size(1)),
@@ -155,9 +178,13 @@ struct Chunk {
     if (call.loss && !has_token_losses())
       sums[2] = {transposed(losses), real_ones, as_column(*call.loss), loss_scale};
 
+    if (fusion == Fusion::kLossesAndShortTotals && sums[0]) {
+      totals_size = ShortTotals::remainder_bytes(classes, channels);
+      sums[0]->remainders = carver.take<std::byte>(static_cast<int64_t>(totals_size));
+    }
     for (std::optional<ChunkSum>& sum : sums) {
       if (sum && sum->out.empty()) sum.reset();
-      if (!sum || !is_one_of_several || sum->out.dtype == real) continue;
+      if (!sum || sum->remainders || !is_one_of_several || sum->out.dtype == real) continue;
       const Tensor lines = sum->along_memory(sum->out);
       sum->totals = sum->along_memory(take(real, lines.size(0), lines.size(1)));
       totals_size += lines.size(0) * lines.size(1) * size_of(real);
@@ -211,10 +238,15 @@ struct Chunk {
             .losses = losses.data};
   }
 
-  std::optional<FusedLossProblem> fused_losses() const {
+  std::optional<FusedLossProblem> fused_losses(bool is_first, bool is_last) const {
     const std::optional<MatmulProblem> product = logits_product();
     if (!product) return std::nullopt;
-    return FusedLossProblem{*product, row_losses(), factors, ones.data, x.data};
+    FusedLossProblem problem{*product, row_losses(), factors, ones.data, x.data, std::nullopt};
+    if (const std::optional<ChunkSum>& sum = sums[0]; sum && sum->remainders) {
+      if (const std::optional<MatmulProblem> added = sum->scaled_product({0, classes}, false))
+        problem.dweight = {*added, *sum->remainders, is_first, is_last};
+    }
+    return problem;
   }
 
   // Zeroes the results that no chunk will write, and fills what all chunks read.
@@ -244,6 +276,7 @@ struct Chunk {
   }
 
   const LinearLoss& call;
+  bool is_fused;
   int64_t rows;
   int64_t classes;
   int64_t channels;
@@ -269,9 +302,10 @@ struct Chunk {
 };
 
 std::optional<Kernel<FusedLossProblem>> fused_kernel(const Backend& backend, const LinearLoss& call,
-                                                     int64_t rows) {
+                                                     int64_t rows, Fusion fusion) {
   if (size_of(call.x.dtype) != 2) return std::nullopt;
-  const std::optional<FusedLossProblem> problem = Chunk(call, rows, false, true, nullptr).fused_losses();
+  const std::optional<FusedLossProblem> problem =
+      Chunk(call, rows, false, fusion, nullptr).fused_losses(true, true);
   return problem ? backend.offer(*problem) : std::nullopt;
 }
 
@@ -304,20 +338,30 @@ LossLabels labels_of(const LinearLoss& call) {
 
 LossKernels::LossKernels(const Backend& backend, const LinearLoss& call, int64_t most_tokens) {
   const int64_t tokens = greater(most_tokens, 1);
+  const int64_t short_rows = rows_for_short_totals(call, tokens);
+  if (short_rows > 0 &&
+      fused_kernel(backend, call, lesser(tokens, short_rows), Fusion::kLossesAndShortTotals)) {
+    const Fusion fusion = tokens > short_rows ? Fusion::kLossesAndShortTotals : Fusion::kLosses;
+    const size_t size = choose(backend, call, tokens, short_rows, fusion);
+    if (fused_ && std::cmp_less_equal(size, kMostWorkspace + narrow_gradient_bytes(call))) return;
+  }
   const int64_t row_bytes =
-      bytes_of_row(call, fused_kernel(backend, call, lesser(tokens, kMostRows)).has_value());
+      bytes_of_row(call, fused_kernel(backend, call, lesser(tokens, kMostRows), Fusion::kLosses).has_value());
   const int64_t spare = spare_bytes(backend, call);
   // The products' own needs are known only once they are chosen.
   for (int64_t most = most_rows(backend, (kMostRowBytes + spare) / row_bytes);; most = rows_ * 3 / 4) {
-    rows_ = ceil_div(tokens, ceil_div(tokens, most));
-    has_several_chunks_ = rows_ < tokens;
-    if (std::cmp_less_equal(choose(backend, call), kMostWorkspace + spare) || rows_ == 1) return;
+    const size_t size = choose(backend, call, tokens, most, Fusion::kLosses);
+    if (std::cmp_less_equal(size, kMostWorkspace + spare) || rows_ == 1) return;
   }
 }
 
-size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
-  fused_ = fused_kernel(backend, call, rows_);
-  const Chunk chunk(call, rows_, has_several_chunks_, fused_.has_value(), nullptr);
+size_t LossKernels::choose(const Backend& backend, const LinearLoss& call, int64_t tokens, int64_t most_rows,
+                           Fusion fusion) {
+  rows_ = ceil_div(tokens, ceil_div(tokens, most_rows));
+  has_several_chunks_ = rows_ < tokens;
+  fused_ = fused_kernel(backend, call, rows_, fusion);
+  fusion_ = fused_ ? fusion : Fusion::kNone;
+  const Chunk chunk(call, rows_, has_several_chunks_, fusion_, nullptr);
   name_ = fused_ ? fused_->name : backend.select(chunk.row_losses()).name;
   size_t most = fused_ ? fused_->workspace_size : 0;
   const auto kernels_of = [&](const std::optional<MatmulProblem>& product, ProductRole role) {
@@ -341,7 +385,7 @@ size_t LossKernels::choose(const Backend& backend, const LinearLoss& call) {
 
 void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t tokens,
                       std::byte* workspace) const {
-  const Chunk chunk(call, rows_, has_several_chunks_, fused_.has_value(), workspace);
+  const Chunk chunk(call, rows_, has_several_chunks_, fusion_, workspace);
   const auto multiply = [&](const MatmulKernels& kernels, const std::optional<MatmulProblem>& product) {
     if (product) kernels.run(backend, *product, workspace + chunk.carver.size());
   };
@@ -358,7 +402,8 @@ void LossKernels::run(const Backend& backend, const LinearLoss& call, int64_t to
     step(weighing);
     copy_rows(backend, {rows_, chunk.channels, rows_of(chunk.x), rows_of(call.x, chunk.table)});
     if (fused_) {
-      fused_->run(backend, *chunk.fused_losses(), workspace + chunk.carver.size());
+      fused_->run(backend, *chunk.fused_losses(first == 0, first + rows_ >= tokens),
+                  workspace + chunk.carver.size());
     } else {
       multiply(logits_, chunk.logits_product());
       step(chunk.row_losses());

@@ -34,6 +34,9 @@ struct LinearLoss {
 
 LossLabels labels_of(const LinearLoss& call);
 
+// What a back end's FusedLossProblem takes over.
+enum class Fusion : uint8_t { kNone, kLosses, kLossesAndShortTotals };
+
 // As a Kernel, it serves any call with the same layouts, options and alignment. `tokens` are those that take
 // a row: all if the labels are on a device, and otherwise those that are not ignored.
 class LossKernels {
@@ -46,11 +49,14 @@ class LossKernels {
   void run(const Backend& backend, const LinearLoss& call, int64_t tokens, std::byte* workspace) const;
 
  private:
-  // Returns the bytes of the workspace that are not the totals of a gradient.
-  size_t choose(const Backend& backend, const LinearLoss& call);
+  // Takes chunks of at most so many rows. Returns the bytes of the workspace that are not a gradient's
+  // totals.
+  size_t choose(const Backend& backend, const LinearLoss& call, int64_t tokens, int64_t most_rows,
+                Fusion fusion);
 
   int64_t rows_ = 0;  // Of every chunk.
   bool has_several_chunks_ = false;
+  Fusion fusion_ = Fusion::kNone;
   const char* name_ = nullptr;
   size_t workspace_size_ = 0;
   std::optional<Kernel<FusedLossProblem>> fused_;

@@ -1,4 +1,4 @@
-// Finishes a gradient that a forward has left in the type of sums, once the loss's own gradient is known.
+// Finishes a gradient that a forward has made, once the loss's own gradient is known.
 #pragma once
 
 #include "seqkern/context.h"
@@ -8,7 +8,7 @@ namespace seqkern {
 
 struct ScaledGradientTensors {
   ConstTensor gradient;  // Its elements fill their memory, in any order.
-  ConstTensor dloss;     // One value of the same type, on the same device.
+  ConstTensor dloss;     // One value in the type of sums, on the same device.
   Tensor out;            // With the same shape and strides, in any floating type. It may be the gradient.
 };
 

@@ -101,14 +101,15 @@ def _matmul_backward(needed: Needed, _saved: None, dout: Any, x: Any, y: Any, _o
     return found
 
 
-def _linear_cross_entropy(x: Any, weight: Any, _wanted: Any, options: Options) -> Any:
+def _linear_cross_entropy(x: Any, weight: Any, _wanted: Any, options: Options, _may_be_narrow: bool) -> Any:
     return [differentiable(LINEAR_CROSS_ENTROPY, {"x": x, "weight": weight}, options, _loss_forward, _loss_backward)]
 
 
 def _loss_forward(needed: Needed, x: Any, weight: Any, options: Options) -> tuple[Any, Any]:
     """Make the gradients of a mean or a sum at once, which spares the backward the logits' product."""
     is_reduced = LINEAR_CROSS_ENTROPY.get(options, "reduction") != "none"
-    loss, *early = run("linear_cross_entropy", x, weight, [is_reduced and n in needed for n in _LOSS_INPUTS], options)
+    wanted = [is_reduced and name in needed for name in _LOSS_INPUTS]
+    loss, *early = run("linear_cross_entropy", x, weight, wanted, options, False)
     return loss, early if is_reduced else None
 
 

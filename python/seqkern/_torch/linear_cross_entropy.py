@@ -1,7 +1,8 @@
 """The linear cross-entropy on PyTorch tensors, and torch.ops.seqkern.linear_cross_entropy and its backward.
 
 The forward of a mean or a sum makes the gradients too, which spares the backward the logits' product. They wait in
-float32, so that none underflows before the loss's own gradient, with any loss scale in it, has been applied.
+float32, so that none underflows before the loss's own gradient, with any loss scale in it, has been applied. A large
+weight's may wait in bfloat16, which has the same range.
 """
 
 from collections.abc import Sequence
@@ -35,7 +36,8 @@ def linear_cross_entropy(x: Tensor, weight: Any, options: Options) -> Any:
     if way == DISPATCHED:
         refuse_tangents(_NAME, given)
         return _forward_op(x, required_tensor(_NAME, "weight", weight), wanted, options)[0]
-    loss, *gradients = _native.linear_cross_entropy(x, weight, wanted, options)
+    is_converted = x is not given[0] or weight is not given[1]
+    loss, *gradients = _native.linear_cross_entropy(x, weight, wanted, options, not is_converted)
     if way == DIRECT:
         return loss
     # Under autocast the float32 gradients go straight to the tensors that were given.
@@ -88,7 +90,7 @@ def _scale_in_place(saved: Sequence[Any], others: Any, needed: Sequence[bool], d
     if unused and not torch.is_grad_enabled() and route((dloss,)) == DIRECT:
         if may_use_up_saved_tensors(dloss):
             return [None if made is None else _used_up(dloss, *made) for made in unused.pop()]
-        return [None if made is None else made[0] * dloss for made in unused[0]]
+        return [None if made is None else made[0].to(dloss.dtype) * dloss for made in unused[0]]
     return _gradients(dloss, x, weight, needed, _SCHEMA.restore(tensors, rest))
 
 
@@ -135,7 +137,7 @@ _in_place = Derivative(_keep_once, _scale_in_place)
 
 _forward_op = OperatorWithOptions(
     _NAME,
-    lambda x, *others: _present(x, _native.linear_cross_entropy(x, *others)),
+    lambda x, *others: _present(x, _native.linear_cross_entropy(x, *others, False)),
     _fake_forward,
     inputs="Tensor x, Tensor weight",
     options=_SCHEMA,

@@ -7,6 +7,7 @@
 #include "backend/workspace.h"
 #include "cuda/loss/powers.cuh"
 #include "cuda/loss/select.h"
+#include "cuda/loss/short_totals.h"
 #include "cuda/matmul/hopper/kernel.cuh"
 
 namespace seqkern::cuda {
@@ -61,6 +62,7 @@ __device__ __forceinline__ void rescale(Stored* powers, int classes, FactorOf fa
 template <class Stored>
 __global__ void __launch_bounds__(kThreads)
     finish_kernel(const __grid_constant__ PowersOptions options, const Factors factors) {
+  ptx::follow_previous_kernel();
   const LossRowsProblem& problem = options.problem;
   const int64_t row = blockIdx.x;
   const auto label = static_cast<int>(problem.table[row].label);
@@ -124,8 +126,10 @@ void launch_fused(const Queue& queue, const FusedLossProblem& problem, std::byte
       options);
   const Factors factors{problem.factors, problem.narrow_factors, problem.x,
                         static_cast<int>(problem.product.k.size)};
-  launch(queue, problem.rows.dtype == DType::kF16 ? finish_kernel<__half> : finish_kernel<__nv_bfloat16>,
-         {problem.rows.rows, kThreads, sizeof(Exchange)}, options, factors);
+  launch_following(queue,
+                   problem.rows.dtype == DType::kF16 ? finish_kernel<__half> : finish_kernel<__nv_bfloat16>,
+                   {problem.rows.rows, kThreads, sizeof(Exchange)}, options, factors);
+  if (problem.dweight) add_to(queue, *problem.dweight);
 }
 
 }  // namespace
@@ -145,7 +149,8 @@ Candidate<FusedLossProblem> offer_kernel(const FusedLossProblem& problem, const 
   const bool idles = product.k.size > kShortSum && tiles < device.multiprocessors;
   if (path != CudaPath::kHopper || needs_slopes || idles || product.k.size == 0 ||
       product.k.size > kMostChannels || product.k.size % loss::kRun != 0 || !matmul::suits_hopper(product) ||
-      !matmul::hopper_reads_x(product.transposed())) {
+      !matmul::hopper_reads_x(product.transposed()) ||
+      (problem.dweight && !loss::can_add_to(*problem.dweight))) {
     return std::nullopt;
   }
   WorkspaceCarver carver;

@@ -6,6 +6,7 @@
 
 #include "cuda/candidate.h"
 #include "cuda/element.cuh"
+#include "cuda/launch_following.cuh"
 #include "cuda/loss/block.cuh"
 #include "cuda/loss/select.h"
 #include "cuda/parcels.h"
@@ -24,6 +25,7 @@ constexpr int kMostBlocks = 8;             // That every Hopper device can sched
 constexpr int64_t kGoodSpan = (72 << 10) / sizeof(float);
 
 __global__ void __launch_bounds__(kThreads) weigh_kernel(const __grid_constant__ LossWeightsProblem problem) {
+  ptx::follow_previous_kernel();
   weigh_rows<float>(problem, Block{threadIdx.x});
 }
 
@@ -168,10 +170,12 @@ constexpr int kCopyThreads = 128;
 
 __global__ void __launch_bounds__(kCopyThreads)
     copy_kernel(const __grid_constant__ RowCopyProblem problem, int64_t pieces) {
+  ptx::follow_previous_kernel();
   using Runs = softmax::Vectors<float, kRun>;
   const RowsView& source = problem.source;
   const RowsView& target = problem.target;
   const float scale = problem.scale ? *static_cast<const float*>(problem.scale) : 1;
+  if (source.data == target.data && scale == 1) return;  // As is usual for a loss's gradient.
   for (int64_t item = blockIdx.x; item < problem.rows * pieces; item += gridDim.x) {
     const int64_t row = item / pieces;
     const int64_t first = (item % pieces * kCopyThreads + threadIdx.x) * kRun;
@@ -192,7 +196,7 @@ __global__ void __launch_bounds__(kCopyThreads)
 void launch_weighing(const Queue& queue, const LossWeightsProblem& problem, std::byte* /*workspace*/) {
   if (problem.listed)
     send_values(queue, problem.table, problem.rows, [&](int64_t row) { return problem.listed[row]; });
-  launch(queue, weigh_kernel, {1, kThreads, sizeof(Exchange)}, problem);
+  launch_following(queue, weigh_kernel, {1, kThreads, sizeof(Exchange)}, problem);
 }
 
 template <bool kIsStaged>
@@ -218,7 +222,10 @@ void launch_rows(const Queue& queue, const LossRowsProblem& problem, std::byte* 
 
 void launch_copy(const Queue& queue, const RowCopyProblem& problem, std::byte* /*workspace*/) {
   const int64_t pieces = ceil_div(problem.channels, kCopyThreads * kRun);
-  launch(queue, copy_kernel, {lesser(problem.rows * pieces, kMaxBlocks), kCopyThreads}, problem, pieces);
+  // Several waves, but few enough to end soon where there is nothing to do.
+  const int64_t most_blocks = int64_t{128} * queue.device.multiprocessors;
+  launch_following(queue, copy_kernel, {lesser(problem.rows * pieces, most_blocks), kCopyThreads}, problem,
+                   pieces);
 }
 
 }  // namespace

@@ -57,7 +57,7 @@ class Powers {
     }
   }
 
-  __device__ __forceinline__ void during(int step) { backlog_.during(step, sender()); }
+  __device__ __forceinline__ void during(int step, int group) { backlog_.during(step, group, sender()); }
 
   __device__ __forceinline__ void write(float (&sums)[kSums], const Tile& tile) {
     backlog_.empty(sender());

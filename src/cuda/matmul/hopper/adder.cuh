@@ -30,7 +30,7 @@ class Adder {
         adds_(*parameters.keeps_out != 0) {}
 
   __device__ __forceinline__ void begin(const Tile& /*tile*/) const {}
-  __device__ __forceinline__ void during(int step) { backlog_.during(step, sender()); }
+  __device__ __forceinline__ void during(int step, int group) { backlog_.during(step, group, sender()); }
 
   __device__ __forceinline__ void write(float (&sums)[kWidth / 2], const Tile& tile) {
     backlog_.empty(sender());

@@ -21,8 +21,8 @@ class Backlog {
 
   // The copy engine has the time of a few steps for each panel.
   template <class Send>
-  __device__ __forceinline__ void during(int step, Send send) {
-    if (step % 4 == 3 && panels_ > 0) send_one(send);
+  __device__ __forceinline__ void during(int step, int group, Send send) {
+    if (step % 4 == 3 - 2 * group && panels_ > 0) send_one(send);
   }
 
   template <class Send>

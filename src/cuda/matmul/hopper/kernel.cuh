@@ -3,10 +3,11 @@
 // same columns of y, so each fetches half of them for both.
 //
 // Each multiplying warp has an Epilogue, made from the parameters, its Panels, its first row in a tile and
-// its options. It is told begin(tile), during(step) as products run, write(sums, tile) and finish().
+// its options. It is told begin(tile), during(step, its warpgroup) as products run, write(sums, tile) and
+// finish(). The warpgroups should take different steps for their work, so that one always multiplies.
 #pragma once
 
-#include "cuda/launch.cuh"
+#include "cuda/launch_following.cuh"
 #include "cuda/matmul/hopper/panels.cuh"
 #include "cuda/matmul/hopper/products.cuh"
 #include "cuda/ptx/ring.cuh"
@@ -82,7 +83,7 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sto
   for_each_tile(parameters, kWidth, [&](const Tile& tile) {
     Sum sums[kWidth / 2];
     epilogue.begin(tile);
-    with_step_product<Sum>(parameters, [&]<class Step>(Step) {
+    with_step_product<Sum, Epilogue>(parameters, [&]<class Step>(Step) {
       int previous = 0;
       int step = 0;
       // A loop that might not run would make the compiler copy the sums, and so serialise the products.
@@ -93,7 +94,7 @@ __device__ __forceinline__ void multiply_tiles(const Parameters& parameters, Sto
         Step::add(sums, stage.x[warp / 4], stage.y, step > 0);
         ptx::wgmma_wait<1>();
         if (step > 0) release(storage.ring.empty[previous], cluster_size);
-        epilogue.during(step);
+        epilogue.during(step, warp / 4);
         previous = position.stage;
         position.advance();
       } while (++step < tile.steps);
@@ -125,6 +126,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     ptx::fence_barrier_init();
   }
   sync_cluster();
+  ptx::follow_previous_kernel();
 
   // No block leaves while the other may still signal its barriers.
   if (warp < 4) {
@@ -146,8 +148,9 @@ void launch_with(const Queue& queue, const Parameters& parameters, const Options
   static_assert(sizeof(Storage<kWidth>) <= 227 << 10);
   const int cluster_size = parameters.schedule.cluster_size;
   const int64_t clusters = lesser(parameters.schedule.count, queue.device.multiprocessors / cluster_size);
-  launch(queue, hopper_kernel<Sum, kWidth, Epilogue, Options>,
-         {clusters * cluster_size, kThreads, sizeof(Storage<kWidth>), cluster_size}, parameters, options);
+  launch_following(queue, hopper_kernel<Sum, kWidth, Epilogue, Options>,
+                   {clusters * cluster_size, kThreads, sizeof(Storage<kWidth>), cluster_size}, parameters,
+                   options);
 }
 
 }  // namespace seqkern::cuda::matmul::hopper

@@ -49,6 +49,9 @@ class Panels {
     ptx::bulk_commit();
   }
 
+  // The memory of both, for an epilogue that fills neither.
+  __device__ __forceinline__ uint4* vectors() const { return reinterpret_cast<uint4*>(both_); }
+
   __device__ __forceinline__ static void finish() {
     if (lane() == 0) ptx::bulk_wait_read();
   }

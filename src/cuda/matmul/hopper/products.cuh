@@ -74,12 +74,15 @@ struct StepProduct {
   }
 };
 
-// Calls visit with the StepProduct of the operands' types and layouts.
-template <class Sum, class Visit>
+// Calls visit with the StepProduct of the operands' types and layouts. An epilogue that knows them names it
+// Step.
+template <class Sum, class Epilogue, class Visit>
 __device__ __forceinline__ void with_step_product(const Parameters& parameters, Visit visit) {
   using enum ptx::Major;
-  const Product& product = parameters.product;
-  if constexpr (std::is_integral_v<Sum>) {
+  [[maybe_unused]] const Product& product = parameters.product;
+  if constexpr (requires { typename Epilogue::Step; }) {
+    visit(typename Epilogue::Step{});
+  } else if constexpr (std::is_integral_v<Sum>) {
     if (product.x_dtype == DType::kU8) return visit(StepProduct<uint8_t, int8_t>{});
     if (product.y_dtype == DType::kU8) return visit(StepProduct<int8_t, uint8_t>{});
     visit(StepProduct<int8_t, int8_t>{});

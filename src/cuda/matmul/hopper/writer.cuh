@@ -14,7 +14,7 @@ class Writer {
       : parameters_(parameters), panels_(panels), first_row_(first_row) {}
 
   __device__ __forceinline__ void begin(const Tile& /*tile*/) const {}
-  __device__ __forceinline__ void during(int /*step*/) const {}
+  __device__ __forceinline__ void during(int /*step*/, int /*group*/) const {}
 
   __device__ __forceinline__ void write(Sum (&sums)[kWidth / 2], const Tile& tile) {
     const Results& out = parameters_.product.out;
