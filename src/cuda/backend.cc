@@ -164,28 +164,29 @@ void run_forward_on_device(const Backend& backend, Launcher<AttentionProblem> la
   launcher(queue, on_device, workspace);
 }
 
+void run_backward_on_device(const Backend& backend, Launcher<AttentionBackwardProblem> launcher,
+                            BiasGradient bias_gradient, const AttentionBackwardProblem& problem,
+                            std::byte* workspace) {
+  const auto& own = static_cast<const CudaBackend&>(backend);
+  const DeviceScope scope(own.queue().device.index);
+  AttentionBackwardProblem on_device = problem;
+  workspace = prepare_attention(own.queue(), on_device, Lookup::kTilesAndKeyGaps, workspace);
+  BackwardStages(on_device, workspace).launch(own.queue(), own.path(), launcher, bias_gradient);
+}
+
 template <class Problem>
 void run_on_device(const Backend& backend, Launcher<Problem> launcher, const Problem& problem,
                    std::byte* workspace) {
-  const auto& own = static_cast<const CudaBackend&>(backend);
-  const Queue& queue = own.queue();
-  const DeviceScope scope(queue.device.index);
-  if constexpr (std::is_base_of_v<AttentionInputs, Problem>) {
-    Problem on_device = problem;
-    workspace = prepare_attention(queue, on_device, Lookup::kTilesAndKeyGaps, workspace);
-    if constexpr (std::is_same_v<Problem, AttentionBackwardProblem>) {
-      BackwardStages(on_device, workspace).launch(queue, own.path(), launcher);
-    } else {
-      launcher(queue, on_device, workspace);
-    }
+  if constexpr (std::is_same_v<Problem, AttentionProblem>) {
+    run_forward_on_device(backend, launcher, Lookup::kTilesAndKeyGaps, problem, workspace);
   } else {
+    const Queue& queue = static_cast<const CudaBackend&>(backend).queue();
+    const DeviceScope scope(queue.device.index);
     launcher(queue, problem, workspace);
   }
 }
 
 template void run_on_device(const Backend&, Launcher<AttentionProblem>, const AttentionProblem&, std::byte*);
-template void run_on_device(const Backend&, Launcher<AttentionBackwardProblem>,
-                            const AttentionBackwardProblem&, std::byte*);
 template void run_on_device(const Backend&, Launcher<MergeAttentionProblem>, const MergeAttentionProblem&,
                             std::byte*);
 template void run_on_device(const Backend&, Launcher<LongformerProblem>, const LongformerProblem&,

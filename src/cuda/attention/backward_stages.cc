@@ -1,12 +1,17 @@
 #include "cuda/attention/backward_stages.h"
 
-#include <algorithm>
-
-#include "cuda/attention/hopper/backward.h"
 #include "cuda/attention/mma/families.h"
 #include "cuda/attention/sink_gradient.h"
 
 namespace seqkern::cuda {
+namespace {
+
+AttentionBackwardProblem rest_of(AttentionBackwardProblem problem, BiasGradient bias_gradient) {
+  if (bias_gradient == BiasGradient::kSummed) problem.ddistance_bias = {};
+  return problem;
+}
+
+}  // namespace
 
 std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, WorkspaceCarver& carver) {
   const bool has_own_rows =
@@ -30,18 +35,17 @@ BackwardStages::BackwardStages(const AttentionBackwardProblem& problem, std::byt
   if (problem.dsinks) problem_.sink_gradients = carver_.take<float>(problem.total_queries(), problem.q_heads);
 }
 
-size_t BackwardStages::workspace_size(size_t of_family, const DeviceInfo& device) const {
-  return carver_.size() + std::max(of_family, modifier_gradients_size(problem_, device));
-}
-
-void BackwardStages::launch(const Queue& queue, CudaPath path,
-                            Launcher<AttentionBackwardProblem> family) const {
+void BackwardStages::launch(const Queue& queue, CudaPath path, Launcher<AttentionBackwardProblem> family,
+                            BiasGradient bias_gradient) const {
   if (dense_dout_) dense_dout_->write(queue);
   family(queue, problem_, workspace_ + carver_.size());
   if (problem_.dsinks) sum_sink_gradients(queue, problem_);
-  AttentionBackwardProblem rest = problem_;
-  if (path == CudaPath::kHopper && hopper_sums_bias_gradient(problem_)) rest.ddistance_bias = {};
-  launch_modifier_gradients(queue, path, rest, workspace_ + carver_.size());
+  launch_modifier_gradients(queue, path, rest_of(problem_, bias_gradient), workspace_ + carver_.size());
+}
+
+size_t later_passes_size(const AttentionBackwardProblem& problem, const DeviceInfo& device,
+                         BiasGradient bias_gradient) {
+  return modifier_gradients_size(rest_of(problem, bias_gradient), device);
 }
 
 }  // namespace seqkern::cuda

@@ -1,7 +1,9 @@
 // What comes before and after any family's backward.
 #pragma once
 
+#include <algorithm>
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 
 #include "backend/attention/query_terms.h"
@@ -16,6 +18,9 @@ std::optional<DenseCopy> dense_dout_for(AttentionBackwardProblem& problem, Works
 
 QueryTerms<float>* take_terms(WorkspaceCarver& carver, const AttentionInputs& inputs);
 
+// Whether a family gives the distance bias's gradient, or leaves it to a later pass.
+enum class BiasGradient : uint8_t { kLeft, kSummed };
+
 // Before come that copy and room for the refined rows. After come the gradients of the sinks, and of the
 // mask and the bias in the workspace that the family is done with.
 class BackwardStages {
@@ -25,9 +30,11 @@ class BackwardStages {
   // The problem as a family gets it.
   const AttentionBackwardProblem& problem() const { return problem_; }
 
-  size_t workspace_size(size_t of_family, const DeviceInfo& device) const;
+  // `of_offer` is that of offer_backward.
+  size_t workspace_size(size_t of_offer) const { return carver_.size() + of_offer; }
 
-  void launch(const Queue& queue, CudaPath path, Launcher<AttentionBackwardProblem> family) const;
+  void launch(const Queue& queue, CudaPath path, Launcher<AttentionBackwardProblem> family,
+              BiasGradient bias_gradient) const;
 
  private:
   AttentionBackwardProblem problem_;
@@ -35,5 +42,24 @@ class BackwardStages {
   WorkspaceCarver carver_;
   std::optional<DenseCopy> dense_dout_;
 };
+
+// Of the passes that follow a family.
+size_t later_passes_size(const AttentionBackwardProblem& problem, const DeviceInfo& device,
+                         BiasGradient bias_gradient);
+
+// As run_on_device, with the stages.
+void run_backward_on_device(const Backend& backend, Launcher<AttentionBackwardProblem> launcher,
+                            BiasGradient bias_gradient, const AttentionBackwardProblem& problem,
+                            std::byte* workspace);
+
+template <Launcher<AttentionBackwardProblem> kLauncher, BiasGradient kBiasGradient = BiasGradient::kLeft>
+Kernel<AttentionBackwardProblem> offer_backward(const char* name, size_t workspace_size,
+                                                const AttentionBackwardProblem& problem,
+                                                const DeviceInfo& device) {
+  return {name, std::max(workspace_size, later_passes_size(problem, device, kBiasGradient)),
+          [](const Backend& backend, const AttentionBackwardProblem& given, std::byte* workspace) {
+            run_backward_on_device(backend, kLauncher, kBiasGradient, given, workspace);
+          }};
+}
 
 }  // namespace seqkern::cuda

@@ -9,7 +9,7 @@ namespace {
 
 constexpr int kThreads = kRoundedRows / GradientSums::kStripRows * kWarpSize;
 
-template <class T>
+template <class T, bool kByRegister>
 __global__ void __launch_bounds__(kThreads)
     round_kernel(const __grid_constant__ AttentionInputs inputs, bool has_queries,
                  const __grid_constant__ Schedule schedule, const GradientSums sums,
@@ -21,9 +21,10 @@ __global__ void __launch_bounds__(kThreads)
   const Span sequence = schedule.sequence(work.item, inputs);
   const int origin = has_queries ? sequence.q_origin : sequence.k_origin;
   const int row = work.tile * kRoundedRows + threadIdx.x / kWarpSize * GradientSums::kStripRows;
-  round_strip<T>(sums, sums.strip_of(sequence.index, origin, work.head, row),
-                 has_queries ? static_cast<float>(inputs.scale) * validity(inputs, sequence.valid) : 1,
-                 gradient, origin, work.head, InOrder{row, has_queries ? sequence.q_len : sequence.k_len});
+  round_strip<T, kByRegister>(
+      sums, sums.strip_of(sequence.index, origin, work.head, row),
+      has_queries ? static_cast<float>(inputs.scale) * validity(inputs, sequence.valid) : 1, gradient, origin,
+      work.head, InOrder{row, has_queries ? sequence.q_len : sequence.k_len});
 }
 
 }  // namespace
@@ -37,7 +38,10 @@ Schedule rounding_schedule(Scheduler& scheduler, const AttentionInputs& inputs, 
 
 void round_gradient(const Queue& queue, const AttentionInputs& inputs, Side side, const Schedule& schedule,
                     const GradientSums& sums, const HeadsView& gradient) {
-  launch_following(queue, gradient.dtype == DType::kF16 ? round_kernel<Float16> : round_kernel<BFloat16>,
+  const auto kernel_for = [&]<class T>(T) {
+    return sums.by_register ? round_kernel<T, true> : round_kernel<T, false>;
+  };
+  launch_following(queue, gradient.dtype == DType::kF16 ? kernel_for(Float16{}) : kernel_for(BFloat16{}),
                    {schedule.tickets(), kThreads}, inputs, side == Side::kQueries, schedule, sums, gradient);
 }
 

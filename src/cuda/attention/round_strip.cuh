@@ -10,7 +10,8 @@ namespace seqkern::cuda {
 
 // A warp calls it. token_of(row of the strip) says where that goes, or is negative for nowhere; then so is
 // the row 8 below. Of four fragments, a lane reads what it would hold, and writes two rows of one.
-template <class T, class TokenOf>
+// kByRegister is that of the sums: a choice between two loads would make each wait for the one before.
+template <class T, bool kByRegister = false, class TokenOf>
 __device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t strip, float factor,
                                             const HeadsView& gradient, int origin, int head, TokenOf token_of,
                                             bool is_zero = false) {
@@ -23,8 +24,8 @@ __device__ __forceinline__ void round_strip(const GradientSums& sums, uint32_t s
     for (int i = 0; i < 4; ++i) {
       if (first + i * kChannels >= sums.channels || token_of(lane / 4) < 0 || is_zero) continue;
       const float* from = sums.fragment(strip, first) + i * kChannels * GradientSums::kStripRows;
-      held[i] = sums.by_register ? float4{from[lane], from[lane + 32], from[lane + 64], from[lane + 96]}
-                                 : reinterpret_cast<const float4*>(from)[lane];
+      held[i] = kByRegister ? float4{from[lane], from[lane + 32], from[lane + 64], from[lane + 96]}
+                            : reinterpret_cast<const float4*>(from)[lane];
     }
     uint32_t upper[4];
     uint32_t lower[4];

@@ -94,7 +94,7 @@ Kernel<AttentionBackwardProblem> select_kernel(const AttentionBackwardProblem& p
       },
       stages.problem(), device, path);
   kernel.workspace_size = small_inputs_size(problem) + mask_tiles_size(problem) + spoiled_keys_size(problem) +
-                          stages.workspace_size(kernel.workspace_size, device);
+                          stages.workspace_size(kernel.workspace_size);
   return kernel;
 }
 

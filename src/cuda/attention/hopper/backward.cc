@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "backend/workspace.h"
+#include "cuda/attention/backward_stages.h"
 #include "cuda/attention/hopper/backward/arguments.h"
 #include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/families.h"
@@ -24,6 +25,13 @@ bool stages_mask(const Problem& problem) {
   return problem.mask.token_stride != 0 && !problem.has_mask_blocks() &&
          can_stage_mask(head_size_of(problem), static_cast<bool>(problem.channel_scale)) &&
          ptx::tma_can_address(problem.mask, query_shape(problem, problem.k_len));
+}
+
+// The warps that compute dq do it, with atomics, from a dS that must not include a cap's slope.
+bool sums_bias_gradient(const Problem& problem) {
+  const HeadsView& gradient = problem.ddistance_bias;
+  return gradient && problem.dq && !problem.deterministic && !problem.channel_scale && problem.softcap == 0 &&
+         (gradient.head_stride != 0) == (problem.distance_bias.table.head_stride != 0);
 }
 
 template <class T>
@@ -110,13 +118,13 @@ bool can_serve(const Problem& problem) {
 
 Workspace Workspace::take(WorkspaceCarver& carver, const Problem& problem, int64_t shared_keys) {
   const auto take_turns = [&](const GradientSums::Strips& strips) {
-    return problem.deterministic ? carver.take<int>(strips.count, kTurnsPerStrip) : nullptr;
+    return problem.deterministic ? carver.take<int>(strips.count) : nullptr;
   };
   const auto of_queries = GradientSums::strips_of_queries(problem);
   const auto of_keys = GradientSums::Strips::of(problem, problem.kv_batch, problem.kv_heads, shared_keys);
   Workspace taken{};
   taken.statistics = RowStatistics::take(carver, problem);
-  taken.bias = BiasTable::take(carver, problem, hopper_sums_bias_gradient(problem));
+  taken.bias = BiasTable::take(carver, problem, sums_bias_gradient(problem));
   if (problem.dq) taken.dq.sums = GradientSums::take(carver, of_queries, problem.head_dim);
 
   const size_t before_zeros = carver.size();
@@ -137,11 +145,18 @@ Arguments make_arguments(const Problem& problem, const Jobs& jobs, const Schedul
                          const Workspace& workspace) {
   const bool is_mask_staged = stages_mask(problem);
   const ScoreRule rule = score_rule_of(problem);
+  const auto map_of = [&](const HeadsView& gradient, int64_t channels) {
+    return gradient && sends_strips(head_size_of(problem))
+               ? key_map(problem, gpu::as_const(gradient), channels, GradientSums::kStripRows)
+               : ptx::TensorMap{};
+  };
   return {
       .q = query_map(problem, problem.q, problem.head_dim, kStepQueries),
       .k = key_map(problem, problem.k, problem.head_dim, jobs.job_keys),
       .v = key_map(problem, problem.v, problem.value_dim, jobs.job_keys),
       .dout = query_map(problem, problem.dout, problem.value_dim, kStepQueries),
+      .dk = map_of(problem.dk, problem.head_dim),
+      .dv = map_of(problem.dv, problem.value_dim),
       .mask =
           is_mask_staged ? query_map(problem, problem.mask, problem.k_len, kStepQueries) : ptx::TensorMap{},
       .is_mask_staged = is_mask_staged,
@@ -158,21 +173,16 @@ Arguments make_arguments(const Problem& problem, const Jobs& jobs, const Schedul
 
 }  // namespace hopper::backward
 
-// The warps that compute dq do it, with atomics, from a dS that must not include a cap's slope.
-bool hopper_sums_bias_gradient(const AttentionBackwardProblem& problem) {
-  const HeadsView& gradient = problem.ddistance_bias;
-  return gradient && problem.dq && !problem.deterministic && !problem.channel_scale && problem.softcap == 0 &&
-         (gradient.head_stride != 0) == (problem.distance_bias.table.head_stride != 0) &&
-         hopper::backward::can_serve(problem);
-}
-
 Candidate<AttentionBackwardProblem> hopper_attention_backward(const AttentionBackwardProblem& problem,
                                                               const DeviceInfo& device) {
   using namespace hopper::backward;
   if (!can_serve(problem)) return std::nullopt;
   const size_t for_redo =
       problem.channel_scale ? plain_attention_backward(problem, device).value().workspace_size : 0;
-  return offer<AttentionBackwardProblem, run>("hopper", Plan(problem, device).carver.size() + for_redo);
+  const size_t size = Plan(problem, device).carver.size() + for_redo;
+  return sums_bias_gradient(problem)
+             ? offer_backward<run, BiasGradient::kSummed>("hopper", size, problem, device)
+             : offer_backward<run>("hopper", size, problem, device);
 }
 
 }  // namespace seqkern::cuda

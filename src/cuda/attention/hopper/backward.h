@@ -9,7 +9,4 @@ namespace seqkern::cuda {
 Candidate<AttentionBackwardProblem> hopper_attention_backward(const AttentionBackwardProblem& problem,
                                                               const DeviceInfo& device);
 
-// Whether that kernel gives the distance bias's gradient too.
-bool hopper_sums_bias_gradient(const AttentionBackwardProblem& problem);
-
 }  // namespace seqkern::cuda

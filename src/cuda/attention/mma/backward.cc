@@ -229,17 +229,19 @@ Candidate<AttentionBackwardProblem> ampere_attention_backward(const AttentionBac
                                                               const DeviceInfo& device) {
   if (!mma::fits_ampere_tiles(problem)) return std::nullopt;
   if (mma::can_run_one_pass(problem, device)) {
-    return offer<AttentionBackwardProblem, mma::run_one_pass>(
-        "ampere", mma::OnePass(problem).preparation.workspace_size());
+    return offer_backward<mma::run_one_pass>("ampere", mma::OnePass(problem).preparation.workspace_size(),
+                                             problem, device);
   }
-  return offer<AttentionBackwardProblem, mma::run_two_passes<CudaPath::kAmpere>>(
-      "ampere_two_pass", mma::TwoPasses(problem, device, CudaPath::kAmpere).preparation.workspace_size());
+  return offer_backward<mma::run_two_passes<CudaPath::kAmpere>>(
+      "ampere_two_pass", mma::TwoPasses(problem, device, CudaPath::kAmpere).preparation.workspace_size(),
+      problem, device);
 }
 
 Candidate<AttentionBackwardProblem> plain_attention_backward(const AttentionBackwardProblem& problem,
                                                              const DeviceInfo& device) {
-  return offer<AttentionBackwardProblem, mma::run_two_passes<CudaPath::kPlain>>(
-      "plain", mma::TwoPasses(problem, device, CudaPath::kPlain).preparation.workspace_size());
+  return offer_backward<mma::run_two_passes<CudaPath::kPlain>>(
+      "plain", mma::TwoPasses(problem, device, CudaPath::kPlain).preparation.workspace_size(), problem,
+      device);
 }
 
 void redo_coarse_backward(const Queue& queue, const AttentionBackwardProblem& problem, const int* findings,

@@ -7,27 +7,23 @@
 
 namespace seqkern::cuda::hopper::backward {
 
-// Gathered keys have no neighbours to share a draw with. The warp takes one key at a
-// time, and a lane two of its queries.
+// Gathered keys have no neighbours to share a draw with.
 __device__ __forceinline__ uint32_t draw_gathered_dropout(const LongformerArguments& arguments,
                                                           WeightDropout rule, const WarpStep& at) {
   const int lane = threadIdx.x % kWarpSize;
   const int* tokens = arguments.tokens.positions(at.job.index) + at.job.first_key;
   const int keys = uniform(__popc(~at.job.hidden[at.row / 32] >> at.row % 32 & 0xFFFFU));
-  uint32_t kept = 0;
+  uint32_t drawn = 0;
 #pragma unroll 1
   for (int i = 0; i < keys; ++i) {
     const int token = tokens[GatheredTile::key_in(at.row + i)];
-    uint32_t bits = 0;
 #pragma unroll
     for (int c = 0; c < 2; ++c) {
       const uint64_t row = arguments.problem.dropout_index(at.job.index, at.head, at.query + 2 * lane + c);
-      const uint32_t draws = __ballot_sync(kAllLanes, kept_of_one(rule, row, token));
-      bits |= (draws >> lane % 4 & 0x11111111U) << c;
+      drawn |= kept_of_one(rule, row, token) << (16 * c + i);
     }
-    if (lane / 4 == i % 8) kept |= bits << i / 8 * 2;
   }
-  return kept;
+  return drawn;
 }
 
 struct LongformerWalk {
@@ -74,7 +70,7 @@ struct LongformerWalk {
     return true;
   }
 
-  __device__ __forceinline__ static uint32_t kept(const backward::Arguments& arguments, WeightDropout rule,
+  __device__ __forceinline__ static uint32_t draw(const backward::Arguments& arguments, WeightDropout rule,
                                                   const WarpStep& at) {
     return uniform(at.job.is_gathered) ? draw_gathered_dropout(own(arguments), rule, at)
                                        : draw_dropout(arguments.problem, rule, at);

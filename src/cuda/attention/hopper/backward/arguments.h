@@ -17,7 +17,7 @@
 namespace seqkern::cuda::hopper::backward {
 
 // A warpgroup's registers hold dK and dV for 64 keys and 128 channels. Two warpgroups divide the keys of a
-// job, or with wider heads the channels.
+// job, or with wider heads one holds dK and the other dV.
 constexpr int job_keys_of(int head_size) { return head_size <= 128 ? 128 : 64; }
 
 // Beside wider heads, or the keys that a scale per channel splits in two, shared memory has no room for it.
@@ -25,8 +25,9 @@ constexpr bool can_stage_mask(int head_size, bool has_channel_scale) {
   return head_size <= 128 && !has_channel_scale;
 }
 
-// One for each warpgroup that may hold some of a strip's channels.
-inline constexpr int kTurnsPerStrip = 2;
+// Whether the copy engine writes dK and dV, which takes threads as long as a step. Wider heads leave no
+// buffer for it.
+constexpr bool sends_strips(int head_size) { return head_size == 64; }
 
 // Sums, and for a deterministic backward counts of the additions that each strip has had.
 struct OrderedSums {
@@ -56,6 +57,8 @@ struct Arguments {
   ptx::TensorMap k;
   ptx::TensorMap v;
   ptx::TensorMap dout;
+  ptx::TensorMap dk;  // These two where sends_strips.
+  ptx::TensorMap dv;
   ptx::TensorMap mask;
   bool is_mask_staged;  // TMA brings it. Otherwise threads read it from global memory.
 

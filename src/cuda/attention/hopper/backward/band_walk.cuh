@@ -49,7 +49,7 @@ struct BandWalk {
     return true;
   }
 
-  __device__ __forceinline__ static uint32_t kept(const Arguments& arguments, WeightDropout rule,
+  __device__ __forceinline__ static uint32_t draw(const Arguments& arguments, WeightDropout rule,
                                                   const WarpStep& at) {
     return draw_dropout(arguments.problem, rule, at);
   }

@@ -22,27 +22,37 @@ struct QuerySteps {
   int first_query;
   int tiles;
 
-  // The heads that take each tile before the next. Were it one, a short job in a deterministic backward would
-  // wait at each head for a long job's turn. Elsewhere one is faster by a twentieth.
-  SEQKERN_INLINE int heads_abreast(bool is_deterministic) const { return is_deterministic ? heads : 1; }
+  struct Step {
+    int head;
+    int query;  // The first.
+  };
 
-  // Calls visit(head, first query). From the last queries down, so that the jobs of a causal lane read the
-  // same tiles at the same time, and those of a window never wait for their turn.
+  // From the last queries down, so that the jobs of a causal lane read the same tiles at the same time, and
+  // those of a window never wait for their turn.
+  SEQKERN_INLINE Step first() const { return {first_head, first_query + (tiles - 1) * kStepQueries}; }
+
+  SEQKERN_INLINE bool has(Step step) const {
+    return step.query >= first_query && step.head < first_head + heads;
+  }
+
+  // In a deterministic backward all heads take a tile before the next, or a short job would wait at each head
+  // for a long job's turn. Elsewhere one head after the other is faster by a twentieth.
+  SEQKERN_INLINE Step after(Step step, int count, bool is_deterministic) const {
+    if (is_deterministic) {
+      for (step.head += count; count > 0 && step.head >= first_head + heads; --count)
+        step = {step.head - heads, step.query - kStepQueries};
+    } else {
+      for (step.query -= count * kStepQueries; count > 0 && step.query < first_query; --count)
+        step = {step.head + 1, step.query + tiles * kStepQueries};
+    }
+    return step;
+  }
+
+  // Calls visit(head, first query).
   template <class Visit>
   SEQKERN_INLINE void for_each(bool is_deterministic, Visit visit) const {
-    const int last_query = first_query + (tiles - 1) * kStepQueries;
-    for (int head = first_head, query = last_query; query >= first_query && head < first_head + heads;) {
-      visit(head, query);
-      if (is_deterministic) {
-        if (++head < first_head + heads) continue;
-        head = first_head;
-        query -= kStepQueries;
-      } else {
-        if ((query -= kStepQueries) >= first_query) continue;
-        query = last_query;
-        ++head;
-      }
-    }
+    for (Step step = first(); has(step); step = after(step, 1, is_deterministic))
+      visit(step.head, step.query);
   }
 };
 

@@ -44,6 +44,18 @@ __device__ __forceinline__ void prepare(const Arguments& arguments, Storage<Conf
   }
 }
 
+template <Held kHeld, class Config>
+__device__ __forceinline__ void hold_gradients(const Arguments& arguments, Storage<Config>& shared,
+                                               int group) {
+  // Even branches that are never taken slow a short step. The warpgroup with dV alone has time to spare.
+  constexpr bool kAlwaysLooks = Config::kIsGeneral || kHeld == Held::kOfValues;
+  if (kAlwaysLooks || uniform(shared.findings) != 0) {
+    KeyGradients<Config, kHeld, true>(arguments, shared, group).run();
+  } else if constexpr (!kAlwaysLooks) {
+    KeyGradients<Config, kHeld, false>(arguments, shared, group).run();
+  }
+}
+
 template <class Config>
 __global__ void __launch_bounds__(kThreads, 1)
     backward_kernel(const __grid_constant__ typename Config::Walk::Arguments arguments) {
@@ -61,11 +73,12 @@ __global__ void __launch_bounds__(kThreads, 1)
   const int group = ptx::warpgroup_index();
   if (group < Config::kKeyGroups) {
     ptx::grow_registers<208>();
-    // Even branches that are never taken slow a short step.
-    if (Config::kIsGeneral || uniform(shared.findings) != 0) {
-      KeyGradients<Config, true>(arguments, shared, group).run();
-    } else if constexpr (!Config::kIsGeneral) {
-      KeyGradients<Config, false>(arguments, shared, group).run();
+    if constexpr (!Config::kDividesGradients) {
+      hold_gradients<Held::kBoth>(arguments, shared, group);
+    } else if (group == 0) {
+      hold_gradients<Held::kOfKeys>(arguments, shared, 0);
+    } else {
+      hold_gradients<Held::kOfValues>(arguments, shared, 1);
     }
     round_finished_strips(arguments, shared);
   } else if (group == Config::kKeyGroups) {

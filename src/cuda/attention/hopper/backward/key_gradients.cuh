@@ -8,8 +8,11 @@
 
 namespace seqkern::cuda::hopper::backward {
 
+// The gradients that a warpgroup holds.
+enum class Held : uint8_t { kBoth, kOfKeys, kOfValues };
+
 // Unless kMayBeUnusual, the row statistics must have no findings.
-template <class Config, bool kMayBeUnusual>
+template <class Config, Held kHeld, bool kMayBeUnusual>
 class KeyGradients {
  public:
   __device__ __forceinline__ KeyGradients(const Arguments& arguments, Storage<Config>& shared, int group)
@@ -22,23 +25,27 @@ class KeyGradients {
       if (const QuerySteps steps = uniform(job.steps); steps.tiles > 0) accumulate(job, steps, dk, dv);
       finish(job, dk, dv);
     });
+    await_sent_strips();
   }
 
  private:
   using Shared = Storage<Config>;
   using T = typename Config::T;
-  using Gradient = float[Config::kGroupChannels / 2];
-  using ValueGradient = float[Config::kGroupValues / 2];
-  using QueryTile = typename Shared::QueryTile;
-  using Operand = KeyOperand<Config>;
+  using Gradient = float[Config::kKeySize / 2];
+  using ValueGradient = float[Config::kValueSize / 2];
+  static constexpr bool kHoldsDk = kHeld != Held::kOfValues;
+  static constexpr bool kHoldsDv = kHeld != Held::kOfKeys;
+  using Keys = KeyOperand<decltype(Shared::Keys::k),
+                          Config::kHasSpareRegisters || (!kHoldsDk && Config::kValueSize <= 128)>;
+  using Values = KeyOperand<decltype(Shared::Keys::v), Config::kHasSpareRegisters>;
 
   __device__ __forceinline__ void accumulate(const Job& job, const QuerySteps& steps, Gradient& dk,
                                              ValueGradient& dv) {
     shared_.key_ring.wait_full(key_position_);
     complete_keys<Config>(keys(), job, arguments_);
     if constexpr (Config::kScalesChannels) scale_keys<Config>(keys(), shared_.channel_scales);
-    const Operand k(keys().k, first_row(), warp_row());
-    const Operand v(keys().v, first_row(), warp_row());
+    const Keys k(keys().k, first_row(), warp_row());
+    const Values v(keys().v, first_row(), warp_row());
     if constexpr (Config::kHasNotes) {
       for (int left = uniform(job.shown_steps); left > 0; --left) {
         shared_.step_ring.wait_full(step_position_);
@@ -67,7 +74,7 @@ class KeyGradients {
   }
 
   // All tiles are transposed, keys by queries, so that P and dS feed the next products from registers.
-  __device__ __forceinline__ void step(const WarpStep& at, const Operand& k, const Operand& v, Gradient& dk,
+  __device__ __forceinline__ void step(const WarpStep& at, const Keys& k, const Values& v, Gradient& dk,
                                        ValueGradient& dv) {
     const bool has_shifts = has_unusual_rows_ && attend_to_unusual_rows(at);
     const auto& queries = shared_.queries[step_position_.stage];
@@ -77,7 +84,8 @@ class KeyGradients {
     StepPairs dscores;
 
     // With registers for both at once, dP is computed behind the exponentials.
-    constexpr bool kOverlaps = Config::kHasSpareRegisters && !Config::kIsGeneral;
+    constexpr bool kOverlaps =
+        (Config::kHasSpareRegisters || (!kHoldsDv && Config::kKeySize < 256)) && !Config::kIsGeneral;
     // A mask in global memory needs the registers of S, to have all its loads under way at once.
     constexpr bool kStartsFirst = Config::kHasSpareRegisters || !Config::kIsGeneral;
 
@@ -89,17 +97,18 @@ class KeyGradients {
     ptx::pin(products);
     scores.weigh(products, weights);
 
-    if constexpr (!kOverlaps) start_product<Config::kValueSize>(dweights, v, queries.dout);
-    start_sum(dv, weights, queries.dout);
-    ptx::wgmma_wait<1>();
-    ptx::pin(dweights);
-    scores.differentiate(weights, dweights, dscores);
-
-    start_sum(dk, dscores, queries.q);
-    if (arguments_.workspace.dq.sums && first_channel() == 0) send(at, dscores);
+    if constexpr (kHoldsDk && !kOverlaps) start_product<Config::kValueSize>(dweights, v, queries.dout);
+    if constexpr (kHoldsDv) start_sum(dv, weights, queries.dout);
+    if constexpr (kHoldsDk) {
+      ptx::wgmma_wait<kHoldsDv ? 1 : 0>();
+      ptx::pin(dweights);
+      scores.differentiate(weights, dweights, dscores);
+      start_sum(dk, dscores, queries.q);
+      if (arguments_.workspace.dq.sums) send(at, dscores);
+    }
     ptx::wgmma_wait<0>();
-    ptx::pin(dk);
-    ptx::pin(dv);
+    if constexpr (kHoldsDk) ptx::pin(dk);
+    if constexpr (kHoldsDv) ptx::pin(dv);
     shared_.step_ring.release(step_position_);
     shared_.advance_step(step_position_, arguments_);
   }
@@ -115,8 +124,13 @@ class KeyGradients {
     if (any_of(statistics.log_sum, [](float log_sum) { return log_sum == INFINITY; })) {
       auto& queries = shared_.queries[step_position_.stage];
       const int row = thread % kStepQueries;
-      if (statistics.log_sum[row] == INFINITY)
-        (thread & kStepQueries ? queries.dout : queries.q).clear_row(row);
+      if (statistics.log_sum[row] == INFINITY) {
+        if (thread & kStepQueries) {
+          queries.dout.clear_row(row);
+        } else {
+          queries.q.clear_row(row);
+        }
+      }
       ptx::fence_async_shared();
       ptx::named_sync(2 + group_, ptx::kWarpgroupThreads);
     }
@@ -131,18 +145,19 @@ class KeyGradients {
     shared_.advance_step(step_position_, arguments_);
   }
 
-  __device__ __forceinline__ void start_scores(StepValues& products, const Operand& k,
+  template <class QueryTile>
+  __device__ __forceinline__ void start_scores(StepValues& products, const Keys& k,
                                                const QueryTile& q) const {
     start_product<Config::kKeySize>(products, k, q);
     if constexpr (Config::kScalesChannels) {
-      start_product<Config::kKeySize>(
-          products, KeysInShared<Config>(keys().k_remainder, first_row(), warp_row()), q, true);
+      start_product<Config::kKeySize>(products, KeysInShared(keys().k_remainder, first_row(), warp_row()), q,
+                                      true);
     }
   }
 
   // result = keys queries^T
-  template <int kChannels, class Keys>
-  __device__ __forceinline__ static void start_product(StepValues& result, const Keys& keys,
+  template <int kChannels, class Operand, class QueryTile>
+  __device__ __forceinline__ static void start_product(StepValues& result, const Operand& keys,
                                                        const QueryTile& queries, bool accumulate = false) {
     ptx::wgmma_fence();
 #pragma unroll
@@ -154,14 +169,19 @@ class KeyGradients {
   }
 
   // sum += factors queries
-  template <int kCount>
-  __device__ __forceinline__ void start_sum(float (&sum)[kCount], StepPairs& factors,
-                                            const QueryTile& queries) const {
+  template <int kCount, class QueryTile>
+  __device__ __forceinline__ static void start_sum(float (&sum)[kCount], StepPairs& factors,
+                                                   const QueryTile& queries) {
+    // The assembler fits an instruction to the 128 registers that a thread starts with.
+    constexpr int kPart = kCount < 128 ? kCount : kCount / 2;
     ptx::pin(factors);
     ptx::wgmma_fence();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += ptx::kWgmmaDepth) {
-      ptx::wgmma<T>(sum, factors + query / 4, queries.summing_rows(query, first_channel(2 * kCount)), true);
+#pragma unroll
+      for (int i = 0; i < kCount; i += kPart)
+        ptx::wgmma<T>(reinterpret_cast<float(&)[kPart]>(sum[i]), factors + query / 4,
+                      queries.summing_rows(query, 2 * i), true);
     }
     ptx::wgmma_commit();
   }
@@ -170,6 +190,7 @@ class KeyGradients {
   __device__ __forceinline__ void send(const WarpStep& at, const StepPairs& dscores) {
     const uint32_t hidden = Config::kGathers ? at.hidden_keys() : 0;
     shared_.dscore_ring.wait_empty(dscore_position_);
+    await_sent_strips();
 #pragma unroll
     for (int query = 0; query < kStepQueries; query += 16) {
       uint32_t block[4];
@@ -185,19 +206,40 @@ class KeyGradients {
 
   // Rounded keys carry the ratios of the scales in dQ, but dK has to take them here.
   __device__ __forceinline__ void scale_channels(Gradient& dk) const {
-    const float* ratios = shared_.channel_scales.ratios + first_channel();
 #pragma unroll
-    for (int i = 0; i < Config::kGroupChannels / 2; ++i) dk[i] *= ratios[WarpStep::column(i)];
+    for (int i = 0; i < Config::kKeySize / 2; ++i)
+      dk[i] *= shared_.channel_scales.ratios[WarpStep::column(i)];
   }
 
   __device__ __forceinline__ void finish(const Job& job, Gradient& dk, ValueGradient& dv) const {
     const AttentionBackwardProblem& problem = arguments_.problem;
-    const KeyStrip<Config> strip(job, arguments_, warp_row(), Config::kDividesChannels ? group_ : 0);
+    const KeyStrip<Config> strip(job, arguments_, warp_row());
     const float dk_factor = shared_.scale;
     const float dv_factor = Config::kMayDrop ? shared_.kept_scale : 1;
-    if constexpr (Config::kScalesChannels) scale_channels(dk);
-    strip.deliver(dk, dk_factor, problem.dk, problem.head_dim, arguments_.workspace.dk);
-    strip.deliver(dv, dv_factor, problem.dv, problem.value_dim, arguments_.workspace.dv);
+    // The buffers of the next two steps' dS.
+    const auto spare_tile = [&](auto position) {
+      return [&, position ]() -> auto& {
+        shared_.dscore_ring.wait_empty(position);
+        return shared_.dscores[position.stage];
+      };
+    };
+    await_sent_strips();
+    if constexpr (kHoldsDk) {
+      if constexpr (Config::kScalesChannels) scale_channels(dk);
+      strip.deliver(dk, dk_factor, problem.dk, problem.head_dim, arguments_.workspace.dk, arguments_.dk,
+                    spare_tile(dscore_position_));
+    }
+    if constexpr (kHoldsDv) {
+      strip.deliver(dv, dv_factor, problem.dv, problem.value_dim, arguments_.workspace.dv, arguments_.dv,
+                    spare_tile(dscore_position_.next()));
+    }
+  }
+
+  __device__ __forceinline__ static void await_sent_strips() {
+    if constexpr (Config::kSendsStrips) {
+      ptx::bulk_wait_read();
+      __syncwarp();
+    }
   }
 
   __device__ __forceinline__ const StepNote& note() const {
@@ -209,9 +251,6 @@ class KeyGradients {
   __device__ __forceinline__ auto& keys() const { return shared_.keys[key_position_.stage]; }
   __device__ __forceinline__ int first_row() const { return Config::first_row(group_); }
   __device__ __forceinline__ int warp_row() const { return threadIdx.x / kWarpSize * 16 % Config::kJobKeys; }
-  __device__ __forceinline__ int first_channel(int of_each_group = Config::kGroupChannels) const {
-    return Config::kDividesChannels ? group_ * of_each_group : 0;
-  }
 
   const Arguments& arguments_;
   Shared& shared_;

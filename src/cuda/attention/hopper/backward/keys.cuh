@@ -17,14 +17,13 @@ __device__ __forceinline__ uint4& piece_at(Tile& tile, int row, int channel) {
 // piece_of(tile) gives those channels.
 template <class Config, class Change>
 __device__ __forceinline__ void change_keys(Change change) {
-  using Tile = typename Storage<Config>::KeyTile;
   constexpr int kThreads = Config::kKeyGroups * ptx::kWarpgroupThreads;
-  constexpr int kRowVectors = Config::kHeadSize / 8;
+  constexpr int kRowVectors = Config::kKeySize / 8;
 #pragma unroll 1
   for (int i = threadIdx.x; i < Config::kJobKeys * kRowVectors; i += kThreads) {
     const int row = i / kRowVectors;
     const int channel = i % kRowVectors * 8;
-    change(row, channel, [&](Tile& tile) -> uint4& { return piece_at(tile, row, channel); });
+    change(row, channel, [&](auto& tile) -> uint4& { return piece_at(tile, row, channel); });
   }
   ptx::fence_async_shared();
   ptx::named_sync(1, kThreads);
@@ -38,8 +37,10 @@ __device__ __forceinline__ void complete_keys(typename Storage<Config>::Keys& ke
     if (uniform(job.is_gathered)) return Config::Walk::template gather<Config>(arguments, job, keys);
   }
   if (uniform((job.hidden[0] | job.hidden[1] | job.hidden[2] | job.hidden[3]) != 0)) {
-    change_keys<Config>([&](int row, int /*channel*/, auto piece_of) {
-      if (job.hides(row)) piece_of(keys.k) = piece_of(keys.v) = uint4{};
+    change_keys<Config>([&](int row, int channel, auto piece_of) {
+      if (!job.hides(row)) return;
+      piece_of(keys.k) = {};
+      if (channel < Config::kValueSize) piece_of(keys.v) = {};
     });
   }
 }
@@ -58,9 +59,8 @@ __device__ __forceinline__ void scale_keys(typename Storage<Config>::ScaledKeys&
 }
 
 // A warpgroup's rows of K or V as the left side of a product.
-template <class Config>
+template <class Tile>
 struct KeysInShared {
-  using Tile = typename Storage<Config>::KeyTile;
   const Tile& tile;
   int row;
 
@@ -70,21 +70,22 @@ struct KeysInShared {
 };
 
 // Where registers are spare, this saves shared memory's bandwidth.
-template <class Config>
+template <class Tile>
 struct KeysInRegisters {
-  uint32_t pairs[Config::kHeadSize / 4];
+  static constexpr int kChannels = Tile::kPanels * Tile::kPanelColumns;
 
-  __device__ __forceinline__ KeysInRegisters(const typename Storage<Config>::KeyTile& keys, int /*first_row*/,
-                                             int warp_row) {
+  uint32_t pairs[kChannels / 4];
+
+  __device__ __forceinline__ KeysInRegisters(const Tile& keys, int /*first_row*/, int warp_row) {
 #pragma unroll
-    for (int channel = 0; channel < Config::kHeadSize; channel += ptx::kWgmmaDepth) {
+    for (int channel = 0; channel < kChannels; channel += ptx::kWgmmaDepth) {
       keys.read_block(warp_row, channel, pairs + channel / 4);
     }
   }
   __device__ __forceinline__ const uint32_t* from(int channel) const { return pairs + channel / 4; }
 };
 
-template <class Config>
-using KeyOperand = std::conditional_t<Config::kHeadSize == 64, KeysInRegisters<Config>, KeysInShared<Config>>;
+template <class Tile, bool kInRegisters>
+using KeyOperand = std::conditional_t<kInRegisters, KeysInRegisters<Tile>, KeysInShared<Tile>>;
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -30,23 +30,18 @@ class MaskedSteps {
   template <class Visit>
   __device__ __forceinline__ void for_each(Visit visit) const {
     const QuerySteps& steps = job_.steps;
-    const uint32_t abreast = steps.heads_abreast(is_deterministic_);
+    QuerySteps::Step own = steps.first();
 #pragma unroll 1
-    for (int head = steps.first_head; head < steps.first_head + steps.heads; head += abreast) {
+    for (int stride = lane();; stride = kWarpSize) {
+      own = steps.after(own, stride, is_deterministic_);
+      if (!__any_sync(kAllLanes, steps.has(own))) return;
+      // The kinds fit below the query.
+      const uint32_t noted = steps.has(own) ? own.query | kinds_at(own.head, own.query, job_.first_key) : 0;
 #pragma unroll 1
-      for (uint32_t first = 0; first < abreast * steps.tiles; first += kWarpSize) {
-        const int back = (first + lane()) / abreast;
-        const int own_head = head + (first + lane()) % abreast;
-        const int own_query = steps.first_query + (steps.tiles - 1 - back) * kStepQueries;
-        // The kinds fit below the query.
-        const uint32_t own =
-            back < steps.tiles ? own_query | kinds_at(own_head, own_query, job_.first_key) : 0;
-#pragma unroll 1
-        for (uint32_t lanes = __ballot_sync(kAllLanes, shows(own)); lanes != 0; lanes &= lanes - 1) {
-          const int from = __ffs(lanes) - 1;
-          const uint32_t step = __shfl_sync(kAllLanes, own, from);
-          visit(__shfl_sync(kAllLanes, own_head, from), step - step % kStepQueries, step % kStepQueries);
-        }
+      for (uint32_t lanes = __ballot_sync(kAllLanes, shows(noted)); lanes != 0; lanes &= lanes - 1) {
+        const int from = __ffs(lanes) - 1;
+        const uint32_t step = __shfl_sync(kAllLanes, noted, from);
+        visit(__shfl_sync(kAllLanes, own.head, from), step - step % kStepQueries, step % kStepQueries);
       }
     }
   }

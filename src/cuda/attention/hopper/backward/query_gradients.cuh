@@ -67,11 +67,15 @@ class QueryGradients {
 #pragma unroll 1
     for (int channel = 0; channel < channels; channel += kChunkChannels) {
       float dq[kChunkChannels / 2];
+      const bool takes_turn = arguments_.workspace.dq.turns && channel == 0;
+      int present = takes_turn && has_rows ? present_turn(counter_of(strip)) : 0;  // It arrives meanwhile.
       multiply(dq, channel);
       if (channel + kChunkChannels >= channels) shared_.dscore_ring.release(dscore_position_);
-      if (arguments_.workspace.dq.turns && channel == 0) {
+      if (takes_turn) {
         pass_turn();
-        if (has_rows) wait_for_turn(counter_of(strip), held_turn_ = turn());
+        held_turn_ = turn();
+        while (has_rows && __any_sync(kAllLanes, present != held_turn_))
+          present = present_turn(counter_of(strip));
         held_strip_ = has_rows ? strip : kNoStrip;
       }
       if (has_rows) send(dq, sums.fragment(strip, channel), min(kChunkChannels, channels - channel));
@@ -83,12 +87,12 @@ class QueryGradients {
   __device__ __forceinline__ void pass_turn() {
     if (held_strip_ == kNoStrip) return;
     ptx::bulk_wait_written();
-    end_turn(counter_of(held_strip_), held_turn_);
+    start_turn(counter_of(held_strip_), held_turn_ + 1);
     held_strip_ = kNoStrip;
   }
 
   __device__ __forceinline__ int& counter_of(uint32_t strip) const {
-    return arguments_.workspace.dq.turns[strip * kTurnsPerStrip];
+    return arguments_.workspace.dq.turns[strip];
   }
 
   __device__ __forceinline__ void multiply(float (&dq)[kChunkChannels / 2], int channel) const {

@@ -35,6 +35,16 @@ __device__ __forceinline__ void report_jobs(const Arguments& arguments, Storage<
   });
 }
 
+// L2 then need not write a strip that the warp has read back to memory.
+__device__ __forceinline__ void discard(const GradientSums& sums, uint32_t strip) {
+  constexpr uint32_t kLineChannels = 128 / sizeof(float) / GradientSums::kStripRows;
+  __syncwarp();
+#pragma unroll 1
+  for (uint32_t channel = threadIdx.x % kWarpSize * kLineChannels; channel < sums.channels;
+       channel += kWarpSize * kLineChannels)
+    asm volatile("discard.global.L2 [%0], 128;" ::"l"(sums.fragment(strip, channel)) : "memory");
+}
+
 // Any whole warp may call it. It waits only for jobs, which no block leaves untaken.
 template <class Config>
 __device__ __forceinline__ void round_finished_strips(const Arguments& arguments, Storage<Config>& shared) {
@@ -60,6 +70,7 @@ __device__ __forceinline__ void round_finished_strips(const Arguments& arguments
     for (; row < end; row += GradientSums::kStripRows, ++strip) {
       round_strip<typename Config::T>(sums, strip, factor, problem.dq, sequence.q_origin, work.head,
                                       InOrder{row, end}, strips_of_each_head(sequence) == 0);
+      discard(sums, strip);
     }
   }
 }

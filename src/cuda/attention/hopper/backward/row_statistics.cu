@@ -15,11 +15,11 @@ constexpr int64_t kMostZerosPerBlock = 16 * kThreads;
 template <class T, bool kInPieces>
 __global__ void __launch_bounds__(kThreads, kInPieces ? 6 : 4)
     row_statistics_kernel(const __grid_constant__ Arguments arguments, uint32_t zeros_per_block,
-                          uint32_t clearing_blocks) {
+                          uint32_t clearing_blocks, uint32_t sure_tickets) {
   if (blockIdx.x == gridDim.x - 1) ptx::await_previous_kernel();
   ptx::let_next_kernel_start();
-  // Backwards, so that what the next kernel reads first is still in L2.
-  const uint32_t ticket = gridDim.x - 1 - blockIdx.x;
+  // Backwards, so that what the next kernel reads first is still in L2. Those that may have no work go last.
+  const uint32_t ticket = blockIdx.x < sure_tickets ? sure_tickets - 1 - blockIdx.x : blockIdx.x;
   const Workspace& workspace = arguments.workspace;
   const int64_t first_zero = int64_t{ticket} * zeros_per_block;
   const int64_t zeros_end = lesser(first_zero + zeros_per_block, workspace.zero_count / sizeof(uint4));
@@ -84,12 +84,14 @@ void compute_row_statistics(const Queue& queue, const Arguments& arguments) {
   const int64_t heads = arguments.jobs.heads_ahead;
   const int64_t clearing_blocks =
       heads * lesser(blocks / heads, problem.group_size() * ceil_div(problem.q_len, StepStatistics::kRows));
+  const int64_t sure_tickets =
+      problem.packing ? problem.q_heads * (problem.q_len / StepStatistics::kRows) : blocks;
   const auto kernel = !has_terms_in_pieces(problem)  ? row_statistics_kernel<void, false>
                       : problem.dtype == DType::kF16 ? row_statistics_kernel<Float16, true>
                                                      : row_statistics_kernel<BFloat16, true>;
   launch_following(queue, kernel, {blocks, kThreads}, arguments,
                    static_cast<uint32_t>(round_up(ceil_div(zero_count, blocks), kWarpSize)),
-                   static_cast<uint32_t>(clearing_blocks));
+                   static_cast<uint32_t>(clearing_blocks), static_cast<uint32_t>(sure_tickets));
 }
 
 }  // namespace seqkern::cuda::hopper::backward

@@ -4,8 +4,8 @@
 #include <type_traits>
 
 #include "cuda/attention/hopper/accumulator.cuh"
+#include "cuda/attention/hopper/backward/dropout.cuh"
 #include "cuda/attention/hopper/backward/mask.cuh"
-#include "cuda/attention/kept_weights.cuh"
 #include "cuda/attention/query_terms.cuh"
 #include "cuda/attention/scores.cuh"
 #include "cuda/pairs.cuh"
@@ -20,14 +20,6 @@ __device__ __forceinline__ void keep_only(uint32_t bits, StepPairs& pairs) {
   }
 }
 
-// Bit i says whether a thread's value i is kept.
-__device__ __forceinline__ uint32_t draw_dropout(const AttentionInputs& inputs, const WeightDropout& rule,
-                                                 const WarpStep& at) {
-  return kept_of_transposed_strip<kStepQueries, true>(rule, [&](int column) {
-    return inputs.dropout_index(at.job.index, at.head, at.query + column) + (at.job.first_key + at.row);
-  });
-}
-
 template <class Config>
 class Scores {
  public:
@@ -36,7 +28,7 @@ class Scores {
                                     const WarpStep& at, bool has_shifts, MaskReader<Config>& mask, int stage)
       : arguments_(arguments), shared_(shared), at_(at), has_shifts_(has_shifts) {
     if (kFindsVisibleAhead && at.is_partial) visible_ = at.visible_values();
-    if (has_dropout()) kept_ = Config::Walk::kept(arguments, shared.dropout, at);
+    if (has_dropout()) drawn_ = Config::Walk::draw(arguments, shared.dropout, at);
     if constexpr (Config::kHasNotes) {
       mask.read(at, shared.notes.of_steps[stage], has_shifts, offsets_);
     } else {
@@ -61,28 +53,30 @@ class Scores {
         return Weight{fast_exp2(fmaf(products[i], factor_, offsets_[i])), 1};
       });
     }
+    if (has_dropout()) drop(drawn_, weights);
     if constexpr (kReadsDeltaAhead) delta_ = QueryValues(at_.statistics.delta);
     if (!kFindsVisibleAhead && at_.is_partial) visible_ = at_.visible_values();
-    if (at_.is_partial || has_dropout()) keep_only(visible_ & kept_, weights);
+    if (at_.is_partial) keep_only(visible_, weights);
   }
 
   // dS = slope (dP - delta).
   __device__ __forceinline__ void differentiate(const StepPairs& weights, const StepValues& dweights,
                                                 StepPairs& dscores) const {
-    const auto differentiate_with = [&](auto dweight_of) {
+    const auto differentiate_with = [&](float factor, auto dweights_of) {
       const QueryValues delta = kReadsDeltaAhead ? delta_ : QueryValues(at_.statistics.delta);
 #pragma unroll
       for (int i = 0; i < kStepScores; i += 2) {
         const float2 slope = slopes_of(i / 2, weights);
+        const float2 pair = dweights_of(weights[i / 2], float2{dweights[i], dweights[i + 1]});
         dscores[i / 2] =
-            pack<T>(slope.x * (dweight_of(i) - delta[i]), slope.y * (dweight_of(i + 1) - delta[i + 1]));
+            pack<T>(slope.x * fmaf(pair.x, factor, -delta[i]), slope.y * fmaf(pair.y, factor, -delta[i + 1]));
       }
     };
     if (has_dropout()) {
-      const float kept_scale = shared_.kept_scale;
-      differentiate_with([&](int i) { return (kept_ >> i & 1) != 0 ? dweights[i] * kept_scale : 0; });
+      differentiate_with(shared_.kept_scale,
+                         [](uint32_t kept, float2 pair) { return where_kept<T>(kept, pair); });
     } else {
-      differentiate_with([&](int i) { return dweights[i]; });
+      differentiate_with(1, [](uint32_t, float2 pair) { return pair; });
     }
     if (!kSlopesAreWeights && at_.is_partial) keep_only(visible_, dscores);
   }
@@ -162,7 +156,7 @@ class Scores {
   const WarpStep& at_;
   bool has_shifts_;
   uint32_t visible_ = ~0U;
-  uint32_t kept_ = ~0U;
+  uint32_t drawn_ = ~0U;
   float factor_;
   QueryValues delta_;
   StepValues offsets_;  // What the mask and the lse add to the exponents of the weights.

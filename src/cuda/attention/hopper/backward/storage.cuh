@@ -34,25 +34,23 @@ struct Config {
 
   static constexpr int kKeyGroups = 2;  // Warpgroups that compute dK and dV.
   static constexpr int kJobKeys = job_keys_of(kHeadSize);
-  static constexpr bool kDividesChannels = kJobKeys == ptx::kWgmmaRows;
-  static constexpr int kGroupChannels = kDividesChannels ? kHeadSize / kKeyGroups : kHeadSize;
-  // The channels that the products need, and a warpgroup's share of dV's.
+  static constexpr bool kDividesGradients = kJobKeys == ptx::kWgmmaRows;
   static constexpr int kKeySize = has(kFeatures, kNarrowValues) ? 192 : kHeadSize;
   static constexpr int kValueSize = has(kFeatures, kNarrowValues) ? 128 : kHeadSize;
-  static constexpr int kGroupValues = kDividesChannels ? kValueSize / kKeyGroups : kValueSize;
   static constexpr bool kStagesMask = kMayMask && can_stage_mask(kHeadSize, kScalesChannels);
+  static constexpr bool kSendsStrips = sends_strips(kHeadSize) && !kMayMask;  // It takes a third stage of dS.
   static constexpr bool kHasSpareRegisters = kHeadSize == 64;
 
   // As many as fit.
-  static constexpr int kPlainStages = kHeadSize == 64 ? 4 : kHeadSize == 128 ? 3 : 2;
+  static constexpr int kPlainStages = kKeySize == 64 ? 4 : kKeySize < 256 ? 3 : 2;
   static constexpr int kStepStages = kPlainStages - (kScalesChannels ? 1 : 0);
   static constexpr bool kMasksTakeStage = kStagesMask && kHeadSize > 64;  // In the calls that stage one.
   static constexpr int kKeyStages = kHeadSize == 64 ? 2 : 1;
-  static constexpr int kSumStages = kHeadSize == 256 ? 1 : 2;
+  static constexpr int kSumStages = kKeySize == 256 ? 1 : 2;
 
   // Of a warpgroup's keys, in the job's tile.
   __device__ __forceinline__ static int first_row(int group) {
-    return kDividesChannels ? 0 : group * ptx::kWgmmaRows;
+    return kDividesGradients ? 0 : group * ptx::kWgmmaRows;
   }
 };
 
@@ -94,22 +92,25 @@ struct StepNote : StepPlace {
 template <class Config>
 struct Storage {
   using T = typename Config::T;
-  using KeyTile = ptx::SwizzledTile<T, Config::kJobKeys, Config::kHeadSize>;
-  using QueryTile = ptx::SwizzledTile<T, kStepQueries, Config::kHeadSize>;
+  template <int kChannels>
+  using KeyTile = ptx::SwizzledTile<T, Config::kJobKeys, kChannels>;
+  template <int kChannels>
+  using QueryTile = ptx::SwizzledTile<T, kStepQueries, kChannels>;
   using ScoreTile = ptx::SwizzledTile<T, Config::kJobKeys, kStepQueries>;
-  static constexpr int kJobStages = 2;
+  // A job stays until its dQ is in the sums. With a third, short ones need not wait for that.
+  static constexpr int kJobStages = Config::kHasNotes ? 2 : 3;
   static constexpr int kScoreStages = Config::kHeadSize == 64 && !Config::kMayMask ? 3 : 2;
 
   struct Keys {
-    KeyTile k;
-    KeyTile v;
+    KeyTile<Config::kKeySize> k;
+    KeyTile<Config::kValueSize> v;
   };
   struct ScaledKeys : Keys {
-    KeyTile k_remainder;
+    KeyTile<Config::kKeySize> k_remainder;
   };
   struct Queries {
-    QueryTile q;
-    QueryTile dout;
+    QueryTile<Config::kKeySize> q;
+    QueryTile<Config::kValueSize> dout;
   };
   union Mask {
     ptx::SwizzledTile<uint8_t, kStepQueries, ptx::kWgmmaRows> booleans;

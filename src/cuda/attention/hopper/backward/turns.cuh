@@ -24,6 +24,16 @@ __device__ __forceinline__ void end_turn(int& counter, int turn) {
   if (ptx::elect_one()) TurnCounter(counter).store(turn + 1, ::cuda::memory_order_release);
 }
 
+// These two only order additions. The copy engine reports those once they have reached L2, and nobody reads
+// their sums meanwhile. So they do without fences, which would slow the backward by a tenth.
+__device__ __forceinline__ int present_turn(int& counter) {
+  return TurnCounter(counter).load(::cuda::memory_order_relaxed);
+}
+
+__device__ __forceinline__ void start_turn(int& counter, int turn) {
+  if (ptx::elect_one()) TurnCounter(counter).store(turn, ::cuda::memory_order_relaxed);
+}
+
 __device__ __forceinline__ void count_up(int& counter, int count) {
   asm volatile("fence.proxy.async.global;" ::: "memory");
   __syncwarp();
