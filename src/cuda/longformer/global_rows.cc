@@ -58,7 +58,7 @@ int finish_narrow_rows(const Queue& queue, CudaPath path, const Problem& problem
   if (!plan.serves(path)) return 0;
   if (!plan.is_companion()) plan.launch(queue, index);
   plan.merge(queue, index);
-  return TokenIndex::kFewGlobals + 1;
+  return plan.most_globals() + 1;
 }
 
 }  // namespace

@@ -35,7 +35,7 @@ def problems(dtype, channels, route):
     for softcap in (None, 5):
         yield PagedProblem(qkv[0], **in_pages(np.random.default_rng(0), [qkv[1]], [qkv[2]], 16), softcap=softcap)
     inputs = random_inputs(dtype, batch=1, tokens=300, channels=channels)
-    for options in ({}, {"dropout": dropout}):
+    for options in ({}, {"dropout": dropout}, {"scale": -0.1}):
         yield LongformerProblem(**inputs, window=40, is_global=marked(300, [0, 7]), route=route, **options)
 
 

@@ -7,7 +7,6 @@
 #include "cuda/attention/hopper/forward/parameters.h"
 #include "cuda/attention/hopper/windows.h"
 #include "cuda/attention/mma/operands.h"
-#include "cuda/runtime.h"
 #include "gpu/as_const.h"
 
 namespace seqkern::cuda {
@@ -23,12 +22,6 @@ bool can_stage_mask(const AttentionProblem& problem, const Tiling& tiling) {
   return reads_mask(problem) && !problem.has_mask_blocks() &&
          problem.mask.element_size <= tiling.mask_bytes &&
          ptx::tma_can_address(problem.mask, mask_shape(problem));
-}
-
-// All but the general kernels leave it to the softmax.
-bool has_quick_scale(const AttentionInputs& inputs) {
-  const double factor = inputs.softcap != 0 ? inputs.softcap : inputs.scale;
-  return factor >= 0x1p-64 && factor <= 0x1p64;
 }
 
 int64_t typical_tiles(const AttentionInputs& inputs, const Tiling& tiling) {
@@ -101,9 +94,7 @@ void run(const Queue& queue, const AttentionProblem& problem, std::byte* workspa
   const Parameters parameters =
       make_parameters(problem, plan.tiling, box_keys, queue.device, plan.scheduler, plan.counter, plan.bias);
   plan.bias.write(queue, problem);
-  plan.scheduler.launch(queue, plan.counter);
-  if (parameters.taken && !plan.scheduler.is_listed())
-    check(cudaMemsetAsync(plan.counter, 0, sizeof(*plan.counter), queue.stream), "clearing a counter");
+  plan.scheduler.launch(queue, parameters.taken);
   if (problem.store.is_paged()) {
     const auto launch = problem.dtype == DType::kF16 ? launch_paged<Float16> : launch_paged<BFloat16>;
     return launch(queue, plan.head_size, plan.features, {parameters, PageTable::of(problem.store), box_keys});
@@ -127,6 +118,12 @@ bool is_supported(const AttentionProblem& problem) {
          ptx::tma_can_address(problem.v, key_shape(problem, problem.value_dim)) &&
          ptx::tma_can_address(gpu::as_const(problem.out), query_shape(problem, problem.value_dim)) &&
          RowRuns<kGroupRows>::of(problem, problem.batch, problem.q_heads, problem.q_len).count < INT_MAX / 2;
+}
+
+bool has_quick_scale(const AttentionInputs& inputs) {
+  AttentionInputs without_options{};
+  without_options.scale = inputs.softcap != 0 ? inputs.softcap : inputs.scale;
+  return !score_rule_of(without_options).modifies;
 }
 
 int head_size_of(const AttentionInputs& inputs, bool has_options) {
@@ -161,6 +158,8 @@ Parameters make_parameters(const AttentionProblem& problem, const Tiling& tiling
       .wants_exact_out = problem.wants_exact_out(),
       // The first tile is the shortest when causal. With an even number of warpgroups it saves no step.
       .idles_first = is_uneven && tiling.groups % 2 != 0 && !problem.batch_invariant,
+      .looks_ahead =
+          head_size_of(problem, false) == 64 && typical_keys(problem) <= int64_t{kShortSteps} * tiling.keys,
       .score_rule = score_rule_of(problem),
       .schedule = schedule,
       .blocks = blocks,

@@ -16,7 +16,7 @@ struct LongformerParameters : Parameters {
 
 // Larger heads lack the shared memory to hold two tiles of keys while more arrive.
 constexpr bool staggers(int head_size, Features features) {
-  return head_size == 64 && !has(features, kGeneral);
+  return head_size == 64 && !has(features, kGeneral | kDropout);
 }
 
 constexpr Tiling longformer_tiling(int head_size, Features features) {

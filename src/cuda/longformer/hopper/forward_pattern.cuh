@@ -47,22 +47,35 @@ class BandAndGlobals {
     softmax.start(scores);
   }
 
-  // Gathered keys are no neighbours, so each weight runs the generator.
+  // Gathered keys need not be neighbours, but those of a question are, and then share a draw.
   __device__ __forceinline__ static uint32_t kept(const LongformerParameters& parameters,
                                                   const WeightDropout& rule, const LongformerWork& work,
                                                   const Row& row, int first_key) {
-    static_assert(!Config::kGeneral || Config::kKeys == kPieceKeys, "no tile is mixed");
-    if (first_key >= work.first_key_of_band())
-      return BandPattern<Config>::kept(parameters, rule, work, row, first_key);
+    static_assert(!Config::kMayDrop || Config::kKeys == kPieceKeys, "no tile is mixed");
+    if (first_key >= work.first_key_of_band()) {
+      // The other warpgroups' bands reach further.
+      const bool is_outside = first_key + kPieceKeys <= row.query + work.first_shift ||
+                              first_key > row.query + 8 + work.last_shift;
+      return __all_sync(kAllLanes, is_outside)
+                 ? 0
+                 : BandPattern<Config>::kept(parameters, rule, work, row, first_key);
+    }
     const int* positions = parameters.tokens.positions(row.item);
     const int first = first_key - work.first_key;
     uint32_t bits = 0;
+    uint32_t drawn = 0;
+    int drawn_key = -1;
 #pragma unroll 1
-    for (int i = 0; i < kScores && first + column_of(i & ~1) < work.globals; ++i) {
+    for (int i = 0; i < kScores && first + column_of(i) < work.globals; i += i % 2 == 0 ? 1 : 3) {
       const int key = positions[min(first + first_column() + column_of(i), work.globals - 1)];
-      bits |= kept_of_one(
-                  rule, parameters.problem.dropout_index(row.item, row.head, row.query + 8 * row_of(i)), key)
-              << i;
+      if ((key & ~15) != drawn_key) {
+        drawn_key = key & ~15;
+        drawn = kept_of_two_blocks<true>(rule, [&](int r) {
+          return parameters.problem.dropout_index(row.item, row.head, row.query + 8 * r) + drawn_key;
+        });
+      }
+      const uint32_t of_rows = drawn >> key % 16;
+      bits |= ((of_rows & 1) | (of_rows >> 14 & 4)) << i;
     }
     return bits;
   }

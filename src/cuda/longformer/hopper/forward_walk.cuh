@@ -74,6 +74,7 @@ struct LongformerWalk {
 template <class T>
 void launch_longformer(const Queue& queue, int head_size, Features features,
                        const LongformerParameters& parameters) {
+  if (features == kDropout) return launch_kernel<T, 64, kDropout, LongformerWalk>(queue, parameters);
   with_one_of<0, kGeneral>(features, [&](auto listed) {
     launch_by_head_size<T, decltype(listed)::value, LongformerWalk>(queue, head_size, parameters);
   });

@@ -12,16 +12,23 @@
 namespace seqkern::cuda {
 namespace {
 
+hopper::Features forward_features(const AttentionProblem& ordinary, int head_size) {
+  if (ordinary.has_dropout && head_size == 64 && hopper::forward::has_quick_scale(ordinary))
+    return hopper::kDropout;
+  return score_rule_of(ordinary).modifies ? hopper::kGeneral : 0;
+}
+
 void run_forward(const Queue& queue, const AttentionProblem& ordinary, const TokenIndex& tokens,
                  const Companion& companion, std::byte* /*workspace*/) {
   using namespace hopper::forward;
-  const hopper::Features features = score_rule_of(ordinary).modifies ? hopper::kGeneral : 0;
   const int head_size = head_size_of(ordinary, true);
+  const hopper::Features features = forward_features(ordinary, head_size);
   WorkspaceCarver nothing;
   Scheduler scheduler(ordinary, nothing);
-  const LongformerParameters parameters{make_parameters(ordinary, longformer_tiling(head_size, features),
-                                                        kPieceKeys, queue.device, scheduler, tokens.counter),
-                                        tokens, companion.division};
+  LongformerParameters parameters{make_parameters(ordinary, longformer_tiling(head_size, features),
+                                                  kPieceKeys, queue.device, scheduler, tokens.counter),
+                                  tokens, companion.division};
+  parameters.looks_ahead = true;
   const auto launch =
       ordinary.dtype == DType::kF16 ? launch_longformer<Float16> : launch_longformer<BFloat16>;
   launch(queue, head_size, features, parameters);

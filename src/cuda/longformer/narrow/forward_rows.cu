@@ -81,7 +81,8 @@ template <class T, int kColumns>
 __global__ void __launch_bounds__(kThreads, kColumns == 64 ? 4 : 2)
     forward_rows_kernel(const __grid_constant__ Arguments arguments) {
   ptx::let_next_kernel_start();
-  const Block block(blockIdx.x, arguments.rows.slots.count, arguments.inputs, arguments.rows.tokens);
+  const Block block(blockIdx.x, arguments.rows.slots.count, arguments.inputs, arguments.rows.tokens,
+                    arguments.rows.slots.count * kTileRows);
   if (block.globals > 0) attend<T, kColumns>(arguments, block);
   if (blockIdx.x == gridDim.x - 1) ptx::await_previous_kernel();
 }

@@ -1,5 +1,5 @@
-// The global rows of the items that have few. Both kernels leave a row's result, or its dq, in one slot for
-// each of the head's blocks.
+// The global rows of the items that have few, or in the forward a tile for each block of a head. Both kernels
+// leave a row's result, or its dq, in one slot for each of its tile's blocks.
 #pragma once
 
 #include "backend/attention_problem.h"

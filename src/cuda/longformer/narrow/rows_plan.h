@@ -39,6 +39,9 @@ class RowsPlan {
 
   bool serves(CudaPath path) const { return path == CudaPath::kHopper && may_serve() && has_right_layouts(); }
 
+  // Of the items that it serves. In the backward, several tiles of rows would add to the same dk and dv.
+  int most_globals() const { return kIsForward ? slots_.count * kTileRows : kTileRows; }
+
   // It cannot add to gradients that the ordinary rows are still writing.
   bool is_companion() const {
     if constexpr (kIsForward) {
@@ -53,11 +56,10 @@ class RowsPlan {
 
   // What the companion has left at the end runs on the whole device.
   Division division() const {
-    // The global rows take as long as this many more keys in every ordinary row would.
-    constexpr double kCostInKeys = kIsForward ? 66 : 90;
     const AttentionInputs& ordinary = problem_.ordinary;
     const int64_t keys = lesser(2 * lesser(ordinary.visibility.left, ordinary.k_len), ordinary.k_len) + 128;
-    const double left = device_.multiprocessors * kCostInKeys / (kCostInKeys + static_cast<double>(keys));
+    const double left =
+        device_.multiprocessors * cost_in_keys() / (cost_in_keys() + static_cast<double>(keys));
     return {device_.multiprocessors, static_cast<float>(left / static_cast<double>(ordinary.batch))};
   }
 
@@ -80,11 +82,21 @@ class RowsPlan {
       merge.is_compact = problem_.roles.compact_global_q;
     }
     longformer::merge_gathered_rows(queue, problem_.global,
-                                    {.index = index, .gathers_rows = true, .most_globals = kTileRows}, merge);
+                                    {.index = index, .gathers_rows = true, .most_globals = most_globals()},
+                                    merge);
   }
 
  private:
   using GatheredMerge = longformer::GatheredMerge;
+
+  // The global rows take as long as this many more keys in every ordinary row would.
+  double cost_in_keys() const {
+    if constexpr (kIsForward) {
+      return problem_.ordinary.wants_exact_out() ? 66 : 78;
+    } else {
+      return problem_.ordinary.head_dim <= 64 ? 90 : 140;
+    }
+  }
 
   // Only then does the workspace have slots.
   bool may_serve() const {

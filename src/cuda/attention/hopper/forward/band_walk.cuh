@@ -36,7 +36,9 @@ struct BandWalk {
   __device__ __forceinline__ static int working_blocks(const Parameters&) { return gridDim.x; }
 
   // The loading warps that call Storage::copy_work.
-  __device__ __forceinline__ static int followers(const Parameters&) { return 0; }
+  __device__ __forceinline__ static int followers(const Parameters& parameters) {
+    return parameters.looks_ahead ? 1 : 0;
+  }
 
   // A whole warp calls it.
   template <class Config>
@@ -57,7 +59,15 @@ struct BandWalk {
   template <class Config>
   __device__ __forceinline__ static void load(const Parameters& parameters, Storage<Config>& storage,
                                               int warp) {
-    if (warp == 0) Loader<Config>(parameters, storage).run();
+    if (Config::kHeadSize != 64 || !parameters.looks_ahead) {
+      if (warp == 0) Loader<Config>(parameters, storage).run();
+    } else if (warp == 0) {
+      Loader<Config>(parameters, storage).follow([](const Work& work, int kv_head) {
+        return InOrderSource(work.keys.batch, kv_head);
+      });
+    } else if (warp == 1) {
+      Dispatcher<Config>(parameters, storage).run();
+    }
   }
 };
 

@@ -22,7 +22,9 @@ class Dispatcher {
     Work work = present();
     publish(work);
     while (work.steps > 0) {
-      if (Config::kQueryStages > 1) storage_.query_ring.wait_empty(position_);  // One work ahead is enough.
+      // The later a block chooses, the better the balance.
+      if (Config::kQueryStages > 1 && !(parameters_.looks_ahead && work.steps <= kShortSteps))
+        storage_.query_ring.wait_empty(position_);
       work = next();
       publish(work);
     }

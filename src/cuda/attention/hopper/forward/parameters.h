@@ -21,6 +21,7 @@ struct Parameters {
   bool stages_mask;  // Whether the mask has a map.
   bool wants_exact_out;
   bool idles_first;  // The rows that a head's tiles have too many lie before its first query.
+  bool looks_ahead;  // A warp of its own then finds short works early. Only for head size 64.
   ScoreRule score_rule;
   Schedule schedule;
   int blocks;
@@ -36,6 +37,9 @@ struct PagedParameters : Parameters {
 };
 
 bool is_supported(const AttentionProblem& problem);
+
+// All but the general kernels leave the scale, or the cap, to the softmax, as a call without options does.
+bool has_quick_scale(const AttentionInputs& inputs);
 
 int head_size_of(const AttentionInputs& inputs, bool has_options);
 

@@ -12,6 +12,8 @@ inline constexpr Features kExact = 32;
 
 inline constexpr int kGroupRows = 64;
 inline constexpr int kWarpRows = 16;
+// The tiles in flight do not hide the search for the next work behind one of up to this many steps.
+inline constexpr int kShortSteps = 6;
 
 struct Tiling {
   int groups;        // Warpgroups that compute, each on kGroupRows queries.
@@ -48,7 +50,10 @@ constexpr Tiling tiling_of(int head_size, Features features) {
     case 96: return {2, 128, 2, 0, 96, 0};
     case 128:
       if (general) return {2, 64, scaled ? 2 : 3, scaled ? 1 : 0, 128, mask_bytes};
-      return {2, 128, 2, has(features, kDropout) ? 2 : 0, 128, mask_bytes};
+      // With the queries in registers, these would spill others.
+      if (features == (kCap | kMask | kExact)) return {2, 128, 2, 1, 128, mask_bytes};
+      if (has(features, kDropout) || features == (kCap | kExact)) return {2, 128, 2, 2, 128, 0};
+      return {2, 128, 2, 0, 128, mask_bytes};
     case 192:
       return has(features, kNarrowValues) ? Tiling{2, 128, 2, 1, 64, 0, 0, 128} : Tiling{2, 96, 2, 1, 64, 0};
     case 512:
