@@ -517,8 +517,8 @@ typedef ptrdiff_t (*seqkern_byte_source)(void* file, char* buffer, size_t size);
 typedef struct seqkern_ngram_model_options {
   size_t struct_size;
   const char* word_delimiter;
-  seqkern_byte_source
-      source; /**< Gives the text, such as from a decompressor. The path is then only a name. */
+  /** Gives the text, such as from a decompressor. The path is then only a name. */
+  seqkern_byte_source source;
   void* file;
 } seqkern_ngram_model_options;
 

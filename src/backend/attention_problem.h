@@ -115,8 +115,8 @@ struct MergeAttentionProblem {
   int64_t heads;
   int64_t q_len;
   int64_t value_dim;
-  std::span<const ConstTensor>
-      outs;  // At least one. A part whose lse is -inf is left out, whatever it holds.
+  // At least one. A part whose lse is -inf is left out, whatever it holds.
+  std::span<const ConstTensor> outs;
   std::span<const ConstTensor> lses;
   HeadsView out;
   HeadsView lse;

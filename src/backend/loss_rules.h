@@ -42,7 +42,7 @@ SEQKERN_INLINE void weigh_rows(const LossWeightsProblem& problem, const Team& te
 
 // What a row's logits come to, after the bias, the scale and the cap.
 template <class Real>
-struct RowTotals {
+struct LogitTotals {
   Real top;       // No logit is larger.
   Real rest;      // The sum of exp(logit - top) without the label's, so that a sure token keeps its digits.
   Real sum;       // Of all logits.
@@ -60,7 +60,7 @@ struct RowResult {
 };
 
 template <class Real>
-SEQKERN_INLINE RowResult<Real> result_of(const LossRowsProblem& problem, const RowTotals<Real>& totals,
+SEQKERN_INLINE RowResult<Real> result_of(const LossRowsProblem& problem, const LogitTotals<Real>& totals,
                                          Real weight) {
   const auto smoothing = static_cast<Real>(problem.label_smoothing);
   const auto classes = static_cast<Real>(problem.classes);

@@ -22,8 +22,7 @@ namespace neon { template <class Problem> Kernel<Problem> select(const Problem&,
 // The size of a core's level 2 cache.
 int64_t l2_cache_bytes();
 
-// Whether prefetches from memory are fastest into the level 1 cache, and not the level 2. They are on AMD's
-// cores.
+// Whether prefetches from memory are faster into the level 1 cache than the level 2, as on AMD's cores.
 bool streams_best_into_level_1();
 
 // The threads of the CPU back end that chose a kernel.

@@ -49,8 +49,7 @@ class LossKernels {
   void run(const Backend& backend, const LinearLoss& call, int64_t tokens, std::byte* workspace) const;
 
  private:
-  // Takes chunks of at most so many rows. Returns the bytes of the workspace that are not a gradient's
-  // totals.
+  // Takes chunks of at most so many rows. Returns the workspace's bytes, less the gradients' totals.
   size_t choose(const Backend& backend, const LinearLoss& call, int64_t tokens, int64_t most_rows,
                 Fusion fusion);
 

@@ -2,8 +2,7 @@
 //
 // Too few queries to fill the lanes, and too little arithmetic to pay for packing: here lanes run along the
 // channels, and keys and values are read once, in place, for all the heads of a group. Where key heads lie
-// side by side, a thread takes several of their tasks abreast, a tile at a time, and so reads memory in its
-// order.
+// side by side, a thread takes several abreast, a tile at a time, and so reads memory in its order.
 #pragma once
 
 #include "cpu/attention/distance_tile.h"
@@ -46,8 +45,7 @@ class Decode {
   }
 
  private:
-  // Two tiles of keys and two of values then take half a megabyte. A mask may hide other tiles from each
-  // head.
+  // Two tiles each of keys and values then take half a megabyte. A mask may hide other tiles from each head.
   int64_t most_abreast() const {
     constexpr int64_t kMostBytes = 2048;
     const bool has_no_gaps =

@@ -46,8 +46,7 @@ class DistanceStream : DistanceRow<Real> {
       firsts_in_place_ = greater(bias.columns() - kKeys + 1, 0);
   }
 
-  // The biases of the keys from `first` on: where they lie if they can be read there, and otherwise in
-  // `copy`.
+  // The biases of the keys from `first` on: where they lie if they can be read there, or else in `copy`.
   SEQKERN_HOST_INLINE const Real* find(const DistanceBias& bias, int64_t first, Real* copy) const {
     const int64_t column = first + this->shift_;
     if (column < 0 || column >= firsts_in_place_) {

@@ -14,8 +14,8 @@ class KeyTile {
   using Word = typename Tiles::Word;
   static constexpr int64_t kPack = Tiles::kPack;
   static constexpr bool kIsAmx = Tiles::kStep > kPack;
-  static constexpr int64_t kAlignment =
-      kIsAmx ? kCacheLine : sizeof(Word);  // Of rows that are read in place.
+  // Of rows that are read in place.
+  static constexpr int64_t kAlignment = kIsAmx ? kCacheLine : sizeof(Word);
 
  public:
   // `stream` chooses the keys or the values. `is_weighted` says whether add_weighted will be called.

@@ -32,7 +32,7 @@ class RowLoss {
     }
     // The host has refused labels outside the vocabulary.
     const Real biased = logits_[label] + (problem_.bias ? static_cast<const Real*>(problem_.bias)[label] : 0);
-    RowTotals<double> totals = problem_.softcap > 0 ? finish_logits<true>() : finish_logits<false>();
+    LogitTotals<double> totals = problem_.softcap > 0 ? finish_logits<true>() : finish_logits<false>();
     totals.uncapped = biased * problem_.logit_scale;
     totals.at_label = logits_[label];
     logits_[label] = -kInfinity<Real>;
@@ -73,7 +73,7 @@ class RowLoss {
 
   // Applies the bias, the scale and the cap in place, pads the row with -inf, and finds `top` and `sum`.
   template <bool kIsCapped>
-  RowTotals<double> finish_logits() const {
+  LogitTotals<double> finish_logits() const {
     Real* const logits = logits_;
     const auto* bias = static_cast<const Real*>(problem_.bias);
     const int64_t classes = problem_.classes;
@@ -102,7 +102,7 @@ class RowLoss {
 
   // Narrower gradients overwrite only what has been read: logits under a cap, and else their powers.
   template <class Stored>
-  void write_gradients(const RowTotals<double>& totals, const RowResult<double>& result,
+  void write_gradients(const LogitTotals<double>& totals, const RowResult<double>& result,
                        int64_t label) const {
     const Real* const logits = logits_;
     auto* gradients = reinterpret_cast<Stored*>(logits_);

@@ -26,7 +26,7 @@ class BlockWorker {
  public:
   using Scope = typename Engine::Scope;
 
-  BlockWorker(const Blocking<Engine>& job, WorkspaceCarver& carver)
+  BlockWorker(const ProductBlocking<Engine>& job, WorkspaceCarver& carver)
       : job_(job),
         problem_(job.problem),
         looks_ahead_(job.needs_lookahead()),
@@ -183,7 +183,7 @@ class BlockWorker {
     }
   }
 
-  const Blocking<Engine>& job_;
+  const ProductBlocking<Engine>& job_;
   const MatmulProblem& problem_;
   bool looks_ahead_;
   ResultWriter<Sum> writer_;
@@ -210,7 +210,7 @@ class BlockedProduct {
 
  private:
   const Threads& threads_;
-  Blocking<Engine> blocking_;
+  ProductBlocking<Engine> blocking_;
   Team<BlockWorker<Engine>> team_;
 };
 

@@ -24,7 +24,7 @@ struct Portion {
 };
 
 template <class Engine>
-class Blocking {
+class ProductBlocking {
   using Word = typename Engine::Word;
   using Sum = typename Engine::Sum;
   static constexpr int64_t kPack = Engine::Encoding::kPack;
@@ -38,7 +38,7 @@ class Blocking {
   static constexpr int64_t kNearBytes = 8 << 20;
 
  public:
-  Blocking(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
+  ProductBlocking(const MatmulProblem& given, const Threads& threads, WorkspaceCarver& carver)
       : problem(for_blocks(given)),
         workers(threads.workers_for(INT64_MAX, multiplications(problem) / (kPack * kPack))),
         sharers(sharers_of_y(problem)),

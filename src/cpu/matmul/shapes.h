@@ -43,8 +43,8 @@ inline MatmulProblem for_tiles(const MatmulProblem& given) {
   return with_sharers_of_y_last(swaps ? given.transposed() : given);
 }
 
-// A few rows times a large transposed y, where has_few_rows does not hold, would be bound by
-// transposing y. On the left it is read in place. AVX-512 gains nothing: its panels are too wide for the few.
+// A few rows times a large transposed y, where has_few_rows does not hold, would be bound by transposing y.
+// On the left it is read in place. AVX-512 gains nothing: its panels are too wide for the few.
 inline MatmulProblem for_blocks(const MatmulProblem& given) {
   constexpr int64_t kMostRows = 64;
   constexpr int64_t kLeastDepth = 1024;        // To repay writing the result across its rows.

@@ -24,8 +24,7 @@ class StreamingProduct {
     constexpr int kLines = kRows == 1 ? kStreams : kVectorRegisters / 8;
     const Reader<Encoding, Stored> reader(y);
     const int64_t whole = reader.whole_words();
-    // Without gaps, lines that are read together lie far apart, so that each goes on where the one before it
-    // ended.
+    // Without gaps, lines that are read together lie far apart, so each goes on where the one before ended.
     const int64_t turns = ceil_div(y.lines, kLines);
     const int64_t spacing = y.line_stride == y.depth ? turns : 1;
     for (int64_t turn = 0; turn < turns; ++turn) {

@@ -18,7 +18,7 @@ class SoftmaxBackward {
   static constexpr int kStatistics = 1;  // sum(dy * y), or sum(dy) for the logarithm.
   static constexpr int kKeptTiles = 2;   // dy and y, unless they can be used where they lie.
 
-  SoftmaxBackward(const Problem& problem, const Tiling<Real>& tiling, int /*workers*/,
+  SoftmaxBackward(const Problem& problem, const SoftmaxTiling<Real>& tiling, int /*workers*/,
                   WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
@@ -179,7 +179,7 @@ class SoftmaxBackward {
   }
 
   const Problem& problem_;
-  const Tiling<Real>& tiling_;
+  const SoftmaxTiling<Real>& tiling_;
   TiledTensor<Real> gradient_;
   TiledTensor<Real> source_;
   TiledTensor<Real> result_;

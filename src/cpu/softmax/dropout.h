@@ -12,7 +12,7 @@ class TileDropout {
   static constexpr int64_t kGenerators = 2;  // Generators that run side by side, to hide the latency of each.
 
  public:
-  TileDropout(const Tiling<Real>& tiling, bool is_needed, WorkspaceCarver& carver)
+  TileDropout(const SoftmaxTiling<Real>& tiling, bool is_needed, WorkspaceCarver& carver)
       : tiling_(tiling),
         memory_(carver.take<Real>(is_needed ? tiling.tile_size + 4 * kGenerators * kWords + 4 : 0)) {}
 
@@ -109,7 +109,7 @@ class TileDropout {
     }
   }
 
-  const Tiling<Real>& tiling_;
+  const SoftmaxTiling<Real>& tiling_;
   Real* memory_;
 };
 

@@ -10,7 +10,8 @@ namespace seqkern::cpu::SEQKERN_ISA {
 template <class Real>
 class Epilogue {
  public:
-  Epilogue(const SoftmaxProblem& problem, const Tiling<Real>& tiling, int workers, WorkspaceCarver& carver)
+  Epilogue(const SoftmaxProblem& problem, const SoftmaxTiling<Real>& tiling, int workers,
+           WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
         result_(tiling, problem.result, problem.result_type, &SoftmaxOffsets::result),
@@ -94,7 +95,7 @@ class Epilogue {
   }
 
   const SoftmaxProblem& problem_;
-  const Tiling<Real>& tiling_;
+  const SoftmaxTiling<Real>& tiling_;
   TiledTensor<Real> result_;
   TiledTensor<Real> mask_;
   TileDropout<Real> dropout_;

@@ -1,7 +1,7 @@
 // Softmax's forward, as a Pass of job.h.
 //
-// Each tile takes its exponentials from its own maximum, while it is in the cache. One factor per
-// tile and row then corrects for the row's maximum and divides by its sum.
+// Each tile takes its exponentials from its own maximum, while it is in the cache. One factor per tile and
+// row then corrects for the row's maximum and divides by its sum.
 #pragma once
 
 #include <limits>
@@ -22,7 +22,8 @@ class SoftmaxForward {
   static constexpr int kStatistics = 2;
   static constexpr int kKeptTiles = 1;
 
-  SoftmaxForward(const Problem& problem, const Tiling<Real>& tiling, int workers, WorkspaceCarver& carver)
+  SoftmaxForward(const Problem& problem, const SoftmaxTiling<Real>& tiling, int workers,
+                 WorkspaceCarver& carver)
       : problem_(problem),
         tiling_(tiling),
         source_(tiling, problem.source, problem.source_type, &SoftmaxOffsets::source),
@@ -182,7 +183,7 @@ class SoftmaxForward {
   }
 
   const Problem& problem_;
-  const Tiling<Real>& tiling_;
+  const SoftmaxTiling<Real>& tiling_;
   TiledTensor<Real> source_;
   Epilogue<Real> epilogue_;
   Matrix<Real> per_row_;

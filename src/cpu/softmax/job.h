@@ -9,7 +9,7 @@
 //   emit(tile, kept, statistics, total)    writes the tile's result
 //   clear_padding(group)                   zeroes the result's padding
 //
-// Statistics are kStatistics arrays of Tiling::padded_rows numbers.
+// Statistics are kStatistics arrays of SoftmaxTiling::padded_rows numbers.
 #pragma once
 
 #include "cpu/job.h"
@@ -121,7 +121,7 @@ class SoftmaxJob {
     }
 
     const SoftmaxJob& job_;
-    const Tiling<Real>& tiling_;
+    const SoftmaxTiling<Real>& tiling_;
     Pass pass_;
     Matrix<Real> statistics_;  // Of each tile, and then of all.
     Matrix<Real> kept_;
@@ -146,7 +146,7 @@ class SoftmaxJob {
 
   const Problem& problem_;
   const Threads& threads_;
-  Tiling<Real> tiling_;
+  SoftmaxTiling<Real> tiling_;
   int64_t statistics_size_;
   int64_t task_groups_;
   Real* span_statistics_ = nullptr;

@@ -8,7 +8,7 @@ namespace {
 
 template <class Pass>
 Kernel<typename Pass::Problem> kernel_for(const typename Pass::Problem& problem, const Threads& threads) {
-  const Tiling<typename Pass::Real> tiling(problem.geometry, Pass::kKeptTiles);
+  const SoftmaxTiling<typename Pass::Real> tiling(problem.geometry, Pass::kKeptTiles);
   const char* whole = tiling.across ? SEQKERN_ISA_NAME "_columns" : SEQKERN_ISA_NAME "_rows";
   const char* split = tiling.across ? SEQKERN_ISA_NAME "_split_columns" : SEQKERN_ISA_NAME "_split_rows";
   return kernel_of<SoftmaxJob<Pass>>(tiling.spans > 1 ? split : whole, problem, threads);

@@ -30,7 +30,7 @@ class TiledTensor {
  public:
   using Field = int64_t SoftmaxOffsets::*;
 
-  TiledTensor(const Tiling<Real>& tiling, const void* data, DType dtype, Field field)
+  TiledTensor(const SoftmaxTiling<Real>& tiling, const void* data, DType dtype, Field field)
       : tiling_(tiling),
         geometry_(tiling.geometry),
         field_(field),
@@ -163,7 +163,7 @@ class TiledTensor {
     }
   }
 
-  const Tiling<Real>& tiling_;
+  const SoftmaxTiling<Real>& tiling_;
   const SoftmaxGeometry& geometry_;
   Field field_;
   int64_t element_bytes_;

@@ -35,7 +35,7 @@ struct Tile : Sheet {
 };
 
 template <class Real>
-class Tiling {
+class SoftmaxTiling {
   static constexpr int64_t kTileElements = 16384 / sizeof(Real);
   // A row's exponentials wait in the second-level cache for its sum. A longer row is read twice.
   static constexpr int64_t kMostKept = (1 << 20) / sizeof(Real);
@@ -43,7 +43,7 @@ class Tiling {
 
  public:
   // That many inputs share the first-level cache between sweeps.
-  Tiling(const SoftmaxGeometry& shape, int inputs) : geometry(shape) {
+  SoftmaxTiling(const SoftmaxGeometry& shape, int inputs) : geometry(shape) {
     choose_orientation();
     const int64_t length = geometry.length;
     if (across) {
@@ -67,8 +67,8 @@ class Tiling {
     }
     padded_rows = round_up(group_rows, kLanes<Real>);
     pitch = round_up(across ? group_rows : tile_positions, kLanes<Real>);
-    if (pitch % 256 == 0 && (across || group_rows > 8))
-      pitch += 16;  // Or a column would crowd into a few cache sets.
+    // Keeps a column from crowding into a few cache sets.
+    if (pitch % 256 == 0 && (across || group_rows > 8)) pitch += 16;
     tile_size = pitch * (across ? tile_positions : group_rows);
     tiles = ceil_div(length, tile_positions);
     span_tiles = tiles * tile_size <= kMostKept + kMostKept / 8 ? tiles : ceil_div(kSpanElements, tile_size);

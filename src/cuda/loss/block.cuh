@@ -22,7 +22,7 @@ struct alignas(16) Run {
 // The start of shared memory.
 struct alignas(128) Exchange {
   float of_warps[kWarps];
-  RowTotals<float> of_block;
+  LogitTotals<float> of_block;
 };
 
 __device__ __forceinline__ Exchange& shared_exchange() {

@@ -22,7 +22,7 @@ struct Factors {
 };
 
 // All threads get them. `top` is near the largest logit, and is the label's if that outweighs every tile.
-__device__ __forceinline__ RowTotals<float> add_up(const TileTotals* tiles, int count, float at_label) {
+__device__ __forceinline__ LogitTotals<float> add_up(const TileTotals* tiles, int count, float at_label) {
   float top = fmaxf(at_label, -FLT_MAX);
   for (int tile = threadIdx.x; tile < count; tile += kThreads)
     top = fmaxf(top, tiles[tile].base + __logf(tiles[tile].rest));
@@ -77,7 +77,7 @@ __global__ void __launch_bounds__(kThreads)
   const TileTotals* tiles = options.totals + row * options.tiles;
   const float uncapped = label >= 0 ? options.uncapped[row] : NAN;
   const float weight = static_cast<const float*>(problem.weights)[row];
-  RowTotals<float> totals =
+  LogitTotals<float> totals =
       add_up(tiles, options.tiles, options.rule.cap > 0 ? options.rule.capped(uncapped) : uncapped);
   totals.uncapped = uncapped;
   bool is_usual = problem.dtype == DType::kBF16 && !options.smooths && fabsf(totals.top) <= kUsualLogit;

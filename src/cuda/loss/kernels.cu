@@ -49,9 +49,9 @@ struct Logits : LogitRule {
   }
 };
 
-__device__ __forceinline__ RowTotals<float> add_up(const Logits& logits) {
+__device__ __forceinline__ LogitTotals<float> add_up(const Logits& logits) {
   // A finite top keeps runs of -inf from giving NaN.
-  RowTotals<float> own{-FLT_MAX, 0, 0};
+  LogitTotals<float> own{-FLT_MAX, 0, 0};
   for (int first = threadIdx.x * kRun; first < logits.count; first += kThreads * kRun) {
     const Run<float> run = logits.run_at(first);
     const auto add = [&](int count, int labelled) {
@@ -78,16 +78,16 @@ __device__ __forceinline__ RowTotals<float> add_up(const Logits& logits) {
 }
 
 // All blocks have read their logits when this returns. None may end before it has called leave_cluster.
-__device__ __forceinline__ RowTotals<float> merged_over_cluster(RowTotals<float> totals, int blocks) {
+__device__ __forceinline__ LogitTotals<float> merged_over_cluster(LogitTotals<float> totals, int blocks) {
 #if __CUDA_ARCH__ >= 900
   if (blocks == 1) return totals;
   const cooperative_groups::cluster_group cluster = cooperative_groups::this_cluster();
-  RowTotals<float>& posted = shared_exchange().of_block;
+  LogitTotals<float>& posted = shared_exchange().of_block;
   if (threadIdx.x == 0) posted = totals;
   cluster.sync();
   const int block = threadIdx.x % kMostBlocks;
-  const RowTotals<float> other =
-      block < blocks ? *cluster.map_shared_rank(&posted, block) : RowTotals<float>{-FLT_MAX, 0, 0};
+  const LogitTotals<float> other =
+      block < blocks ? *cluster.map_shared_rank(&posted, block) : LogitTotals<float>{-FLT_MAX, 0, 0};
   const float top = maximum_over_lanes(other.top, kMostBlocks);
   totals = {top, sum_over_lanes(other.rest * power(other.top, top), kMostBlocks),
             sum_over_lanes(other.sum, kMostBlocks)};
@@ -156,7 +156,7 @@ __global__ void __launch_bounds__(kThreads, 4)
     ptx::wait_for_copies();
     __syncthreads();
   }
-  RowTotals<float> totals = merged_over_cluster(add_up(logits), blocks);
+  LogitTotals<float> totals = merged_over_cluster(add_up(logits), blocks);
   totals.uncapped = uncapped;
   totals.at_label = logits.cap > 0 ? logits.capped(uncapped) : uncapped;
   const RowResult<float> result = result_of(problem, totals, weight);

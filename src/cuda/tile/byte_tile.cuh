@@ -48,8 +48,8 @@ __device__ __forceinline__ uint2 widen(uint32_t bytes) {
 }
 
 // It holds kWidth channels from `first_channel` on. Shape is that of shared_tile.cuh. To fetch a tile, each
-// lane finds a row or two, and their warp copies them. That serves for rows of any type, with
-// the channels counting bytes.
+// lane finds a row or two, and their warp copies them. That serves for rows of any type, with the channels
+// counting bytes.
 template <class Shape, int kRows, int kWidth>
 class ByteTile {
   static constexpr int kWarpRows = kRows * kWarpSize / Shape::kThreads;

@@ -9,8 +9,7 @@
 
 namespace seqkern::cuda {
 
-// A power of two that brings a row's largest magnitude to 2^14, so only elements below 2^-31 of that lose
-// bits.
+// A power of two that brings a row's largest magnitude to 2^14. Only elements under 2^-31 of it lose bits.
 class QueryUnit {
  public:
   __device__ __forceinline__ explicit QueryUnit(float largest) {

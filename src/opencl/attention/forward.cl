@@ -10,8 +10,9 @@ STEP void place_columns(local Shared* shared, const KeyStore* store, long sequen
   if (!store->pages.data || item >= TILE_COLUMNS) return;
   int keys[LISTED_COLUMNS];
   int2 places[LISTED_COLUMNS];
-  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) keys[index] =
-      shared->columns[item + index * GROUP_SIZE];
+  UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
+    keys[index] = shared->columns[item + index * GROUP_SIZE];
+  }
   place_keys(places, *store, sequence, keys, LISTED_COLUMNS);
   UNROLL for (int index = 0; index < LISTED_COLUMNS; ++index) {
     shared->places[item + index * GROUP_SIZE] = places[index];

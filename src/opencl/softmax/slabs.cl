@@ -35,7 +35,7 @@ kernel GROUP_OF(GROUP) void softmax(BUFFER(source), BUFFER(result), long rows, i
   local float* own = (local float*)vectors + item / LANES * length + item % LANES;
   const int count = (length - item % LANES + LANES - 1) / LANES;
   float4 x[BATCH];
-  UNROLL for (int i = 0; i < 4 * BATCH; ++i)((float*)x)[i] = i < count ? own[i * LANES] : -INFINITY;
+  UNROLL for (int i = 0; i < 4 * BATCH; ++i) { ((float*)x)[i] = i < count ? own[i * LANES] : -INFINITY; }
   const float peak = group_max(peak_of(x), LANES, scratch);
   const Powers powers = add_powers(x, peak, scale.slope);
   const float ones = group_sum(powers.ones, LANES, scratch);

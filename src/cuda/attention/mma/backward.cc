@@ -147,7 +147,7 @@ CudaPath usable_path(CudaPath path, const AttentionBackwardProblem& problem) {
   return fits_ampere_tiles(problem) ? path : CudaPath::kPlain;
 }
 
-// Two waves of them.
+// Two waves, as a multiprocessor holds two blocks of the passes that ask.
 int64_t wanted_blocks(const DeviceInfo& device) { return int64_t{4} * device.multiprocessors; }
 
 struct MaskPass {

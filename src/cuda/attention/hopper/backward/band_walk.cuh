@@ -13,8 +13,8 @@ struct BandWalk {
   // One that gathers keys also has gather() and token_of(). Its hidden keys may lie anywhere in a tile, and
   // the gradients of a head's first gathered tile go to sums.
   static constexpr bool kGathers = false;
-  static constexpr bool kHasNarrowBands =
-      false;                                 // A warpgroup then skips the steps that only the other sees.
+  // With narrow bands, a warpgroup skips the steps that only the other sees.
+  static constexpr bool kHasNarrowBands = false;
   static constexpr bool kClearsSums = true;  // Otherwise an earlier kernel has started those of dq.
   // The next kernel then runs beside it. A forward that started so early would be slower by a sixth.
   static constexpr bool kHasCompanion = false;

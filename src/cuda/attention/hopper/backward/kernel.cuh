@@ -1,7 +1,7 @@
 // Attention's backward on Hopper: one persistent block a multiprocessor, with four warpgroups.
 //
-// Two hold dK and dV, one computes dQ, and the last drives the copy engine. They meet only in
-// rings of buffers, so that while one does arithmetic the others keep the tensor cores busy.
+// Two hold dK and dV, one computes dQ, and the last drives the copy engine. They meet only in rings of
+// buffers, so that while one does arithmetic the others keep the tensor cores busy.
 #pragma once
 
 #include "cuda/attention/hopper/backward/key_gradients.cuh"

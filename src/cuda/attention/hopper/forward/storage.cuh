@@ -32,16 +32,16 @@ struct Storage {
   QueryRows queries[Config::kQueryStages];
   KeyTile keys[Config::kStages];
   ValueTile values[Config::kValueStages];
-  [[no_unique_address]] Optional<Config::kCountsByOnes, ptx::SwizzledTile<T, ptx::kWgmmaDepth, 8>>
-      ones;  // After the values.
+  // After the values.
+  [[no_unique_address]] Optional<Config::kCountsByOnes, ptx::SwizzledTile<T, ptx::kWgmmaDepth, 8>> ones;
   OutTile outs[Config::kWarps];
   [[no_unique_address]] Optional<Config::kMayMask, MaskTile[Config::kGroups]> masks;
   [[no_unique_address]] Optional<Config::kChannelScale, QueryRows> query_remainders;
   [[no_unique_address]] Optional<Config::kChannelScale, ChannelScales<Config::kHeadSize>> channel_scales;
 
   [[no_unique_address]] typename Walk::template Shared<Config> walk;
-  [[no_unique_address]] Optional<Config::kHasNotes, StepNote[Config::kStages]>
-      notes;  // One with each tile of keys.
+  // One with each tile of keys.
+  [[no_unique_address]] Optional<Config::kHasNotes, StepNote[Config::kStages]> notes;
   Work works[Config::kQueryStages];
   ptx::RingBarriers<Config::kQueryStages, ptx::Release::kByLane> query_ring;
   TileRing<Config::kStages> key_ring;

@@ -65,8 +65,8 @@ __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumn
   const Window window = Window::of_keys(problem, sequence);
   const DecodedRows rows(arguments.parameters, job, sequence, window.shift);
   Share share = rows.share(window.batch);
-  share.is_reversed =
-      kBiased;  // Most biases fall with the distance, so the softmax has its reference at once.
+  // Most biases fall with the distance, so the softmax has its reference at once.
+  share.is_reversed = kBiased;
   Keys keys = [&] {
     if constexpr (kPaged) {
       return Keys(shared.keys);
