@@ -27,16 +27,17 @@ __host__ __device__ constexpr int resident_blocks(int64_t channels, bool is_page
 }
 
 struct Arguments {
-  ptx::TensorMap maps[2];  // Of k and v, unless they lie in pages.
+  ptx::TensorMap maps[2];  // Of k and v.
+  bool has_maps;  // Small pages have none.
   mma::ForwardParameters parameters;
   mma::FewSequences few;
 };
 
-template <class T, int kColumns, bool kPaged>
+template <class T, int kColumns, bool kPaged, bool kDeep = false>
 struct Storage {
   static constexpr bool kIsNarrow = kColumns == kPanelChannels;
   // Gathered rows pass through L1, so the stages must leave it some of the memory.
-  static constexpr int kStages = kIsNarrow == kPaged ? 3 : 2;
+  static constexpr int kStages = kIsNarrow == kPaged || kDeep ? 3 : 2;
   using Keys =
       std::conditional_t<kPaged, GatheredStream<T, kColumns, kStages>, Stream<T, kColumns, 2, kStages>>;
 
@@ -44,18 +45,20 @@ struct Storage {
   typename Keys::Storage keys;
 };
 
-template <class T, int kColumns, bool kPaged, bool kBiased = false>
+template <class T, int kColumns, bool kPaged, bool kBiased = false, bool kDeep = false>
 __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumns, kPaged, kBiased))
     decode_kernel(const __grid_constant__ Arguments arguments) {
-  using Keys = typename Storage<T, kColumns, kPaged>::Keys;
+  using Keys = typename Storage<T, kColumns, kPaged, kDeep>::Keys;
   const auto& [problem, score_rule, blocks, slots, pages] = arguments.parameters;
-  auto& shared = shared_storage<Storage<T, kColumns, kPaged>>();
+  auto& shared = shared_storage<Storage<T, kColumns, kPaged, kDeep>>();
   [[maybe_unused]] auto* biases = reinterpret_cast<BiasTile*>(&shared + 1);  // One for each stage.
+  if (arguments.has_maps && threadIdx.x < 2) ptx::prefetch_map(arguments.maps[threadIdx.x]);
   if constexpr (kPaged) {
-    if (threadIdx.x == 0) shared.keys.init();
+    if (threadIdx.x == 0) {
+      shared.keys.init();
+      ptx::fence_barrier_init();
+    }
     __syncthreads();
-  } else {
-    if (threadIdx.x < 2) ptx::prefetch_map(arguments.maps[threadIdx.x]);
   }
   const mma::OwnJob own = find_own_split(blocks, arguments.few, problem);
   const mma::Job& job = own.job;
@@ -65,7 +68,7 @@ __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumn
   const Window window = Window::of_keys(problem, sequence);
   const DecodedRows rows(arguments.parameters, job, sequence, window.shift);
   Share share = rows.share(window.batch);
-  // Most biases fall with the distance, so the softmax has its reference at once.
+  // Most biases fall with the distance, so from the end the softmax has its reference at once.
   share.is_reversed = kBiased;
   Keys keys = [&] {
     if constexpr (kPaged) {
@@ -77,7 +80,7 @@ __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumn
   if constexpr (kPaged) {
     if (ptx::warpgroup_index() > 0) {
       const int position = kBiased ? first_position(problem, sequence) : 0;
-      __syncthreads_and(keys.fill(problem, pages, sequence.index, share, [&](int stage, int key) {
+      __syncthreads_and(keys.fill(problem, pages, arguments.has_maps ? arguments.maps : nullptr, sequence.index, share, [&](int stage, int key) {
         if constexpr (kBiased) biases[stage].fetch(problem.distance_bias, rows.queries, key - position);
       }));
       return;
@@ -139,6 +142,9 @@ void launch_decode(const Queue& queue, const Arguments& arguments) {
     if (arguments.parameters.problem.distance_bias) {
       kernel = decode_kernel<T, kColumns, true, true>;
       grid.shared_memory += Shared::kStages * sizeof(BiasTile);
+    } else if (getenv("SKX") && atoi(getenv("SKX")) == 2 && arguments.has_maps) {
+      kernel = decode_kernel<T, kColumns, true, false, true>;
+      grid.shared_memory = sizeof(Storage<T, kColumns, true, true>);
     }
   }
   launch_following(queue, kernel, grid, arguments);
@@ -147,10 +153,11 @@ void launch_decode(const Queue& queue, const Arguments& arguments) {
 void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
   const mma::SplitPlan plan(problem, block_shape_of(problem, queue.device), workspace);
   const bool is_paged = problem.store.is_paged();
+  const bool has_maps = !is_paged || (problem.store.page_size >= kWarpRows && !(getenv("SKX") && atoi(getenv("SKX")) == 0));
   const auto map_of = [&](const ConstHeadsView& view, int64_t channels) {
-    return is_paged ? ptx::TensorMap{} : key_map(problem, view, channels, kTileRows);
+    return has_maps ? key_map(problem, view, channels, is_paged ? kWarpRows : kTileRows) : ptx::TensorMap{};
   };
-  const Arguments arguments{{map_of(problem.k, problem.head_dim), map_of(problem.v, problem.value_dim)},
+  const Arguments arguments{{map_of(problem.k, problem.head_dim), map_of(problem.v, problem.value_dim)}, has_maps,
                             plan.parameters(),
                             plan.few()};
   plan.run(queue, [&] {

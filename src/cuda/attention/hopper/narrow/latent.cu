@@ -60,23 +60,7 @@ class KeyLoader {
   __device__ __forceinline__ void load(Storage<T>& shared, int stage) {
     if (key_ - share_.step >= share_.end) return;
     const int channels = static_cast<int>(rows_.parameters.problem.head_dim);
-    auto& tile = shared.keys[stage];
-    ptx::Mbarrier& loaded = shared.loaded[stage];
-    // The copy engine is quicker, where the warp's rows all exist and follow each other in one page.
-    const int token = __shfl_sync(kAllLanes, own_place_.token, 0);
-    const int page = __shfl_sync(kAllLanes, own_place_.page, 0);
-    if (arguments_.has_map &&
-        __all_sync(kAllLanes,
-                   own_row_ && own_place_.token == token + static_cast<int>(threadIdx.x) % kWarpRows)) {
-      if (ptx::elect_one()) {
-        loaded.arrive_expecting(tile.kBytes / kTileRows * kWarpRows);
-        tile.load(arguments_.map, {page, share_.head, token, 0}, loaded, first_row_);
-      } else {
-        loaded.arrive();
-      }
-    } else {
-      gather_tile<kWarpRows>(tile, first_row_, own_row_, channels, loaded);
-    }
+    fetch_tile<kWarpRows>(shared.keys[stage], first_row_, own_row_, channels, arguments_.has_map ? &arguments_.map : nullptr, own_place_, share_.head, shared.loaded[stage]);
     advance();
     // Two stages of gathered rows would leave the memory idle while a tile is scored.
     if (!arguments_.has_map && own_row_ && threadIdx.x % kWarpSize < kWarpRows)
