@@ -55,6 +55,16 @@ def test_the_blocks_of_a_short_step_join_their_rows(target, keys, heads, channel
     problem.compare(problem.forward(target))
 
 
+@pytest.mark.parametrize("channels", [64, 128])
+def test_far_tiles_of_a_long_sequence_share_their_bias(target, channels):
+    rng = np.random.default_rng(channels)
+    keys, values = ([normal(rng, (1, 8, length, channels), BF16) for length in (5000, 4000, 4100, 300)] for _ in "kv")
+    cache = in_pages(rng, keys, values, 16, 200)
+    q, bias = normal(rng, (4, 16, 2, channels), BF16), 2 * normal(rng, (16, 257), F32)
+    problem = PagedProblem(q, cache.pop("k"), cache.pop("v"), **cache, causal=True, distance_bias=bias)
+    problem.compare(problem.forward(target))
+
+
 # A table with room for many keys gets the kernel for long caches.
 @pytest.mark.parametrize("spare_columns", [0, 8000])
 @pytest.mark.parametrize("hides", [False, True])

@@ -46,7 +46,8 @@ __global__ void __launch_bounds__(kThreads)
   const float first_sink = sink_at(begin);  // Its load hides behind the wait.
   // Blocks with nothing to merge make room for others. One must wait, so that this kernel ends last.
   if (job.splits == 1 && blockIdx.x > 0) return;
-  ptx::follow_previous_kernel();
+  ptx::let_next_kernel_start();
+  ptx::await_previous_kernel();
   if (job.splits == 1) return;
   for (int first = begin; first < queries.count * pieces.value() * lanes; first += parts * kThreads) {
     const int piece = piece_at(first);

@@ -7,7 +7,10 @@
 
 namespace seqkern::cuda::hopper::forward {
 
-template <class Config>
+// Two warps may share the work, where one could not start the copies quickly enough.
+enum class Loads : uint8_t { kBoth, kKeys, kValues };
+
+template <class Config, Loads kLoads = Loads::kBoth>
 class Loader {
  public:
   __device__ __forceinline__ Loader(const Parameters& parameters, Storage<Config>& storage)
@@ -44,12 +47,15 @@ class Loader {
     auto source = source_of(work, kv_head);
     for (int tiles = work.steps, key = work.first_key; tiles > 0; --tiles, key += Config::kKeys) {
       source.seek(key);
-      const bool has_gaps = gaps_.find_among(parameters_.problem, work, key);
+      const bool has_gaps = kLoads != Loads::kKeys && gaps_.find_among(parameters_.problem, work, key);
       // The band hides a score whatever it is.
-      source.start(storage_.keys[position_.stage], parameters_.k, storage_.key_ring.wait_empty(position_));
+      if constexpr (kLoads != Loads::kValues)
+        source.start(storage_.keys[position_.stage], parameters_.k, storage_.key_ring.wait_empty(position_));
       if (tiles == 1) before_last_values();
-      gaps_.fetch(storage_.values[position_.stage], parameters_.v, source,
-                  storage_.value_ring.wait_empty(position_), has_gaps);
+      if constexpr (kLoads != Loads::kKeys) {
+        gaps_.fetch(storage_.values[position_.stage], parameters_.v, source,
+                    storage_.value_ring.wait_empty(position_), has_gaps);
+      }
       position_.advance();
     }
   }

@@ -11,7 +11,7 @@ struct PagedWalk : BandWalk {
 
   static constexpr bool kTrains = false;
 
-  __device__ __forceinline__ static int followers(const forward::Parameters&) { return 1; }
+  __device__ __forceinline__ static int followers(const forward::Parameters&) { return 2; }
 
   template <class Config>
   __device__ __forceinline__ static Work work_of(const Parameters& parameters,
@@ -26,11 +26,14 @@ struct PagedWalk : BandWalk {
   template <class Config>
   __device__ __forceinline__ static void load(const Parameters& parameters, Storage<Config>& storage,
                                               int warp) {
+    const auto source_of = [&](const Work& work, int kv_head) {
+      return PagedSource<Config::kKeys>(parameters.pages, parameters.box_keys, work.item, kv_head,
+                                        work.key_count);
+    };
     if (warp == 0) {
-      Loader<Config>(parameters, storage).follow([&](const Work& work, int kv_head) {
-        return PagedSource<Config::kKeys>(parameters.pages, parameters.box_keys, work.item, kv_head,
-                                          work.key_count);
-      });
+      Loader<Config, Loads::kKeys>(parameters, storage).follow(source_of);
+    } else if (warp == 2) {
+      Loader<Config, Loads::kValues>(parameters, storage).follow(source_of);
     } else if (warp == 1) {
       Dispatcher<Config>(parameters, storage).run();
     }

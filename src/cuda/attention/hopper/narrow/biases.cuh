@@ -10,7 +10,13 @@ namespace seqkern::cuda::hopper::narrow {
 
 class BiasTile {
  public:
-  // The warp that gathers calls it. `distance` is the tile's first key less the position of query 0.
+  // Whether all of a tile's biases are the table's first column. `distance` is its first key less the
+  // position of query 0.
+  __device__ __forceinline__ static bool is_far(const DistanceBias& bias, int distance) {
+    return distance + kTileRows - 1 <= -bias.reach;
+  }
+
+  // The warp that gathers calls it.
   __device__ __forceinline__ void fetch(const DistanceBias& bias, const mma::GroupedQueries& rows,
                                         int distance) {
     const int lane = threadIdx.x % kWarpSize;

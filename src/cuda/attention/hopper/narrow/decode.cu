@@ -28,16 +28,16 @@ __host__ __device__ constexpr int resident_blocks(int64_t channels, bool is_page
 
 struct Arguments {
   ptx::TensorMap maps[2];  // Of k and v.
-  bool has_maps;  // Small pages have none.
+  bool has_maps;           // Small pages have none.
   mma::ForwardParameters parameters;
   mma::FewSequences few;
 };
 
-template <class T, int kColumns, bool kPaged, bool kDeep = false>
+template <class T, int kColumns, bool kPaged>
 struct Storage {
   static constexpr bool kIsNarrow = kColumns == kPanelChannels;
   // Gathered rows pass through L1, so the stages must leave it some of the memory.
-  static constexpr int kStages = kIsNarrow == kPaged || kDeep ? 3 : 2;
+  static constexpr int kStages = kIsNarrow == kPaged ? 3 : 2;
   using Keys =
       std::conditional_t<kPaged, GatheredStream<T, kColumns, kStages>, Stream<T, kColumns, 2, kStages>>;
 
@@ -45,13 +45,13 @@ struct Storage {
   typename Keys::Storage keys;
 };
 
-template <class T, int kColumns, bool kPaged, bool kBiased = false, bool kDeep = false>
+template <class T, int kColumns, bool kPaged, bool kBiased = false>
 __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumns, kPaged, kBiased))
     decode_kernel(const __grid_constant__ Arguments arguments) {
-  using Keys = typename Storage<T, kColumns, kPaged, kDeep>::Keys;
+  using Keys = typename Storage<T, kColumns, kPaged>::Keys;
   const auto& [problem, score_rule, blocks, slots, pages] = arguments.parameters;
-  auto& shared = shared_storage<Storage<T, kColumns, kPaged, kDeep>>();
-  [[maybe_unused]] auto* biases = reinterpret_cast<BiasTile*>(&shared + 1);  // One for each stage.
+  auto& shared = shared_storage<Storage<T, kColumns, kPaged>>();
+  auto* biases = reinterpret_cast<BiasTile*>(&shared + 1);  // One for each stage.
   if (arguments.has_maps && threadIdx.x < 2) ptx::prefetch_map(arguments.maps[threadIdx.x]);
   if constexpr (kPaged) {
     if (threadIdx.x == 0) {
@@ -80,9 +80,15 @@ __global__ void __launch_bounds__(block_threads(kPaged), resident_blocks(kColumn
   if constexpr (kPaged) {
     if (ptx::warpgroup_index() > 0) {
       const int position = kBiased ? first_position(problem, sequence) : 0;
-      __syncthreads_and(keys.fill(problem, pages, arguments.has_maps ? arguments.maps : nullptr, sequence.index, share, [&](int stage, int key) {
-        if constexpr (kBiased) biases[stage].fetch(problem.distance_bias, rows.queries, key - position);
-      }));
+      int far_tiles = 0;
+      // Beyond the reach all tiles have the same biases, which are slow to copy from one address.
+      const auto fetch_biases = [&](int stage, int key) {
+        const DistanceBias& bias = arguments.parameters.problem.distance_bias;
+        far_tiles += BiasTile::is_far(bias, key - position);
+        if (kBiased && far_tiles <= shared.kStages) biases[stage].fetch(bias, rows.queries, key - position);
+      };
+      const ptx::TensorMap* maps = arguments.has_maps ? arguments.maps : nullptr;
+      __syncthreads_and(keys.fill(problem, pages, maps, sequence.index, share, fetch_biases));
       return;
     }
     // Each tile would otherwise wait for its entries of the table to come from memory.
@@ -142,9 +148,6 @@ void launch_decode(const Queue& queue, const Arguments& arguments) {
     if (arguments.parameters.problem.distance_bias) {
       kernel = decode_kernel<T, kColumns, true, true>;
       grid.shared_memory += Shared::kStages * sizeof(BiasTile);
-    } else if (getenv("SKX") && atoi(getenv("SKX")) == 2 && arguments.has_maps) {
-      kernel = decode_kernel<T, kColumns, true, false, true>;
-      grid.shared_memory = sizeof(Storage<T, kColumns, true, true>);
     }
   }
   launch_following(queue, kernel, grid, arguments);
@@ -153,11 +156,12 @@ void launch_decode(const Queue& queue, const Arguments& arguments) {
 void decode(const Queue& queue, const AttentionProblem& problem, std::byte* workspace) {
   const mma::SplitPlan plan(problem, block_shape_of(problem, queue.device), workspace);
   const bool is_paged = problem.store.is_paged();
-  const bool has_maps = !is_paged || (problem.store.page_size >= kWarpRows && !(getenv("SKX") && atoi(getenv("SKX")) == 0));
+  const bool has_maps = !is_paged || problem.store.page_size >= kWarpRows;
   const auto map_of = [&](const ConstHeadsView& view, int64_t channels) {
     return has_maps ? key_map(problem, view, channels, is_paged ? kWarpRows : kTileRows) : ptx::TensorMap{};
   };
-  const Arguments arguments{{map_of(problem.k, problem.head_dim), map_of(problem.v, problem.value_dim)}, has_maps,
+  const Arguments arguments{{map_of(problem.k, problem.head_dim), map_of(problem.v, problem.value_dim)},
+                            has_maps,
                             plan.parameters(),
                             plan.few()};
   plan.run(queue, [&] {

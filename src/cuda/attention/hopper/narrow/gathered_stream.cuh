@@ -34,20 +34,24 @@ __device__ __forceinline__ void gather_tile(Tile<T, kColumns>& tile, int first_r
   arrive_after_copies(full);
 }
 
-// The same by the copy engine, which is quicker, if there is a map and each box of kWarpRows rows lies whole in
-// one page. `place` is that of the lane's row.
+// The same by the copy engine, which is quicker, if there is a map and each box of kWarpRows rows lies whole
+// in one page. `place` is that of the lane's row.
 template <int kRows, class T, int kColumns>
-__device__ __forceinline__ void fetch_tile(Tile<T, kColumns>& tile, int first_row, const T* own_row, int channels,
-                                           const ptx::TensorMap* map, PageTable::Place place, int head,
-                                           ptx::Mbarrier& full) {
+__device__ __forceinline__ void fetch_tile(Tile<T, kColumns>& tile, int first_row, const T* own_row,
+                                           int channels, const ptx::TensorMap* map, PageTable::Place place,
+                                           int head, ptx::Mbarrier& full) {
   const int first_token = __shfl_sync(kAllLanes, place.token, 0, kWarpRows);
-  if (!map || !__all_sync(kAllLanes, own_row && place.token == first_token + static_cast<int>(threadIdx.x) % kWarpRows))
+  if (!map || !__all_sync(kAllLanes,
+                          own_row && place.token == first_token + static_cast<int>(threadIdx.x) % kWarpRows))
     return gather_tile<kRows>(tile, first_row, own_row, channels, full);
 #pragma unroll
   for (int row = 0; row < kRows; row += kWarpRows) {
-    const ptx::BoxOrigin from{__shfl_sync(kAllLanes, place.page, row), head, __shfl_sync(kAllLanes, place.token, row), 0};
+    const ptx::BoxOrigin from{__shfl_sync(kAllLanes, place.page, row), head,
+                              __shfl_sync(kAllLanes, place.token, row), 0};
     if (ptx::elect_one()) {
-      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(full.address()), "n"(Tile<T, kColumns>::kBytes / kTileRows * kWarpRows) : "memory");
+      asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(full.address()),
+                   "n"(Tile<T, kColumns>::kBytes / kTileRows * kWarpRows)
+                   : "memory");
       tile.load(*map, from, full, first_row + row);
     }
   }
@@ -73,8 +77,9 @@ class GatheredStream {
   // All that the fifth warp does. Returns whether the pool had the pages of this lane's keys.
   // fetch_more(stage, first key) may start other copies, which arrive with that tile.
   template <class FetchMore>
-  __device__ __forceinline__ bool fill(const AttentionInputs& inputs, const PageTable& table, const ptx::TensorMap* maps, int sequence,
-                                       const Share& share, FetchMore fetch_more) {
+  __device__ __forceinline__ bool fill(const AttentionInputs& inputs, const PageTable& table,
+                                       const ptx::TensorMap* maps, int sequence, const Share& share,
+                                       FetchMore fetch_more) {
     constexpr int kHalves = kTileRows / kWarpSize;
     const auto key_of = [&](int first, int half) {
       return share.in_turn(first) + half * kWarpSize + static_cast<int>(threadIdx.x) % kWarpSize;
@@ -109,8 +114,10 @@ class GatheredStream {
 #pragma unroll
       for (int half = 0; half < kHalves; ++half) {
         auto& tiles = storage_.tiles[position_.stage];
-        fetch_tile<kWarpSize>(tiles[0], half * kWarpSize, rows[half][0], inputs.head_dim, maps, own[half], share.head, full);
-        fetch_tile<kWarpSize>(tiles[1], half * kWarpSize, rows[half][1], inputs.value_dim, maps ? maps + 1 : nullptr, own[half], share.head, full);
+        fetch_tile<kWarpSize>(tiles[0], half * kWarpSize, rows[half][0], inputs.head_dim, maps, own[half],
+                              share.head, full);
+        fetch_tile<kWarpSize>(tiles[1], half * kWarpSize, rows[half][1], inputs.value_dim,
+                              maps ? maps + 1 : nullptr, own[half], share.head, full);
       }
     }
     return has_all;

@@ -60,7 +60,9 @@ class KeyLoader {
   __device__ __forceinline__ void load(Storage<T>& shared, int stage) {
     if (key_ - share_.step >= share_.end) return;
     const int channels = static_cast<int>(rows_.parameters.problem.head_dim);
-    fetch_tile<kWarpRows>(shared.keys[stage], first_row_, own_row_, channels, arguments_.has_map ? &arguments_.map : nullptr, own_place_, share_.head, shared.loaded[stage]);
+    fetch_tile<kWarpRows>(shared.keys[stage], first_row_, own_row_, channels,
+                          arguments_.has_map ? &arguments_.map : nullptr, own_place_, share_.head,
+                          shared.loaded[stage]);
     advance();
     // Two stages of gathered rows would leave the memory idle while a tile is scored.
     if (!arguments_.has_map && own_row_ && threadIdx.x % kWarpSize < kWarpRows)
