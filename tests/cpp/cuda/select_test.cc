@@ -116,6 +116,7 @@ TEST(CudaSelection, KeepsABroadcastDoutOnTheFastPath) {
 
 TEST(CudaSelection, PacksAGroupsHeadsForFewKeysToo) {
   EXPECT_EQ(name_for(Sizes{32, 64, 8, 1, 128}.forward()), "warp_decode");
+  EXPECT_EQ(name_for(Sizes{256, 64, 8, 1, 128}.forward()), "ampere_decode");
 }
 
 TEST(CudaSelection, SplitsTheKeysOfFewQueries) {

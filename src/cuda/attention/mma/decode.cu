@@ -11,8 +11,7 @@ void launch_decode(const Queue& queue, const Variant& variant, const ForwardPara
       with_shape<Pass::kDecode, kFormat, kMostTileChannels>(variant.channels, [&]<class Shape>(Shape) {
         const AttentionProblem& problem = parameters.problem;
         auto kernel = problem.store.is_paged() ? forward_kernel<Shape, true, true> : forward_kernel<Shape>;
-        // Narrower heads come here only with the options that warp_decode lacks.
-        if constexpr (kFormat != Format::kF32 && Shape::kChannels == kMostTileChannels) {
+        if constexpr (kFormat != Format::kF32) {
           if (Lean<Shape>::serves(problem) && !problem.store.is_paged()) kernel = forward_kernel<Lean<Shape>>;
         }
         launch_following(queue, kernel, grid, parameters);

@@ -44,11 +44,22 @@ int resident_warps(const AttentionInputs& inputs, const DeviceInfo& device) {
   return bytes <= static_cast<size_t>(device.shared_memory) ? kMostWarps : kFewestWarps;
 }
 
+int64_t query_tiles(const AttentionInputs& inputs) {
+  return inputs.batch * inputs.kv_heads * ceil_div(inputs.group_size() * typical_queries(inputs), kRows);
+}
+
+// Blocks of one warp serve those better: here most warps would find no keys, and keep others from starting.
+bool has_many_short_sequences(const AttentionInputs& inputs, const DeviceInfo& device) {
+  constexpr int64_t kFewestKeys = 256;
+  return !inputs.batch_invariant && lesser(mma::key_span(inputs), typical_keys(inputs)) < kFewestKeys &&
+         query_tiles(inputs) > kMostWarps / kFewestWarps * device.multiprocessors;
+}
+
 // Large blocks leave less to merge where heads are few and long, and small ones share out many more evenly.
 int block_warps(const AttentionInputs& inputs, const DeviceInfo& device) {
   constexpr int64_t kShortKeys = 512;
-  const int64_t tiles = inputs.batch * inputs.kv_heads * ceil_div(inputs.group_size() * inputs.q_len, kRows);
-  const bool is_few = !inputs.batch_invariant && !inputs.packing && tiles <= device.multiprocessors;
+  const bool is_few =
+      !inputs.batch_invariant && !inputs.packing && query_tiles(inputs) <= device.multiprocessors;
   return is_few && mma::key_span(inputs) > kShortKeys ? resident_warps(inputs, device) : kFewestWarps;
 }
 
@@ -97,7 +108,8 @@ Candidate<AttentionProblem> warp_decoding(const AttentionProblem& problem, const
   using namespace warp_decode;
   if (problem.k.element_size > 2 || problem.has_dropout || !mma::fits_ampere_tiles(problem) ||
       greater(problem.head_dim, problem.value_dim) > kMostChannels ||
-      (problem.mask && !has_shared_mask(problem)) || !is_decoding(problem))
+      (problem.mask && !has_shared_mask(problem)) || !is_decoding(problem) ||
+      has_many_short_sequences(problem, device))
     return std::nullopt;
   const mma::SplitPlan plan(problem, block_shape_of<kPath>(problem, device));
   return offer_after<decode<kPath>, Lookup::kNothing>("warp_decode", plan.workspace_size());
