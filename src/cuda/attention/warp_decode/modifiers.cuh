@@ -62,9 +62,9 @@ class Modifiers {
       scores.for_each([&](float& score, int, int) { score = __fmul_rn(score, rule_.factor()); });
     }
 
-    const bool is_partial =
-        has_infinity | present != Shape::kAllKeys |
-        first_key<max(begins_[0], begins_[1]) | first_key + Shape::kKeys> min(ends_[0], ends_[1]);
+    const bool is_partial = has_infinity | (present != Shape::kAllKeys) |
+                            (first_key < max(begins_[0], begins_[1])) |
+                            (first_key + Shape::kKeys > min(ends_[0], ends_[1]));
     if (!__any_sync(kAllLanes, is_partial)) return 0;
     uint32_t seen = 0;
     scores.for_each([&](float& score, int row, int column) {
